@@ -1,0 +1,1 @@
+//! Reads and writes LLM checkpoints, accounting for every tensor.

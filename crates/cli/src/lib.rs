@@ -1,0 +1,1 @@
+//! Convert, run and debug LLM checkpoints.

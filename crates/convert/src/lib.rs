@@ -1,0 +1,1 @@
+//! Converts and quantizes a checkpoint, and proves the result.

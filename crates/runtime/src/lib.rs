@@ -1,0 +1,1 @@
+//! Runs a checkpoint as a graph of named stages.
