@@ -1,0 +1,245 @@
+#!/usr/bin/env python3
+"""Check that transformers, compressed-tensors and AutoAWQ read what `bloomery convert` writes.
+
+Prints one line per check, and exits 1 if any fails.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from compressed_tensors.quantization import disable_quantization
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
+
+from make_traces import PROMPT
+from make_variants import write_variant
+from oracle import internlm2
+from oracle.folder import SIDE_FILES, Array, Checkpoint, Json, fresh, read_json
+from trace_hf import encode
+
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+GROUP_SIZE = "64"
+# Two f32 engines with the same weights differ only in the order of their sums.
+FLOAT_LIMIT = 1e-4
+# compressed-tensors may round decoded weights to the scales' 16-bit type.
+QUANTIZED_LIMIT = 1e-2
+
+
+class Failed(Exception):
+    """A consumer disagrees with bloomery."""
+
+
+class Skipped(Exception):
+    """The consumer cannot read the input either, so it cannot judge our output."""
+
+
+@dataclass(frozen=True)
+class Bloomery:
+    binary: Path
+    scratch: Path
+
+    def call(self, *args: str | Path) -> None:
+        done = subprocess.run([self.binary, *args], capture_output=True, text=True, check=False)
+        if done.returncode != 0:
+            said = (done.stdout + done.stderr).strip()
+            raise Failed(f"bloomery {args[0]} exited {done.returncode}: {said[-600:]}")
+
+    def convert(self, source: Path, name: str, *options: str) -> Path:
+        self.call("convert", source, self.scratch / name, *options)
+        return self.scratch / name
+
+    def logits(self, model: Path, ids: list[int]) -> Array:
+        trace = self.scratch / "trace.safetensors"
+        trace.unlink(missing_ok=True)
+        self.call("run", model, "--ids", ",".join(map(str, ids)), "-n", "0", "--trace", trace)
+        return load_file(trace)["lm_head"]
+
+
+def require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise Failed(otherwise)
+
+
+def close(what: str, found: Array, expected: Array, limit: float) -> str:
+    require(found.shape == expected.shape, f"{what}: shape {found.shape}, not {expected.shape}")
+    # The worst token, so that one bad row cannot hide among the good ones.
+    difference = np.linalg.norm(found.astype(np.float64) - expected, axis=-1)
+    error = (difference / np.linalg.norm(expected, axis=-1)).max()
+    require(error <= limit, f"{what}: relative error {error:.2e}, limit {limit:.0e}")
+    return f"{what} {error:.1e}"
+
+
+def load_model(folder: Path) -> Any:
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
+    problems = {kind: sorted(keys)[:4] for kind, keys in info.items() if keys}
+    require(not problems, f"transformers reports {problems}")
+    return model
+
+
+def load_tokenizer(folder: Path) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def logits(model: Any, ids: list[int]) -> Array:
+    with torch.no_grad():
+        return np.asarray(model(torch.tensor([ids])).logits[0].float())
+
+
+def quantization(folder: Path) -> Json:
+    return read_json(folder / "config.json").get("quantization_config") or {}
+
+
+def check_internlm2(
+    source: Path, tokenizer_source: Path, ids: list[int], expected: Array, bloomery: Bloomery
+) -> str:
+    out = bloomery.convert(source, "llama")
+    model = load_model(out)
+    require(type(model) is transformers.LlamaForCausalLM, f"it loads as {type(model).__name__}")
+    converted, original = load_tokenizer(out), load_tokenizer(tokenizer_source)
+    for chat in (False, True):
+        same = encode(converted, PROMPT, chat) == encode(original, PROMPT, chat)
+        require(same, f"the tokenizer gives other ids (chat={chat})")
+    theirs = logits(model, ids)
+    ours = close("logits vs bloomery", theirs, bloomery.logits(out, ids), FLOAT_LIMIT)
+    return f"{ours}, {close('vs the Llama twin', theirs, expected, FLOAT_LIMIT)}"
+
+
+def check_relaid(model: Path, ids: list[int], bloomery: Bloomery) -> str:
+    relaid = internlm2.relay(Checkpoint.read(model))
+    source = write_variant(bloomery.scratch / "internlm2", relaid, model)
+    return check_internlm2(source, model, ids, logits(load_model(model), ids), bloomery)
+
+
+def check_quantized(model: Path, scheme: str, ids: list[int], bloomery: Bloomery) -> str:
+    out = bloomery.convert(model, "packed", "--quantize", scheme, "--group-size", GROUP_SIZE)
+    groups = quantization(out).get("config_groups", {}).values()
+    found = {(g["weights"]["num_bits"], g["weights"]["symmetric"]) for g in groups}
+    require(found == {(4, scheme == "W4A16")}, f"(bits, symmetric) of its groups: {found}")
+    ours = bloomery.logits(out, ids)
+    packed = close("logits vs bloomery", logits(load_model(out), ids), ours, QUANTIZED_LIMIT)
+
+    dense = bloomery.convert(out, "dense", "--to", "dense")
+    require(not quantization(dense), "--to dense left a quantization_config")
+    return f"{packed}, {close('--to dense', logits(load_model(dense), ids), ours, FLOAT_LIMIT)}"
+
+
+def check_reconverted(source: Path, ids: list[int], bloomery: Bloomery) -> str:
+    out = bloomery.convert(source, "again")
+    try:
+        original = logits(load_model(source), ids)
+    except Exception as error:
+        raise Skipped(f"transformers cannot run the original: {error}") from error
+    require(quantization(out).get("quant_method") == "compressed-tensors", "it is not quantized")
+    model = load_model(out)
+    # With activations quantized, so a dropped input or KV scale shows.
+    kept = close("logits vs the original", logits(model, ids), original, QUANTIZED_LIMIT)
+    model.apply(disable_quantization)
+    ours = bloomery.logits(out, ids)
+    return f"{kept}, {close('weight-only vs bloomery', logits(model, ids), ours, QUANTIZED_LIMIT)}"
+
+
+def check_dense(source: Path, ids: list[int], bloomery: Bloomery) -> str:
+    dense = bloomery.convert(source, "dense", "--to", "dense")
+    require(not quantization(dense), "--to dense left a quantization_config")
+    expected = load_file(f"{source}.expect/trace.safetensors")["lm_head"]
+    return close("logits vs expected", logits(load_model(dense), ids), expected, FLOAT_LIMIT)
+
+
+def check_awq(source: Path, options: tuple[str, ...], bloomery: Bloomery) -> str:
+    with warnings.catch_warnings(record=True):  # AutoAWQ prints a farewell on import.
+        from awq.utils.packing_utils import dequantize_gemm
+
+    out = bloomery.convert(source, "awq", *options)
+    require(quantization(out).get("quant_method") == "awq", "the output is not AWQ")
+    settings = transformers.AwqConfig.from_dict(quantization(out))
+    packed = Checkpoint.read(out).tensors
+    dense = Checkpoint.read(bloomery.convert(out, "dense", "--to", "dense"))
+    projections = [name for name in dense.tensors if name.endswith("_proj.weight")]
+    expected = 7 * dense.config["num_hidden_layers"]
+    require(len(projections) == expected, f"{len(projections)} projections, not {expected}")
+    for name in projections:
+        qweight, qzeros, scales = (
+            packed[name.removesuffix("weight") + part] for part in ("qweight", "qzeros", "scales")
+        )
+        require(scales.dtype == np.float16, f"{name} has {scales.dtype} scales")
+        # Widened, since AutoAWQ otherwise rounds each product to f16.
+        parts = (torch.tensor(qweight), torch.tensor(qzeros), torch.tensor(scales).float())
+        theirs = dequantize_gemm(*parts, settings.bits, settings.group_size).T.numpy()
+        require(np.array_equal(theirs, dense.tensors[name]), f"{name} decodes differently")
+    return f"{len(projections)} weights equal --to dense exactly"
+
+
+def checks(model: Path) -> Iterator[tuple[str, Callable[[Bloomery], str]]]:
+    twin = load_file(FIXTURES / "internlm2.expect/trace.safetensors")
+    tiny_ids = twin["input_ids"].tolist()
+    ids = encode(load_tokenizer(model), PROMPT)
+    tiny = (FIXTURES / "internlm2", FIXTURES / "llama", tiny_ids, twin["lm_head"])
+    yield "transformers: internlm2 as Llama", partial(check_internlm2, *tiny)
+    yield "transformers: the model, relaid and converted", partial(check_relaid, model, ids)
+    for scheme in ("W4A16", "W4A16_ASYM"):
+        yield (
+            f"compressed-tensors: the model as {scheme}",
+            partial(check_quantized, model, scheme, ids),
+        )
+    for name in ("ct-w4a16-asym", "ct-mixed", "ct-fp8-static"):
+        yield (
+            f"compressed-tensors: {name} converted",
+            partial(check_reconverted, FIXTURES / name, tiny_ids),
+        )
+    for name in ("ct-mixed", "ct-fp8-static", "awq-internlm2"):
+        yield f"transformers: {name} --to dense", partial(check_dense, FIXTURES / name, tiny_ids)
+    to_awq = ("--quantize", "W4A16_ASYM", "--group-size", GROUP_SIZE, "--to", "awq")
+    yield "AutoAWQ: the model --to awq", partial(check_awq, model, to_awq)
+    yield "AutoAWQ: awq-internlm2 converted", partial(check_awq, FIXTURES / "awq-internlm2", ())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", help="the bloomery program")
+    parser.add_argument("model", help="a float Llama model: a folder or hub id")
+    parser.add_argument("work", type=Path, help="scratch space; a failed check's files stay there")
+    args = parser.parse_args()
+    binary = shutil.which(args.binary)
+    if binary is None:
+        parser.error(f"{args.binary} is not an executable")
+    model = Path(args.model)
+    if not model.is_dir():
+        wanted = ["config.json", "model*.safetensors*", *SIDE_FILES]
+        model = Path(snapshot_download(args.model, allow_patterns=wanted))
+    transformers.logging.disable_progress_bar()
+
+    failures = 0
+    for number, (name, check) in enumerate(checks(model), start=1):
+        scratch = fresh(args.work / f"check-{number}")
+        try:
+            status, detail = "ok", check(Bloomery(Path(binary).absolute(), scratch))
+        except Skipped as reason:
+            status, detail = "skipped", str(reason)
+        except Exception as error:  # A consumer that raises has refused our files.
+            status, detail = "FAILED", f"{error} (files in {scratch})"
+            if not isinstance(error, Failed):
+                traceback.print_exc()
+        print(f"{status:8}{name}: {' '.join(detail.split())}", flush=True)
+        if status == "FAILED":
+            failures += 1
+        else:
+            shutil.rmtree(scratch)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
