@@ -1,1 +1,45 @@
-//! Reads and writes LLM checkpoints, accounting for every tensor.
+//! Reads and writes LLM checkpoints.
+//!
+//! [`Model::open`] accounts for every stored tensor and every role, or fails. Weights are then
+//! decoded on demand into one [`Weight`] type, whatever family and format spelled them.
+
+mod bits;
+mod chat;
+mod config;
+pub mod container;
+mod error;
+pub mod family;
+pub mod format;
+pub mod hub;
+pub mod json;
+mod ledger;
+mod model;
+mod progress;
+mod role;
+mod rope;
+mod settings;
+mod targets;
+mod tensor;
+mod tokenizer;
+mod weight;
+
+pub use error::{Error, Result};
+pub use ledger::{Imbalance, Ledger};
+pub use model::{Model, Module};
+pub use progress::{Progress, Silent, Unit};
+pub use role::{Class, Role};
+pub use rope::{Rope, RopeScaling};
+pub use settings::{Activation, Settings};
+pub use targets::Targets;
+pub use tensor::{Dtype, FloatType, Tensor};
+pub use tokenizer::Tokenizer;
+pub use weight::{Code, Dense, Encoding, Granularity, Quantized, Scheme, Weight, e4m3_to_f32};
+
+/// Joins the first few of `names` for a message, and counts the rest.
+pub fn some_of<S: AsRef<str>>(names: &[S], shown: usize) -> String {
+    let first: Vec<_> = names.iter().take(shown).map(S::as_ref).collect();
+    match names.len().saturating_sub(shown) {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}

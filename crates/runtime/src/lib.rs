@@ -1,1 +1,23 @@
-//! Runs a checkpoint as a graph of named stages.
+//! Runs a checkpoint.
+//!
+//! A model is a [`Graph`] of stages. Backends execute it, fusions rewrite it, and the verifier
+//! replays any part of it through [`reference`].
+
+mod backend;
+mod cpu;
+mod error;
+mod fusion;
+mod graph;
+mod host;
+mod matrix;
+mod operands;
+mod options;
+pub mod reference;
+mod session;
+
+pub use error::{Error, Result};
+pub use graph::{Attention, Epilogue, Graph, Op, Stage, StageId};
+pub use matrix::Matrix;
+pub use operands::{Operands, Pass};
+pub use options::{Decisions, Device, Options};
+pub use session::{Recording, Session, check_ids};

@@ -1,0 +1,55 @@
+//! What can go wrong with a checkpoint, and what to do about it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::Imbalance;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+
+    #[error("{} {problem}\n\nhint: {hint}", path.display())]
+    File { path: PathBuf, problem: String, hint: String },
+
+    #[error("`{key}` in {file} {problem}")]
+    Setting { file: String, key: String, problem: String },
+
+    #[error("{what} is not supported\n\nhint: {hint}")]
+    Unsupported { what: String, hint: String },
+
+    #[error("`{name}` in {file} is {found}, expected {expected}\n\nhint: {hint}")]
+    Shape { name: String, file: String, found: String, expected: String, hint: &'static str },
+
+    #[error("`{name}` {problem}")]
+    Tensor { name: String, problem: String },
+
+    #[error(transparent)]
+    Ledger(Box<Imbalance>),
+
+    #[error("cannot get `{id}`: {problem}\n\nhint: {hint}")]
+    Hub { id: String, problem: String, hint: String },
+}
+
+impl Error {
+    /// For `map_err`: says which action on which path failed.
+    pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.to_owned(), cause }
+    }
+
+    pub fn file(path: &Path, problem: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.into(), hint: hint.into() }
+    }
+
+    pub(crate) fn unsupported(what: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::Unsupported { what: what.into(), hint: hint.into() }
+    }
+
+    pub(crate) fn tensor(name: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Tensor { name: name.into(), problem: problem.into() }
+    }
+}

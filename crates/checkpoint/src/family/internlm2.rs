@@ -1,0 +1,50 @@
+//! InternLM2: Llama's arithmetic under other names, with q, k and v interleaved in one tensor.
+
+use super::{Family, Output, Part, has_bias, llama};
+use crate::Settings;
+use crate::settings::Defaults;
+
+const DEFAULTS: Defaults = Defaults {
+    vocab_size: 103_168,
+    intermediate_size: 11_008,
+    kv_heads: None,
+    max_position_embeddings: 2048,
+};
+
+pub static INTERNLM2: Family = Family {
+    model_type: "internlm2",
+    architecture: "InternLM2ForCausalLM",
+    read: |config, store| {
+        let attention_bias = has_bias(config, "bias", store, "wqkv.bias")?;
+        Ok(Settings { attention_bias, ..Settings::read(config, &DEFAULTS)? })
+    },
+    renames: &[
+        ("embed_tokens", "tok_embeddings"),
+        ("input_layernorm", "attention_norm"),
+        ("self_attn", "attention"),
+        ("o_proj", "wo"),
+        ("post_attention_layernorm", "ffn_norm"),
+        ("mlp", "feed_forward"),
+        ("gate_proj", "w1"),
+        ("up_proj", "w3"),
+        ("down_proj", "w2"),
+        ("lm_head", "output"),
+    ],
+    fused: wqkv,
+    output: Output::As(&llama::LLAMA, &["bias", "attn_implementation"]),
+};
+
+/// The rows of `wqkv` are `[kv_heads, r + 2, head_dim]`: each KV head's `r` query heads, then its
+/// key, then its value.
+fn wqkv(name: &str, s: &Settings) -> Option<Part> {
+    let r = s.heads / s.kv_heads;
+    let slots = match name {
+        "q_proj" => 0..r,
+        "k_proj" => r..r + 1,
+        "v_proj" => r + 1..r + 2,
+        _ => return None,
+    };
+    let row = |kv_head, slot| (kv_head * (r + 2) + slot) * s.head_dim;
+    let ranges = (0..s.kv_heads).map(|h| row(h, slots.start)..row(h, slots.end)).collect();
+    Some(Part { module: "wqkv", width: row(s.kv_heads, 0), ranges })
+}

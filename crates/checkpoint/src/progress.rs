@@ -1,0 +1,22 @@
+//! How long work tells its caller where it is. Libraries never print.
+
+/// What a task's total counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Bytes,
+    Steps,
+}
+
+/// Receives one task at a time: starting a task ends the one before.
+pub trait Progress: Sync {
+    fn start(&self, task: &str, total: u64, unit: Unit);
+    fn advance(&self, amount: u64);
+}
+
+/// Shows nothing.
+pub struct Silent;
+
+impl Progress for Silent {
+    fn start(&self, _: &str, _: u64, _: Unit) {}
+    fn advance(&self, _: u64) {}
+}

@@ -1,0 +1,83 @@
+//! Activations: one row of f32 for each token.
+
+use std::ops::Range;
+use std::slice::{ChunksExact, ChunksExactMut};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Matrix {
+    width: usize,
+    values: Vec<f32>,
+}
+
+impl Matrix {
+    /// # Panics
+    /// If `values` is not made of whole rows.
+    pub fn new(width: usize, values: Vec<f32>) -> Self {
+        assert!(width > 0 && values.len().is_multiple_of(width));
+        Self { width, values }
+    }
+
+    pub fn zeros(tokens: usize, width: usize) -> Self {
+        Self::new(width, vec![0.0; tokens * width])
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.values.len() / self.width
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        &mut self.values
+    }
+
+    pub fn row(&self, token: usize) -> &[f32] {
+        &self.values[token * self.width..][..self.width]
+    }
+
+    pub fn rows(&self) -> ChunksExact<'_, f32> {
+        self.values.chunks_exact(self.width)
+    }
+
+    pub fn rows_mut(&mut self) -> ChunksExactMut<'_, f32> {
+        self.values.chunks_exact_mut(self.width)
+    }
+
+    pub fn append(&mut self, other: &Self) {
+        assert_eq!(self.width, other.width);
+        self.values.extend_from_slice(&other.values);
+    }
+
+    /// The given columns of every row, side by side.
+    pub fn columns(&self, ranges: &[Range<usize>]) -> Self {
+        let picked = self.rows().flat_map(|row| ranges.iter().map(|range| &row[range.clone()]));
+        Self::new(ranges.iter().map(Range::len).sum(), picked.collect::<Vec<_>>().concat())
+    }
+
+    /// `width` columns of every row, from `start`.
+    pub fn slice(&self, start: usize, width: usize) -> Self {
+        self.columns(std::slice::from_ref(&(start..start + width)))
+    }
+
+    pub fn map(&self, f: impl FnMut(f32) -> f32) -> Self {
+        Self::new(self.width, self.values.iter().copied().map(f).collect())
+    }
+
+    pub fn zip(&self, other: &Self, f: impl Fn(f32, f32) -> f32) -> Self {
+        assert_eq!((self.width, self.values.len()), (other.width, other.values.len()));
+        Self::new(
+            self.width,
+            self.values.iter().zip(&other.values).map(|(&a, &b)| f(a, b)).collect(),
+        )
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.values.iter().all(|x| x.is_finite())
+    }
+}

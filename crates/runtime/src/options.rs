@@ -1,0 +1,147 @@
+//! Where and how a model runs.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use bloomery_checkpoint::{FloatType, Model};
+use serde::{Serialize, Serializer};
+
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Device {
+    #[default]
+    Cpu,
+    Cuda,
+    /// Plain f32 with no fusions, sharing no kernel with the others.
+    Reference,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+            Self::Reference => "reference",
+        })
+    }
+}
+
+impl FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let all = [Self::Cpu, Self::Cuda, Self::Reference];
+        all.into_iter()
+            .find(|device| device.to_string() == name)
+            .ok_or("expected cpu, cuda or reference")
+    }
+}
+
+/// The build decisions, each of which can be switched alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Decisions {
+    pub qkv: bool,
+    pub gate_up: bool,
+    pub epilogues: usize,
+}
+
+impl Decisions {
+    /// Each decision for `--help`.
+    pub const HELP: &str = "\
+fuse.qkv=on|off      one product for q, k and v [default: on]
+fuse.gate_up=on|off  one product for gate and up [default: on]
+fuse.epilogues=N     at most N of bias, activation and residual inside a product [default: 0 on cpu, 2 on cuda]";
+
+    fn of(device: Device) -> Self {
+        match device {
+            // Epilogues save little here, and without them a trace holds every stage.
+            Device::Cpu => Self { qkv: true, gate_up: true, epilogues: 0 },
+            Device::Cuda => Self { qkv: true, gate_up: true, epilogues: 2 },
+            Device::Reference => Self { qkv: false, gate_up: false, epilogues: 0 },
+        }
+    }
+
+    fn set(&mut self, setting: &str) -> Result<(), &'static str> {
+        let (key, value) = setting.split_once('=').ok_or("expected KEY=VALUE")?;
+        let switch = || match value {
+            "on" | "true" | "1" => Ok(true),
+            "off" | "false" | "0" => Ok(false),
+            _ => Err("expected on or off"),
+        };
+        match key {
+            "fuse.qkv" => self.qkv = switch()?,
+            "fuse.gate_up" => self.gate_up = switch()?,
+            "fuse.epilogues" => self.epilogues = value.parse().map_err(|_| "expected a count")?,
+            _ => return Err("the keys are fuse.qkv, fuse.gate_up and fuse.epilogues"),
+        }
+        Ok(())
+    }
+
+    /// Each key with its value, as `--set` takes them.
+    fn listed(&self) -> [(&'static str, String); 3] {
+        let switch = |on| if on { "on" } else { "off" }.to_owned();
+        [
+            ("fuse.qkv", switch(self.qkv)),
+            ("fuse.gate_up", switch(self.gate_up)),
+            ("fuse.epilogues", self.epilogues.to_string()),
+        ]
+    }
+}
+
+impl fmt::Display for Decisions {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.listed().map(|(key, value)| format!("{key}={value}")).join(" "))
+    }
+}
+
+impl Serialize for Decisions {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        BTreeMap::from(self.listed()).serialize(serializer)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Options {
+    pub device: Device,
+    /// The activations' type. `None` is f32 on the CPU, and the model's own type on CUDA.
+    pub dtype: Option<FloatType>,
+    pub decisions: Decisions,
+}
+
+impl Options {
+    pub fn new(device: Device) -> Self {
+        Self { device, dtype: None, decisions: Decisions::of(device) }
+    }
+
+    /// Changes one decision, given as `KEY=VALUE`.
+    pub fn set(&mut self, setting: &str) -> Result<()> {
+        let refuse =
+            |problem: &str| Error::Decision { setting: setting.into(), problem: problem.into() };
+        self.decisions.set(setting).map_err(refuse)?;
+        if self.device == Device::Reference && self.decisions != Decisions::of(self.device) {
+            return Err(refuse("the reference backend has no fusions"));
+        }
+        Ok(())
+    }
+
+    /// The type that `model`'s activations will have.
+    pub fn dtype_for(&self, model: &Model) -> FloatType {
+        self.dtype.unwrap_or(if self.device == Device::Cuda {
+            model.float_type()
+        } else {
+            FloatType::F32
+        })
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new(Device::default())
+    }
+}

@@ -1,0 +1,137 @@
+//! One sequence on one device, with its KV cache.
+
+use bloomery_checkpoint::{FloatType, Model};
+
+use crate::backend::Backend;
+use crate::host::Host;
+use crate::{Device, Error, Graph, Matrix, Op, Options, Pass, Result, cpu, fusion, reference};
+
+/// Every named stage of a run.
+pub struct Recording {
+    pub ids: Vec<u32>,
+    /// The tokens of the first pass. The rest ran one at a time.
+    pub prefill: usize,
+    /// The type that the activations were rounded to.
+    pub dtype: FloatType,
+    pub options: Options,
+    pub stages: Vec<(String, Matrix)>,
+}
+
+pub struct Session<'a> {
+    backend: Box<dyn Backend + 'a>,
+    graph: Graph,
+    options: Options,
+    dtype: FloatType,
+    vocab_size: usize,
+    capacity: usize,
+    ids: Vec<u32>,
+    prefill: usize,
+    recorded: Option<Vec<Matrix>>,
+}
+
+impl<'a> Session<'a> {
+    /// Prepares to run up to `capacity` tokens. With `record`, every named stage is kept; the
+    /// graph and the kernels are the same either way.
+    pub fn new(model: &'a Model, options: &Options, capacity: usize, record: bool) -> Result<Self> {
+        let dtype = options.dtype_for(model);
+        let plain = Graph::new(&model.settings);
+        let graph = match options.device {
+            Device::Reference => plain,
+            _ => fusion::fuse(&plain, model, &options.decisions),
+        };
+        let backend: Box<dyn Backend> = match options.device {
+            Device::Reference => Box::new(Host::new(model, &graph, reference::eval, dtype)),
+            Device::Cpu => Box::new(Host::new(model, &graph, cpu::eval, dtype)),
+            Device::Cuda => {
+                let problem = "this build has no CUDA backend".into();
+                return Err(Error::Decision { setting: "--device cuda".into(), problem });
+            }
+        };
+        let empty = || graph.stages.iter().map(|stage| Matrix::zeros(0, stage.width)).collect();
+        Ok(Self {
+            backend,
+            recorded: record.then(empty),
+            graph,
+            options: Options { dtype: Some(dtype), ..*options },
+            dtype,
+            vocab_size: model.settings.vocab_size,
+            capacity,
+            ids: Vec::new(),
+            prefill: 0,
+        })
+    }
+
+    /// Records `ids`: the first `prefill` together, then the rest as forced decode steps. On the
+    /// host this holds one stage's weights at a time.
+    pub fn record(
+        model: &Model,
+        options: &Options,
+        ids: &[u32],
+        prefill: usize,
+    ) -> Result<Recording> {
+        let mut session = Session::new(model, options, ids.len(), true)?;
+        session.admit(ids)?;
+        session.prefill = prefill.clamp(1, ids.len());
+        let steps = (session.prefill..ids.len()).map(|at| Pass::together(&ids[at..=at], at));
+        let passes: Vec<_> =
+            [Pass::together(&ids[..session.prefill], 0)].into_iter().chain(steps).collect();
+        session.backend.record(&passes, session.recorded.as_mut().expect("made to record"))?;
+        Ok(session.finish()?.expect("made to record"))
+    }
+
+    /// The options in force, with the activations' type filled in.
+    pub fn options(&self) -> Options {
+        self.options
+    }
+
+    /// Runs a prompt, or after that one token at a time, and returns the likeliest next id below
+    /// `limit`.
+    pub fn feed(&mut self, ids: &[u32], limit: usize) -> Result<u32> {
+        let start = self.ids.len();
+        self.admit(ids)?;
+        if start == 0 {
+            self.prefill = ids.len();
+        }
+        let (mut next, limit) = (None, limit.clamp(1, self.vocab_size));
+        let together = if start == 0 { ids.len() } else { 1 };
+        for (index, ids) in ids.chunks(together).enumerate() {
+            next = self.backend.pass(
+                Pass::together(ids, start + index),
+                limit,
+                self.recorded.as_deref_mut(),
+            )?;
+        }
+        next.ok_or(Error::NanLogits { position: self.ids.len() - 1 })
+    }
+
+    fn admit(&mut self, ids: &[u32]) -> Result<()> {
+        check_ids(ids, self.vocab_size)?;
+        let tokens = self.ids.len() + ids.len();
+        if tokens > self.capacity {
+            return Err(Error::Capacity { tokens, capacity: self.capacity });
+        }
+        self.ids.extend(ids);
+        Ok(())
+    }
+
+    /// What was recorded, with the caches as they are now.
+    pub fn finish(mut self) -> Result<Option<Recording>> {
+        let Some(recorded) = self.recorded else { return Ok(None) };
+        let mut stages = Vec::new();
+        for (id, (stage, rows)) in self.graph.stages.into_iter().zip(recorded).enumerate() {
+            let Some(name) = stage.name else { continue };
+            stages.push((name, if stage.op == Op::Cache { self.backend.cache(id)? } else { rows }));
+        }
+        let Self { ids, prefill, dtype, options, .. } = self;
+        Ok(Some(Recording { ids, prefill, dtype, options, stages }))
+    }
+}
+
+/// Fails unless a model with `vocab_size` tokens can run `ids`.
+pub fn check_ids(ids: &[u32], vocab_size: usize) -> Result<()> {
+    match ids.iter().find(|&&id| id as usize >= vocab_size) {
+        Some(&id) => Err(Error::TokenId { id, vocab_size }),
+        None if ids.is_empty() => Err(Error::NoTokens),
+        None => Ok(()),
+    }
+}
