@@ -64,6 +64,8 @@ struct Location {
 }
 
 pub struct Model {
+    /// The path or hub id that it was asked for by.
+    pub name: String,
     pub folder: PathBuf,
     pub family: &'static Family,
     pub format: Format,
@@ -83,7 +85,7 @@ pub struct Model {
 impl Model {
     /// Opens a folder, or downloads a hub id into the standard cache and opens that.
     pub fn fetch(name: &Path, progress: &dyn Progress) -> Result<Self> {
-        Self::open(&hub::resolve(name, progress)?)
+        Ok(Self { name: name.display().to_string(), ..Self::open(&hub::resolve(name, progress)?)? })
     }
 
     pub fn open(folder: &Path) -> Result<Self> {
@@ -109,6 +111,7 @@ impl Model {
         ledger.unknown_keys.extend(config.unread());
 
         let mut model = Self {
+            name: folder.display().to_string(),
             folder: folder.to_owned(),
             family,
             format,

@@ -37,6 +37,15 @@ impl FloatType {
         }
     }
 
+    /// The name that configs use.
+    pub fn torch_name(self) -> &'static str {
+        match self {
+            Self::F32 => "float32",
+            Self::F16 => "float16",
+            Self::Bf16 => "bfloat16",
+        }
+    }
+
     pub fn bytes(self) -> usize {
         self.dtype().bitsize() / 8
     }

@@ -334,6 +334,16 @@ impl Weight {
         values
     }
 
+    /// `f(row, values)` of each decoded row, in parallel, without decoding the whole.
+    pub fn map_rows<T: Send>(&self, f: impl Fn(usize, &[f32]) -> T + Sync) -> Vec<T> {
+        let [rows, cols] = self.shape();
+        let one = |values: &mut Vec<f32>, row| {
+            self.decode_row(row, values);
+            f(row, values)
+        };
+        (0..rows).into_par_iter().map_init(|| vec![0.0; cols], one).collect()
+    }
+
     /// The given rows, in order. Codes move as they are.
     pub(crate) fn select_rows(&self, ranges: &[Range<usize>]) -> Self {
         match self {

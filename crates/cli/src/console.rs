@@ -1,0 +1,115 @@
+//! Results go to stdout, and progress, warnings and errors to stderr.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bloomery_checkpoint::{self as checkpoint, Model, Progress, Unit, some_of};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use serde::Serialize;
+use serde_json::json;
+
+/// Without a terminal to draw a bar on, only work on this many bytes is announced.
+const ANNOUNCED_BYTES: u64 = 64 << 20;
+
+pub struct Console {
+    pub json: bool,
+    bar: Mutex<ProgressBar>,
+}
+
+impl Console {
+    pub fn new(json: bool) -> Self {
+        Self { json, bar: Mutex::new(ProgressBar::hidden()) }
+    }
+
+    /// Prints a result, as text or as JSON.
+    pub fn result(&self, text: impl Display, value: &impl Serialize) -> Result<()> {
+        let text =
+            if self.json { serde_json::to_string_pretty(value)? + "\n" } else { text.to_string() };
+        self.print(&text).map(drop)
+    }
+
+    /// Returns whether anyone is still reading.
+    pub fn print(&self, text: &str) -> Result<bool> {
+        self.bar().finish_and_clear();
+        let mut stdout = io::stdout().lock();
+        match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+            written => written.map(|()| true).context("cannot write the result"),
+        }
+    }
+
+    /// Says something that is not the result.
+    pub fn say(&self, text: impl Display) {
+        self.bar().finish_and_clear();
+        // With stderr closed there is nowhere left to complain.
+        let _ = writeln!(io::stderr(), "{text}");
+    }
+
+    /// Says what opening `model` found.
+    pub fn opened(&self, model: &Model) {
+        let (name, ledger) = (&model.name, &model.ledger);
+        for warning in &ledger.warnings {
+            self.say(format_args!("warning: {name}: {warning}"));
+        }
+        if !ledger.unknown_keys.is_empty() {
+            self.say(format_args!(
+                "note: {name}: unknown config keys: {}",
+                some_of(&ledger.unknown_keys, 8)
+            ));
+        }
+        if let Some((first, rule)) = ledger.ignored.first_key_value() {
+            self.say(format_args!(
+                "note: {name}: {} tensors are not read, such as `{first}`: {rule}",
+                ledger.ignored.len()
+            ));
+        }
+    }
+
+    pub fn error(&self, error: &anyhow::Error) {
+        self.say(format_args!("error: {error:#}"));
+        if self.json {
+            let opening = match error.downcast_ref() {
+                Some(bloomery_verify::Error::Checkpoint(error)) => Some(error),
+                _ => error.downcast_ref(),
+            };
+            let mut value = json!({"error": format!("{error:#}")});
+            if let Some(checkpoint::Error::Ledger(imbalance)) = opening {
+                value["ledger"] = json!(imbalance);
+            }
+            let _ = self.result("", &value);
+        }
+    }
+
+    fn bar(&self) -> std::sync::MutexGuard<'_, ProgressBar> {
+        self.bar.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+}
+
+impl Progress for Console {
+    fn start(&self, task: &str, total: u64, unit: Unit) {
+        if !io::stderr().is_terminal() {
+            if unit == Unit::Bytes && total >= ANNOUNCED_BYTES {
+                self.say(format_args!("{task} ({})", HumanBytes(total)));
+            }
+            return;
+        }
+        let template = match unit {
+            _ if total == 0 => "{msg} {spinner}",
+            Unit::Bytes => "{msg} [{bar:30}] {bytes}/{total_bytes}, {eta} left",
+            Unit::Steps => "{msg} [{bar:30}] {pos}/{len}",
+        };
+        let style =
+            ProgressStyle::with_template(template).expect("valid template").progress_chars("=> ");
+        let mut bar = self.bar();
+        bar.finish_and_clear();
+        *bar = ProgressBar::new(total).with_style(style).with_message(task.to_owned());
+        bar.enable_steady_tick(Duration::from_millis(200));
+    }
+
+    fn advance(&self, amount: u64) {
+        self.bar().inc(amount);
+    }
+}

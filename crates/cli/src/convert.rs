@@ -1,0 +1,197 @@
+//! `bloomery convert`.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use bloomery_checkpoint::format::Format;
+use bloomery_checkpoint::{FloatType, Model, some_of};
+use bloomery_convert::{Method, ModuleRecord, Options, Plan, Preset, Record, convert};
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use crate::Outcome;
+use crate::common::Common;
+use crate::console::Console;
+
+/// Remap, transcode or quantize a checkpoint, and prove the result
+///
+/// Exits 0 once OUT is written and proved, 1 if the proof fails, and 2 on a refusal. OUT appears
+/// whole or not at all.
+#[derive(clap::Parser)]
+#[command(after_help = "Examples:
+  bloomery convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize W4A16_ASYM --group-size 64
+  bloomery convert internlm2-awq out --to compressed-tensors")]
+pub struct Args {
+    /// A model folder or a hub id
+    #[arg(value_name = "SRC")]
+    source: PathBuf,
+
+    /// The folder to write
+    out: PathBuf,
+
+    /// dense, awq or compressed-tensors [default: the source's, or compressed-tensors when quantizing floats]
+    #[arg(long, value_name = "FORMAT")]
+    to: Option<Format>,
+
+    /// Store float tensors as f32, f16 or bf16 [default: as they are, or f32 when dequantizing]
+    #[arg(long)]
+    dtype: Option<FloatType>,
+
+    /// Quantize to W4A16 or W4A16_ASYM
+    #[arg(long, value_name = "SCHEME")]
+    quantize: Option<Preset>,
+
+    /// The inputs that share a scale
+    #[arg(long, value_name = "N", default_value_t = 128, requires = "quantize", value_parser = clap::value_parser!(u32).range(1..))]
+    group_size: u32,
+
+    /// How codes are chosen: rtn rounds to nearest
+    #[arg(long, default_value = "rtn", requires = "quantize")]
+    method: Method,
+
+    /// Quantize these: a module's full name, `re:PATTERN`, `Linear` or `Embedding` [default: every Linear but the head]
+    #[arg(long, value_name = "TARGET", requires = "quantize")]
+    targets: Vec<String>,
+
+    /// Leave these as they are, even if targeted
+    #[arg(long, value_name = "TARGET", requires = "quantize")]
+    ignore: Vec<String>,
+
+    /// Also prove the output against this trace from another implementation
+    #[arg(long, value_name = "TRACE", conflicts_with = "no_verify")]
+    reference: Option<PathBuf>,
+
+    /// Skip the proof
+    #[arg(long)]
+    no_verify: bool,
+
+    /// Accept a loss that the target format forces
+    #[arg(long)]
+    allow_lossy: bool,
+
+    /// Print the plan and write nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Replace the model in OUT, once the new one is proved
+    #[arg(long)]
+    force: bool,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    if args.out.extension().is_some_and(|ending| ending == "gguf") {
+        bail!("writing GGUF is not supported\n\nhint: give OUT a folder's name");
+    }
+    let mut options = Options::default();
+    (options.to, options.dtype, options.allow_lossy) = (args.to, args.dtype, args.allow_lossy);
+    (options.quantize, options.group_size, options.method) =
+        (args.quantize, args.group_size as usize, args.method);
+    (options.targets, options.ignore) = (args.targets.clone(), args.ignore.clone());
+    (options.verify, options.reference, options.force) =
+        (!args.no_verify, args.reference.clone(), args.force);
+    options.run = args.common.options(None)?;
+    let source = Model::fetch(&args.source, console)?;
+    console.opened(&source);
+    let warn = |warnings: &[String]| {
+        warnings.iter().for_each(|warning| console.say(format_args!("warning: {warning}")))
+    };
+
+    if args.dry_run {
+        let plan = Plan::new(&source, &options)?;
+        warn(&plan.warnings);
+        let modules: Vec<_> = plan.steps.iter().map(ModuleRecord::from).collect();
+        console.result(
+            describe_plan(&plan, &modules)?,
+            &json!({"to": plan.format, "losses": plan.losses, "modules": modules}),
+        )?;
+        return Ok(Outcome::Passed);
+    }
+    let record = convert(&source, &args.out, &options, console)?;
+    warn(&record.warnings);
+    console.result(describe(&record, &args.out)?, &record)?;
+    Ok(if record.proof.is_none_or(|proof| proof.passed) {
+        Outcome::Passed
+    } else {
+        Outcome::Failed
+    })
+}
+
+fn size(modules: &[ModuleRecord]) -> HumanBytes {
+    HumanBytes(modules.iter().map(|module| module.bytes as u64).sum())
+}
+
+fn describe_plan(plan: &Plan, modules: &[ModuleRecord]) -> Result<String> {
+    let row = |m: &ModuleRecord| {
+        let exact = if m.exact { "exact" } else { "rounded" };
+        [
+            m.name.clone(),
+            m.source.clone(),
+            m.from.clone(),
+            m.to.clone(),
+            HumanBytes(m.bytes as u64).to_string(),
+            exact.into(),
+        ]
+    };
+    let header = ["role", "source", "from", "to", "size", "values"].map(String::from);
+    let rows: Vec<_> = [header].into_iter().chain(modules.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: [_; 6] = std::array::from_fn(width);
+    let mut text = String::new();
+    for row in &rows {
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        writeln!(text, "{}", cells.join("  ").trim_end())?;
+    }
+    plan.losses.iter().try_for_each(|loss| writeln!(text, "loss: {loss}"))?;
+    writeln!(text, "would write {} as {}", size(modules), plan.format)?;
+    Ok(text)
+}
+
+fn describe(record: &Record, out: &Path) -> Result<String> {
+    let mut text = String::new();
+    if let Some(proof) = record.proof.as_ref().filter(|proof| !proof.passed) {
+        writeln!(text, "the proof failed, so {} was not written", out.display())?;
+        proof.failures.iter().try_for_each(|failure| writeln!(text, "  {failure}"))?;
+        let reports = [&proof.probe, &proof.reference].into_iter().flatten();
+        reports
+            .filter(|report| !report.findings.is_empty())
+            .try_for_each(|report| write!(text, "\n{report}"))?;
+        return Ok(text);
+    }
+
+    let (family, format) = (record.output.family, record.output.format);
+    writeln!(text, "wrote {}: {family}, {format}, {}", out.display(), size(&record.modules))?;
+    let mut kinds: Vec<(&ModuleRecord, usize)> = Vec::new();
+    for module in &record.modules {
+        match kinds.iter_mut().find(|(kind, _)| {
+            (&kind.from, &kind.to, kind.exact) == (&module.from, &module.to, module.exact)
+        }) {
+            Some((_, count)) => *count += 1,
+            None => kinds.push((module, 1)),
+        }
+    }
+    for (ModuleRecord { from, to, exact, .. }, count) in kinds {
+        let change = if from == to { from.clone() } else { format!("{from} to {to}") };
+        let plural = if count == 1 { "" } else { "s" };
+        writeln!(
+            text,
+            "  {count} module{plural} {}: {change}",
+            if *exact { "exact" } else { "rounded" }
+        )?;
+    }
+    record.losses.iter().try_for_each(|loss| writeln!(text, "  loss: {loss}"))?;
+    if !record.source.left_files.is_empty() {
+        writeln!(text, "  not carried: {}", some_of(&record.source.left_files, 6))?;
+    }
+    let Some(proof) = &record.proof else {
+        return Ok(text + "not proved, as `--no-verify` was given\n");
+    };
+    writeln!(text, "proved on the files as written, as bloomery reads them and the source:")?;
+    proof.shown.iter().try_for_each(|shown| writeln!(text, "  {shown}"))?;
+    proof.skipped.iter().try_for_each(|skipped| writeln!(text, "  skipped {skipped}"))?;
+    Ok(text)
+}

@@ -1,0 +1,187 @@
+//! `bloomery run`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use bloomery_checkpoint::{FloatType, Model, Tokenizer};
+use bloomery_runtime::{Options, Session};
+use bloomery_verify::Trace;
+use serde::Serialize;
+
+use crate::Outcome;
+use crate::common::{Common, Input};
+use crate::console::Console;
+
+/// Generate text greedily, or record a trace
+#[derive(clap::Parser)]
+#[command(after_help = "Examples:
+  bloomery run out --prompt \"Monday, Tuesday, Wednesday,\"
+  bloomery run out --chat --prompt \"What is a bloomery?\" -n 200
+  bloomery run out --ids 1,2,3 -n 0 --trace ref.safetensors")]
+pub struct Args {
+    /// A model folder or a hub id
+    model: PathBuf,
+
+    #[command(flatten)]
+    input: Input,
+
+    /// The most tokens to generate; 0 runs the prompt alone
+    #[arg(short = 'n', value_name = "TOKENS", default_value_t = 64)]
+    tokens: u32,
+
+    /// Write every stage of every token that is run to this file
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+
+    /// The activations' type: f32, f16 or bf16 [default: f32, or the model's own on cuda]
+    #[arg(long)]
+    dtype: Option<FloatType>,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Serialize)]
+struct Generation {
+    prompt_ids: Vec<u32>,
+    /// The generated ids, with the one that ended them.
+    ids: Vec<u32>,
+    text: Option<String>,
+    stop: &'static str,
+    #[serde(flatten)]
+    options: Options,
+    prefill_tokens_per_s: Option<f64>,
+    decode_tokens_per_s: Option<f64>,
+}
+
+pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    let mut options = args.common.options(args.dtype)?;
+    let model = Model::fetch(&args.model, console)?;
+    console.opened(&model);
+    options.dtype = Some(options.dtype_for(&model));
+    let prompt_ids = args
+        .input
+        .ids([&model])?
+        .context("there is nothing to run\n\nhint: pass `--prompt TEXT` or `--ids 1,2,3`")?;
+    let mut generation = Generation {
+        prompt_ids,
+        ids: Vec::new(),
+        text: None,
+        stop: "length",
+        options,
+        prefill_tokens_per_s: None,
+        decode_tokens_per_s: None,
+    };
+
+    let prompt = &generation.prompt_ids;
+    let (recording, generated) = if args.tokens == 0 {
+        (Some(Session::record(&model, &options, prompt, prompt.len())?), Ok(()))
+    } else {
+        let mut session = Session::new(
+            &model,
+            &options,
+            prompt.len() + args.tokens as usize,
+            args.trace.is_some(),
+        )?;
+        let generated =
+            generate(&model, &mut session, args.tokens as usize, &mut generation, console);
+        // A run that ends in NaN is the one whose trace is wanted most.
+        let nan = |error: &anyhow::Error| {
+            matches!(error.downcast_ref(), Some(bloomery_runtime::Error::NanLogits { .. }))
+        };
+        (session.finish()?.filter(|_| generated.as_ref().err().is_none_or(nan)), generated)
+    };
+    if let (Some(path), Some(recording)) = (&args.trace, recording) {
+        let (stages, tokens) = (recording.stages.len(), recording.ids.len());
+        Trace::from(recording).save(path)?;
+        console.say(format_args!("wrote {stages} stages of {tokens} tokens to {}", path.display()));
+    }
+    generated?;
+    console.result("", &generation)?;
+    Ok(Outcome::Passed)
+}
+
+fn generate(
+    model: &Model,
+    session: &mut Session,
+    count: usize,
+    generation: &mut Generation,
+    console: &Console,
+) -> Result<()> {
+    let tokenizer = model.tokenizer()?;
+    let mut stops = model.eos_ids()?;
+    stops.extend(tokenizer.as_ref().and_then(Tokenizer::eos_id));
+    // Rows past the tokenizer's last id are padding.
+    let limit = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::id_limit);
+    let prompt = generation.prompt_ids.clone();
+    let mut stream = Stream::new(tokenizer.as_ref(), &prompt)?;
+    let show = |text: &str| if console.json { Ok(true) } else { console.print(text) };
+
+    let started = Instant::now();
+    let mut next = session.feed(&prompt, limit)?;
+    generation.prefill_tokens_per_s = Some(prompt.len() as f64 / started.elapsed().as_secs_f64());
+    let mut decoding = 0.0;
+    loop {
+        generation.ids.push(next);
+        if stops.contains(&next) {
+            generation.stop = "eos";
+            break;
+        }
+        if !show(&stream.push(next)?)? || generation.ids.len() == count {
+            break;
+        }
+        let started = Instant::now();
+        next = session.feed(&[next], limit)?;
+        decoding += started.elapsed().as_secs_f64();
+        generation.decode_tokens_per_s = Some(generation.ids.len() as f64 / decoding);
+    }
+    show(&format!("{}\n", stream.rest()))?;
+    generation.text = tokenizer.is_some().then(|| stream.text.clone());
+    Ok(())
+}
+
+/// Turns ids into text as they come. Without a tokenizer, the text is the ids themselves.
+struct Stream<'a> {
+    tokenizer: Option<&'a Tokenizer>,
+    /// Whether a token begins with a space depends on the one before, so the prompt's end is kept.
+    ids: Vec<u32>,
+    context: String,
+    text: String,
+    shown: usize,
+}
+
+impl<'a> Stream<'a> {
+    fn new(tokenizer: Option<&'a Tokenizer>, prompt: &[u32]) -> Result<Self> {
+        let ids = prompt[prompt.len().saturating_sub(4)..].to_vec();
+        let context =
+            tokenizer.map(|tokenizer| tokenizer.decode(&ids)).transpose()?.unwrap_or_default();
+        Ok(Self { tokenizer, ids, context, text: String::new(), shown: 0 })
+    }
+
+    /// The text that `id` completes. Half a character is held back.
+    fn push(&mut self, id: u32) -> Result<String> {
+        self.ids.push(id);
+        match self.tokenizer {
+            Some(tokenizer) => {
+                let all = tokenizer.decode(&self.ids)?;
+                let shared =
+                    all.chars().zip(self.context.chars()).take_while(|(a, b)| a == b).count();
+                self.text = all.chars().skip(shared).collect();
+            }
+            None if self.text.is_empty() => self.text = id.to_string(),
+            None => self.text += &format!(",{id}"),
+        }
+        Ok(if self.text.ends_with(char::REPLACEMENT_CHARACTER) {
+            String::new()
+        } else {
+            self.rest()
+        })
+    }
+
+    fn rest(&mut self) -> String {
+        let rest = self.text.get(self.shown..).unwrap_or_default().to_owned();
+        self.shown = self.text.len();
+        rest
+    }
+}

@@ -1,0 +1,245 @@
+//! Shows that the files as written equal the source, as bloomery reads both. A misreading would
+//! pass on both sides, which is what a reference trace is for.
+
+use bloomery_checkpoint::{Model, Progress, Unit};
+use bloomery_verify::{PROBE, Report, Request, Side, Trace, Verdict, diff};
+use serde::Serialize;
+
+use crate::write::{Written, differences, digest};
+use crate::{Plan, Result};
+
+/// Text on which tokenizers tend to differ.
+const AWKWARD: &str = "  Naïve café\t1234567 — 你好 🙂\n\nit's <s> done ";
+
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Proof {
+    pub passed: bool,
+    /// What was shown.
+    pub shown: Vec<String>,
+    /// What could not be checked.
+    pub skipped: Vec<String>,
+    pub failures: Vec<String>,
+    /// The diff of the source and the output on a probe prompt, without its list of stages.
+    pub probe: Option<Report>,
+    /// The diff of the reference trace and the output, likewise.
+    pub reference: Option<Report>,
+}
+
+impl Proof {
+    fn claim(&mut self, holds: bool, shown: &str, failure: &str) {
+        match holds {
+            true => self.shown.push(shown.into()),
+            false => self.failures.push(failure.into()),
+        }
+    }
+}
+
+pub(crate) fn prove(
+    source: &Model,
+    output: &Model,
+    plan: &Plan,
+    written: &[Written],
+    reference: Option<&Trace>,
+    run: &bloomery_runtime::Options,
+    progress: &dyn Progress,
+) -> Result<Proof> {
+    let mut proof = Proof {
+        passed: false,
+        shown: Vec::new(),
+        skipped: Vec::new(),
+        failures: Vec::new(),
+        probe: None,
+        reference: None,
+    };
+    // Untying changes no number, and the head's weights are compared like any other.
+    let mut changes = source.settings.differences(&output.settings);
+    changes.retain(|(name, ..)| *name != "tie_word_embeddings" || output.settings.tied);
+    let same = changes.is_empty() && source.eos_ids()? == output.eos_ids()?;
+    proof.claim(
+        same,
+        "settings and end-of-sequence ids are the same",
+        &format!("settings differ: {changes:?}"),
+    );
+    if same {
+        check_weights(source, output, plan, written, &mut proof, progress)?;
+    }
+    check_tokenizer(source, output, &mut proof)?;
+
+    if proof.failures.is_empty() {
+        let mut request = Request::default();
+        request.options = *run;
+        let mut compare = |reference, what: &str| -> Result<Report> {
+            let mut report = diff(reference, Side::Model(output), &request, progress)?;
+            let logits = report.logits.map(|logits| format!(": {logits}")).unwrap_or_default();
+            let shown =
+                format!("every stage agrees with {what} over {} tokens{logits}", report.tokens);
+            proof.claim(
+                report.verdict == Verdict::Agree,
+                &shown,
+                &format!("the output diverges from {what}"),
+            );
+            if report.verdict == Verdict::Agree {
+                report.stages.clear();
+            }
+            Ok(report)
+        };
+        let probe = compare(Side::Model(source), "the source")?;
+        let reference = reference
+            .map(|trace| compare(Side::Trace(trace), "the reference trace"))
+            .transpose()?;
+        (proof.probe, proof.reference) = (Some(probe), reference);
+    }
+    proof.passed = proof.failures.is_empty();
+    Ok(proof)
+}
+
+fn check_weights(
+    source: &Model,
+    output: &Model,
+    plan: &Plan,
+    written: &[Written],
+    proof: &mut Proof,
+    progress: &dyn Progress,
+) -> Result<()> {
+    progress.start("reading the output back", plan.steps.len() as u64, Unit::Steps);
+    let mut wrong = Vec::new();
+    for (step, written) in plan.steps.iter().zip(written) {
+        let name = &step.target.role.name;
+        let (weight, bias) = (output.weight(name)?, output.bias(name)?);
+        let same_values = match written.chosen {
+            Some(chosen) => digest(&weight, bias.as_ref()) == chosen,
+            None => {
+                let pairs = [(source.weight(name)?, weight)]
+                    .into_iter()
+                    .chain(source.bias(name)?.zip(bias));
+                pairs.into_iter().all(|(old, new)| {
+                    old == new || differences(&old, &new).iter().all(|row| row.0 == 0)
+                })
+            }
+        };
+        let stored = output.module(name).map(|module| (module.encoding, &module.activations));
+        if !same_values || stored != Some((step.target.encoding, &step.target.activations)) {
+            wrong.push(name);
+        }
+        progress.advance(1);
+    }
+    let shown = match (
+        written.iter().filter(|written| written.chosen.is_some()).count(),
+        written.len(),
+    ) {
+        (0, all) => format!("all {all} modules decode to the source's weights, bit for bit"),
+        (rounded, all) if rounded == all => {
+            format!("all {all} modules decode to exactly the values chosen")
+        }
+        (rounded, all) => format!(
+            "{rounded} modules decode to exactly the values chosen, and the other {} to the source's, bit for bit",
+            all - rounded
+        ),
+    };
+    proof.claim(
+        wrong.is_empty(),
+        &shown,
+        &format!("weights read back wrong: {}", bloomery_checkpoint::some_of(&wrong, 3)),
+    );
+    let scales = output.activation_scales()?;
+    if !(scales.is_empty() && plan.activation_scales.is_empty()) {
+        proof.claim(
+            scales == plan.activation_scales,
+            "activation scales are the same",
+            "activation scales differ",
+        );
+    }
+    Ok(())
+}
+
+fn check_tokenizer(source: &Model, output: &Model, proof: &mut Proof) -> Result<()> {
+    let Some(ours) = source.tokenizer()? else {
+        proof.skipped.push("token ids and chat template: the source has no tokenizer.json".into());
+        return Ok(());
+    };
+    let Some(theirs) = output.tokenizer()? else {
+        proof.failures.push("the tokenizer is missing".into());
+        return Ok(());
+    };
+    let mut same = ours.eos_id() == theirs.eos_id() && ours.id_limit() == theirs.id_limit();
+    for text in [PROBE, AWKWARD] {
+        same &= ours.encode(text)? == theirs.encode(text)?;
+    }
+    proof.claim(same, "token ids are the same", "token ids differ");
+    match ours.render_chat(AWKWARD) {
+        Ok(None) => proof.skipped.push("chat template: the source has none".into()),
+        Err(_) => {
+            proof.skipped.push("chat template: it was copied, but bloomery cannot render it".into())
+        }
+        Ok(text) => proof.claim(
+            text == theirs.render_chat(AWKWARD)?,
+            "the chat template renders the same",
+            "the chat template differs",
+        ),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use bloomery_checkpoint::Silent;
+
+    use super::*;
+    use crate::{Options, Preset, side_files, write};
+
+    /// The failures of the proof of a conversion in which `damage` edits one written file.
+    fn failures(
+        quantize: Option<Preset>,
+        file: &str,
+        damage: impl Fn(&mut Vec<u8>),
+    ) -> Vec<String> {
+        let source =
+            Model::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/llama"))
+                .unwrap();
+        let options = Options { quantize, group_size: 32, ..Options::default() };
+        let (plan, folder) = (Plan::new(&source, &options).unwrap(), tempfile::tempdir().unwrap());
+        let written = write::weights(&source, &plan, folder.path(), &Silent).unwrap();
+        side_files::carry(&source, &plan, folder.path()).unwrap();
+        let mut bytes = fs::read(folder.path().join(file)).unwrap();
+        damage(&mut bytes);
+        fs::write(folder.path().join(file), bytes).unwrap();
+        let output = Model::open(folder.path()).unwrap();
+        prove(&source, &output, &plan, &written, None, &options.run, &Silent).unwrap().failures
+    }
+
+    fn replace(from: &str, to: &str) -> impl Fn(&mut Vec<u8>) {
+        move |bytes| *bytes = String::from_utf8_lossy(bytes).replace(from, to).into()
+    }
+
+    #[test]
+    fn one_flipped_bit_fails_the_proof() {
+        // Past the header, among the codes if there are any.
+        let flip = |bytes: &mut Vec<u8>| bytes[20_000] ^= 1;
+        for quantize in [None, Some(Preset::W4A16Asym)] {
+            assert!(failures(quantize, "model.safetensors", |_| ()).is_empty());
+            assert!(
+                failures(quantize, "model.safetensors", flip)[0]
+                    .starts_with("weights read back wrong")
+            );
+        }
+    }
+
+    #[test]
+    fn a_changed_setting_or_template_fails_the_proof() {
+        assert!(
+            failures(None, "config.json", replace("100000", "10000"))[0]
+                .starts_with("settings differ")
+        );
+        let file = ["chat_template.jinja", "tokenizer_config.json"].into_iter().find(|file| {
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/llama").join(file).exists()
+        });
+        assert_eq!(
+            failures(None, file.unwrap(), replace("Be brief", "Be long")),
+            ["the chat template differs"]
+        );
+    }
+}

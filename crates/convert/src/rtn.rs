@@ -1,0 +1,109 @@
+//! Round-to-nearest integer quantization, a group at a time.
+
+use bloomery_checkpoint::{FloatType, Quantized, Scheme, Weight};
+use rayon::prelude::*;
+
+/// Quantizes `weight` to `scheme`, whose groups must lie along rows. Each scale is exact both in
+/// the scheme's type, which loaders will cast it to, and in `storage`.
+pub fn quantize(weight: &Weight, scheme: Scheme, storage: FloatType) -> Quantized {
+    let shape @ [rows, cols] = weight.shape();
+    let (size, groups) = (scheme.block(shape)[1], scheme.grid(shape)[1]);
+    let mut codes = vec![0; rows * cols];
+    let mut grids = vec![(0.0, 0); rows * groups];
+    let by_row = codes.par_chunks_mut(cols).zip(grids.par_chunks_mut(groups)).enumerate();
+    by_row.for_each_init(
+        || vec![0.0; cols],
+        |values, (row, (codes, grids))| {
+            weight.decode_row(row, values);
+            for ((values, codes), grid) in
+                values.chunks(size).zip(codes.chunks_mut(size)).zip(grids)
+            {
+                *grid = quantize_group(values, codes, scheme, storage);
+            }
+        },
+    );
+    let (scales, zeros) = grids.into_iter().unzip();
+    Quantized::new(shape, scheme, &codes, scales, scheme.zero_point.then_some(zeros), None)
+}
+
+/// Fills `codes`, and returns the scale and the zero point.
+fn quantize_group(
+    values: &[f32],
+    codes: &mut [u8],
+    scheme: Scheme,
+    storage: FloatType,
+) -> (f32, u8) {
+    let top = f32::from(u8::MAX >> (8 - scheme.code.bits()));
+    // The range always holds 0, so that the zero point is one of the codes.
+    let (min, max) = values.iter().fold((0f32, 0f32), |(min, max), &x| (min.min(x), max.max(x)));
+    let range = if scheme.zero_point { max - min } else { 2.0 * max.max(-min) };
+    // Rounding the scale up keeps every weight within half a step of a code.
+    let scale = storage.round_up(scheme.scale_type.round_up((range / top).max(f32::MIN_POSITIVE)));
+    let zero = if scheme.zero_point {
+        (-min / scale).round_ties_even()
+    } else {
+        scheme.code.midpoint().into()
+    };
+    for (code, x) in codes.iter_mut().zip(values) {
+        *code = ((x / scale).round_ties_even() + zero).clamp(0.0, top) as u8;
+    }
+    (scale, zero as u8)
+}
+
+#[cfg(test)]
+mod tests {
+    use bloomery_checkpoint::{Code, Dense, Granularity};
+
+    use super::*;
+
+    fn int4(
+        values: &[f32],
+        zero_point: bool,
+        scale_type: FloatType,
+        storage: FloatType,
+    ) -> Quantized {
+        let granularity = Granularity::Group(4);
+        let scheme =
+            Scheme { code: Code::Int(4), granularity, scale_type, zero_point, group_index: false };
+        quantize(
+            &Weight::Dense(Dense::from_f32(FloatType::F32, [1, values.len()], values)),
+            scheme,
+            storage,
+        )
+    }
+
+    #[test]
+    fn a_worked_example() {
+        let weight = int4(&[-1.5, 0.0, 0.7, 6.0], true, FloatType::F32, FloatType::F32);
+        assert_eq!((weight.scales(), weight.row_zeros(0)), (&[0.5][..], Some(&[3][..])));
+        assert_eq!(weight.codes(), [0, 3, 4, 15]);
+    }
+
+    #[test]
+    fn every_weight_lands_within_half_a_step() {
+        /// The division and the product each round once.
+        const F32_SLACK: f32 = 1.0 + 1e-5;
+        let mut rng = fastrand::Rng::with_seed(1);
+        let types = [FloatType::F32, FloatType::F16, FloatType::Bf16];
+        for _ in 0..2000 {
+            // Groups that are tiny, all zero, or all of one sign are among them.
+            let (size, offset) =
+                ([0.0, 1e-9, 1e-5, 1.0, 300.0][rng.usize(..5)], rng.f32() * 4.0 - 2.5);
+            let values: Vec<_> = (0..4).map(|_| size * (rng.f32() + offset)).collect();
+            let storage = types[rng.usize(..2)];
+            let weight = int4(&values, rng.bool(), types[rng.usize(..3)], storage);
+            let scale = weight.scales()[0];
+            assert!(
+                scale > 0.0
+                    && storage.round(scale) == scale
+                    && weight.scheme.scale_type.round(scale) == scale
+            );
+            for (decoded, x) in Weight::Quantized(weight).to_f32().iter().zip(&values) {
+                assert!(
+                    (decoded - x).abs() <= scale / 2.0 * F32_SLACK,
+                    "{x} became {decoded}, step {scale}"
+                );
+            }
+        }
+    }
+}

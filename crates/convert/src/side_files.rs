@@ -1,0 +1,93 @@
+//! Carries the tokenizer, the chat template and the other small files to the output.
+
+use std::fs;
+use std::path::Path;
+
+use bloomery_checkpoint::container::is_weights_file;
+use bloomery_checkpoint::{self as checkpoint, Model, json};
+
+use crate::record::RECORD;
+use crate::{Action, Plan, Result};
+
+/// Files that describe the source's quantization, and would contradict another.
+const QUANTIZATION_FILES: [&str; 4] =
+    ["quant_config.json", "quantize_config.json", "hf_quant_config.json", "recipe.yaml"];
+/// The one folder that belongs to a tokenizer.
+const TEMPLATES: &str = "additional_chat_templates";
+
+#[derive(Default)]
+pub struct SideFiles {
+    pub carried: Vec<String>,
+    /// Entries of the source folder that were neither read nor carried.
+    pub left: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+pub fn carry(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
+    let same_codes = plan.format == source.format
+        && plan.steps.iter().all(|step| step.action != Action::Quantize);
+    let relaid = source.family.written_as().model_type != source.family.model_type;
+    let has_tokenizer = source.folder.join("tokenizer.json").exists();
+    let mut names = list(&source.folder)?;
+    if source.folder.join(TEMPLATES).is_dir() {
+        names.retain(|name| name != TEMPLATES);
+        names.extend(
+            list(&source.folder.join(TEMPLATES))?.iter().map(|name| format!("{TEMPLATES}/{name}")),
+        );
+        fs::create_dir(out.join(TEMPLATES)).map_err(checkpoint::Error::io("create", out))?;
+    }
+
+    let mut files = SideFiles::default();
+    for name in names {
+        let path = source.folder.join(&name);
+        if name.starts_with('.')
+            || name == "config.json"
+            || name == RECORD
+            || source.weight_files.contains(&path)
+        {
+            continue;
+        }
+        let tokenizer_code = name.starts_with("tokenization_") && !(relaid && has_tokenizer);
+        let stale = !same_codes && QUANTIZATION_FILES.contains(&name.as_str());
+        if path.is_dir()
+            || is_weights_file(&name)
+            || stale
+            || (name.ends_with(".py") && !tokenizer_code)
+        {
+            files.left.push(name);
+            continue;
+        }
+        // Not `fs::copy`, which would carry a read-only source's permissions along.
+        let mut from = fs::File::open(&path).map_err(checkpoint::Error::io("read", &path))?;
+        let to = out.join(&name);
+        let copied = fs::File::create(&to).and_then(|mut file| std::io::copy(&mut from, &mut file));
+        copied.map_err(checkpoint::Error::io("write", &to))?;
+        files.carried.push(name);
+    }
+
+    let path = out.join("tokenizer_config.json");
+    if let Some(mut config) =
+        json::read_if_present(&path)?.filter(|config| relaid && config.contains_key("auto_map"))
+    {
+        if has_tokenizer {
+            config.shift_remove("auto_map");
+            config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+            json::write(&path, &config)?;
+        } else {
+            files.warnings.push(
+                "there is no tokenizer.json, so the tokenizer still needs its remote code".into(),
+            );
+        }
+    }
+    Ok(files)
+}
+
+/// The names in `folder`, sorted.
+pub fn list(folder: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+    let entries = entries.map_err(checkpoint::Error::io("list", folder))?;
+    let mut names: Vec<_> =
+        entries.iter().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    Ok(names)
+}

@@ -1,0 +1,114 @@
+//! Makes the output appear whole or not at all.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bloomery_checkpoint as checkpoint;
+use tempfile::TempDir;
+
+use crate::side_files::list;
+use crate::{Error, Result};
+
+const PREFIX: &str = ".bloomery-partial-";
+
+/// A hidden folder on the output's filesystem, removed unless it is committed.
+pub struct Staging {
+    scratch: TempDir,
+    new: PathBuf,
+    out: PathBuf,
+    /// What the output held before, or `None` if it did not exist.
+    old: Option<Vec<String>>,
+}
+
+impl Staging {
+    pub fn new(source: &Path, out: &Path, force: bool) -> Result<Self> {
+        let out = resolve(out)?;
+        let source = resolve(source)?;
+        let refuse =
+            |problem: &str, hint| Error::refused(format!("{} {problem}", out.display()), hint);
+        if out.starts_with(&source) || source.starts_with(&out) {
+            return Err(refuse("overlaps the source folder", "write to a folder of its own"));
+        }
+        if out.exists() && !out.is_dir() {
+            return Err(refuse("is a file", "the output is a folder; choose another path"));
+        }
+        let mut old = out.exists().then(|| list(&out)).transpose()?;
+        old.iter_mut().for_each(|names| {
+            names.retain(|name| !name.starts_with(PREFIX) && name != "lost+found")
+        });
+        if let Some(names) = old.as_ref().filter(|names| !names.is_empty()) {
+            let has_weights = names.iter().any(|name| checkpoint::container::is_weights_file(name));
+            if !(has_weights && out.join("config.json").exists()) {
+                return Err(refuse(
+                    "is not empty, and holds no model",
+                    "choose a new or empty folder; even `--force` replaces only a model",
+                ));
+            }
+            if !force {
+                return Err(refuse(
+                    "already holds a model",
+                    "choose another folder, or replace it with `--force`",
+                ));
+            }
+        }
+
+        // An existing folder may be a mount point, which cannot be renamed over, so work inside it.
+        let beside = out.ancestors().find(|folder| folder.exists()).unwrap_or(&out);
+        let scratch = tempfile::Builder::new().prefix(PREFIX).tempdir_in(beside);
+        let scratch = scratch.map_err(checkpoint::Error::io("write in", beside))?;
+        let new = scratch.path().join("new");
+        fs::create_dir(&new).map_err(checkpoint::Error::io("write in", beside))?;
+        Ok(Self { scratch, new, out, old })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.new
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let failed = || checkpoint::Error::io("write", &self.out);
+        let mut names = list(&self.new)?;
+        for path in names.iter().map(|name| self.new.join(name)).filter(|path| path.is_file()) {
+            fs::File::options()
+                .append(true)
+                .open(&path)
+                .and_then(|file| file.sync_all())
+                .map_err(failed())?;
+        }
+        let Some(mut old) = self.old.clone() else {
+            let parent = self.out.parent().unwrap_or(&self.out);
+            return Ok(fs::create_dir_all(parent)
+                .and_then(|()| fs::rename(&self.new, &self.out))
+                .map_err(failed())?);
+        };
+        // A folder is a model only with its config.json, so that goes first and comes last. A
+        // repository's history is not part of the model.
+        old.retain(|name| !name.starts_with(".git"));
+        old.sort_by_key(|name| name != "config.json");
+        names.sort_by_key(|name| name == "config.json");
+        let aside = self.scratch.path().join("old");
+        fs::create_dir(&aside).map_err(failed())?;
+        let leaving = old.iter().map(|name| (self.out.join(name), aside.join(name)));
+        let moves: Vec<_> = leaving
+            .chain(names.iter().map(|name| (self.new.join(name), self.out.join(name))))
+            .collect();
+        for (done, (from, to)) in moves.iter().enumerate() {
+            if let Err(cause) = fs::rename(from, to) {
+                moves[..done].iter().rev().for_each(|(from, to)| drop(fs::rename(to, from)));
+                return Err(failed()(cause).into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The absolute path with links resolved, as far as it exists.
+fn resolve(path: &Path) -> Result<PathBuf> {
+    let absolute = std::path::absolute(path).map_err(checkpoint::Error::io("find", path))?;
+    let existing = absolute.ancestors().find(|folder| folder.exists()).unwrap_or(&absolute);
+    let resolved = existing.canonicalize().map_err(checkpoint::Error::io("find", path))?;
+    Ok(resolved
+        .components()
+        .chain(absolute.components().skip(existing.components().count()))
+        .collect())
+}

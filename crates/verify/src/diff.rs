@@ -1,0 +1,345 @@
+//! Chooses the checks for each pairing of traces and models.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use bloomery_checkpoint::{Model, Progress, Role, Unit};
+use bloomery_runtime::{Device, Graph, Options, Session, check_ids};
+
+use crate::inquiry::Inquiry;
+use crate::replay::Replay;
+use crate::report::{Check, Finding, Report, StageReport, Status, Verdict};
+use crate::taps::Taps;
+use crate::{Error, Result, Trace, drift, findings, probe_ids};
+
+/// The last tokens of an engine's run are decoded one at a time, to exercise its cache.
+const DECODE_STEPS: usize = 4;
+
+/// A model or a trace, opened from a name that a user gave.
+pub enum Subject {
+    Model(Box<Model>),
+    Trace(Trace),
+}
+
+impl Subject {
+    /// A file is a trace. Anything else is a model's folder or hub id.
+    pub fn open(name: &Path, progress: &dyn Progress) -> Result<Self> {
+        if name.is_file() {
+            Ok(Self::Trace(Trace::open(name)?))
+        } else {
+            Ok(Self::Model(Box::new(Model::fetch(name, progress)?)))
+        }
+    }
+
+    pub fn side(&self) -> Side<'_> {
+        match self {
+            Self::Model(model) => Side::Model(model),
+            Self::Trace(trace) => Side::Trace(trace),
+        }
+    }
+}
+
+/// One side of a diff.
+#[derive(Clone, Copy)]
+pub enum Side<'a> {
+    Model(&'a Model),
+    Trace(&'a Trace),
+}
+
+impl<'a> Side<'a> {
+    pub fn model(self) -> Option<&'a Model> {
+        match self {
+            Self::Model(model) => Some(model),
+            Self::Trace(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Request<'a> {
+    /// The checkpoint that an engine given as a trace had loaded.
+    pub model: Option<&'a Model>,
+    /// The tokens to run two models on. The default is a built-in probe.
+    pub ids: Option<Vec<u32>>,
+    /// How to run an engine given as a model.
+    pub options: Options,
+}
+
+pub fn diff(
+    reference: Side,
+    engine: Side,
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    for side in [reference, engine] {
+        if let Side::Trace(trace) = side
+            && trace.ids.is_empty()
+        {
+            return Err(trace.error(
+                "has no `input_ids`".into(),
+                "save them in the trace, or pass `--prompt` or `--ids`",
+            ));
+        }
+    }
+    let mut report = match (reference, engine) {
+        (_, Side::Model(_)) if request.model.is_some() => Err(Error::Incomparable {
+            problem: "`--model` names the checkpoint behind a trace, but ENGINE is itself a model"
+                .into(),
+            hint: "leave `--model` out",
+        }),
+        (Side::Trace(reference), Side::Model(engine)) => {
+            trace_and_model(reference, engine, request, progress)
+        }
+        (Side::Model(reference), Side::Model(engine)) => {
+            two_models(reference, engine, request, progress)
+        }
+        (Side::Model(reference), Side::Trace(engine)) => {
+            model_and_trace(reference, engine, request, progress)
+        }
+        (Side::Trace(reference), Side::Trace(engine)) => {
+            two_traces(reference, engine, request, progress)
+        }
+    }?;
+    let models = [reference.model(), engine.model(), request.model];
+    let quantizes_activations = |model: &Model| {
+        model.kv_cache_scheme().is_some()
+            || model.modules().iter().any(|module| !module.activations.is_empty())
+    };
+    if models.into_iter().flatten().any(quantizes_activations) {
+        report.notes.push(
+            "a checkpoint asks for quantized activations; bloomery ran its weights only".into(),
+        );
+    }
+    if !report.findings.is_empty() {
+        report.verdict = Verdict::Diverge;
+    }
+    Ok(report)
+}
+
+fn trace_and_model(
+    reference: &Trace,
+    engine: &Model,
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let graph = Graph::new(&engine.settings);
+    let taps = Taps::new(reference, &graph, &engine.settings)?;
+    let mut inquiry =
+        Inquiry::new(&graph, describe_trace(&taps), describe_model(engine), &taps, progress);
+    let mut export = replay(engine, &graph, &taps, true);
+    let outcomes = export.run_with_unknown_weights("checking the export", progress)?;
+    inquiry.add(Check::Export, outcomes, &export);
+    execute(&mut inquiry, engine, &export, request)?;
+    Ok(inquiry.finish(false))
+}
+
+fn two_models(
+    reference: &Model,
+    engine: &Model,
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let ids = match &request.ids {
+        Some(ids) => ids.clone(),
+        None => {
+            let mut ids = probe_ids(reference)?;
+            ids.retain(|&id| (id as usize) < engine.settings.vocab_size);
+            ids
+        }
+    };
+    check_ids(&ids, engine.settings.vocab_size)?;
+    let weights = crate::weights::compare(reference, engine, progress)?;
+    let graph = Graph::new(&engine.settings);
+    let trace = run(reference, &Options::new(Device::Reference), &ids, ids.len(), progress)?;
+    let taps = Taps::new(&trace, &graph, &engine.settings)?;
+    let mut inquiry =
+        Inquiry::new(&graph, describe_model(reference), describe_model(engine), &taps, progress);
+    let export = Replay {
+        allowances: inquiry.add_models(reference, engine, weights),
+        ..replay(engine, &graph, &taps, true)
+    };
+    inquiry.add(Check::Export, export.run("checking the export", progress)?, &export);
+    execute(&mut inquiry, engine, &export, request)?;
+    Ok(inquiry.finish(false))
+}
+
+/// Runs the engine whole on its device, and replays that run with the same weights.
+fn execute(
+    inquiry: &mut Inquiry,
+    engine: &Model,
+    export: &Replay,
+    request: &Request,
+) -> Result<()> {
+    let (Replay { graph, taps: reference, .. }, progress) = (export, inquiry.progress);
+    let (ids, prefill) = (&reference.trace.ids, reference.trace.prefill());
+    let split =
+        if prefill < ids.len() { prefill } else { ids.len() - DECODE_STEPS.min(ids.len() / 2) };
+    let mut trace = run(engine, &request.options, ids, split, progress)?;
+    let taps = Taps::new(&trace, graph, &engine.settings)?;
+    let execution = replay(engine, graph, &taps, false);
+    inquiry.add(Check::Execution, execution.run("checking the execution", progress)?, &execution);
+    let mut options = request.options;
+    options.dtype = Some(options.dtype_for(engine));
+    inquiry.report.execution = Some(options);
+
+    // Under dynamic rope, decoding rightly differs from one pass, so drift needs a run like REF's.
+    if split != prefill && engine.settings.rope.is_stretched(ids.len()) {
+        trace = run(engine, &request.options, ids, prefill, progress)?;
+    }
+    let taps = Taps::new(&trace, graph, &engine.settings)?;
+    inquiry.add_drift(reference, &taps)?;
+    inquiry.check_drift(&[export, &replay(engine, graph, &taps, false)])
+}
+
+fn model_and_trace(
+    reference: &Model,
+    engine: &Trace,
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let loaded = request.model.unwrap_or(reference);
+    let graph = Graph::new(&loaded.settings);
+    let taps = Taps::new(engine, &graph, &loaded.settings)?;
+    let weights = request
+        .model
+        .map(|loaded| crate::weights::compare(reference, loaded, progress))
+        .transpose()?;
+    let trace =
+        run(reference, &Options::new(Device::Reference), &engine.ids, engine.prefill(), progress)?;
+    let reference_taps = Taps::new(&trace, &graph, &loaded.settings)?;
+    let mut inquiry =
+        Inquiry::new(&graph, describe_model(reference), describe_trace(&taps), &taps, progress);
+
+    let execution = replay(loaded, &graph, &taps, false);
+    let check = if weights.is_some() { Check::Execution } else { Check::Engine };
+    inquiry.add(check, execution.run("replaying the engine", progress)?, &execution);
+    if let Some(weights) = weights {
+        let allowances = inquiry.add_models(reference, loaded, weights);
+        let export = Replay { allowances, ..replay(loaded, &graph, &reference_taps, true) };
+        inquiry.add(Check::Export, export.run("checking the export", progress)?, &export);
+    }
+    inquiry.add_drift(&reference_taps, &taps)?;
+    inquiry.check_drift(&[&execution])?;
+    Ok(inquiry.finish(request.model.is_none()))
+}
+
+fn two_traces(
+    reference: &Trace,
+    engine: &Trace,
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    if reference.ids != engine.ids {
+        return Ok(different_ids(reference, engine));
+    }
+    let Some(model) = request.model else { return drift_alone(reference, engine) };
+    let graph = Graph::new(&model.settings);
+    let (ours, theirs) = (
+        Taps::new(reference, &graph, &model.settings)?,
+        Taps::new(engine, &graph, &model.settings)?,
+    );
+    let mut inquiry =
+        Inquiry::new(&graph, describe_trace(&ours), describe_trace(&theirs), &theirs, progress);
+    let execution = replay(model, &graph, &theirs, false);
+    inquiry.add(Check::Execution, execution.run("replaying the engine", progress)?, &execution);
+    let mut export = replay(model, &graph, &ours, true);
+    let outcomes = export.run_with_unknown_weights("replaying the reference", progress)?;
+    inquiry.add(Check::Export, outcomes, &export);
+    inquiry.blame_model_for_shared_failures();
+    inquiry.add_drift(&ours, &theirs)?;
+    inquiry.check_drift(&[&export, &execution])?;
+    Ok(inquiry.finish(true))
+}
+
+fn drift_alone(reference: &Trace, engine: &Trace) -> Result<Report> {
+    let alone = drift::alone(reference, engine)?;
+    let [ours, theirs] = [(reference, 0), (engine, 1)]
+        .map(|(t, side)| format!("{} ({} trace)", t.name, alone.precisions[side]));
+    let mut report = Report::new(ours, theirs, reference.ids.len());
+    for (name, measure, cosine) in &alone.stages {
+        let status = match (measure.test.passes(), report.findings.is_empty()) {
+            (true, _) => Status::Ok,
+            (false, true) => Status::Diverged,
+            (false, false) => Status::Unchecked,
+        };
+        if status == Status::Diverged {
+            report.findings.push(Finding::bare(name, Check::Drift, findings::describe(measure)));
+        }
+        let (error, limit) = (Some(measure.test.error), Some(measure.test.limit));
+        report.stages.push(StageReport {
+            name: name.clone(),
+            status,
+            error,
+            limit,
+            drift: Some(measure.error),
+            cosine: Some(*cosine),
+        });
+    }
+    // With no model there is no list of stages, so the two traces' own stand in.
+    let judged = report.stages.iter().filter(|stage| stage.status != Status::Unchecked).count();
+    report.coverage = judged as f64 / (alone.stages.len() + alone.unpaired.len()) as f64;
+    (report.checks, report.logits, report.unknown_tensors) =
+        (vec![Check::Drift], alone.logits, alone.unknown);
+    report.notes.push(
+        "with no `--model` only drift is compared: a small fault can pass, quantization cannot, and a first \
+         fault hides later ones"
+            .into(),
+    );
+    Ok(report)
+}
+
+fn different_ids(reference: &Trace, engine: &Trace) -> Report {
+    let at = reference.ids.iter().zip(&engine.ids).take_while(|(a, b)| a == b).count();
+    let [ours, theirs] = [reference, engine].map(|trace| {
+        let id = trace.ids.get(at).map_or("nothing".into(), u32::to_string);
+        format!("{id} (of {} ids)", trace.ids.len())
+    });
+    let evidence = format!("at position {at} the reference has {ours} and the engine {theirs}");
+    let mut report = Report::new(reference.name.clone(), engine.name.clone(), engine.ids.len());
+    report.checks.push(Check::Input);
+    report.findings.push(Finding::bare("input_ids", Check::Input, evidence));
+    report
+}
+
+fn replay<'a>(
+    model: &'a Model,
+    graph: &'a Graph,
+    taps: &'a Taps,
+    trace_is_reference: bool,
+) -> Replay<'a> {
+    Replay { model, graph, taps, trace_is_reference, allowances: HashMap::new() }
+}
+
+fn run(
+    model: &Model,
+    options: &Options,
+    ids: &[u32],
+    prefill: usize,
+    progress: &dyn Progress,
+) -> Result<Trace> {
+    progress.start(&format!("running on the {} backend", options.device), 0, Unit::Steps);
+    Ok(Session::record(model, options, ids, prefill)?.into())
+}
+
+fn describe_trace(taps: &Taps) -> String {
+    let producer =
+        taps.trace.producer.as_ref().map(|producer| format!(" by {}", producer.escape_debug()));
+    format!("{} ({} trace{})", taps.trace.name, taps.precision, producer.unwrap_or_default())
+}
+
+fn describe_model(model: &Model) -> String {
+    let mut encodings = Vec::new();
+    // Norms would only repeat the model's type.
+    for module in model
+        .modules()
+        .iter()
+        .filter(|module| module.role.shape[0] > 1 && module.role.name != Role::HEAD)
+    {
+        let encoding = module.encoding.to_string();
+        if !encodings.contains(&encoding) {
+            encodings.push(encoding);
+        }
+    }
+    format!("{} ({}, {})", model.name, model.family.model_type, encodings.join(" + "))
+}

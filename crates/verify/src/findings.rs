@@ -1,0 +1,196 @@
+//! Groups diverged stages into findings: one for each independent fault, however many layers it
+//! shows in.
+
+use std::collections::BTreeSet;
+
+use bloomery_runtime::{Graph, Op, StageId};
+
+use crate::measure::{Measure, Scope, Signature};
+use crate::report::{Check, Finding};
+use crate::text::percent;
+
+/// Divergences whose cosines lie further apart than this, with none between, are unlike.
+const COSINE_GAP: f64 = 0.35;
+/// Gains are alike within this share of the larger.
+const GAIN_GAP: f64 = 0.2;
+/// A fault that shows in this share of one kind of stage is taken to be in all of them, and so
+/// also in the longer spans that hold one.
+const WIDESPREAD: f64 = 1.0 / 3.0;
+/// An unnamed quantization shows in nearly every projection, and leaves each roughly right.
+const EVERYWHERE: f64 = 0.8;
+const ROUGHLY_RIGHT: f64 = 0.8;
+
+const PROJECTION: &str = "projection";
+
+/// The kinds of operation in a span.
+pub type Kinds = BTreeSet<&'static str>;
+
+/// One stage that one check found wrong.
+pub struct Divergence {
+    pub stage: StageId,
+    pub check: Check,
+    pub span: Vec<StageId>,
+    pub evidence: Evidence,
+    /// The stored module behind the stage, which a tied head shares with the embedding.
+    pub stored_as: Option<String>,
+    /// How many stages with the same kinds of operation this check judged.
+    pub peers: usize,
+}
+
+pub enum Evidence {
+    Measured(Measure),
+    /// The setting that differs, in words.
+    Setting(String),
+}
+
+pub fn kinds(graph: &Graph, span: &[StageId]) -> Kinds {
+    let kind = |&id: &StageId| match graph.stages[id].op {
+        Op::Embed { .. } => "embedding",
+        Op::RmsNorm { .. } => "norm",
+        Op::Linear { .. } | Op::Bias { .. } => PROJECTION,
+        Op::Rope { .. } => "rope",
+        Op::Attention(_) => "attention",
+        Op::Gated(_) => "activation",
+        Op::Add => "residual",
+        Op::Cache => "cache",
+        Op::Copy | Op::Slice { .. } => "copy",
+    };
+    let mut kinds: Kinds = span.iter().map(kind).collect();
+    // What only moves values counts where it is all there is.
+    for passive in ["copy", "cache", "residual"] {
+        if kinds.len() > 1 {
+            kinds.remove(passive);
+        }
+    }
+    kinds
+}
+
+/// `divergences` must be in graph order, and the findings then are too. With `unnamed_engine`, the
+/// checkpoint that the engine loaded is unknown.
+pub fn group(graph: &Graph, divergences: &[Divergence], unnamed_engine: bool) -> Vec<Finding> {
+    let kinds: Vec<_> = divergences.iter().map(|d| kinds(graph, &d.span)).collect();
+    let comparable =
+        |a: usize, b: usize| divergences[a].check.side() == divergences[b].check.side();
+    let all = || 0..divergences.len();
+    let widespread: Vec<_> = all()
+        .map(|a| {
+            let count = all().filter(|&b| comparable(a, b) && kinds[a] == kinds[b]).count();
+            count > 1 && count as f64 >= WIDESPREAD * divergences[a].peers as f64
+        })
+        .collect();
+
+    let linked = |a: usize, b: usize| {
+        let (first, second) = (&divergences[a], &divergences[b]);
+        let (x, y) = match (&first.evidence, &second.evidence) {
+            (Evidence::Measured(x), Evidence::Measured(y)) => (x, y),
+            (Evidence::Setting(x), Evidence::Setting(y)) => return x == y,
+            _ => return false,
+        };
+        if !comparable(a, b) {
+            // A NaN in the weights is met again when they run.
+            let overlap = first.span.contains(&second.stage) || second.span.contains(&first.stage);
+            return overlap && [x.signature, y.signature] == [Signature::NonFinite; 2];
+        }
+        let spread = widespread[a] || widespread[b];
+        let related = kinds[a] == kinds[b] || (spread && !kinds[a].is_disjoint(&kinds[b]));
+        let tied = first.stored_as.is_some()
+            && first.stored_as == second.stored_as
+            && first.stage != second.stage;
+        (tied && kinds[a] != kinds[b]) || (related && alike(x, y, spread))
+    };
+
+    let mut findings = Vec::new();
+    let mut unplaced: BTreeSet<_> = all().collect();
+    while let Some(first) = unplaced.pop_first() {
+        let (mut members, mut next) = (vec![first], 0);
+        while let Some(&member) = members.get(next) {
+            unplaced.retain(|&other| {
+                !linked(member, other) || {
+                    members.push(other);
+                    false
+                }
+            });
+            next += 1;
+        }
+        members.sort_unstable();
+        let projections = members.iter().filter(|&&m| kinds[m].contains(PROJECTION));
+        let rough = projections
+            .filter(|&&m| divergences[m].cosine().is_some_and(|c| c > ROUGHLY_RIGHT))
+            .count();
+        let quantized = unnamed_engine
+            && rough > 1
+            && rough as f64 >= EVERYWHERE * divergences[first].peers as f64;
+        let members: Vec<_> = members.into_iter().map(|member| &divergences[member]).collect();
+        findings.push(finding(graph, &members, quantized));
+    }
+    findings
+}
+
+fn alike(a: &Measure, b: &Measure, widespread: bool) -> bool {
+    use Signature::*;
+    match (a.signature, b.signature) {
+        (NonFinite, NonFinite) => true,
+        (Gain(a), Gain(b)) => (a - b).abs() <= GAIN_GAP * a.abs().max(b.abs()),
+        (Distorted { cosine: a }, Distorted { cosine: b }) => (a - b).abs() <= COSINE_GAP,
+        // Among many distorted stages, a small error may happen to look like a gain.
+        (Gain(gain), Distorted { .. }) | (Distorted { .. }, Gain(gain)) => {
+            widespread && (gain - 1.0).abs() <= GAIN_GAP
+        }
+        _ => false,
+    }
+}
+
+impl Divergence {
+    fn cosine(&self) -> Option<f64> {
+        match self.evidence {
+            Evidence::Measured(Measure { signature: Signature::Distorted { cosine }, .. }) => {
+                Some(cosine)
+            }
+            _ => None,
+        }
+    }
+}
+
+fn finding(graph: &Graph, members: &[&Divergence], suspected_quantization: bool) -> Finding {
+    let name = |id: StageId| graph.stages[id].label().to_owned();
+    let first = members[0];
+    let mut also: Vec<_> =
+        members.iter().map(|member| member.stage).filter(|&id| id != first.stage).collect();
+    also.dedup();
+    let hint = "suspected quantization, as nearly every projection is a little off. If the engine loaded a \
+                quantized checkpoint, name it with `--model`";
+    Finding {
+        stage: name(first.stage),
+        also: also.into_iter().map(name).collect(),
+        cause: None,
+        check: first.check,
+        span: first.span.iter().copied().map(name).collect(),
+        evidence: match &first.evidence {
+            Evidence::Measured(measure) => describe(measure),
+            Evidence::Setting(setting) => setting.clone(),
+        },
+        hint: suspected_quantization.then(|| hint.into()),
+    }
+}
+
+/// What was measured, in words.
+pub fn describe(measure: &Measure) -> String {
+    let (error, limit) = (percent(measure.test.error), percent(measure.test.limit));
+    let test = match measure.test.scope {
+        Scope::Stage => format!("error {error}, limit {limit}"),
+        Scope::Token(token) => format!("error {error} at token {token}, limit {limit}"),
+        Scope::Head(head) => format!("error {error} in head {head}, limit {limit}"),
+        Scope::Row(row) => format!("error {error} in row {row}, limit {limit}"),
+        Scope::Gain => format!("gain off by {error}, limit {limit}"),
+        Scope::Element { token, column } => format!(
+            "error {error} at token {token}, column {column}, where its scales allow {limit}; most projections have such outliers"
+        ),
+    };
+    match measure.signature {
+        Signature::NonFinite => "it holds NaN or infinite values".into(),
+        Signature::Gain(gain) => {
+            format!("{test}; the engine's values are {gain:.3} times the reference's")
+        }
+        Signature::Distorted { cosine } => format!("{test}; cosine {cosine:.4}"),
+    }
+}

@@ -1,0 +1,297 @@
+//! Judges one stage's error against the variance that healthy noise would have.
+//!
+//! Errors are relative L2, taken for each token and then averaged: the first token's huge
+//! activations would swamp a norm over the whole tensor.
+
+use bloomery_runtime::Matrix;
+
+/// Predicted noise is an RMS, and is measured over a stage to be 0.3 to 1.2 of the real one.
+const STAGE_MARGIN: f64 = 2.0;
+/// One token or head may hang on one large element, whose rounding can be the worst possible.
+const PART_MARGIN: f64 = 4.0;
+/// Rounding small weights to zero shrinks an output by a share of the noise.
+const GAIN_BIAS: f64 = 0.3;
+/// Deviations that chance may move a fitted gain, taking all tokens to err together.
+const GAIN_MARGIN: f64 = 4.0;
+/// Round-to-nearest errors are bounded, so their sums almost never lie this many deviations out.
+const TAIL_MARGIN: f64 = 6.0;
+/// A gain explains a divergence if dividing it out removes this share of the excess error.
+const EXPLAINED: f64 = 0.8;
+
+/// Where an error was measured.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    Stage,
+    Token(usize),
+    Head(usize),
+    Gain,
+    Element {
+        token: usize,
+        column: usize,
+    },
+    /// A row of a weight.
+    Row(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Test {
+    pub scope: Scope,
+    pub error: f64,
+    pub limit: f64,
+}
+
+impl Test {
+    /// False for NaN.
+    pub fn passes(&self) -> bool {
+        self.error <= self.limit
+    }
+
+    fn excess(&self) -> f64 {
+        if self.error == 0.0 { 0.0 } else { self.error / self.limit }
+    }
+
+    /// The test that is furthest out.
+    pub fn worst(tests: impl IntoIterator<Item = Self>) -> Option<Self> {
+        tests.into_iter().max_by(|a, b| a.excess().total_cmp(&b.excess()))
+    }
+}
+
+/// What a divergence looks like. Like signatures belong to one fault.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Signature {
+    NonFinite,
+    /// The engine's output is the reference's times this.
+    Gain(f64),
+    Distorted {
+        cosine: f64,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Measure {
+    /// The first test that fails, or else the test of the whole stage.
+    pub test: Test,
+    /// The error of the whole stage, and the healthy noise predicted for it.
+    pub error: f64,
+    pub floor: f64,
+    pub signature: Signature,
+}
+
+/// Sums over one row, or one head of a row.
+#[derive(Clone, Copy, Default)]
+pub struct Sums {
+    pub reference: f64,
+    pub engine: f64,
+    pub cross: f64,
+    pub error: f64,
+    pub variance: f64,
+    /// The variance of `cross`.
+    cross_variance: f64,
+}
+
+impl Sums {
+    pub fn of(reference: &[f32], engine: &[f32], variance: impl IntoIterator<Item = f32>) -> Self {
+        let mut sums = Self::default();
+        for ((&r, &e), v) in reference.iter().zip(engine).zip(variance) {
+            let (r, e, v) = (f64::from(r), f64::from(e), f64::from(v));
+            sums.reference += r * r;
+            sums.engine += e * e;
+            sums.cross += r * e;
+            sums.error += (e - r) * (e - r);
+            sums.variance += v;
+            sums.cross_variance += v * r * r;
+        }
+        sums
+    }
+
+    /// The squared norm that errors are relative to.
+    pub fn norm(&self) -> f64 {
+        [self.reference, self.engine].into_iter().find(|&norm| norm != 0.0).unwrap_or(1.0)
+    }
+
+    pub fn cosine(&self) -> f64 {
+        if self.error == 0.0 {
+            1.0
+        } else {
+            self.cross / (self.reference * self.engine).sqrt().max(f64::MIN_POSITIVE)
+        }
+    }
+}
+
+fn mean(rows: &[Sums], f: impl Fn(&Sums) -> f64) -> f64 {
+    rows.iter().map(f).sum::<f64>() / rows.len() as f64
+}
+
+/// The error and the cosine of two stages, with no judgement. Extra columns are left out.
+pub fn distance(reference: &Matrix, engine: &Matrix) -> (f64, f64) {
+    let pairs = reference.rows().zip(engine.rows());
+    let rows: Vec<_> = pairs.map(|(r, e)| Sums::of(r, e, std::iter::repeat(0.0))).collect();
+    (mean(&rows, |row| row.error / row.norm()).sqrt(), mean(&rows, Sums::cosine))
+}
+
+/// The one of `readings` that is nearest to `expected`, or else the first.
+pub fn nearest(mut readings: Vec<Matrix>, expected: Option<&Matrix>) -> Matrix {
+    let second = match (&readings[..], expected) {
+        ([a, b], Some(expected)) => distance(expected, b).0 < distance(expected, a).0,
+        _ => false,
+    };
+    readings.swap_remove(second.into())
+}
+
+/// Whether two vocabulary sizes differ by no more than padding or a few added tokens would.
+pub fn is_padding(a: usize, b: usize) -> bool {
+    a.abs_diff(b) <= (a.min(b) / 32).max(128)
+}
+
+impl Measure {
+    /// Judges a stage whole, by token and by head. `variance` is that of each element.
+    pub fn of(
+        reference: &Matrix,
+        engine: &Matrix,
+        variance: &Matrix,
+        head_dim: Option<usize>,
+    ) -> Self {
+        let rows = row_sums(reference, engine, variance);
+        let mut measure = Self::of_rows(&rows, Scope::Token);
+        if let (Some(d), true) = (head_dim, measure.test.passes()) {
+            let head = |head: usize| {
+                let [r, e, v] = [reference, engine, variance].map(|x| x.slice(head * d, d));
+                let cells = row_sums(&r, &e, &v);
+                let error = mean(&cells, |cell| cell.error / cell.norm()).sqrt();
+                let floor = mean(&cells, |cell| cell.variance / cell.norm()).sqrt();
+                Test {
+                    scope: Scope::Head(head),
+                    error,
+                    limit: PART_MARGIN * floor.hypot(measure.floor),
+                }
+            };
+            let worst = Test::worst((0..reference.width() / d).map(head));
+            measure.also(worst);
+        }
+        measure
+    }
+
+    /// Judges rows together, and each alone.
+    pub fn of_rows(rows: &[Sums], scope: fn(usize) -> Scope) -> Self {
+        let error = mean(rows, |row| row.error / row.norm()).sqrt();
+        let floor = mean(rows, |row| row.variance / row.norm()).sqrt();
+        let margin = STAGE_MARGIN + (PART_MARGIN - STAGE_MARGIN) / (rows.len() as f64).sqrt();
+        let whole = Test { scope: Scope::Stage, error, limit: margin * floor };
+        if !error.is_finite() {
+            let test = Test { error: f64::NAN, ..whole };
+            return Self { test, error, floor, signature: Signature::NonFinite };
+        }
+
+        let (gain, gain_test) = fit_gain(rows, floor);
+        let residual = mean(rows, |row| {
+            (row.engine - 2.0 * gain * row.cross + gain * gain * row.reference) / row.norm()
+        });
+        let explained = error * error - residual >= EXPLAINED * (error * error - floor * floor);
+        let signature = if !gain_test.passes()
+            && explained
+            && residual.sqrt() <= whole.limit * gain.abs().max(1.0)
+        {
+            Signature::Gain(gain)
+        } else {
+            Signature::Distorted { cosine: mean(rows, Sums::cosine) }
+        };
+        let mut measure = Self { test: whole, error, floor, signature };
+        // A row's own floor is a noisy estimate, so the stage's is added to it.
+        measure.also(Test::worst(rows.iter().enumerate().map(|(index, row)| Test {
+            scope: scope(index),
+            error: (row.error / row.norm()).sqrt(),
+            limit: PART_MARGIN * (row.variance / row.norm()).sqrt().hypot(floor),
+        })));
+        measure
+    }
+
+    /// Applies one more test.
+    pub fn also(&mut self, test: Option<Test>) {
+        if let Some(test) = test.filter(|test| self.test.passes() && !test.passes()) {
+            self.test = test;
+        }
+    }
+}
+
+fn row_sums(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Vec<Sums> {
+    let rows = reference.rows().zip(engine.rows()).zip(variance.rows());
+    rows.map(|((r, e), v)| Sums::of(r, e, v.iter().copied())).collect()
+}
+
+fn fit_gain(rows: &[Sums], floor: f64) -> (f64, Test) {
+    let gain = mean(rows, |row| if row.error == 0.0 { 1.0 } else { row.cross / row.norm() });
+    let deviation = mean(rows, |row| row.cross_variance.sqrt() / row.norm());
+    let limit = GAIN_BIAS * floor + GAIN_MARGIN * deviation;
+    (gain, Test { scope: Scope::Gain, error: (gain - 1.0).abs(), limit })
+}
+
+/// Quantization noise hardly correlates with the output, so a gain shows far below it.
+pub fn gain_test(reference: &Matrix, engine: &Matrix, variance: &Matrix, floor: f64) -> Test {
+    fit_gain(&row_sums(reference, engine, variance), floor).1
+}
+
+/// The element that lies the most deviations out, relative to its token's RMS.
+pub fn tail_test(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Option<Test> {
+    let rows = reference.rows().zip(engine.rows()).zip(variance.rows()).enumerate();
+    Test::worst(rows.flat_map(|(token, ((r, e), v))| {
+        let rms = (Sums::of(r, e, v.iter().copied()).norm() / r.len() as f64).sqrt();
+        r.iter().zip(e).zip(v).enumerate().map(move |(column, ((r, e), &v))| Test {
+            scope: Scope::Element { token, column },
+            error: f64::from((e - r).abs()) / rms,
+            limit: TAIL_MARGIN * f64::from(v).sqrt() / rms,
+        })
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Judges 40 tokens of 32 heads, with 1% of noise allowed, after `fault` edits each element.
+    fn judge(fault: impl Fn(usize, usize, f32) -> f32) -> Measure {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut reference = Matrix::zeros(40, 256).map(|_| rng.f32() - 0.5);
+        reference.values_mut()[..256].iter_mut().for_each(|x| *x *= 1e4);
+        let faulty =
+            reference.values().iter().enumerate().map(|(at, &x)| fault(at / 256, at % 256, x));
+        let variance = reference.map(|x| (0.01 * x).powi(2));
+        Measure::of(&reference, &Matrix::new(256, faulty.collect()), &variance, Some(8))
+    }
+
+    #[test]
+    fn noise_at_the_floor_passes() {
+        assert!(judge(|_, column, x| x * [0.99, 1.01][column % 2]).test.passes());
+    }
+
+    #[test]
+    fn one_wrong_token_is_not_swamped_by_the_first() {
+        assert_eq!(
+            judge(|token, _, x| if token == 7 { x * 1.1 } else { x }).test.scope,
+            Scope::Token(7)
+        );
+    }
+
+    #[test]
+    fn one_wrong_head_is_found() {
+        assert_eq!(
+            judge(|_, column, x| if column / 8 == 3 { x * 1.1 } else { x }).test.scope,
+            Scope::Head(3)
+        );
+    }
+
+    #[test]
+    fn a_gain_fails_though_its_cosine_is_one() {
+        let measure = judge(|_, _, x| x * 0.5);
+        assert!(!measure.test.passes());
+        assert_eq!(measure.signature, Signature::Gain(0.5));
+    }
+
+    #[test]
+    fn nan_and_infinity_never_pass() {
+        for bad in [f32::NAN, f32::INFINITY] {
+            let measure = judge(|token, column, x| if (token, column) == (3, 3) { bad } else { x });
+            assert!(!measure.test.passes());
+            assert_eq!(measure.signature, Signature::NonFinite);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Binds a trace to a graph: which tensor, or which columns of a fused one, records each stage.
+
+use std::collections::BTreeSet;
+
+use bloomery_checkpoint::family::{Part, fused_parts};
+use bloomery_checkpoint::{FloatType, Role, Settings, some_of};
+use bloomery_runtime::{Graph, Matrix, Op, Pass, StageId, check_ids};
+
+use crate::{Result, Trace, measure, precision};
+
+#[derive(Clone)]
+struct Tap {
+    tensor: String,
+    part: Option<Part>,
+}
+
+#[derive(Clone)]
+pub struct Taps<'a> {
+    pub trace: &'a Trace,
+    graph: &'a Graph,
+    taps: Vec<Option<Tap>>,
+    /// The coarsest type that the engine's activations passed through.
+    pub precision: FloatType,
+    /// Tensors that record no stage.
+    pub unknown: Vec<String>,
+}
+
+impl<'a> Taps<'a> {
+    pub fn new(trace: &'a Trace, graph: &'a Graph, settings: &Settings) -> Result<Self> {
+        check_ids(&trace.ids, settings.vocab_size)?;
+        let mut known = BTreeSet::new();
+        let mut taps = Vec::new();
+        for (stage, aliases) in graph.stages.iter().zip(aliases(graph)) {
+            let whole = aliases.into_iter().map(|tensor| Tap { tensor, part: None });
+            let fused = fused_parts(stage.label(), settings).into_iter();
+            let fused =
+                fused.map(|part| Tap { tensor: part.beside(stage.label()), part: Some(part) });
+            let found: Vec<_> = whole.chain(fused).filter(|tap| trace.has(&tap.tensor)).collect();
+            known.extend(found.iter().map(|tap| tap.tensor.clone()));
+            taps.push(found.into_iter().next());
+        }
+        // `generate` keeps only the last token's logits.
+        if trace.has(Role::HEAD) && trace.ids.len() > 1 {
+            let shape = trace.tensor(Role::HEAD)?.shape;
+            if shape.iter().rev().skip(1).all(|&n| n == 1) {
+                known.remove(Role::HEAD);
+                *taps.last_mut().expect("a graph has a head") = None;
+            }
+        }
+        let unknown: Vec<_> =
+            trace.stages().filter(|&name| !known.contains(name)).map(String::from).collect();
+        if known.is_empty() {
+            let found = if unknown.is_empty() { "only ids".into() } else { some_of(&unknown, 4) };
+            return Err(trace.error(
+                format!("has nothing to compare: it holds {found}"),
+                "name stages by module path, such as `model.layers.0`; tools/trace_hf.py writes such a trace",
+            ));
+        }
+        let tapped = taps.iter().flatten().map(|tap| tap.tensor.as_str());
+        let lookup = taps[0].as_ref().map(|tap| tap.tensor.as_str());
+        let precision = precision::of_trace(trace, tapped, lookup)?;
+        Ok(Self { trace, graph, taps, precision, unknown })
+    }
+
+    pub fn pass(&self) -> Pass<'a> {
+        Pass { ids: &self.trace.ids, start: 0, prefill: self.trace.prefill() }
+    }
+
+    pub fn has(&self, stage: StageId) -> bool {
+        self.taps[stage].is_some()
+    }
+
+    /// The same trace with only `stage` recorded.
+    pub fn only(&self, stage: StageId) -> Self {
+        let mut only = self.clone();
+        only.taps
+            .iter_mut()
+            .enumerate()
+            .filter(|(id, _)| *id != stage)
+            .for_each(|(_, tap)| *tap = None);
+        only
+    }
+
+    /// The unit roundoff of the type that `stage` is stored in, which for an FP8 cache is far
+    /// above that of the trace.
+    pub fn storage_roundoff(&self, stage: StageId) -> Result<f32> {
+        let Some(tap) = &self.taps[stage] else { return Ok(0.0) };
+        Ok(precision::narrow_roundoff(self.trace.tensor(&tap.tensor)?.dtype))
+    }
+
+    /// The recorded output of `stage`. Of two readings, the one nearer to `expected` is taken.
+    /// Logits may have another width than the model's, as vocabularies get padded.
+    pub fn read(&self, stage: StageId, expected: Option<&Matrix>) -> Result<Option<Matrix>> {
+        let Some(Tap { tensor, part }) = &self.taps[stage] else { return Ok(None) };
+        let mut readings = self.trace.readings(tensor)?;
+        let found = readings[0].width();
+        let width = part.as_ref().map_or(self.graph.stages[stage].width, |part| part.width);
+        let padded = stage == self.taps.len() - 1 && measure::is_padding(found, width);
+        if found != width && !padded {
+            return Err(self.trace.error(
+                format!(
+                    "has {found} values for each token in `{tensor}`, where the model has {width}"
+                ),
+                "the trace must hold one sequence, from a model of the same shape",
+            ));
+        }
+        if let Some(part) = part {
+            readings = readings.iter().map(|whole| whole.columns(&part.ranges)).collect();
+        }
+        Ok(Some(measure::nearest(readings, expected)))
+    }
+}
+
+/// The names that each stage's output goes by, its own first.
+fn aliases(graph: &Graph) -> Vec<Vec<String>> {
+    let mut names: Vec<_> =
+        graph.stages.iter().map(|stage| vec![stage.label().to_owned()]).collect();
+    for (id, stage) in graph.stages.iter().enumerate() {
+        let (name, parent) =
+            (stage.label(), stage.label().rsplit_once('.').map_or("", |split| split.0));
+        if matches!(stage.op, Op::Linear { .. } | Op::RmsNorm { .. }) {
+            names[stage.inputs[0]].push(format!("{name}.input"));
+        }
+        // A block's input is its first module's, and attention's output is its last module's.
+        if name.ends_with("q_proj")
+            || name.ends_with("gate_proj")
+            || name.ends_with("input_layernorm")
+        {
+            names[stage.inputs[0]].push(format!("{parent}.input"));
+        }
+        if name.ends_with("o_proj") || name == "model.norm" {
+            names[id].push(parent.into());
+        }
+    }
+    names
+}
