@@ -18,7 +18,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use crate::container::{INDEX, is_weights_file, shards};
+use crate::container::{NAMINGS, is_weights_file, shards};
 use crate::{Error, Progress, Result, Unit};
 
 static HUB_ID: LazyLock<Regex> = LazyLock::new(|| {
@@ -118,17 +118,14 @@ impl<'a> Repo<'a> {
         for name in names.iter().filter(|name| is_side_file(name)) {
             fetch(name)?;
         }
-        if names.contains(&"model.safetensors") {
-            fetch("model.safetensors")?;
-        } else if names.contains(&INDEX) {
-            fetch(INDEX)?;
-            shards(&folder.join(INDEX))?.iter().try_for_each(|shard| fetch(shard))?;
-        } else {
-            return Err(failure(
-                self.id,
-                "it has no safetensors weights",
-                "choose a repository that has",
-            ));
+        let mut wanted = NAMINGS.iter().flat_map(|naming| [naming.single, naming.index]);
+        let weights = wanted.find(|name| names.contains(name)).ok_or_else(|| {
+            let problem = "it has no model*.safetensors and no pytorch_model*.bin";
+            failure(self.id, problem, "choose a repository that has")
+        })?;
+        fetch(weights)?;
+        if weights.ends_with(".index.json") {
+            shards(&folder.join(weights))?.iter().try_for_each(|shard| fetch(shard))?;
         }
         // Written last, so that offline use never finds half a snapshot of ours.
         let head = self.cache.join("refs/main");

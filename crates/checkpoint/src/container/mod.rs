@@ -1,7 +1,9 @@
 //! Files of named tensors. Headers are checked once, at the door; data is mapped on demand.
 
 mod folder;
+mod pickle;
 mod safetensors;
+mod torch;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -12,7 +14,7 @@ use bytes::Bytes;
 use memmap2::{Mmap, MmapOptions};
 
 pub use self::folder::is_weights_file;
-pub(crate) use self::folder::{INDEX, open_folder, shards};
+pub(crate) use self::folder::{NAMINGS, open_folder, shards};
 pub use self::safetensors::{Metadata, Writer};
 use crate::{Dtype, Error, Result, Tensor};
 
@@ -52,10 +54,64 @@ impl Source {
     }
 }
 
+#[derive(Clone)]
 struct Entry {
     spec: Spec,
     source: Arc<Source>,
     offset: u64,
+    /// The elements from one index of each axis to the next.
+    strides: Vec<usize>,
+}
+
+impl Entry {
+    fn new(spec: Spec, source: &Arc<Source>, offset: u64) -> Self {
+        Self { strides: row_major(&spec.shape), spec, source: source.clone(), offset }
+    }
+
+    fn with_strides(self, strides: Vec<usize>) -> Self {
+        Self { strides, ..self }
+    }
+
+    fn load(&self) -> Result<Bytes> {
+        let Spec { dtype, shape, .. } = &self.spec;
+        let map = |len| self.source.map(MmapOptions::new().offset(self.offset).len(len));
+        if self.spec.bytes() == 0 {
+            return Ok(Bytes::new());
+        }
+        if self.strides == row_major(shape) {
+            return Ok(Bytes::from_owner(map(self.spec.bytes())?));
+        }
+        let axes: Vec<_> = shape.iter().copied().zip(self.strides.iter().copied()).collect();
+        let last: usize = axes.iter().map(|(len, stride)| (len - 1) * stride).sum();
+        let width = dtype.bitsize() / 8;
+        let mut data = Vec::with_capacity(self.spec.bytes());
+        gather(&map((last + 1) * width)?, &axes, width, &mut data);
+        Ok(data.into())
+    }
+}
+
+fn row_major(shape: &[usize]) -> Vec<usize> {
+    let after = |axis| shape.iter().skip(axis + 1).fold(1, |count, len| len.saturating_mul(count));
+    (0..shape.len()).map(after).collect()
+}
+
+/// Appends a strided tensor in row-major order. Each axis is a length and a stride.
+fn gather(from: &[u8], axes: &[(usize, usize)], width: usize, out: &mut Vec<u8>) {
+    match axes {
+        [] => out.extend(&from[..width]),
+        [(len, 1)] => out.extend(&from[..len * width]),
+        [(len, stride), inner @ ..] => {
+            (0..*len).for_each(|at| gather(&from[at * stride * width..], inner, width, out));
+        }
+    }
+}
+
+fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<()> {
+    if bytes.starts_with(b"version https://git-lfs") {
+        let hint = "run `git lfs pull` in its folder, or pass the model's hub id";
+        return Err(Error::file(path, "is a Git LFS pointer, not the tensors themselves", hint));
+    }
+    Ok(())
 }
 
 /// The tensors of one or more files.
@@ -81,13 +137,8 @@ impl Store {
 
     /// Maps one tensor. Each has a map of its own, so dropping it gives its pages back.
     pub fn load(&self, name: &str) -> Result<Tensor> {
-        let Entry { spec, source, offset } =
-            self.entries.get(name).ok_or_else(|| Error::tensor(name, "is not stored"))?;
-        let data = match spec.bytes() {
-            0 => Bytes::new(),
-            len => Bytes::from_owner(source.map(MmapOptions::new().offset(*offset).len(len))?),
-        };
-        Ok(Tensor::new(spec.dtype, &spec.shape, data))
+        let entry = self.entries.get(name).ok_or_else(|| Error::tensor(name, "is not stored"))?;
+        Ok(Tensor::new(entry.spec.dtype, &entry.spec.shape, entry.load()?))
     }
 
     /// Adds another shard's tensors.

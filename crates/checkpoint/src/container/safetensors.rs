@@ -10,7 +10,7 @@ use memmap2::MmapOptions;
 use safetensors::{SafeTensorError, SafeTensors};
 use serde_json::json;
 
-use super::{Entry, Source, Spec, Store};
+use super::{Entry, Source, Spec, Store, refuse_lfs_pointer};
 use crate::json::Object;
 use crate::{Error, Result, Tensor};
 
@@ -20,12 +20,13 @@ impl Store {
     pub fn open_safetensors(path: &Path) -> Result<(Self, Metadata)> {
         let source = Source::open(path)?;
         let bytes = source.map(&MmapOptions::new())?;
+        refuse_lfs_pointer(path, &bytes)?;
         let (header_len, header) =
             SafeTensors::read_metadata(&bytes).map_err(|cause| explain(path, &bytes, &cause))?;
         let entry = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
             let offset = (8 + header_len + info.data_offsets.0) as u64;
             let spec = Spec::new(&name, info.dtype, &info.shape);
-            (name, Entry { spec, source: source.clone(), offset })
+            (name, Entry::new(spec, &source, offset))
         };
         let entries = header.tensors().into_iter().map(entry).collect();
         Ok((Self { entries }, header.metadata().clone().into_iter().flatten().collect()))
@@ -34,10 +35,6 @@ impl Store {
 
 fn explain(path: &Path, bytes: &[u8], cause: &SafeTensorError) -> Error {
     use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
-    if bytes.starts_with(b"version https://git-lfs") {
-        let hint = "run `git lfs pull` in its folder, or pass the model's hub id";
-        return Error::file(path, "is a Git LFS pointer, not the tensors themselves", hint);
-    }
     match cause {
         HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => Error::file(
             path,
