@@ -3,7 +3,9 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -12,6 +14,21 @@ use crate::{Error, Result};
 
 /// No real model has a dimension near this, and products of two cannot overflow.
 const MAX_DIMENSION: usize = 1 << 24;
+
+/// Keys that are known not to change the numbers: notes, training settings, and the generation
+/// settings that transformers 4 copied into every nested config.
+static INERT: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r"(?x) (^|\.) (
+        _.* | auto_map | transformers_version | transformers\.js_config | is_llama_config | (torch_)?dtype
+        | use_bfloat16 | attn_implementation | cache_implementation | use_cache | pretraining_tp
+        | \w+_token_(id|index) | \w*dropout\w* | \w+_pdrop | drop_path_rate | initializer_\w+ | router_\w+_(coef|noise)
+        | output_\w+ | return_dict\w* | id2label | label2id | is_decoder | is_encoder_decoder | tie_encoder_decoder
+        | add_cross_attention | chunk_size_feed_forward | pruned_heads | torchscript | tf_legacy_loss
+        | do_sample | early_stopping | temperature | top_k | top_p | typical_p | \w+_penalty | \w*no_repeat_ngram_size
+        | (min|max)_length | num_beam\w+ | num_return_sequences | remove_invalid_values | tie_word_embeddings
+    )$";
+    Regex::new(pattern).expect("valid pattern")
+});
 
 pub(crate) struct Config<'a> {
     object: &'a Object,
@@ -65,6 +82,16 @@ impl<'a> Config<'a> {
         }
     }
 
+    /// A count with a default and a limit of its own.
+    pub fn at_most(&self, key: &str, default: usize, limit: usize) -> Result<usize> {
+        match self.size(key)?.unwrap_or(default) {
+            count if count > limit => {
+                Err(self.error(key, format!("is {count}, expected at most {limit}")))
+            }
+            count => Ok(count),
+        }
+    }
+
     pub fn required_size(&self, key: &str) -> Result<usize> {
         self.require(key, self.size(key)?)
     }
@@ -94,6 +121,11 @@ impl<'a> Config<'a> {
         let read = self.read.borrow();
         let unread = self.object.iter().filter(|(k, v)| !v.is_null() && !read.contains(k.as_str()));
         unread.map(|(key, _)| format!("{}{key}", self.prefix)).collect()
+    }
+
+    /// The unread keys of a model's config that might matter.
+    pub fn unknown(&self) -> Vec<String> {
+        self.unread().into_iter().filter(|key| !INERT.is_match(key)).collect()
     }
 
     pub fn error(&self, key: &str, problem: impl Into<String>) -> Error {

@@ -51,6 +51,12 @@ pub fn write(path: &Path, object: &Object) -> Result<()> {
     fs::write(path, render(object)).map_err(Error::io("write", path))
 }
 
+/// Sets every key of the object `values` in `object`.
+pub fn state(object: &mut Object, values: Value) {
+    let Value::Object(values) = values else { panic!("only an object has keys to state") };
+    object.extend(values);
+}
+
 fn parse(text: &str) -> serde_json::Result<Object> {
     let text = BARE_FLOAT.replace_all(text, |found: &Captures| match found.get(1) {
         Some(float) => format!(r#"{{"__bare__": "{}"}}"#, float.as_str()),

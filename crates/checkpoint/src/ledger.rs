@@ -7,7 +7,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::container::{Spec, Store};
-use crate::family::{FAMILIES, Family};
+use crate::family::{FAMILIES, Naming};
 use crate::{Dtype, Error, Result, Role, Settings, some_of};
 
 /// What opening a checkpoint found, beyond its weights.
@@ -72,22 +72,28 @@ impl Ledger {
     pub(crate) fn balance(
         &mut self,
         store: &Store,
-        family: &Family,
+        naming: Naming,
         settings: &Settings,
     ) -> Result<()> {
         let mut unmatched = Vec::new();
         for name in store.names().filter(|&name| !self.used.contains(name)) {
             if name.ends_with("rotary_emb.inv_freq") {
                 self.ignored.insert(name.into(), "rope frequencies follow from the config");
+            } else if let Some(rule) = naming.ignores(name) {
+                self.ignored.insert(name.into(), rule);
             } else if !self.ignored.contains_key(name) {
                 unmatched.push(name.to_owned());
             }
         }
         if !unmatched.is_empty() || !self.empty.is_empty() {
-            let mut others = FAMILIES.iter().filter(|_| !fits(family, store, settings));
-            let fitting = others.find(|other| fits(other, store, settings));
+            let mut others = FAMILIES.iter().filter(|_| !fits(naming, store, settings));
+            let fitting = others.find(|&&family| {
+                let mut other = naming;
+                other.family = family;
+                fits(other, store, settings)
+            });
             return Err(Error::Ledger(Box::new(Imbalance {
-                family: family.model_type,
+                family: naming.family.model_type,
                 unmatched,
                 empty: std::mem::take(&mut self.empty),
                 suggestion: fitting.map(|family| family.model_type),
@@ -104,12 +110,12 @@ impl Ledger {
     }
 }
 
-/// Whether `family` finds a stored module for each role of the layers.
-fn fits(family: &Family, store: &Store, settings: &Settings) -> bool {
+/// Whether `naming` finds a stored module for each role of the layers.
+fn fits(naming: Naming, store: &Store, settings: &Settings) -> bool {
     let modules: BTreeSet<_> =
         store.names().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
-    let mut roles = Role::all(settings).into_iter().filter(|role| role.name != Role::HEAD);
-    roles.all(|role| modules.contains(family.locate(&role.name, settings).0.as_str()))
+    let mut roles = Role::all(settings).into_iter().filter(Role::is_projection);
+    roles.all(|role| modules.contains(naming.locate(&role, settings).0.name.as_str()))
 }
 
 /// A ledger that does not balance.

@@ -11,16 +11,20 @@ mod error;
 pub mod family;
 pub mod format;
 pub mod hub;
+mod hugging_face;
 pub mod json;
 mod ledger;
 mod model;
 mod progress;
 mod role;
 mod rope;
+mod rope_config;
+mod scheme;
 mod settings;
 mod targets;
 mod tensor;
 mod tokenizer;
+mod vision;
 mod weight;
 
 pub use error::{Error, Result};
@@ -29,11 +33,13 @@ pub use model::{Model, Module};
 pub use progress::{Progress, Silent, Unit};
 pub use role::{Class, Role};
 pub use rope::{Rope, RopeScaling};
-pub use settings::{Activation, Settings};
+pub use scheme::{Code, Encoding, Granularity, Scaling, Scheme, e4m3_to_f32};
+pub use settings::{Activation, Moe, Settings};
 pub use targets::Targets;
 pub use tensor::{Dtype, FloatType, Tensor};
 pub use tokenizer::Tokenizer;
-pub use weight::{Code, Dense, Encoding, Granularity, Quantized, Scheme, Weight, e4m3_to_f32};
+pub use vision::{Tiling, Vision};
+pub use weight::{Dense, Quantized, Weight};
 
 /// Joins the first few of `names` for a message, and counts the rest.
 pub fn some_of<S: AsRef<str>>(names: &[S], shown: usize) -> String {

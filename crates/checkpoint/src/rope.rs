@@ -1,21 +1,24 @@
-//! Rotary position settings, in both config spellings, and the frequencies that they give.
+//! Rotary positions: the frequencies that each kind of scaling gives.
 
 use std::f64::consts::TAU;
 use std::fmt;
+use std::sync::Arc;
 
-use serde_json::{Value, json};
+/// Frequencies that were stored as f32 factors are this close to those they were made from.
+const SAME_FREQUENCY: f32 = 1e-6;
 
-use crate::config::Config;
-use crate::json::Object;
-use crate::{Error, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub theta: f64,
     pub scaling: RopeScaling,
+    /// The share of each head, from its start, that is rotated.
+    pub rotary_share: f64,
+    /// Multiplies the rotated dimensions.
+    pub amplitude: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// `trained` is the context length that the model had before it was scaled.
+#[derive(Clone, Debug, PartialEq)]
 pub enum RopeScaling {
     None,
     Linear {
@@ -32,152 +35,148 @@ pub enum RopeScaling {
         high_freq_factor: f64,
         trained: usize,
     },
+    Yarn {
+        factor: f64,
+        beta_fast: f64,
+        beta_slow: f64,
+        truncate: bool,
+        trained: usize,
+    },
+    /// Divides each pair's frequency by its own factor: `long` once the context is longer than
+    /// `trained`, and `short` until then. This is LongRoPE, and how GGUF stores llama3 scaling.
+    Factors {
+        short: Arc<[f64]>,
+        long: Arc<[f64]>,
+        trained: usize,
+    },
 }
 
 impl Rope {
-    /// Reads `rope_theta` with `rope_scaling` (transformers 4), or `rope_parameters` (5).
-    pub(crate) fn read(config: &Config, max_positions: usize) -> Result<Self> {
-        if config.get("rope_interleaved")? == Some(true) {
-            return Err(config.unsupported("rope_interleaved", "only half-split pairs are"));
-        }
-        refuse_partial_rotary(config)?;
-        let mut theta = config.positive("rope_theta")?;
-        let mut scaling = None;
-        for key in ["rope_scaling", "rope_parameters"] {
-            let Some(block) = config.section(key)? else { continue };
-            // The two versions of transformers would each follow their own spelling.
-            let conflict = |what| config.error(key, format!("contradicts {what}; keep only one"));
-            let inner = block.positive("rope_theta")?;
-            if let (Some(inner), Some(outer)) = (inner, theta)
-                && inner != outer
-            {
-                return Err(conflict(format!("`rope_theta` ({inner} against {outer})")));
-            }
-            theta = inner.or(theta);
-            let found = read_scaling(&block, max_positions)?;
-            if scaling.replace(found).is_some_and(|earlier| earlier != found) {
-                return Err(conflict("`rope_scaling`".into()));
-            }
-        }
-        Ok(Self { theta: theta.unwrap_or(10_000.0), scaling: scaling.unwrap_or(RopeScaling::None) })
+    /// Rope over whole heads, with no change of amplitude.
+    pub fn new(theta: f64, scaling: RopeScaling) -> Self {
+        Self { theta, scaling, rotary_share: 1.0, amplitude: 1.0 }
     }
 
-    /// Writes the transformers 4 spelling, which both versions read.
-    pub(crate) fn write(&self, config: &mut Object) {
-        let scaling = match self.scaling {
-            RopeScaling::None => Value::Null,
-            RopeScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
-            RopeScaling::Dynamic { factor, .. } => {
-                json!({"rope_type": "dynamic", "factor": factor})
-            }
-            RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, trained } => json!({
-                "rope_type": "llama3",
-                "factor": factor,
-                "low_freq_factor": low_freq_factor,
-                "high_freq_factor": high_freq_factor,
-                "original_max_position_embeddings": trained,
-            }),
-        };
-        config.shift_remove("rope_parameters");
-        config.insert("rope_theta".into(), self.theta.into());
-        config.insert("rope_scaling".into(), scaling);
+    /// The dimensions of a head that are rotated. Dimension `j` pairs with `j` plus half of them.
+    pub fn rotary_dim(&self, head_dim: usize) -> usize {
+        (head_dim as f64 * self.rotary_share) as usize
+    }
+
+    /// The context length past which the frequencies change, if there is one.
+    fn onset(&self) -> Option<usize> {
+        match &self.scaling {
+            RopeScaling::Dynamic { trained, .. } => Some(*trained),
+            RopeScaling::Factors { short, long, trained } if short != long => Some(*trained),
+            _ => None,
+        }
     }
 
     /// Whether a pass that ends at `context` tokens rotates differently from shorter ones.
     pub fn is_stretched(&self, context: usize) -> bool {
-        matches!(self.scaling, RopeScaling::Dynamic { trained, .. } if context > trained)
+        self.onset().is_some_and(|onset| context > onset)
     }
 
-    /// Radians per position for each of the `head_dim / 2` pairs, in a pass that ends at
-    /// `context` tokens.
+    /// Whether `other` rotates alike in every context of up to `longest` tokens, however each is
+    /// spelled.
+    pub fn same_as(&self, other: &Self, head_dim: usize, longest: usize) -> bool {
+        let close = |a: f32, b: f32| (a - b).abs() <= SAME_FREQUENCY * a.abs();
+        let onsets = [self.onset(), other.onset()].into_iter().flatten();
+        let mut contexts = onsets.flat_map(|onset| [onset + 1, 2 * onset + 1]).chain([1]);
+        close(self.amplitude as f32, other.amplitude as f32)
+            && contexts.all(|context| {
+                let [a, b] =
+                    [self, other].map(|rope| rope.frequencies(head_dim, context.min(longest)));
+                a.len() == b.len() && a.into_iter().zip(b).all(|(a, b)| close(a, b))
+            })
+    }
+
+    /// Radians per position for each rotated pair, in a pass that ends at `context` tokens.
     pub fn frequencies(&self, head_dim: usize, context: usize) -> Vec<f32> {
-        let d = head_dim as f64;
+        let d = self.rotary_dim(head_dim) as f64;
         let theta = match self.scaling {
-            RopeScaling::Dynamic { factor, trained } if self.is_stretched(context) => {
+            RopeScaling::Dynamic { factor, trained } if context > trained => {
                 let stretch = factor * context as f64 / trained as f64 - (factor - 1.0);
                 self.theta * stretch.powf(d / (d - 2.0))
             }
             _ => self.theta,
         };
-        let scaled = |frequency: f64| match self.scaling {
-            RopeScaling::None | RopeScaling::Dynamic { .. } => frequency,
-            RopeScaling::Linear { factor } => frequency / factor,
-            RopeScaling::Llama3 {
-                factor,
-                low_freq_factor: low,
-                high_freq_factor: high,
-                trained,
-            } => {
-                let turns = trained as f64 * frequency / TAU;
-                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            }
+        let blend = |kept: f64, factor: f64| {
+            let kept = kept.clamp(0.0, 1.0);
+            kept + (1.0 - kept) / factor
         };
-        (0..head_dim / 2).map(|pair| scaled(theta.powf(-2.0 * pair as f64 / d)) as f32).collect()
-    }
-}
-
-fn refuse_partial_rotary(config: &Config) -> Result<()> {
-    match config.get::<f64>("partial_rotary_factor")? {
-        Some(share) if share != 1.0 => {
-            Err(config.unsupported("partial_rotary_factor", "rope must cover the whole head"))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn read_scaling(block: &Config, max_positions: usize) -> Result<RopeScaling> {
-    const TRAINED: &str = "original_max_position_embeddings";
-    refuse_partial_rotary(block)?;
-    let (new, old) = (block.get::<String>("rope_type")?, block.get::<String>("type")?);
-    if new.is_some() && old.is_some() && new != old {
-        return Err(block.error("type", "contradicts `rope_type`; keep only one"));
-    }
-    let key = if new.is_some() { "rope_type" } else { "type" };
-    let number = |key| block.require(key, block.positive(key)?);
-    let scaling = match new.or(old).as_deref() {
-        None | Some("default") => RopeScaling::None,
-        Some("linear") => RopeScaling::Linear { factor: number("factor")? },
-        Some("dynamic") => {
-            if block.size(TRAINED)?.is_some_and(|trained| trained != max_positions) {
-                let hint = "dynamic rope starts at `max_position_embeddings`; make the two equal";
-                return Err(block.unsupported(TRAINED, hint));
-            }
-            RopeScaling::Dynamic { factor: number("factor")?, trained: max_positions }
-        }
-        Some("llama3") => RopeScaling::Llama3 {
-            factor: number("factor")?,
-            low_freq_factor: number("low_freq_factor")?,
-            high_freq_factor: number("high_freq_factor")?,
-            trained: block.size(TRAINED)?.unwrap_or(max_positions),
-        },
-        Some(_) => {
-            let hint = "the rope types are default, linear, dynamic and llama3";
-            return Err(block.unsupported(key, hint));
-        }
-    };
-    match block.unread().first() {
-        None => Ok(scaling),
-        Some(key) => Err(Error::unsupported(
-            format!("the rope setting `{key}`"),
-            "it may change the numbers; remove it if it does not",
-        )),
+        let scaled = |pair: usize| {
+            let frequency = theta.powf(-2.0 * pair as f64 / d);
+            let multiplier = match self.scaling {
+                RopeScaling::None | RopeScaling::Dynamic { .. } => 1.0,
+                RopeScaling::Linear { factor } => 1.0 / factor,
+                RopeScaling::Llama3 {
+                    factor,
+                    low_freq_factor: low,
+                    high_freq_factor: high,
+                    trained,
+                } => blend((trained as f64 * frequency / TAU - low) / (high - low), factor),
+                RopeScaling::Yarn { factor, beta_fast, beta_slow, truncate, trained } => {
+                    // The pair that makes this many turns over the trained length.
+                    let pair_with =
+                        |turns: f64| d * (trained as f64 / (turns * TAU)).ln() / (2.0 * theta.ln());
+                    let (low, high) = (pair_with(beta_fast), pair_with(beta_slow));
+                    let (low, high) =
+                        if truncate { (low.floor(), high.ceil()) } else { (low, high) };
+                    let (low, high) = (low.max(0.0), high.min(d - 1.0));
+                    blend(
+                        1.0 - (pair as f64 - low) / if low == high { 0.001 } else { high - low },
+                        factor,
+                    )
+                }
+                RopeScaling::Factors { ref short, ref long, trained } => {
+                    1.0 / if context > trained { long[pair] } else { short[pair] }
+                }
+            };
+            (frequency * multiplier) as f32
+        };
+        (0..self.rotary_dim(head_dim) / 2).map(scaled).collect()
     }
 }
 
 impl fmt::Display for Rope {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "theta {}", self.theta)?;
-        match self.scaling {
-            RopeScaling::None => Ok(()),
-            RopeScaling::Linear { factor } => write!(f, ", linear x{factor}"),
+        match &self.scaling {
+            RopeScaling::None => {}
+            RopeScaling::Linear { factor } => write!(f, ", linear x{factor}")?,
             RopeScaling::Dynamic { factor, trained } => {
-                write!(f, ", dynamic x{factor} past {trained}")
+                write!(f, ", dynamic x{factor} past {trained}")?
             }
-            RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, trained } => write!(
-                f,
-                ", llama3 x{factor} (bands {low_freq_factor} to {high_freq_factor}, length {trained})"
-            ),
+            RopeScaling::Llama3 {
+                factor,
+                low_freq_factor: low,
+                high_freq_factor: high,
+                trained,
+            } => {
+                write!(f, ", llama3 x{factor} (bands {low} to {high}, length {trained})")?;
+            }
+            RopeScaling::Yarn { factor, beta_fast, beta_slow, truncate, trained } => {
+                let ends = if *truncate { "" } else { ", not truncated" };
+                write!(
+                    f,
+                    ", yarn x{factor} (betas {beta_slow} to {beta_fast}, length {trained}{ends})"
+                )?;
+            }
+            RopeScaling::Factors { short, long, trained } => {
+                let [short, long] =
+                    [short, long].map(|factors| factors.iter().sum::<f64>() / factors.len() as f64);
+                write!(
+                    f,
+                    ", a factor for each pair (mean {short:.6}, and {long:.6} past {trained})"
+                )?;
+            }
         }
+        if self.rotary_share != 1.0 {
+            write!(f, ", on {} of each head", self.rotary_share)?;
+        }
+        if self.amplitude != 1.0 {
+            write!(f, ", amplitude {}", self.amplitude as f32)?;
+        }
+        Ok(())
     }
 }

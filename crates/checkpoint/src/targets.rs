@@ -7,7 +7,12 @@ use fancy_regex::Regex;
 use crate::{Class, Error, Result};
 
 /// The classes of the supported families that hold no quantizable weight of their own.
-const OTHER_CLASSES: [&str; 9] = [
+const OTHER_CLASSES: [&str; 14] = [
+    "LayerNorm",
+    "Conv2d",
+    "SparseMoeBlock",
+    "TopKRouter",
+    "Experts",
     "RMSNorm",
     "Attention",
     "MLP",
@@ -18,7 +23,18 @@ const OTHER_CLASSES: [&str; 9] = [
     "ModuleList",
     "SiLU",
 ];
-const CLASS_PREFIXES: [&str; 4] = ["", "Llama", "Mistral", "InternLM2"];
+const CLASS_PREFIXES: [&str; 10] = [
+    "",
+    "Llama",
+    "Mistral",
+    "Mixtral",
+    "InternLM2",
+    "Qwen2",
+    "Qwen3",
+    "Qwen3Moe",
+    "Gemma3",
+    "Phi3",
+];
 
 /// A list of targets, each with a value such as the config group that it belongs to.
 pub struct Targets<T = ()> {
@@ -70,7 +86,7 @@ impl<T> Targets<T> {
         let lineage: &[&str] = match class {
             Class::Embedding => &["Embedding", "Module"],
             Class::Linear => &["Linear", "LinearBase", "Module"],
-            Class::Norm => &["Module"],
+            _ => &["Module"],
         };
         Ok(lineage.iter().find_map(|&class| self.classes.get(class)))
     }

@@ -64,6 +64,10 @@ impl Tokenizer {
         self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
     }
 
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
     /// The id of the `eos_token` that tokenizer_config.json names.
     pub fn eos_id(&self) -> Option<u32> {
         self.inner.token_to_id(self.chat.special_token("eos_token")?)

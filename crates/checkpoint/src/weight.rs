@@ -1,134 +1,12 @@
 //! The one weight type. Every format is a codec to and from it, so moving between two formats
 //! moves codes and never passes through floats.
 
-use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
 use rayon::prelude::*;
 
-use crate::{FloatType, bits};
-
-/// What one stored code means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Code {
-    /// An unsigned integer of 2 to 8 bits, less its zero point.
-    Int(u8),
-    /// FP8 E4M3.
-    Fp8,
-}
-
-impl Code {
-    pub fn bits(self) -> u8 {
-        match self {
-            Self::Int(bits) => bits,
-            Self::Fp8 => 8,
-        }
-    }
-
-    /// The zero point of a symmetric integer code.
-    pub fn midpoint(self) -> u8 {
-        1 << (self.bits() - 1)
-    }
-}
-
-/// Which weights share a scale. The last group or block may be short.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Granularity {
-    Tensor,
-    Channel,
-    Group(usize),
-    Block(usize, usize),
-}
-
-/// How a matrix is quantized.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Scheme {
-    pub code: Code,
-    pub granularity: Granularity,
-    pub scale_type: FloatType,
-    /// Whether each scale has a zero point of its own.
-    pub zero_point: bool,
-    /// Whether a table assigns columns to groups (`g_idx`).
-    pub group_index: bool,
-}
-
-impl Scheme {
-    /// The rows and columns that share a scale, in a matrix of `shape`.
-    pub fn block(&self, [rows, cols]: [usize; 2]) -> [usize; 2] {
-        match self.granularity {
-            Granularity::Tensor => [rows, cols],
-            Granularity::Channel => [1, cols],
-            Granularity::Group(size) => [1, size],
-            Granularity::Block(height, width) => [height, width],
-        }
-    }
-
-    /// The shape of the scales, and of the zero points.
-    pub fn grid(&self, shape: [usize; 2]) -> [usize; 2] {
-        let [height, width] = self.block(shape);
-        [shape[0].div_ceil(height), shape[1].div_ceil(width)]
-    }
-
-    /// The scheme of a selection of rows. One that cuts through blocks needs scales for each row.
-    pub(crate) fn of_rows(self, ranges: &[Range<usize>]) -> Self {
-        match self.granularity {
-            Granularity::Block(height, width)
-                if ranges.iter().any(|r| r.start % height != 0 || r.end % height != 0) =>
-            {
-                Self { granularity: Granularity::Group(width), ..self }
-            }
-            _ => self,
-        }
-    }
-}
-
-/// How a weight is stored, known without reading it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Encoding {
-    Dense(FloatType),
-    Quantized(Scheme),
-}
-
-impl Encoding {
-    pub fn scheme(self) -> Option<Scheme> {
-        match self {
-            Self::Dense(_) => None,
-            Self::Quantized(scheme) => Some(scheme),
-        }
-    }
-
-    /// The type of the weights or, if they are quantized, of their scales.
-    pub fn float_type(self) -> FloatType {
-        match self {
-            Self::Dense(dtype) => dtype,
-            Self::Quantized(scheme) => scheme.scale_type,
-        }
-    }
-}
-
-impl fmt::Display for Encoding {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Some(scheme) = self.scheme() else { return self.float_type().fmt(f) };
-        match scheme.code {
-            Code::Int(bits) => write!(f, "int{bits}")?,
-            Code::Fp8 => write!(f, "fp8")?,
-        }
-        if scheme.zero_point {
-            write!(f, " asymmetric")?;
-        }
-        match scheme.granularity {
-            Granularity::Tensor => write!(f, " per tensor")?,
-            Granularity::Channel => write!(f, " per channel")?,
-            Granularity::Group(size) => write!(f, " group {size}")?,
-            Granularity::Block(height, width) => write!(f, " block {height}x{width}")?,
-        }
-        if scheme.group_index {
-            write!(f, " with g_idx")?;
-        }
-        Ok(())
-    }
-}
+use crate::{Code, Encoding, FloatType, Granularity, Scaling, Scheme, bits};
 
 /// A matrix `[out, in]`. A norm's gain or a bias is one row.
 #[derive(Clone, Debug, PartialEq)]
@@ -144,17 +22,24 @@ pub struct Dense {
     pub data: Bytes,
 }
 
-/// `W[o,i] = (code[o,i] − zero) · scale`, with the zero point and scale of that element's block.
+/// `W[o,i] = ((value(code[o,i]) − zero) · scale + offset) · column_scale[i]`, with the zero point,
+/// scale and offset of that element's block.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quantized {
     pub shape: [usize; 2],
     pub scheme: Scheme,
     /// Each row is a bit stream, padded to whole 32-bit words.
     pub(crate) codes: Bytes,
-    /// Widened exactly from `scheme.scale_type`; shaped as `scheme.grid`.
+    /// What each block is multiplied by, however it is stored. Shaped as `scheme.grid`.
     pub(crate) scales: Vec<f32>,
     pub(crate) zeros: Option<Vec<u8>>,
+    pub(crate) offsets: Option<Vec<f32>>,
     pub(crate) g_idx: Option<Vec<u32>>,
+    pub(crate) column_scales: Option<Vec<f32>>,
+    /// Where `scales` derive from something else, that: a run of bytes for each row of the grid.
+    /// It is E4M3 codes under a global scale, or whole super-blocks.
+    pub(crate) stored: Option<Bytes>,
+    pub(crate) global_scale: Option<f32>,
 }
 
 impl Dense {
@@ -189,7 +74,68 @@ impl Quantized {
         assert_eq!(zeros.as_ref().map(Vec::len), scheme.zero_point.then_some(scales.len()));
         assert_eq!(g_idx.as_ref().map(Vec::len), scheme.group_index.then_some(shape[1]));
         let codes = bits::pack_rows(codes, shape[1], scheme.code.bits()).into();
-        Self { shape, scheme, codes, scales, zeros, g_idx }
+        Self { zeros, g_idx, ..Self::from_packed(shape, scheme, codes, scales) }
+    }
+
+    /// A weight with none of the optional parts, from codes that are already packed.
+    pub(crate) fn from_packed(
+        shape: [usize; 2],
+        scheme: Scheme,
+        codes: Bytes,
+        scales: Vec<f32>,
+    ) -> Self {
+        let (zeros, offsets, g_idx, column_scales, stored, global_scale) = Default::default();
+        Self {
+            shape,
+            scheme,
+            codes,
+            scales,
+            zeros,
+            offsets,
+            g_idx,
+            column_scales,
+            stored,
+            global_scale,
+        }
+    }
+
+    /// Sets the scales from E4M3 `codes` and one `global` scale, as the scheme combines them.
+    pub fn with_global_scale(self, codes: Bytes, global: f32) -> Self {
+        let divides = self.scheme.scaling == Scaling::OverGlobal;
+        let scale = |&code| {
+            if divides { Code::Fp8.value(code) / global } else { Code::Fp8.value(code) * global }
+        };
+        Self {
+            scales: codes.iter().map(scale).collect(),
+            stored: Some(codes),
+            global_scale: Some(global),
+            ..self
+        }
+    }
+
+    /// Sets what is added to each block after scaling.
+    pub fn with_offsets(self, offsets: Vec<f32>) -> Self {
+        assert!(self.scheme.offset && offsets.len() == self.scales.len());
+        Self { offsets: Some(offsets), ..self }
+    }
+
+    pub fn with_column_scales(self, scales: Vec<f32>) -> Self {
+        assert!(self.scheme.column_scale.is_some() && scales.len() == self.shape[1]);
+        Self { column_scales: Some(scales), ..self }
+    }
+
+    /// The E4M3 code of each block's scale and the global scale, if the scheme has them.
+    pub fn global_scale(&self) -> Option<(&[u8], f32)> {
+        self.stored.as_deref().zip(self.global_scale)
+    }
+
+    /// The offset of each group of one row.
+    pub fn row_offsets(&self, row: usize) -> Option<&[f32]> {
+        self.offsets.as_ref().map(|offsets| &offsets[self.grid_row(row)])
+    }
+
+    pub fn column_scales(&self) -> Option<&[f32]> {
+        self.column_scales.as_deref()
     }
 
     /// One row's codes as a bit stream, lowest bit first, padded to whole 32-bit words.
@@ -217,7 +163,7 @@ impl Quantized {
         &self.scales[self.grid_row(row)]
     }
 
-    /// The zero point of each group of one row. `None` means [`Code::midpoint`] for integers.
+    /// The zero point of each group of one row. `None` means [`Code::midpoint`].
     pub fn row_zeros(&self, row: usize) -> Option<&[u8]> {
         self.zeros.as_ref().map(|zeros| &zeros[self.grid_row(row)])
     }
@@ -250,46 +196,78 @@ impl Quantized {
         band * groups..(band + 1) * groups
     }
 
-    /// Sets each element of `out` to `f(code, zero point, scale)`.
-    fn map_row(&self, row: usize, out: &mut [f32], f: impl Fn(u8, u8, f32) -> f32) {
+    /// Sets each element of `out` to `f(code, zero point, scale, offset)` times its column's scale.
+    fn map_row(&self, row: usize, out: &mut [f32], f: impl Fn(u8, f32, f32, f32) -> f32) {
         let mut codes = vec![0; self.shape[1]];
         self.row_codes(row, &mut codes);
-        let (scales, zeros) = (self.row_scales(row), self.row_zeros(row));
-        let zero = |group: usize| zeros.map_or(self.scheme.code.midpoint(), |zeros| zeros[group]);
-        if let Some(g_idx) = &self.g_idx {
-            for ((x, &code), &group) in out.iter_mut().zip(&codes).zip(g_idx) {
-                *x = f(code, zero(group as usize), scales[group as usize]);
-            }
-            return;
+        let (scales, zeros, offsets) =
+            (self.row_scales(row), self.row_zeros(row), self.row_offsets(row));
+        let of_group = |group: usize| {
+            let zero = zeros.map_or(self.scheme.code.midpoint(), |zeros| zeros[group]);
+            // Adding −0 changes no bit, not even the sign of a zero.
+            (f32::from(zero), scales[group], offsets.map_or(-0.0, |offsets| offsets[group]))
+        };
+        let size = if self.g_idx.is_some() { 1 } else { self.group_size() };
+        for (run, (out, codes)) in out.chunks_mut(size).zip(codes.chunks(size)).enumerate() {
+            let (zero, scale, offset) =
+                of_group(self.g_idx().map_or(run, |g_idx| g_idx[run] as usize));
+            out.iter_mut().zip(codes).for_each(|(x, &code)| *x = f(code, zero, scale, offset));
         }
-        let size = self.group_size();
-        for (group, (out, codes)) in out.chunks_mut(size).zip(codes.chunks(size)).enumerate() {
-            let (zero, scale) = (zero(group), scales[group]);
-            out.iter_mut().zip(codes).for_each(|(x, &code)| *x = f(code, zero, scale));
-        }
+        out.iter_mut()
+            .zip(self.column_scales().unwrap_or_default())
+            .for_each(|(x, scale)| *x *= scale);
     }
 
-    /// The distance from each weight of one row to the next value that its code could take.
+    /// For each weight of one row, the width of the range of values that round to it.
     pub fn row_steps(&self, row: usize, out: &mut [f32]) {
         match self.scheme.code {
-            Code::Int(_) => self.map_row(row, out, |_, _, scale| scale.abs()),
-            Code::Fp8 => self.map_row(row, out, |code, _, scale| e4m3_step(code) * scale.abs()),
+            Code::Int(_) => self.map_row(row, out, |_, _, scale, _| scale.abs()),
+            kind => self.map_row(row, out, |code, _, scale, _| kind.step(code) * scale.abs()),
         }
     }
 
-    fn select_rows(&self, ranges: &[Range<usize>]) -> Self {
-        let rows: Vec<usize> = ranges.iter().cloned().flatten().collect();
-        let shape = [rows.len(), self.shape[1]];
-        let scheme = self.scheme.of_rows(ranges);
-        let bands = || rows.iter().step_by(scheme.block(shape)[0]).map(|&row| self.grid_row(row));
+    /// The given rows of the given weights, which differ in nothing that their rows share.
+    fn gather(rows: &[(&Self, usize)], scheme: Scheme) -> Self {
+        let first = rows[0].0;
+        let shape = [rows.len(), first.shape[1]];
+        let bands = || rows.iter().step_by(scheme.block(shape)[0]);
+        fn join<'a, T: Clone + 'a>(parts: impl Iterator<Item = Option<&'a [T]>>) -> Option<Vec<T>> {
+            parts.collect::<Option<Vec<_>>>().map(|parts| parts.concat())
+        }
+        let stored = bands().map(|(weight, row)| {
+            let bytes = weight.stored.as_deref()?;
+            let stride = bytes.len() / weight.scheme.grid(weight.shape)[0];
+            Some(&bytes[row / weight.scheme.block(weight.shape)[0] * stride..][..stride])
+        });
         Self {
             shape,
             scheme,
-            codes: rows.iter().map(|&row| self.packed_row(row)).collect::<Vec<_>>().concat().into(),
-            scales: bands().flatten().map(|at| self.scales[at]).collect(),
-            zeros: self.zeros.as_ref().map(|zeros| bands().flatten().map(|at| zeros[at]).collect()),
-            g_idx: self.g_idx.clone(),
+            codes: rows
+                .iter()
+                .map(|(weight, row)| weight.packed_row(*row))
+                .collect::<Vec<_>>()
+                .concat()
+                .into(),
+            scales: bands().flat_map(|(weight, row)| weight.row_scales(*row)).copied().collect(),
+            zeros: join(bands().map(|(weight, row)| weight.row_zeros(*row))),
+            offsets: join(bands().map(|(weight, row)| weight.row_offsets(*row))),
+            stored: join(stored).map(Bytes::from),
+            g_idx: first.g_idx.clone(),
+            column_scales: first.column_scales.clone(),
+            global_scale: first.global_scale,
         }
+    }
+
+    /// Whether `other`'s rows can follow this one's under one set of tensors.
+    fn stacks_with(&self, other: &Self) -> bool {
+        let rows_fit = match self.scheme.granularity {
+            Granularity::Tensor => self.scales == other.scales && self.zeros == other.zeros,
+            Granularity::Block(height, _) => self.shape[0].is_multiple_of(height),
+            _ => true,
+        };
+        rows_fit
+            && (self.scheme, self.global_scale) == (other.scheme, other.global_scale)
+            && (&self.g_idx, &self.column_scales) == (&other.g_idx, &other.column_scales)
     }
 }
 
@@ -319,10 +297,11 @@ impl Weight {
         match self {
             Self::Dense(dense) => dense.dtype.decode(dense.row(row), out),
             Self::Quantized(weight) => match weight.scheme.code {
-                Code::Int(_) => weight.map_row(row, out, |code, zero, scale| {
-                    (i32::from(code) - i32::from(zero)) as f32 * scale
+                Code::Int(_) => weight.map_row(row, out, |code, zero, scale, offset| {
+                    (f32::from(code) - zero) * scale + offset
                 }),
-                Code::Fp8 => weight.map_row(row, out, |code, _, scale| e4m3_to_f32(code) * scale),
+                kind => weight
+                    .map_row(row, out, |code, _, scale, offset| kind.value(code) * scale + offset),
             },
         }
     }
@@ -352,22 +331,44 @@ impl Weight {
                 let shape = [rows.len(), dense.shape[1]];
                 Self::Dense(Dense { shape, dtype: dense.dtype, data: rows.concat().into() })
             }
-            Self::Quantized(quantized) => Self::Quantized(quantized.select_rows(ranges)),
+            Self::Quantized(weight) => {
+                let rows: Vec<_> =
+                    ranges.iter().cloned().flatten().map(|row| (weight, row)).collect();
+                Self::Quantized(Quantized::gather(&rows, weight.scheme.of_rows(ranges)))
+            }
         }
     }
-}
 
-/// Decodes FP8 E4M3: `s eeee mmm`, bias 7, no infinity, and NaN where all seven bits are set.
-pub fn e4m3_to_f32(code: u8) -> f32 {
-    let steps = (code & 7) + if code & 0x78 == 0 { 0 } else { 8 };
-    let magnitude = if code & 0x7f == 0x7f { f32::NAN } else { f32::from(steps) * e4m3_step(code) };
-    if code & 0x80 == 0 { magnitude } else { -magnitude }
-}
-
-/// The value of the lowest mantissa bit, `2^(exponent − 7 − 3)`.
-fn e4m3_step(code: u8) -> f32 {
-    let exponent = u32::from(code >> 3 & 15).max(1);
-    f32::from_bits((exponent + 127 - 10) << 23)
+    /// The rows of `parts`, one after another, or `None` if they cannot share one encoding.
+    pub fn stack(parts: &[Self]) -> Option<Self> {
+        let fits = |pair: &[Self]| match pair {
+            [Self::Quantized(a), Self::Quantized(b)] => a.stacks_with(b),
+            _ => pair[0].encoding() == pair[1].encoding(),
+        };
+        if parts.len() <= 1 || !parts.windows(2).all(fits) {
+            return parts.first().filter(|_| parts.len() == 1).cloned();
+        }
+        Some(match &parts[0] {
+            Self::Dense(first) => {
+                let data = parts.iter().filter_map(|part| {
+                    if let Self::Dense(dense) = part { Some(&dense.data[..]) } else { None }
+                });
+                let shape = [parts.iter().map(|part| part.shape()[0]).sum(), first.shape[1]];
+                Self::Dense(Dense {
+                    shape,
+                    dtype: first.dtype,
+                    data: data.collect::<Vec<_>>().concat().into(),
+                })
+            }
+            Self::Quantized(first) => {
+                let weights = parts.iter().filter_map(Self::quantized);
+                let rows: Vec<_> = weights
+                    .flat_map(|weight| (0..weight.shape[0]).map(move |row| (weight, row)))
+                    .collect();
+                Self::Quantized(Quantized::gather(&rows, first.scheme))
+            }
+        })
+    }
 }
 
 #[cfg(test)]
@@ -391,28 +392,21 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn e4m3_has_its_published_values() {
-        let values = [0x01, 0x08, 0x38, 0x7e, 0xc4].map(e4m3_to_f32);
-        assert_eq!(values, [2f32.powi(-9), 2f32.powi(-6), 1.0, 448.0, -3.0]);
-        assert!(e4m3_to_f32(0xff).is_nan());
-    }
-
-    #[test]
     fn selected_rows_decode_as_they_did_in_place() {
         use Granularity::*;
         let rng = &mut fastrand::Rng::with_seed(2);
         for granularity in [Tensor, Channel, Group(4), Block(4, 4), Block(3, 5)] {
             let scheme = Scheme {
-                code: Code::Int(3),
-                granularity,
-                scale_type: FloatType::F16,
                 zero_point: true,
                 group_index: granularity == Group(4),
+                ..Scheme::new(Code::Int(3), granularity, FloatType::F16)
             };
             let whole = Weight::Quantized(random(rng, [16, 11], scheme));
             let all = whole.to_f32();
             let part = whole.select_rows(&[8..12, 0..4]).to_f32();
             assert_eq!(part, [&all[88..132], &all[..44]].concat(), "{granularity:?}");
+            let halves = [0..4, 4..16].map(|rows| whole.select_rows(&[rows]));
+            assert_eq!(Weight::stack(&halves).unwrap().to_f32(), all, "{granularity:?}");
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use bloomery_checkpoint::{FloatType, Model, Tokenizer};
-use bloomery_runtime::{Options, Session};
+use bloomery_runtime::{Options, Pass, Session};
 use bloomery_verify::Trace;
 use serde::Serialize;
 
@@ -76,12 +76,13 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
 
     let prompt = &generation.prompt_ids;
     let (recording, generated) = if args.tokens == 0 {
-        (Some(Session::record(&model, &options, prompt, prompt.len())?), Ok(()))
+        (Some(Session::record(&model, &options, Pass::together(prompt, 0))?), Ok(()))
     } else {
         let mut session = Session::new(
             &model,
             &options,
             prompt.len() + args.tokens as usize,
+            None,
             args.trace.is_some(),
         )?;
         let generated =

@@ -2,13 +2,15 @@
 //! user has not consented to.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use bloomery_checkpoint::container::Spec;
+use bloomery_checkpoint::family::Naming;
 use bloomery_checkpoint::format::{Activations, Format};
 use bloomery_checkpoint::json::Object;
 use bloomery_checkpoint::{
-    Class, Code, Encoding, FloatType, Granularity, Model, Module, Role, Scheme, Settings, Targets,
-    Tensor, some_of,
+    Code, Encoding, FloatType, Granularity, Model, Module, Role, Scheme, Settings, Targets, Tensor,
+    some_of,
 };
 use serde::Serialize;
 
@@ -45,20 +47,29 @@ pub struct Step {
     pub source: Module,
     pub target: Module,
     pub action: Action,
-    /// Its tensors in the output, the bias last. A tied head has none.
-    pub(crate) specs: Vec<Spec>,
+    /// Its share of the output. A tied head has none.
+    pub bytes: usize,
     /// What the quantizer is to make, before the format restates it.
     pub(crate) quantizer: Option<Scheme>,
 }
 
-impl Step {
-    /// Its size in the output.
+/// A module of the output, which may fuse several roles.
+#[derive(Debug)]
+pub(crate) struct Stored {
+    /// With its stored name and whole shape.
+    pub module: Module,
+    /// The steps that make its rows.
+    pub steps: Range<usize>,
+    /// Its tensors, the bias last. A tied head has none.
+    pub specs: Vec<Spec>,
+}
+
+impl Stored {
     pub fn bytes(&self) -> usize {
         self.specs.iter().map(Spec::bytes).sum()
     }
 }
 
-#[derive(Debug)]
 #[non_exhaustive]
 pub struct Plan {
     pub format: Format,
@@ -67,6 +78,8 @@ pub struct Plan {
     pub losses: Vec<String>,
     pub warnings: Vec<String>,
     pub(crate) settings: Settings,
+    pub(crate) naming: Naming,
+    pub(crate) stored: Vec<Stored>,
     pub(crate) activation_scales: BTreeMap<String, Tensor>,
     pub(crate) config: Object,
     pub(crate) shard_bytes: usize,
@@ -91,6 +104,8 @@ impl Plan {
             losses: Vec::new(),
             warnings: Vec::new(),
             settings: source.settings.clone(),
+            naming: source.naming.written(&source.settings),
+            stored: Vec::new(),
             activation_scales: source.activation_scales()?,
             config: source.config.clone(),
             shard_bytes: SHARD_BYTES,
@@ -123,6 +138,7 @@ impl Plan {
                 hint,
             ));
         }
+        plan.lay_out()?;
         plan.write_config(source, dtype.unwrap_or(source.float_type()))?;
         Ok(plan)
     }
@@ -131,11 +147,10 @@ impl Plan {
     fn choose(&mut self, source: &Model, options: &Options) -> Result<Vec<Option<Preset>>> {
         let Some(preset) = options.quantize else { return Ok(vec![None; source.modules().len()]) };
         let matches = |targets: &Targets, module: &Module| {
-            // A tied head is stored as the embedding, but does not answer to that name.
-            let stored = if source.settings.tied { &module.role.name } else { &module.stored_as };
-            let names = [module.role.name.as_str(), stored];
+            let stored = source.naming.locate(&module.role, &source.settings).0.name;
+            let names = [module.role.name.as_str(), &stored];
             Ok::<_, Error>(
-                module.role.class != Class::Norm
+                module.role.class.is_quantizable()
                     && targets.find(&names, module.role.class)?.is_some(),
             )
         };
@@ -153,7 +168,7 @@ impl Plan {
         let (targets, ignore) = (Targets::of(&options.targets)?, Targets::of(&options.ignore)?);
         let mut chosen = Vec::new();
         for module in source.modules() {
-            let by_default = module.role.class == Class::Linear && module.role.name != Role::HEAD;
+            let by_default = module.role.is_projection();
             let targeted =
                 if options.targets.is_empty() { by_default } else { matches(&targets, module)? };
             chosen.push((targeted && !matches(&ignore, module)?).then_some(preset));
@@ -210,11 +225,12 @@ impl Plan {
         match (quantize, module.encoding, dtype) {
             (Some((preset, group_size)), ..) => {
                 let scheme = Scheme {
-                    code: Code::Int(4),
-                    granularity: Granularity::Group(group_size),
-                    scale_type: dtype.unwrap_or(source.float_type()),
                     zero_point: preset == Preset::W4A16Asym,
-                    group_index: false,
+                    ..Scheme::new(
+                        Code::Int(4),
+                        Granularity::Group(group_size),
+                        dtype.unwrap_or(source.float_type()),
+                    )
                 };
                 (target.encoding, target.activations) =
                     (Encoding::Quantized(scheme), Activations::default());
@@ -234,36 +250,88 @@ impl Plan {
         if self.format != Format::CompressedTensors {
             target.activations = Activations::default();
         }
-        let mut specs = self.format.specs(&target);
-        let bias = |dtype: FloatType| {
-            Spec::new(format!("{}.bias", module.role.name), dtype.dtype(), &module.role.shape[..1])
-        };
-        specs.extend(target.bias_type.map(bias));
         Ok(Step {
             source: module.clone(),
             target,
             action,
-            specs,
+            bytes: 0,
             quantizer: chosen.filter(|_| action == Action::Quantize),
         })
     }
 
     /// Loaders can share only a float embedding, so a pair that is anything else is written twice.
     fn tie(&mut self) {
-        let [embedding, .., head] = &mut self.steps[..] else { return };
-        if !self.settings.tied {
-            return;
-        }
-        if embedding.target.encoding == head.target.encoding
-            && head.target.encoding.scheme().is_none()
-        {
-            head.specs.clear();
-        } else {
+        let encoding = |name| {
+            self.steps
+                .iter()
+                .find(|step| step.target.role.name == name)
+                .map(|step| step.target.encoding)
+        };
+        let (embedding, head) = (encoding(Role::EMBEDDING), encoding(Role::HEAD));
+        if self.settings.tied && (embedding != head || head.and_then(Encoding::scheme).is_some()) {
             self.settings.tied = false;
             self.warnings.push(
                 "the head is no longer tied to the embedding, as one of them is quantized".into(),
             );
         }
+    }
+
+    /// Gives each role its stored name, and joins those that the output's family fuses.
+    fn lay_out(&mut self) -> Result<()> {
+        for (index, step) in self.steps.iter_mut().enumerate() {
+            let (role, _) = self.naming.locate(&step.target.role, &self.settings);
+            let module = Module { stored_as: role.name.clone(), role, ..step.target.clone() };
+            step.target.stored_as = module.stored_as.clone();
+            match self.stored.last_mut().filter(|last| last.module.role == module.role) {
+                Some(last)
+                    if (last.module.encoding, &last.module.activations)
+                        == (module.encoding, &module.activations) =>
+                {
+                    last.steps.end += 1
+                }
+                Some(_) => {
+                    let problem = format!(
+                        "`{}` is one module, but its parts would be stored differently",
+                        module.role.name
+                    );
+                    return Err(Error::refused(problem, "target or ignore it whole, by that name"));
+                }
+                None => {
+                    let bias = |dtype: FloatType| {
+                        Spec::new(
+                            format!("{}.bias", module.role.name),
+                            dtype.dtype(),
+                            &[module.role.outputs()],
+                        )
+                    };
+                    let mut specs: Vec<_> = self
+                        .format
+                        .specs(&module)
+                        .into_iter()
+                        .chain(module.bias_type.map(bias))
+                        .collect();
+                    specs.retain(|_| !(self.settings.tied && step.target.role.name == Role::HEAD));
+                    self.stored.push(Stored { module, steps: index..index + 1, specs });
+                }
+            }
+            let whole = self.stored.last().expect("added above");
+            step.bytes = whole.bytes() * step.target.role.shape[0] / whole.module.role.shape[0];
+        }
+        Ok(())
+    }
+
+    /// The static activation scales, under their stored names.
+    pub(crate) fn stored_scales(&self) -> BTreeMap<String, &Tensor> {
+        let name = |role: &str| {
+            let (owner, suffix) = role.rsplit_once('.').unwrap_or_default();
+            let module = self.steps.iter().find(|step| step.target.role.name == owner);
+            format!(
+                "{}.{suffix}",
+                module
+                    .map_or_else(|| self.naming.spell(owner), |step| step.target.stored_as.clone())
+            )
+        };
+        self.activation_scales.iter().map(|(role, tensor)| (name(role), tensor)).collect()
     }
 
     fn find_losses(&mut self, source: &Model) -> Result<()> {
@@ -311,11 +379,15 @@ impl Plan {
     }
 
     fn write_config(&mut self, source: &Model, dtype: FloatType) -> Result<()> {
-        source.family.write_config(&self.settings, &mut self.config);
-        for key in ["dtype", "torch_dtype"] {
-            self.config.insert(key.into(), dtype.torch_name().into());
-        }
-        let modules: Vec<_> = self.steps.iter().map(|step| step.target.clone()).collect();
+        let state_dtype = |config: &mut Object| {
+            config
+                .extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.torch_name().into())))
+        };
+        state_dtype(&mut self.config);
+        self.config =
+            source.naming.write_config(&self.settings, std::mem::take(&mut self.config))?;
+        state_dtype(&mut self.config);
+        let modules: Vec<_> = self.stored.iter().map(|stored| stored.module.clone()).collect();
         let old = self.config.shift_remove("quantization_config");
         let Some(mut block) = self.format.config(&modules, source.kv_cache_scheme())? else {
             return Ok(());

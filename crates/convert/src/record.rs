@@ -84,7 +84,7 @@ impl From<&Step> for ModuleRecord {
             from: step.source.encoding.to_string(),
             to: step.target.encoding.to_string(),
             action: step.action,
-            bytes: step.bytes(),
+            bytes: step.bytes,
             exact: step.action.is_exact(),
             error: None,
         }
@@ -111,7 +111,7 @@ impl Record {
             source: Source {
                 name: source.name.clone(),
                 checkpoint: Checkpoint {
-                    family: source.family.model_type,
+                    family: source.naming.model_type(),
                     format: source.format,
                     files: BTreeMap::new(),
                 },
@@ -122,7 +122,7 @@ impl Record {
                 carried: files.carried,
             },
             output: Checkpoint {
-                family: source.family.written_as().model_type,
+                family: plan.naming.model_type(),
                 format: plan.format,
                 files: BTreeMap::new(),
             },

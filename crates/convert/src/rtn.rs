@@ -63,8 +63,7 @@ mod tests {
         storage: FloatType,
     ) -> Quantized {
         let granularity = Granularity::Group(4);
-        let scheme =
-            Scheme { code: Code::Int(4), granularity, scale_type, zero_point, group_index: false };
+        let scheme = Scheme { zero_point, ..Scheme::new(Code::Int(4), granularity, scale_type) };
         quantize(
             &Weight::Dense(Dense::from_f32(FloatType::F32, [1, values.len()], values)),
             scheme,

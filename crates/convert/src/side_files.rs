@@ -26,7 +26,7 @@ pub struct SideFiles {
 pub fn carry(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
     let same_codes = plan.format == source.format
         && plan.steps.iter().all(|step| step.action != Action::Quantize);
-    let relaid = source.family.written_as().model_type != source.family.model_type;
+    let relaid = plan.naming.model_type() != source.naming.model_type();
     let has_tokenizer = source.folder.join("tokenizer.json").exists();
     let mut names = list(&source.folder)?;
     if source.folder.join(TEMPLATES).is_dir() {

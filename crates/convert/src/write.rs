@@ -8,6 +8,7 @@ use bloomery_checkpoint::{Dense, Encoding, FloatType, Model, Progress, Tensor, U
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
+use crate::plan::Stored;
 use crate::{Action, Error, Plan, Result, Step, rtn};
 
 /// What became of one module.
@@ -29,17 +30,18 @@ pub fn weights(
     progress: &dyn Progress,
 ) -> Result<Vec<Written>> {
     json::write(&folder.join("config.json"), &plan.config)?;
-    let total: usize = plan.steps.iter().map(Step::bytes).sum();
+    let total: usize = plan.stored.iter().map(Stored::bytes).sum();
     progress.start("writing", total as u64, Unit::Bytes);
-    let shards = shard(&plan.steps, plan.shard_bytes);
+    let shards = shard(&plan.stored, plan.shard_bytes);
     let (mut written, mut weight_map) = (Vec::new(), Object::new());
-    for (index, steps) in shards.iter().enumerate() {
+    let scales = plan.stored_scales();
+    for (index, modules) in shards.iter().enumerate() {
         let name = match shards.len() {
             1 => "model.safetensors".to_owned(),
             count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
         };
-        let scales = || plan.activation_scales.iter().filter(|_| index == 0);
-        let mut specs: Vec<_> = steps.iter().flat_map(|step| step.specs.clone()).collect();
+        let scales = || scales.iter().filter(|_| index == 0);
+        let mut specs: Vec<_> = modules.iter().flat_map(|module| module.specs.clone()).collect();
         specs.extend(scales().map(|(name, tensor)| Spec::new(name, tensor.dtype, &tensor.shape)));
         weight_map.extend(specs.iter().map(|spec| (spec.name.clone(), json!(name))));
 
@@ -50,14 +52,21 @@ pub fn weights(
             &Metadata::from([("format".into(), "pt".into())]),
         )?;
         scales().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
-        for step in *steps {
-            let (tensors, outcome) = carry_out(source, plan, step)?;
-            step.specs
+        for stored in *modules {
+            let mut parts = (Vec::new(), Vec::new());
+            for step in &plan.steps[stored.steps.clone()] {
+                let (weight, bias, outcome) = carry_out(source, step)?;
+                parts.0.push(weight);
+                parts.1.extend(bias);
+                written.push(outcome);
+            }
+            let tensors = encode(plan, stored, &parts.0, &parts.1)?;
+            stored
+                .specs
                 .iter()
                 .zip(&tensors)
                 .try_for_each(|(spec, tensor)| writer.write(&spec.name, tensor))?;
-            written.push(outcome);
-            progress.advance(step.bytes() as u64);
+            progress.advance(stored.bytes() as u64);
         }
         writer.finish()?;
     }
@@ -71,18 +80,40 @@ pub fn weights(
     Ok(written)
 }
 
-/// Splits `steps` into runs of at most `limit` bytes. A module is never split.
-fn shard(steps: &[Step], limit: usize) -> Vec<&[Step]> {
-    let mut filled = steps[0].bytes();
-    let fits = |_: &Step, next: &Step| {
+/// Splits `modules` into runs of at most `limit` bytes. A module is never split.
+fn shard(modules: &[Stored], limit: usize) -> Vec<&[Stored]> {
+    let mut filled = modules[0].bytes();
+    let fits = |_: &Stored, next: &Stored| {
         let fits = next.bytes() == 0 || filled + next.bytes() <= limit;
         filled = next.bytes() + if fits { filled } else { 0 };
         fits
     };
-    steps.chunk_by(fits).collect()
+    modules.chunk_by(fits).collect()
 }
 
-fn carry_out(source: &Model, plan: &Plan, step: &Step) -> Result<(Vec<Tensor>, Written)> {
+/// The tensors of one stored module, from the weights and biases of its parts.
+fn encode(
+    plan: &Plan,
+    stored: &Stored,
+    weights: &[Weight],
+    biases: &[Weight],
+) -> Result<Vec<Tensor>> {
+    let weight = Weight::stack(weights).ok_or_else(|| {
+        let problem = format!(
+            "the parts of `{}` have scales or a group index that they cannot share",
+            stored.module.role.name
+        );
+        Error::refused(problem, "`--to dense` holds them exactly")
+    })?;
+    let mut tensors = plan.format.encode(&stored.module, &weight);
+    if let Some(Weight::Dense(bias)) = Weight::stack(biases) {
+        tensors.push(Tensor::new(bias.dtype.dtype(), &bias.shape[..1], bias.data));
+    }
+    Ok(tensors)
+}
+
+/// One role's weight and bias as the output will hold them.
+fn carry_out(source: &Model, step: &Step) -> Result<(Weight, Option<Weight>, Written)> {
     let Step { target, quantizer, .. } = step;
     let name = &target.role.name;
     let (old, old_bias) = (source.weight(name)?, source.bias(name)?);
@@ -121,11 +152,7 @@ fn carry_out(source: &Model, plan: &Plan, step: &Step) -> Result<(Vec<Tensor>, W
             chosen,
         };
     }
-    let mut tensors = plan.format.encode(target, &new);
-    if let Some(Weight::Dense(bias)) = new_bias {
-        tensors.push(Tensor::new(bias.dtype.dtype(), &bias.shape[..1], bias.data));
-    }
-    Ok((tensors, written))
+    Ok((new, new_bias, written))
 }
 
 fn cast(weight: &Weight, dtype: FloatType) -> Weight {

@@ -26,6 +26,9 @@ pub enum Error {
     )]
     NanLogits { position: usize },
 
+    #[error("the image cannot be used: {problem}")]
+    Image { problem: String },
+
     #[error("cannot set `{setting}`: {problem}")]
     Decision { setting: String, problem: String },
 }

@@ -1,12 +1,10 @@
 //! Fusions, as rewrites of the graph. A stage that a fusion does not materialise is gone from the
 //! result, so a trace of the fused graph lacks it.
 
-use bloomery_checkpoint::Model;
+use crate::{Decisions, Epilogue, Graph, Loader, Op, Stage, StageId};
 
-use crate::{Decisions, Epilogue, Graph, Op, Stage, StageId};
-
-pub fn fuse(plain: &Graph, model: &Model, decisions: &Decisions) -> Graph {
-    let mut graph = stack_projections(plain, model, decisions);
+pub fn fuse(plain: &Graph, loader: &Loader, decisions: &Decisions) -> Graph {
+    let mut graph = stack_projections(plain, loader, decisions);
     for id in 0..graph.stages.len() {
         if let Some((op, inputs)) = as_epilogue(&graph, id, decisions.epilogues) {
             graph.stages[id] = Stage { op, inputs, ..graph.stages[id].clone() };
@@ -17,11 +15,11 @@ pub fn fuse(plain: &Graph, model: &Model, decisions: &Decisions) -> Graph {
 
 /// Makes one product of the projections that a switch names, and with no epilogues allowed, a
 /// stage of each bias.
-fn stack_projections(plain: &Graph, model: &Model, decisions: &Decisions) -> Graph {
+fn stack_projections(plain: &Graph, loader: &Loader, decisions: &Decisions) -> Graph {
     let mut graph = Graph { stages: Vec::new() };
     let mut new_ids: Vec<StageId> = Vec::new();
     while let Some(first) = plain.stages.get(new_ids.len()) {
-        let group = stackable(&plain.stages[new_ids.len()..], model, decisions);
+        let group = stackable(&plain.stages[new_ids.len()..], loader, decisions);
         let mut stage =
             Stage { inputs: first.inputs.iter().map(|&id| new_ids[id]).collect(), ..first.clone() };
         if let Op::Linear { modules, epilogues } = &mut stage.op {
@@ -53,17 +51,21 @@ fn stack_projections(plain: &Graph, model: &Model, decisions: &Decisions) -> Gra
 }
 
 /// The first of `stages`, with those after it that share its product.
-fn stackable<'a>(stages: &'a [Stage], model: &Model, decisions: &Decisions) -> &'a [Stage] {
+fn stackable<'a>(stages: &'a [Stage], loader: &Loader, decisions: &Decisions) -> &'a [Stage] {
     let count = match stages[0].label().rsplit('.').next() {
         Some("q_proj") if decisions.qkv => 3,
         Some("gate_proj") if decisions.gate_up => 2,
         _ => return &stages[..1],
     };
-    // One kernel reads one layout, and a group index would differ between the parts.
+    // One kernel reads one layout, and a table by column would differ between the parts.
     let layout = |stage: &Stage| {
-        let module = model.module(stage.label())?;
-        let indexed = module.encoding.scheme().is_some_and(|scheme| scheme.group_index);
-        (!indexed).then_some((module.encoding, module.role.bias, stage.inputs.clone()))
+        let module = loader.model.module(stage.label())?;
+        let by_column = module
+            .encoding
+            .scheme()
+            .is_some_and(|scheme| scheme.group_index || scheme.column_scale.is_some());
+        let quantizer = loader.quantizer(stage.label()).ok()?;
+        (!by_column).then_some((module.encoding, module.role.bias, quantizer, stage.inputs.clone()))
     };
     let first = layout(&stages[0]);
     let alike = first.is_some() && stages[..count].iter().all(|stage| layout(stage) == first);

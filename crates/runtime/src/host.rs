@@ -1,14 +1,14 @@
 //! Walks a graph in host memory, with the reference or the cpu kernels.
 
-use bloomery_checkpoint::{FloatType, Model};
+use bloomery_checkpoint::FloatType;
 
 use crate::backend::{Backend, Recorded};
-use crate::{Graph, Matrix, Op, Operands, Pass, Result, Stage, StageId};
+use crate::{Graph, Loader, Matrix, Op, Operands, Pass, Result, Stage, StageId};
 
 pub type Kernel = fn(&Stage, &Operands, &[&Matrix], Pass) -> Matrix;
 
 pub struct Host<'a> {
-    model: &'a Model,
+    loader: Loader<'a>,
     graph: Graph,
     kernel: Kernel,
     /// Each stage's output is rounded to this.
@@ -20,10 +20,10 @@ pub struct Host<'a> {
 }
 
 impl<'a> Host<'a> {
-    pub fn new(model: &'a Model, graph: &Graph, kernel: Kernel, dtype: FloatType) -> Self {
+    pub fn new(loader: Loader<'a>, graph: &Graph, kernel: Kernel, dtype: FloatType) -> Self {
         let caches = graph.stages.iter().map(|stage| Matrix::zeros(0, stage.width)).collect();
         let operands = vec![None; graph.stages.len()];
-        Self { model, graph: graph.clone(), kernel, dtype, operands, caches }
+        Self { loader, graph: graph.clone(), kernel, dtype, operands, caches }
     }
 
     /// Takes each stage over all of `passes` before the next stage, and returns the last logits.
@@ -46,9 +46,13 @@ impl<'a> Host<'a> {
             }
             let operands = match self.operands[id].take() {
                 Some(operands) => operands,
-                None => Operands::load(self.model, &stage.op)?,
+                None => self.loader.load(&stage.op)?,
             };
             for (index, &pass) in passes.iter().enumerate() {
+                if stage.per_tile.is_some() && pass.image.is_none() {
+                    values[id].push(Matrix::zeros(0, stage.width));
+                    continue;
+                }
                 let input = |&input: &StageId| match self.graph.stages[input].op {
                     Op::Cache => &self.caches[input],
                     _ => &values[input][index],

@@ -1,27 +1,89 @@
 //! What a stage needs besides its inputs: its weights, and the tokens' places.
 
-use bloomery_checkpoint::{Model, Weight};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 
-use crate::{Op, Result};
+use bloomery_checkpoint::{Dense, FloatType, Model, Tensor, Weight};
+
+use crate::{Image, Matrix, Op, Quantizer, Result, image};
 
 /// One stage's weights, in their stored type.
 #[derive(Clone, Debug, Default)]
 pub struct Operands {
-    /// One for each of [`Op::modules`].
+    /// One for each of [`Op::modules`]. A gain of `1 + w` has had its 1 added, and a position
+    /// stage has one table of all that it adds to a tile.
     pub weights: Vec<Weight>,
     /// The stacked biases of [`Op::biased_modules`].
     pub bias: Vec<f32>,
+    /// For each weight, how its input is quantized. Empty unless that is simulated.
+    pub quantizers: Vec<Option<Quantizer>>,
+}
+
+/// Reads a model's operands.
+pub struct Loader<'a> {
+    pub model: &'a Model,
+    /// The static activation scales, if activation quantization is simulated.
+    scales: Option<BTreeMap<String, Tensor>>,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(model: &'a Model, quantize_activations: bool) -> Result<Self> {
+        Ok(Self {
+            model,
+            scales: quantize_activations.then(|| model.activation_scales()).transpose()?,
+        })
+    }
+
+    /// How the input of `module` is quantized, if it is.
+    pub fn quantizer(&self, module: &str) -> Result<Option<Quantizer>> {
+        self.model
+            .module(module)
+            .zip(self.scales.as_ref())
+            .map_or(Ok(None), |(module, scales)| Quantizer::of(module, scales))
+    }
+
+    pub fn load(&self, op: &Op) -> Result<Operands> {
+        let mut weights: Vec<_> = op
+            .modules()
+            .iter()
+            .map(|module| self.model.weight(module))
+            .collect::<Result<_, _>>()?;
+        let widened = |weight: &Weight| Matrix::new(weight.shape()[1], weight.to_f32());
+        let derived = match op {
+            Op::RmsNorm { plus_one: true, .. } => Some(widened(&weights[0]).map(|w| 1.0 + w)),
+            Op::Positions { grid, .. } => {
+                Some(image::position_table(&weights[0].to_f32(), &widened(&weights[1]), *grid))
+            }
+            _ => None,
+        };
+        if let Some(x) = derived {
+            weights = vec![Weight::Dense(Dense::from_f32(
+                FloatType::F32,
+                [x.tokens(), x.width()],
+                x.values(),
+            ))];
+        }
+        let mut bias = Vec::new();
+        for module in op.biased_modules() {
+            bias.extend(self.model.bias(module)?.iter().flat_map(Weight::to_f32));
+        }
+        let mut quantizers = Vec::new();
+        if self.scales.is_some() && matches!(op, Op::Linear { .. } | Op::Experts(_)) {
+            quantizers =
+                op.modules().iter().map(|module| self.quantizer(module)).collect::<Result<_>>()?;
+        }
+        Ok(Operands { weights, bias, quantizers })
+    }
 }
 
 impl Operands {
-    pub fn load(model: &Model, op: &Op) -> Result<Self> {
-        let weights =
-            op.modules().iter().map(|module| model.weight(module)).collect::<Result<_, _>>()?;
-        let mut bias = Vec::new();
-        for module in op.biased_modules() {
-            bias.extend(model.bias(module)?.iter().flat_map(Weight::to_f32));
-        }
-        Ok(Self { weights, bias })
+    /// `x` as the product with weight `index` sees it.
+    pub fn input_of<'a>(&self, index: usize, x: &'a Matrix) -> Cow<'a, Matrix> {
+        self.quantizers
+            .get(index)
+            .copied()
+            .flatten()
+            .map_or(Cow::Borrowed(x), |quantizer| Cow::Owned(quantizer.apply(x)))
     }
 }
 
@@ -33,15 +95,17 @@ pub struct Pass<'a> {
     pub start: usize,
     /// The tokens before this position ran together, and those from it on ran one at a time.
     pub prefill: usize,
+    /// Only a pass that starts the sequence has one.
+    pub image: Option<&'a Image>,
 }
 
 impl<'a> Pass<'a> {
     /// Tokens that run together, after `start` others.
     pub fn together(ids: &'a [u32], start: usize) -> Self {
-        Self { ids, start, prefill: start + ids.len() }
+        Self { ids, start, prefill: start + ids.len(), image: None }
     }
 
-    /// How long the sequence was when the token at `position` ran. Dynamic rope depends on it.
+    /// How long the sequence was when the token at `position` ran. Some ropes depend on it.
     pub fn context(&self, position: usize) -> usize {
         self.prefill.max(position + 1)
     }

@@ -48,22 +48,22 @@ pub struct Decisions {
     pub qkv: bool,
     pub gate_up: bool,
     pub epilogues: usize,
+    pub quantize_activations: bool,
 }
 
 impl Decisions {
     /// Each decision for `--help`.
     pub const HELP: &str = "\
-fuse.qkv=on|off      one product for q, k and v [default: on]
-fuse.gate_up=on|off  one product for gate and up [default: on]
-fuse.epilogues=N     at most N of bias, activation and residual inside a product [default: 0 on cpu, 2 on cuda]";
+fuse.qkv=on|off              one product for q, k and v [default: on]
+fuse.gate_up=on|off          one product for gate and up [default: on]
+fuse.epilogues=N             at most N of bias, activation and residual inside a product [default: 0 on cpu, 2 on cuda]
+quantize.activations=on|off  simulate the activation quantization that a checkpoint asks for [default: off]";
 
     fn of(device: Device) -> Self {
-        match device {
-            // Epilogues save little here, and without them a trace holds every stage.
-            Device::Cpu => Self { qkv: true, gate_up: true, epilogues: 0 },
-            Device::Cuda => Self { qkv: true, gate_up: true, epilogues: 2 },
-            Device::Reference => Self { qkv: false, gate_up: false, epilogues: 0 },
-        }
+        let fused = device != Device::Reference;
+        // Epilogues save little on the CPU, and without them a trace holds every stage.
+        let epilogues = if device == Device::Cuda { 2 } else { 0 };
+        Self { qkv: fused, gate_up: fused, epilogues, quantize_activations: false }
     }
 
     fn set(&mut self, setting: &str) -> Result<(), &'static str> {
@@ -77,18 +77,24 @@ fuse.epilogues=N     at most N of bias, activation and residual inside a product
             "fuse.qkv" => self.qkv = switch()?,
             "fuse.gate_up" => self.gate_up = switch()?,
             "fuse.epilogues" => self.epilogues = value.parse().map_err(|_| "expected a count")?,
-            _ => return Err("the keys are fuse.qkv, fuse.gate_up and fuse.epilogues"),
+            "quantize.activations" => self.quantize_activations = switch()?,
+            _ => {
+                return Err(
+                    "the keys are fuse.qkv, fuse.gate_up, fuse.epilogues and quantize.activations",
+                );
+            }
         }
         Ok(())
     }
 
     /// Each key with its value, as `--set` takes them.
-    fn listed(&self) -> [(&'static str, String); 3] {
+    fn listed(&self) -> [(&'static str, String); 4] {
         let switch = |on| if on { "on" } else { "off" }.to_owned();
         [
             ("fuse.qkv", switch(self.qkv)),
             ("fuse.gate_up", switch(self.gate_up)),
             ("fuse.epilogues", self.epilogues.to_string()),
+            ("quantize.activations", switch(self.quantize_activations)),
         ]
     }
 }
@@ -124,7 +130,8 @@ impl Options {
         let refuse =
             |problem: &str| Error::Decision { setting: setting.into(), problem: problem.into() };
         self.decisions.set(setting).map_err(refuse)?;
-        if self.device == Device::Reference && self.decisions != Decisions::of(self.device) {
+        let Decisions { qkv, gate_up, epilogues, .. } = self.decisions;
+        if self.device == Device::Reference && (qkv || gate_up || epilogues > 0) {
             return Err(refuse("the reference backend has no fusions"));
         }
         Ok(())

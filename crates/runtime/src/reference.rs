@@ -4,7 +4,7 @@
 use bloomery_checkpoint::{Activation, Rope, Weight};
 use rayon::prelude::*;
 
-use crate::{Attention, Epilogue, Matrix, Op, Operands, Pass, Stage};
+use crate::{Attention, Epilogue, Experts, Matrix, Op, Operands, Pass, Stage, image};
 
 /// Weight rows decoded at a time, so that no whole matrix is ever widened.
 const PANEL: usize = 128;
@@ -17,16 +17,11 @@ const QUERIES: usize = 64;
 /// On a stage that only a fusion creates.
 pub fn eval(stage: &Stage, operands: &Operands, inputs: &[&Matrix], pass: Pass) -> Matrix {
     match &stage.op {
-        Op::Embed { .. } => embed(&operands.weights[0], pass.ids),
+        Op::Embed { scale, .. } => embed(&operands.weights[0], pass.ids).map(|x| x * scale),
         Op::RmsNorm { eps, .. } => rms_norm(inputs[0], &operands.weights[0].to_f32(), *eps),
         Op::Linear { modules, epilogues } => {
             assert!(modules.len() == 1 && epilogues.iter().all(|&e| e == Epilogue::Bias));
-            let weight = &operands.weights[0];
-            let mut y = product(inputs[0], stage.width, |row, out| weight.decode_row(row, out));
-            for row in y.rows_mut() {
-                row.iter_mut().zip(&operands.bias).for_each(|(y, bias)| *y += bias);
-            }
-            y
+            by_column(project(operands, 0, inputs[0]), &operands.bias, |y, bias| y + bias)
         }
         Op::Rope { rope, head_dim } => rotate(inputs[0], rope, *head_dim, pass),
         Op::Attention(shape) => attend(shape, inputs, pass, |_, score| score),
@@ -34,9 +29,103 @@ pub fn eval(stage: &Stage, operands: &Operands, inputs: &[&Matrix], pass: Pass) 
             inputs[0].zip(inputs[1], |gate, up| activate(*activation, gate) * up)
         }
         Op::Add => inputs[0].zip(inputs[1], |a, b| a + b),
+        Op::Experts(shape) => {
+            let routes: Vec<_> =
+                inputs[1].rows().map(|logits| rank(logits)[..shape.top_k].to_vec()).collect();
+            mix(shape, inputs, &routes, |index, x| project(operands, index, x))
+        }
+        Op::Patches { size } => pass.image.expect("the tower runs only on an image").patches(*size),
+        Op::Positions { grid, .. } => {
+            let (table, class) = (operands.weights[0].to_f32(), vec![0.0; stage.width]);
+            let tiles = inputs[0].values().chunks(grid * grid * stage.width);
+            let rows = tiles.flat_map(|patches| class.iter().chain(patches).zip(&table));
+            Matrix::new(stage.width, rows.map(|(x, position)| x + position).collect())
+        }
+        Op::LayerNorm { eps, .. } => {
+            let mut centred = inputs[0].clone();
+            for row in centred.rows_mut() {
+                let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / row.len() as f64;
+                row.iter_mut().for_each(|x| *x -= mean as f32);
+            }
+            by_column(
+                rms_norm(&centred, &operands.weights[0].to_f32(), *eps),
+                &operands.bias,
+                |y, bias| y + bias,
+            )
+        }
+        Op::Scale { .. } => {
+            by_column(inputs[0].clone(), &operands.weights[0].to_f32(), |x, scale| x * scale)
+        }
+        Op::Activate(activation) => inputs[0].map(|x| activate(*activation, x)),
+        Op::PixelShuffle { .. } | Op::Splice { .. } => {
+            image::gather(&stage.op, stage.width, inputs, pass)
+        }
         Op::Cache | Op::Copy => inputs[0].clone(),
         Op::Bias { .. } | Op::Slice { .. } => panic!("the reference runs only the plain graph"),
     }
+}
+
+/// Combines each value with its column's, if there are any.
+fn by_column(mut x: Matrix, columns: &[f32], f: impl Fn(f32, f32) -> f32) -> Matrix {
+    x.rows_mut()
+        .flat_map(|row| row.iter_mut().zip(columns))
+        .for_each(|(x, &column)| *x = f(*x, column));
+    x
+}
+
+/// The product of `x` with the weight `index` of `operands`.
+pub fn project(operands: &Operands, index: usize, x: &Matrix) -> Matrix {
+    let weight = &operands.weights[index];
+    product(&operands.input_of(index, x), weight.shape()[0], |row, out| weight.decode_row(row, out))
+}
+
+/// The experts from the highest logit down.
+pub fn rank(logits: &[f32]) -> Vec<usize> {
+    let mut experts: Vec<_> = (0..logits.len()).collect();
+    experts.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    experts
+}
+
+/// Mixes the experts that `routes` names for each token. `inputs` are the tokens and their router
+/// logits, and `project(index, x)` is the product with one of the stage's weights.
+pub fn mix(
+    shape: &Experts,
+    inputs: &[&Matrix],
+    routes: &[Vec<usize>],
+    mut project: impl FnMut(usize, &Matrix) -> Matrix,
+) -> Matrix {
+    let (x, mut weights) = (inputs[0], inputs[1].clone());
+    for (row, route) in weights.rows_mut().zip(routes) {
+        softmax(row);
+        let total =
+            if shape.normalize { route.iter().map(|&expert| row[expert]).sum() } else { 1.0 };
+        row.iter_mut().for_each(|weight| *weight /= total);
+    }
+    let mut y = Matrix::zeros(x.tokens(), x.width());
+    for expert in 0..weights.width() {
+        let tokens: Vec<_> =
+            (0..x.tokens()).filter(|&token| routes[token].contains(&expert)).collect();
+        if tokens.is_empty() {
+            continue;
+        }
+        let own = Matrix::new(
+            x.width(),
+            tokens.iter().map(|&token| x.row(token)).collect::<Vec<_>>().concat(),
+        );
+        let (gate, up) = (project(3 * expert, &own), project(3 * expert + 1, &own));
+        let down = project(
+            3 * expert + 2,
+            &gate.zip(&up, |gate, up| activate(shape.activation, gate) * up),
+        );
+        for (&token, row) in tokens.iter().zip(down.rows()) {
+            let weight = weights.row(token)[expert];
+            y.values_mut()[token * x.width()..]
+                .iter_mut()
+                .zip(row)
+                .for_each(|(y, value)| *y += weight * value);
+        }
+    }
+    y
 }
 
 fn embed(table: &Weight, ids: &[u32]) -> Matrix {
@@ -47,7 +136,7 @@ fn embed(table: &Weight, ids: &[u32]) -> Matrix {
 
 fn rms_norm(x: &Matrix, gain: &[f32], eps: f32) -> Matrix {
     let mut y = x.clone();
-    for row in y.rows_mut() {
+    for row in y.values_mut().chunks_mut(gain.len()) {
         let mean_square = row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / row.len() as f64;
         let scale = (mean_square + f64::from(eps)).sqrt().recip() as f32;
         row.iter_mut().zip(gain).for_each(|(x, gain)| *x = *x * scale * gain);
@@ -66,16 +155,17 @@ pub fn product(x: &Matrix, outputs: usize, fill: impl Fn(usize, &mut [f32]) + Sy
 }
 
 fn rotate(x: &Matrix, rope: &Rope, head_dim: usize, pass: Pass) -> Matrix {
-    let mut y = x.clone();
+    let (mut y, half) = (x.clone(), rope.rotary_dim(head_dim) / 2);
     for (position, row) in (pass.start..).zip(y.rows_mut()) {
         for (j, frequency) in
             rope.frequencies(head_dim, pass.context(position)).into_iter().enumerate()
         {
             let (sin, cos) = (position as f32 * frequency).sin_cos();
+            let (sin, cos) = (sin * rope.amplitude as f32, cos * rope.amplitude as f32);
             for head in row.chunks_mut(head_dim) {
-                let (a, b) = (head[j], head[j + head_dim / 2]);
+                let (a, b) = (head[j], head[j + half]);
                 head[j] = a * cos - b * sin;
-                head[j + head_dim / 2] = b * cos + a * sin;
+                head[j + half] = b * cos + a * sin;
             }
         }
     }
@@ -90,7 +180,7 @@ pub fn attend(
     pass: Pass,
     on_score: impl Fn([usize; 3], f32) -> f32 + Sync,
 ) -> Matrix {
-    let Attention { heads, kv_heads, head_dim: d, scale, window } = *shape;
+    let Attention { heads, kv_heads, head_dim: d, scale, .. } = *shape;
     let one_head = |head: usize| {
         let kv_head = head / (heads / kv_heads);
         let q = inputs[0].slice(head * d, d);
@@ -99,7 +189,7 @@ pub fn attend(
         for queries in q.values().chunks(QUERIES * d) {
             let mut weights = matmul(&Matrix::new(d, queries.to_vec()), &k, true);
             for (position, row) in (pass.start + y.tokens()..).zip(weights.rows_mut()) {
-                let seen = (position + 1).saturating_sub(window.unwrap_or(usize::MAX))..=position;
+                let seen = shape.keys(position);
                 for (key, score) in row.iter_mut().enumerate() {
                     let admitted = seen.contains(&key);
                     *score = if admitted {

@@ -1,10 +1,12 @@
 //! One sequence on one device, with its KV cache.
 
-use bloomery_checkpoint::{FloatType, Model};
+use bloomery_checkpoint::{FloatType, Model, Settings};
 
 use crate::backend::Backend;
 use crate::host::Host;
-use crate::{Device, Error, Graph, Matrix, Op, Options, Pass, Result, cpu, fusion, reference};
+use crate::{
+    Device, Error, Graph, Image, Loader, Matrix, Op, Options, Pass, Result, cpu, fusion, reference,
+};
 
 /// Every named stage of a run.
 pub struct Recording {
@@ -13,6 +15,7 @@ pub struct Recording {
     pub prefill: usize,
     /// The type that the activations were rounded to.
     pub dtype: FloatType,
+    pub image: Option<Image>,
     pub options: Options,
     pub stages: Vec<(String, Matrix)>,
 }
@@ -22,7 +25,8 @@ pub struct Session<'a> {
     graph: Graph,
     options: Options,
     dtype: FloatType,
-    vocab_size: usize,
+    settings: &'a Settings,
+    image: Option<&'a Image>,
     capacity: usize,
     ids: Vec<u32>,
     prefill: usize,
@@ -32,16 +36,23 @@ pub struct Session<'a> {
 impl<'a> Session<'a> {
     /// Prepares to run up to `capacity` tokens. With `record`, every named stage is kept; the
     /// graph and the kernels are the same either way.
-    pub fn new(model: &'a Model, options: &Options, capacity: usize, record: bool) -> Result<Self> {
+    pub fn new(
+        model: &'a Model,
+        options: &Options,
+        capacity: usize,
+        image: Option<&'a Image>,
+        record: bool,
+    ) -> Result<Self> {
         let dtype = options.dtype_for(model);
-        let plain = Graph::new(&model.settings);
+        let loader = Loader::new(model, options.decisions.quantize_activations)?;
+        let plain = Graph::new(&model.settings, image.is_some());
         let graph = match options.device {
             Device::Reference => plain,
-            _ => fusion::fuse(&plain, model, &options.decisions),
+            _ => fusion::fuse(&plain, &loader, &options.decisions),
         };
         let backend: Box<dyn Backend> = match options.device {
-            Device::Reference => Box::new(Host::new(model, &graph, reference::eval, dtype)),
-            Device::Cpu => Box::new(Host::new(model, &graph, cpu::eval, dtype)),
+            Device::Reference => Box::new(Host::new(loader, &graph, reference::eval, dtype)),
+            Device::Cpu => Box::new(Host::new(loader, &graph, cpu::eval, dtype)),
             Device::Cuda => {
                 let problem = "this build has no CUDA backend".into();
                 return Err(Error::Decision { setting: "--device cuda".into(), problem });
@@ -54,27 +65,25 @@ impl<'a> Session<'a> {
             graph,
             options: Options { dtype: Some(dtype), ..*options },
             dtype,
-            vocab_size: model.settings.vocab_size,
+            settings: &model.settings,
+            image,
             capacity,
             ids: Vec::new(),
             prefill: 0,
         })
     }
 
-    /// Records `ids`: the first `prefill` together, then the rest as forced decode steps. On the
-    /// host this holds one stage's weights at a time.
-    pub fn record(
-        model: &Model,
-        options: &Options,
-        ids: &[u32],
-        prefill: usize,
-    ) -> Result<Recording> {
-        let mut session = Session::new(model, options, ids.len(), true)?;
-        session.admit(ids)?;
-        session.prefill = prefill.clamp(1, ids.len());
+    /// Records a sequence: its prefill together, then the rest as forced decode steps. On the host
+    /// this holds one stage's weights at a time.
+    pub fn record(model: &Model, options: &Options, sequence: Pass) -> Result<Recording> {
+        let Pass { ids, prefill, image, .. } = sequence;
+        let mut session = Session::new(model, options, ids.len(), image, true)?;
+        session.admit(ids, prefill)?;
         let steps = (session.prefill..ids.len()).map(|at| Pass::together(&ids[at..=at], at));
-        let passes: Vec<_> =
-            [Pass::together(&ids[..session.prefill], 0)].into_iter().chain(steps).collect();
+        let passes: Vec<_> = [Pass { image, ..Pass::together(&ids[..session.prefill], 0) }]
+            .into_iter()
+            .chain(steps)
+            .collect();
         session.backend.record(&passes, session.recorded.as_mut().expect("made to record"))?;
         Ok(session.finish()?.expect("made to record"))
     }
@@ -88,27 +97,30 @@ impl<'a> Session<'a> {
     /// `limit`.
     pub fn feed(&mut self, ids: &[u32], limit: usize) -> Result<u32> {
         let start = self.ids.len();
-        self.admit(ids)?;
-        if start == 0 {
-            self.prefill = ids.len();
-        }
-        let (mut next, limit) = (None, limit.clamp(1, self.vocab_size));
+        self.admit(ids, ids.len())?;
+        let (mut next, limit) = (None, limit.clamp(1, self.settings.vocab_size));
         let together = if start == 0 { ids.len() } else { 1 };
         for (index, ids) in ids.chunks(together).enumerate() {
-            next = self.backend.pass(
-                Pass::together(ids, start + index),
-                limit,
-                self.recorded.as_deref_mut(),
-            )?;
+            let pass = Pass {
+                image: self.image.filter(|_| start == 0),
+                ..Pass::together(ids, start + index)
+            };
+            next = self.backend.pass(pass, limit, self.recorded.as_deref_mut())?;
         }
         next.ok_or(Error::NanLogits { position: self.ids.len() - 1 })
     }
 
-    fn admit(&mut self, ids: &[u32]) -> Result<()> {
-        check_ids(ids, self.vocab_size)?;
+    fn admit(&mut self, ids: &[u32], prefill: usize) -> Result<()> {
+        check_ids(ids, self.settings.vocab_size)?;
         let tokens = self.ids.len() + ids.len();
         if tokens > self.capacity {
             return Err(Error::Capacity { tokens, capacity: self.capacity });
+        }
+        if self.ids.is_empty() {
+            self.prefill = prefill.clamp(1, ids.len());
+            self.image
+                .iter()
+                .try_for_each(|image| image.check(self.settings, &ids[..self.prefill]))?;
         }
         self.ids.extend(ids);
         Ok(())
@@ -122,8 +134,8 @@ impl<'a> Session<'a> {
             let Some(name) = stage.name else { continue };
             stages.push((name, if stage.op == Op::Cache { self.backend.cache(id)? } else { rows }));
         }
-        let Self { ids, prefill, dtype, options, .. } = self;
-        Ok(Some(Recording { ids, prefill, dtype, options, stages }))
+        let Self { ids, prefill, dtype, options, image, .. } = self;
+        Ok(Some(Recording { ids, prefill, dtype, image: image.cloned(), options, stages }))
     }
 }
 

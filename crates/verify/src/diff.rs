@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use bloomery_checkpoint::{Model, Progress, Role, Unit};
-use bloomery_runtime::{Device, Graph, Options, Session, check_ids};
+use bloomery_runtime::{Device, Graph, Image, Options, Pass, Session, check_ids};
 
 use crate::inquiry::Inquiry;
+use crate::probe::probe_image;
 use crate::replay::Replay;
 use crate::report::{Check, Finding, Report, StageReport, Status, Verdict};
 use crate::taps::Taps;
@@ -62,6 +63,8 @@ pub struct Request<'a> {
     pub model: Option<&'a Model>,
     /// The tokens to run two models on. The default is a built-in probe.
     pub ids: Option<Vec<u32>>,
+    /// The image that goes with `ids`.
+    pub image: Option<Image>,
     /// How to run an engine given as a model.
     pub options: Options,
 }
@@ -106,9 +109,11 @@ pub fn diff(
         model.kv_cache_scheme().is_some()
             || model.modules().iter().any(|module| !module.activations.is_empty())
     };
-    if models.into_iter().flatten().any(quantizes_activations) {
+    if !request.options.decisions.quantize_activations
+        && models.into_iter().flatten().any(quantizes_activations)
+    {
         report.notes.push(
-            "a checkpoint asks for quantized activations; bloomery ran its weights only".into(),
+            "a checkpoint asks for quantized activations, which only `--set quantize.activations=on` simulates and allows for".into(),
         );
     }
     if !report.findings.is_empty() {
@@ -123,11 +128,11 @@ fn trace_and_model(
     request: &Request,
     progress: &dyn Progress,
 ) -> Result<Report> {
-    let graph = Graph::new(&engine.settings);
+    let graph = Graph::new(&engine.settings, reference.image.is_some());
     let taps = Taps::new(reference, &graph, &engine.settings)?;
     let mut inquiry =
         Inquiry::new(&graph, describe_trace(&taps), describe_model(engine), &taps, progress);
-    let mut export = replay(engine, &graph, &taps, true);
+    let mut export = replay_reference(engine, &graph, &taps);
     let outcomes = export.run_with_unknown_weights("checking the export", progress)?;
     inquiry.add(Check::Export, outcomes, &export);
     execute(&mut inquiry, engine, &export, request)?;
@@ -140,24 +145,30 @@ fn two_models(
     request: &Request,
     progress: &dyn Progress,
 ) -> Result<Report> {
-    let ids = match &request.ids {
-        Some(ids) => ids.clone(),
+    let (ids, image) = match &request.ids {
+        Some(ids) => (ids.clone(), request.image.clone()),
         None => {
             let mut ids = probe_ids(reference)?;
             ids.retain(|&id| (id as usize) < engine.settings.vocab_size);
-            ids
+            let image = engine
+                .settings
+                .vision
+                .as_ref()
+                .and_then(|_| probe_image(&reference.settings, &mut ids));
+            (ids, image)
         }
     };
     check_ids(&ids, engine.settings.vocab_size)?;
     let weights = crate::weights::compare(reference, engine, progress)?;
-    let graph = Graph::new(&engine.settings);
-    let trace = run(reference, &Options::new(Device::Reference), &ids, ids.len(), progress)?;
+    let graph = Graph::new(&engine.settings, image.is_some());
+    let pass = Pass { image: image.as_ref(), ..Pass::together(&ids, 0) };
+    let trace = run(reference, &Options::new(Device::Reference), pass, progress)?;
     let taps = Taps::new(&trace, &graph, &engine.settings)?;
     let mut inquiry =
         Inquiry::new(&graph, describe_model(reference), describe_model(engine), &taps, progress);
     let export = Replay {
         allowances: inquiry.add_models(reference, engine, weights),
-        ..replay(engine, &graph, &taps, true)
+        ..replay_reference(engine, &graph, &taps)
     };
     inquiry.add(Check::Export, export.run("checking the export", progress)?, &export);
     execute(&mut inquiry, engine, &export, request)?;
@@ -172,12 +183,19 @@ fn execute(
     request: &Request,
 ) -> Result<()> {
     let (Replay { graph, taps: reference, .. }, progress) = (export, inquiry.progress);
-    let (ids, prefill) = (&reference.trace.ids, reference.trace.prefill());
-    let split =
-        if prefill < ids.len() { prefill } else { ids.len() - DECODE_STEPS.min(ids.len() / 2) };
-    let mut trace = run(engine, &request.options, ids, split, progress)?;
+    let pass @ Pass { ids, prefill, .. } = reference.trace.pass();
+    // An image's tokens all belong to the first pass.
+    let image_token =
+        pass.image.and(engine.settings.vision.as_ref()).and_then(|vision| vision.image_token);
+    let after_image = ids.iter().rev().take_while(|&&id| Some(id) != image_token).count();
+    let split = if prefill < ids.len() {
+        prefill
+    } else {
+        ids.len() - DECODE_STEPS.min(ids.len() / 2).min(after_image)
+    };
+    let mut trace = run(engine, &request.options, Pass { prefill: split, ..pass }, progress)?;
     let taps = Taps::new(&trace, graph, &engine.settings)?;
-    let execution = replay(engine, graph, &taps, false);
+    let execution = replay_engine(engine, graph, &taps, request);
     inquiry.add(Check::Execution, execution.run("checking the execution", progress)?, &execution);
     let mut options = request.options;
     options.dtype = Some(options.dtype_for(engine));
@@ -185,11 +203,11 @@ fn execute(
 
     // Under dynamic rope, decoding rightly differs from one pass, so drift needs a run like REF's.
     if split != prefill && engine.settings.rope.is_stretched(ids.len()) {
-        trace = run(engine, &request.options, ids, prefill, progress)?;
+        trace = run(engine, &request.options, pass, progress)?;
     }
     let taps = Taps::new(&trace, graph, &engine.settings)?;
     inquiry.add_drift(reference, &taps)?;
-    inquiry.check_drift(&[export, &replay(engine, graph, &taps, false)])
+    inquiry.check_drift(&[export, &replay_engine(engine, graph, &taps, request)])
 }
 
 fn model_and_trace(
@@ -199,24 +217,23 @@ fn model_and_trace(
     progress: &dyn Progress,
 ) -> Result<Report> {
     let loaded = request.model.unwrap_or(reference);
-    let graph = Graph::new(&loaded.settings);
+    let graph = Graph::new(&loaded.settings, engine.image.is_some());
     let taps = Taps::new(engine, &graph, &loaded.settings)?;
     let weights = request
         .model
         .map(|loaded| crate::weights::compare(reference, loaded, progress))
         .transpose()?;
-    let trace =
-        run(reference, &Options::new(Device::Reference), &engine.ids, engine.prefill(), progress)?;
+    let trace = run(reference, &Options::new(Device::Reference), engine.pass(), progress)?;
     let reference_taps = Taps::new(&trace, &graph, &loaded.settings)?;
     let mut inquiry =
         Inquiry::new(&graph, describe_model(reference), describe_trace(&taps), &taps, progress);
 
-    let execution = replay(loaded, &graph, &taps, false);
+    let execution = replay_engine(loaded, &graph, &taps, request);
     let check = if weights.is_some() { Check::Execution } else { Check::Engine };
     inquiry.add(check, execution.run("replaying the engine", progress)?, &execution);
     if let Some(weights) = weights {
         let allowances = inquiry.add_models(reference, loaded, weights);
-        let export = Replay { allowances, ..replay(loaded, &graph, &reference_taps, true) };
+        let export = Replay { allowances, ..replay_reference(loaded, &graph, &reference_taps) };
         inquiry.add(Check::Export, export.run("checking the export", progress)?, &export);
     }
     inquiry.add_drift(&reference_taps, &taps)?;
@@ -233,17 +250,21 @@ fn two_traces(
     if reference.ids != engine.ids {
         return Ok(different_ids(reference, engine));
     }
+    if reference.image.is_some() != engine.image.is_some() {
+        let problem = "only one of the traces has `pixel_values`".into();
+        return Err(Error::Incomparable { problem, hint: "record the image in both" });
+    }
     let Some(model) = request.model else { return drift_alone(reference, engine) };
-    let graph = Graph::new(&model.settings);
+    let graph = Graph::new(&model.settings, engine.image.is_some());
     let (ours, theirs) = (
         Taps::new(reference, &graph, &model.settings)?,
         Taps::new(engine, &graph, &model.settings)?,
     );
     let mut inquiry =
         Inquiry::new(&graph, describe_trace(&ours), describe_trace(&theirs), &theirs, progress);
-    let execution = replay(model, &graph, &theirs, false);
+    let execution = replay_engine(model, &graph, &theirs, request);
     inquiry.add(Check::Execution, execution.run("replaying the engine", progress)?, &execution);
-    let mut export = replay(model, &graph, &ours, true);
+    let mut export = replay_reference(model, &graph, &ours);
     let outcomes = export.run_with_unknown_weights("replaying the reference", progress)?;
     inquiry.add(Check::Export, outcomes, &export);
     inquiry.blame_model_for_shared_failures();
@@ -302,24 +323,34 @@ fn different_ids(reference: &Trace, engine: &Trace) -> Report {
     report
 }
 
-fn replay<'a>(
+fn replay_reference<'a>(model: &'a Model, graph: &'a Graph, taps: &'a Taps) -> Replay<'a> {
+    Replay {
+        model,
+        graph,
+        taps,
+        trace_is_reference: true,
+        allowances: HashMap::new(),
+        quantized_activations: false,
+    }
+}
+
+fn replay_engine<'a>(
     model: &'a Model,
     graph: &'a Graph,
     taps: &'a Taps,
-    trace_is_reference: bool,
+    request: &Request,
 ) -> Replay<'a> {
-    Replay { model, graph, taps, trace_is_reference, allowances: HashMap::new() }
+    let quantized_activations = request.options.decisions.quantize_activations;
+    Replay {
+        trace_is_reference: false,
+        quantized_activations,
+        ..replay_reference(model, graph, taps)
+    }
 }
 
-fn run(
-    model: &Model,
-    options: &Options,
-    ids: &[u32],
-    prefill: usize,
-    progress: &dyn Progress,
-) -> Result<Trace> {
+fn run(model: &Model, options: &Options, pass: Pass, progress: &dyn Progress) -> Result<Trace> {
     progress.start(&format!("running on the {} backend", options.device), 0, Unit::Steps);
-    Ok(Session::record(model, options, ids, prefill)?.into())
+    Ok(Session::record(model, options, pass)?.into())
 }
 
 fn describe_trace(taps: &Taps) -> String {
@@ -341,5 +372,5 @@ fn describe_model(model: &Model) -> String {
             encodings.push(encoding);
         }
     }
-    format!("{} ({}, {})", model.name, model.family.model_type, encodings.join(" + "))
+    format!("{} ({}, {})", model.name, model.naming.model_type(), encodings.join(" + "))
 }

@@ -8,7 +8,7 @@ use crate::report::Logits;
 use crate::{Error, Result, Trace, precision};
 
 /// A layer's stages in order, for traces that come with no model.
-const LAYER_ORDER: [&str; 24] = [
+const LAYER_ORDER: [&str; 27] = [
     ".input_layernorm",
     ".self_attn.wqkv",
     ".self_attn.qkv_proj",
@@ -25,6 +25,8 @@ const LAYER_ORDER: [&str; 24] = [
     ".self_attn.o_proj",
     ".post_attention_layernorm.input",
     ".post_attention_layernorm",
+    ".pre_feedforward_layernorm.input",
+    ".pre_feedforward_layernorm",
     ".mlp.gate",
     ".mlp.gate_up_proj",
     ".mlp.gate_proj",
@@ -32,6 +34,7 @@ const LAYER_ORDER: [&str; 24] = [
     ".mlp.down_proj.input",
     ".mlp.down_proj",
     ".mlp",
+    ".post_feedforward_layernorm",
     "",
 ];
 
@@ -94,7 +97,7 @@ pub fn alone(reference: &Trace, engine: &Trace) -> Result<Alone> {
         });
     }
     let precision = |trace| {
-        precision::of_trace(trace, shared.iter().map(|(_, name)| *name), Some(Role::EMBEDDING))
+        precision::of_trace(trace, shared.iter().map(|(_, name)| *name), &[Role::EMBEDDING])
     };
     let precisions = [precision(reference)?, precision(engine)?];
     let dtype = precision::coarser(precisions[0], precisions[1]);

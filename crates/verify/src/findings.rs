@@ -21,6 +21,7 @@ const EVERYWHERE: f64 = 0.8;
 const ROUGHLY_RIGHT: f64 = 0.8;
 
 const PROJECTION: &str = "projection";
+const EXPERTS: &str = "experts";
 
 /// The kinds of operation in a span.
 pub type Kinds = BTreeSet<&'static str>;
@@ -45,17 +46,22 @@ pub enum Evidence {
 
 pub fn kinds(graph: &Graph, span: &[StageId]) -> Kinds {
     let kind = |&id: &StageId| match graph.stages[id].op {
-        Op::Embed { .. } => "embedding",
-        Op::RmsNorm { .. } => "norm",
+        Op::Embed { .. } | Op::Positions { .. } => "embedding",
+        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Scale { .. } => "norm",
         Op::Linear { .. } | Op::Bias { .. } => PROJECTION,
         Op::Rope { .. } => "rope",
         Op::Attention(_) => "attention",
-        Op::Gated(_) => "activation",
+        Op::Experts(_) => EXPERTS,
+        Op::PixelShuffle { .. } => "pixel shuffle",
+        Op::Gated(_) | Op::Activate(_) => "activation",
         Op::Add => "residual",
         Op::Cache => "cache",
-        Op::Copy | Op::Slice { .. } => "copy",
+        Op::Copy | Op::Slice { .. } | Op::Patches { .. } | Op::Splice { .. } => "copy",
     };
     let mut kinds: Kinds = span.iter().map(kind).collect();
+    if kinds.contains(EXPERTS) {
+        kinds.insert(PROJECTION);
+    }
     // What only moves values counts where it is all there is.
     for passive in ["copy", "cache", "residual"] {
         if kinds.len() > 1 {

@@ -64,14 +64,22 @@ impl<'a> Inquiry<'a> {
         ));
 
         // A setting may matter only to longer prompts than this one, so it counts by itself.
-        let reference_graph = Graph::new(&reference.settings);
+        let reference_graph = Graph::new(&reference.settings, true);
+        let mut differing = weights.divergences;
         let reference_ops: HashMap<_, _> =
             reference_graph.stages.iter().map(|stage| (stage.label(), &stage.op)).collect();
         for (id, stage) in self.graph.stages.iter().enumerate() {
             let stored_as = engine.module(stage.label()).map(|module| module.stored_as.clone());
             let setting =
                 reference_ops.get(stage.label()).and_then(|op| changed_setting(op, &stage.op));
-            let weights = weights.divergences.get(stage.label()).cloned();
+            let weights = stage
+                .op
+                .modules()
+                .iter()
+                .filter_map(|module| differing.remove(module))
+                .collect::<Vec<_>>()
+                .into_iter()
+                .next();
             let found = [
                 (Check::Settings, setting.map(Evidence::Setting)),
                 (Check::Weights, weights.map(Evidence::Measured)),
@@ -92,6 +100,16 @@ impl<'a> Inquiry<'a> {
                     peers,
                 });
             }
+        }
+        // No prompt reaches these, such as the layers of a tower past the one that it is read at.
+        let mut unreached =
+            engine.modules().iter().filter_map(|module| differing.get_key_value(&module.role.name));
+        if let Some((name, measure)) = unreached.next() {
+            let also = unreached.map(|(name, _)| name.clone()).collect();
+            self.report.findings.push(Finding {
+                also,
+                ..Finding::bare(name, Check::Weights, findings::describe(measure))
+            });
         }
         weights.allowances
     }
@@ -126,7 +144,7 @@ impl<'a> Inquiry<'a> {
                 peers: peers[&kinds(self.graph, &judgement.span)],
             });
         }
-        let quantized = |id: &StageId| replay.allowance(*id).quantization;
+        let quantized = |id: &StageId| replay.is_quantized(*id);
         let mut judged = outcomes
             .iter()
             .filter_map(Outcome::judgement)
@@ -270,10 +288,32 @@ impl<'a> Inquiry<'a> {
 
 /// How one stage's settings differ between the reference and the engine.
 fn changed_setting(reference: &Op, engine: &Op) -> Option<String> {
+    if let (Op::Rope { rope: a, head_dim }, Op::Rope { rope: b, head_dim: other }) =
+        (reference, engine)
+        && head_dim == other
+        && a.same_as(b, *head_dim, usize::MAX)
+    {
+        return None;
+    }
     let settings = |op: &Op| match op {
-        Op::RmsNorm { eps, .. } => format!("norm epsilon {eps:e}"),
+        Op::Embed { scale, .. } => format!("an embedding scale of {scale}"),
+        Op::RmsNorm { eps, plus_one: true, .. } => {
+            format!("norm gains of 1 + w and epsilon {eps:e}")
+        }
+        Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. } => format!("norm epsilon {eps:e}"),
+        Op::Experts(shape) => {
+            let weights = if shape.normalize { "renormalised" } else { "not renormalised" };
+            format!(
+                "the top {} of {} experts, {weights}, with {}",
+                shape.top_k,
+                shape.modules.len() / 3,
+                shape.activation.name()
+            )
+        }
         Op::Rope { rope, head_dim } => format!("rope {rope} on heads of {head_dim}"),
-        Op::Gated(activation) => format!("the activation {}", activation.name()),
+        Op::Gated(activation) | Op::Activate(activation) => {
+            format!("the activation {}", activation.name())
+        }
         Op::Attention(shape) => {
             let window =
                 shape.window.map_or("no window".into(), |window| format!("a window of {window}"));

@@ -14,6 +14,7 @@ mod precision;
 mod probe;
 mod replay;
 mod report;
+mod routing;
 mod taps;
 mod text;
 mod trace;

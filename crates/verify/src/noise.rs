@@ -4,11 +4,12 @@
 //! deviation of its rounding. Nudging, unlike real rounding, never happens to be zero, and does
 //! not depend on where an engine rounds. It needs no rule for each operation.
 
-use bloomery_checkpoint::{FloatType, Quantized, Weight};
-use bloomery_runtime::{Matrix, Op, Operands, Pass, Stage, reference};
+use bloomery_checkpoint::{FloatType, Quantized};
+use bloomery_runtime::{Matrix, Op, Operands, Pass, Quantizer, Stage, reference};
 use fastrand::Rng;
 
 use crate::precision;
+use crate::routing::Routes;
 
 pub const TWINS: usize = 4;
 
@@ -32,23 +33,36 @@ pub struct Noise<'a> {
     /// The relative deviation of one rounding.
     deviation: f32,
     underflow: f32,
-    quantized: Option<&'a Quantized>,
+    /// For each weight, its codes if their noise is allowed for.
+    quantized: Vec<Option<&'a Quantized>>,
+    /// How an engine quantizes each weight's input.
+    quantizers: Vec<Option<Quantizer>>,
 }
 
 impl<'a> Noise<'a> {
     /// `storage` is the roundoff of a type narrower than `dtype` that the output is stored in.
+    /// `allowances` and `quantizers` go with the stage's modules.
     pub fn new(
         stage: &'a Stage,
         operands: &'a Operands,
         pass: Pass<'a>,
         dtype: FloatType,
         storage: f32,
-        allowance: Allowance,
+        allowances: &[Allowance],
+        quantizers: Vec<Option<Quantizer>>,
     ) -> Self {
-        let weights = allowance.rounding.map_or(0.0, FloatType::unit_roundoff);
+        let weights = allowances
+            .iter()
+            .filter_map(|allowance| allowance.rounding)
+            .map(FloatType::unit_roundoff)
+            .fold(0.0, f32::max);
         let roundoff = precision::roundoff(dtype).max(weights).max(storage);
-        let quantized =
-            operands.weights.first().and_then(Weight::quantized).filter(|_| allowance.quantization);
+        let quantized = operands
+            .weights
+            .iter()
+            .zip(allowances)
+            .map(|(weight, allowed)| weight.quantized().filter(|_| allowed.quantization))
+            .collect();
         // A uniform error within ±u has deviation u/√3.
         Self {
             stage,
@@ -57,11 +71,13 @@ impl<'a> Noise<'a> {
             deviation: roundoff / 3f32.sqrt(),
             underflow: precision::underflow(dtype),
             quantized,
+            quantizers,
         }
     }
 
-    pub fn is_quantized(&self) -> bool {
-        self.quantized.is_some()
+    /// The codes of a stage that is one quantized product or lookup, whose noise has a formula.
+    pub fn single_quantized(&self) -> Option<&'a Quantized> {
+        if let [weight] = self.quantized[..] { weight } else { None }
     }
 
     /// The variance that rounding `output` itself adds.
@@ -82,53 +98,68 @@ impl<'a> Noise<'a> {
 
     /// The variance that quantizing the weights adds: `Σ x² · step² / 12`.
     pub fn quantization_variance(&self, inputs: &[&Matrix]) -> Option<Matrix> {
-        let weight = self.quantized?;
+        let weight = self.single_quantized()?;
+        let gain = self.gain();
         let squares = inputs.first().map(|x| x.map(|x| x * x));
-        Some(self.apply(squares.as_ref(), |row, out| {
+        Some(self.apply(weight, squares.as_ref(), |row, out| {
             weight.row_steps(row, out);
-            out.iter_mut().for_each(|step| *step *= *step / 12.0);
+            out.iter_mut().for_each(|step| *step *= *step * gain * gain / 12.0);
         }))
     }
 
     /// The stage's output with its inputs and inner values nudged. Nudging a product's input
-    /// stands for rounding its weights too, which has the same variance.
-    pub fn twin(&self, inputs: &[&Matrix], rng: &mut Rng) -> Matrix {
-        let nudge = |x: &&Matrix| match self.stage.op {
-            Op::Cache | Op::Copy => (*x).clone(),
-            _ => x.map(|x| x * (1.0 + self.deviation * sign(rng.u64(..)))),
-        };
-        let nudged: Vec<_> = inputs.iter().map(nudge).collect();
+    /// stands for rounding its weights too, which has the same variance. Experts keep `routes`.
+    pub fn twin(&self, inputs: &[&Matrix], routes: Option<&Routes>, rng: &mut Rng) -> Matrix {
+        if matches!(self.stage.op, Op::Cache | Op::Copy) {
+            return inputs[0].clone();
+        }
+        let nudged: Vec<_> = inputs.iter().map(|x| self.nudge(x, rng)).collect();
         let nudged: Vec<_> = nudged.iter().collect();
-        let Op::Attention(shape) = &self.stage.op else {
-            return reference::eval(self.stage, self.operands, &nudged, self.pass);
+        let as_quantized = |index: usize, x: &Matrix| {
+            self.quantizers[index].map_or_else(|| x.clone(), |quantizer| quantizer.apply(x))
         };
-        // Eager attention rounds each score before and after scaling, and then each weight.
-        let seed = rng.u64(..);
-        reference::attend(shape, &nudged, self.pass, |[head, query, key], score| {
-            let place = ((head as u64) << 48) ^ ((query as u64) << 24) ^ key as u64;
-            let deviation = self.deviation * (ROUNDINGS * score * score + 1.0).sqrt();
-            score + deviation * sign(Rng::with_seed(seed ^ place).u64(..))
-        })
+        match (&self.stage.op, routes) {
+            (Op::Attention(shape), _) => {
+                // Eager attention rounds each score before and after scaling, and then each weight.
+                let seed = rng.u64(..);
+                reference::attend(shape, &nudged, self.pass, |[head, query, key], score| {
+                    let place = ((head as u64) << 48) ^ ((query as u64) << 24) ^ key as u64;
+                    let deviation = self.deviation * (ROUNDINGS * score * score + 1.0).sqrt();
+                    score + deviation * sign(Rng::with_seed(seed ^ place).u64(..))
+                })
+            }
+            (Op::Experts(shape), Some(routes)) => {
+                reference::mix(shape, &nudged, routes, |index, x| {
+                    let x = as_quantized(index, &self.nudge(x, rng));
+                    let product = self.with_weight_errors(
+                        reference::project(self.operands, index, &x),
+                        index,
+                        Some(&x),
+                        rng,
+                    );
+                    self.nudge(&product, rng)
+                })
+            }
+            (Op::Linear { .. }, _) => reference::eval(
+                self.stage,
+                self.operands,
+                &[&as_quantized(0, nudged[0])],
+                self.pass,
+            ),
+            _ => reference::eval(self.stage, self.operands, &nudged, self.pass),
+        }
     }
 
     /// A twin that later stages will read: also nudged for its own rounding and its weights'.
-    /// The weights' errors are drawn once for all tokens, as attention does not average those out.
-    pub fn carried_twin(&self, inputs: &[&Matrix], rng: &mut Rng) -> Matrix {
-        let mut twin = self.twin(inputs, rng);
-        if let Some(weight) = self.quantized {
-            let seed = rng.u64(..);
-            let errors = self.apply(inputs.first().copied(), |row, out| {
-                let mut rng = Rng::with_seed(seed ^ ((row as u64) << 32));
-                weight.row_steps(row, out);
-                for steps in out.chunks_mut(64) {
-                    let bits = rng.u64(..);
-                    steps
-                        .iter_mut()
-                        .enumerate()
-                        .for_each(|(n, step)| *step *= sign(bits >> n) / 12f32.sqrt());
-                }
-            });
-            twin = twin.zip(&errors, |y, error| y + error);
+    pub fn carried_twin(
+        &self,
+        inputs: &[&Matrix],
+        routes: Option<&Routes>,
+        rng: &mut Rng,
+    ) -> Matrix {
+        let mut twin = self.twin(inputs, routes, rng);
+        if self.single_quantized().is_some() {
+            twin = self.with_weight_errors(twin, 0, inputs.first().copied(), rng);
         }
         if self.stage.op == Op::Copy {
             return twin;
@@ -138,10 +169,65 @@ impl<'a> Noise<'a> {
         twin.zip(&nudges, |y, nudge| y + nudge)
     }
 
-    /// The stage's product with `x`, or its lookup, in a weight whose rows `fill` writes.
-    fn apply(&self, x: Option<&Matrix>, fill: impl Fn(usize, &mut [f32]) + Sync) -> Matrix {
+    /// The variance of the router logits `clean`, from their rounding and from their `twins`.
+    pub fn logit_variance(&self, clean: &Matrix, twins: &[Matrix]) -> Matrix {
+        let mut variance = self.output_variance(clean);
+        for twin in twins {
+            // Pooled over the experts, as a few twins say little about one logit.
+            for ((variance, twin), clean) in variance.rows_mut().zip(twin.rows()).zip(clean.rows())
+            {
+                let spread = twin.iter().zip(clean).map(|(a, b)| (a - b).powi(2)).sum::<f32>();
+                variance
+                    .iter_mut()
+                    .for_each(|variance| *variance += spread / (clean.len() * twins.len()) as f32);
+            }
+        }
+        variance
+    }
+
+    fn nudge(&self, x: &Matrix, rng: &mut Rng) -> Matrix {
+        x.map(|x| x * (1.0 + self.deviation * sign(rng.u64(..))))
+    }
+
+    /// `y` plus what quantizing weight `index` might add. The errors are drawn once for all
+    /// tokens, as attention does not average those out.
+    fn with_weight_errors(
+        &self,
+        y: Matrix,
+        index: usize,
+        x: Option<&Matrix>,
+        rng: &mut Rng,
+    ) -> Matrix {
+        let Some(weight) = self.quantized[index] else { return y };
+        let (seed, deviation) = (rng.u64(..), self.gain() / 12f32.sqrt());
+        let errors = self.apply(weight, x, |row, out| {
+            let mut rng = Rng::with_seed(seed ^ ((row as u64) << 32));
+            weight.row_steps(row, out);
+            for steps in out.chunks_mut(64) {
+                let bits = rng.u64(..);
+                steps
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(n, step)| *step *= sign(bits >> n) * deviation);
+            }
+        });
+        y.zip(&errors, |y, error| y + error)
+    }
+
+    /// What the stage multiplies its weights by.
+    fn gain(&self) -> f32 {
+        if let Op::Embed { scale, .. } = self.stage.op { scale } else { 1.0 }
+    }
+
+    /// The product with `x`, or the lookup, in a matrix like `weight` whose rows `fill` writes.
+    fn apply(
+        &self,
+        weight: &Quantized,
+        x: Option<&Matrix>,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Matrix {
         if let Some(x) = x {
-            return reference::product(x, self.stage.width, fill);
+            return reference::product(x, weight.shape[0], fill);
         }
         let mut y = Matrix::zeros(self.pass.ids.len(), self.stage.width);
         y.rows_mut().zip(self.pass.ids).for_each(|(row, &id)| fill(id as usize, row));

@@ -49,12 +49,12 @@ pub fn of_values(values: &[f32], stored: FloatType) -> FloatType {
         .unwrap_or(stored)
 }
 
-/// The coarsest type among `tensors`. An embedding `lookup` shows the type of the weights, not of
+/// The coarsest type among `tensors`. `lookups`, such as the embedding, show the type of the weights, not of
 /// the engine, so only the type it is stored in counts.
 pub fn of_trace<'a>(
     trace: &Trace,
     tensors: impl Iterator<Item = &'a str>,
-    lookup: Option<&str>,
+    lookups: &[&str],
 ) -> Result<FloatType> {
     if let Some(dtype) = trace.dtype {
         return Ok(dtype);
@@ -67,7 +67,7 @@ pub fn of_trace<'a>(
         if coarsest == FloatType::Bf16 {
             break;
         }
-        if Some(name) != lookup && narrow_roundoff(tensor.dtype) == 0.0 {
+        if !lookups.contains(&name) && narrow_roundoff(tensor.dtype) == 0.0 {
             coarsest = coarser(coarsest, of_values(&tensor.to_f32().unwrap_or_default(), stored));
         }
     }

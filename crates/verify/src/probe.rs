@@ -1,6 +1,7 @@
 //! The input for comparing two models when the user gives none.
 
-use bloomery_checkpoint::Model;
+use bloomery_checkpoint::{Model, Settings};
+use bloomery_runtime::Image;
 
 use crate::Result;
 
@@ -25,4 +26,19 @@ pub fn probe_ids(model: &Model) -> Result<Vec<u32>> {
     }
     ids.truncate(MAX_TOKENS);
     Ok(ids)
+}
+
+/// One tile of seeded noise, if the model takes images. Its tokens are put into `ids`.
+pub(crate) fn probe_image(settings: &Settings, ids: &mut Vec<u32>) -> Option<Image> {
+    let vision = settings.vision.as_ref()?;
+    let (token, size) = (vision.image_token?, vision.tiling.size);
+    ids.retain(|&id| id != token);
+    let at = ids.len().min(1);
+    ids.splice(at..at, vec![token; vision.tokens_per_tile()]);
+    let mut rng = fastrand::Rng::with_seed(0);
+    Some(Image {
+        tiles: 1,
+        size,
+        pixels: (0..3 * size * size).map(|_| 4.0 * rng.f32() - 2.0).collect(),
+    })
 }

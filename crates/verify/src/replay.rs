@@ -4,12 +4,13 @@
 use std::collections::{BTreeSet, HashMap};
 
 use bloomery_checkpoint::{Encoding, Model, Module, Progress, Role, Unit};
-use bloomery_runtime::{Graph, Matrix, Operands, StageId, reference};
+use bloomery_runtime::{Graph, Loader, Matrix, Op, StageId, reference};
 use fastrand::Rng;
 
 use crate::Result;
 use crate::measure::{self, Measure, Test};
 use crate::noise::{Allowance, Noise, TWINS};
+use crate::routing;
 use crate::taps::Taps;
 
 /// Healthy GPTQ has an outlier in one projection of fourteen, and clamping in most, so outliers
@@ -60,6 +61,8 @@ pub struct Replay<'a> {
     pub trace_is_reference: bool,
     /// By module. One that is absent has the very weights that the trace was made with.
     pub allowances: HashMap<String, Allowance>,
+    /// Whether the engine quantized activations as its checkpoint asks.
+    pub quantized_activations: bool,
 }
 
 /// A stage's output as later stages see it. A recorded one has no twins: it is known exactly.
@@ -91,7 +94,7 @@ impl Replay<'_> {
             |module: &Module| (module.encoding, module.role.class, module.role.name == Role::HEAD);
         let mut votes = HashMap::new();
         for Judgement { measure, span, .. } in outcomes.iter().filter_map(Outcome::judgement) {
-            let modules = span.iter().filter_map(|&id| self.module(id));
+            let modules = span.iter().flat_map(|&id| self.modules(id));
             for module in modules.filter(|module| matches!(module.encoding, Encoding::Quantized(_)))
             {
                 *votes.entry(kind(module)).or_insert(0) +=
@@ -118,10 +121,13 @@ impl Replay<'_> {
         let mut values: HashMap<StageId, Value> = HashMap::new();
         // Unrecorded stages that may hold a fault already found.
         let mut suspect: BTreeSet<StageId> = BTreeSet::new();
+        // The replay itself stays exact. Quantized activations are noise that it allows for.
+        let loaders =
+            [Loader::new(self.model, false)?, Loader::new(self.model, self.quantized_activations)?];
         progress.start(task, needed.len() as u64, Unit::Steps);
         for id in needed {
             let inputs: Vec<_> = stages[id].inputs.iter().map(|input| &values[input]).collect();
-            let (value, mut outcome) = self.step(id, &inputs)?;
+            let (value, mut outcome) = self.step(id, &inputs, &loaders)?;
             if let Some(Judgement { span, .. }) = outcome.divergence() {
                 let unrecorded = &span[..span.len() - 1];
                 let shadowed = unrecorded.iter().any(|id| suspect.contains(id));
@@ -139,28 +145,65 @@ impl Replay<'_> {
         Ok(outcomes)
     }
 
-    fn step(&self, id: StageId, inputs: &[&Value]) -> Result<(Value, Outcome)> {
-        let (stage, pass) = (&self.graph.stages[id], self.taps.pass());
-        let operands = Operands::load(self.model, &stage.op)?;
+    fn step(
+        &self,
+        id: StageId,
+        inputs: &[&Value],
+        [exact, simulated]: &[Loader; 2],
+    ) -> Result<(Value, Outcome)> {
+        let (stage, pass) = (&self.graph.stages[id], self.taps.trace.pass());
+        let operands = exact.load(&stage.op)?;
+        let quantizers = stage
+            .op
+            .modules()
+            .iter()
+            .map(|module| simulated.quantizer(module))
+            .collect::<Result<_, _>>()?;
         let storage = self.taps.storage_roundoff(id)?;
-        let noise =
-            Noise::new(stage, &operands, pass, self.taps.precision, storage, self.allowance(id));
+        let noise = Noise::new(
+            stage,
+            &operands,
+            pass,
+            self.taps.precision,
+            storage,
+            &self.allowances(id),
+            quantizers,
+        );
         let clean: Vec<_> = inputs.iter().map(|input| &input.clean).collect();
         let twin_inputs =
             |twin| inputs.iter().map(|x| x.twins.get(twin).unwrap_or(&x.clean)).collect::<Vec<_>>();
-        let replayed = reference::eval(stage, &operands, &clean, pass);
+        let mut replayed = reference::eval(stage, &operands, &clean, pass);
+        let recorded = self.taps.read(id, Some(&replayed))?;
         let rng = &mut Rng::with_seed(id as u64);
 
-        let Some(recorded) = self.taps.read(id, Some(&replayed))? else {
-            let twins =
-                (0..TWINS).map(|twin| noise.carried_twin(&twin_inputs(twin), rng)).collect();
+        let mut routes = Vec::new();
+        if let Op::Experts(shape) = &stage.op {
+            routes = routing::candidates(
+                shape,
+                clean[1],
+                &noise.logit_variance(clean[1], &inputs[1].twins),
+            );
+            if let (Some(recorded), true) = (&recorded, routes.len() > 1) {
+                let replay = |routes: &_| routing::replay(shape, &operands, &clean, routes);
+                routes = vec![routing::nearest(&routes, recorded, replay)];
+                replayed = replay(&routes[0]);
+            }
+        }
+        // Where no record shows which way a near tie went, the twins take the other ways.
+        let routes_of = |twin: usize| routes.get((twin + 1) % routes.len().max(1));
+        let Some(recorded) = recorded else {
+            let twins = (0..TWINS)
+                .map(|twin| noise.carried_twin(&twin_inputs(twin), routes_of(twin), rng))
+                .collect();
             return Ok((Value { clean: replayed, twins }, Outcome::Spanned));
         };
         let (reference, engine) =
             if self.trace_is_reference { (&recorded, &replayed) } else { (&replayed, &recorded) };
         let span = self.span(id);
-        let quantized_before =
-            span[..span.len() - 1].iter().any(|&id| self.allowance(id).quantization);
+        // The formula covers one product. Any other quantization in the span needs twins.
+        let has_formula = noise.single_quantized().is_some();
+        let needs_twins =
+            span[..span.len() - usize::from(has_formula)].iter().any(|&id| self.is_quantized(id));
 
         let mut variance = noise.output_variance(&replayed);
         if let Some(quantization) = noise.quantization_variance(&clean) {
@@ -168,7 +211,7 @@ impl Replay<'_> {
         }
         let judge = |variance: &Matrix| {
             let mut measure = Measure::of(reference, engine, variance, stage.head_dim);
-            if !noise.is_quantized() || quantized_before {
+            if !has_formula || needs_twins {
                 return (measure, None);
             }
             measure.also(Some(measure::gain_test(reference, engine, variance, measure.floor)));
@@ -176,10 +219,10 @@ impl Replay<'_> {
         };
         let (mut measure, mut tail) = judge(&variance);
         // Most stages pass without the cost of twins.
-        if quantized_before || !measure.test.passes() || tail.is_some_and(|tail| !tail.passes()) {
+        if needs_twins || !measure.test.passes() || tail.is_some_and(|tail| !tail.passes()) {
             for twin in 0..TWINS {
                 let spread = noise
-                    .twin(&twin_inputs(twin), rng)
+                    .twin(&twin_inputs(twin), routes_of(twin), rng)
                     .zip(&replayed, |a, b| (a - b).powi(2) / TWINS as f32);
                 variance = variance.zip(&spread, |a, b| a + b);
             }
@@ -191,15 +234,19 @@ impl Replay<'_> {
         ))
     }
 
-    fn module(&self, id: StageId) -> Option<&Module> {
-        self.model.module(self.graph.stages[id].op.modules().first()?)
+    fn modules(&self, id: StageId) -> impl Iterator<Item = &Module> {
+        self.graph.stages[id].op.modules().iter().filter_map(|name| self.model.module(name))
     }
 
-    pub fn allowance(&self, id: StageId) -> Allowance {
-        self.module(id)
-            .and_then(|module| self.allowances.get(&module.role.name))
-            .copied()
-            .unwrap_or_default()
+    fn allowances(&self, id: StageId) -> Vec<Allowance> {
+        self.modules(id)
+            .map(|module| self.allowances.get(&module.role.name).copied().unwrap_or_default())
+            .collect()
+    }
+
+    /// Whether quantization noise is allowed for in stage `id`.
+    pub fn is_quantized(&self, id: StageId) -> bool {
+        self.allowances(id).iter().any(|allowance| allowance.quantization)
     }
 
     /// The recorded stages and all that they depend on, in order.

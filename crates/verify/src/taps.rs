@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bloomery_checkpoint::family::{Part, fused_parts};
 use bloomery_checkpoint::{FloatType, Role, Settings, some_of};
-use bloomery_runtime::{Graph, Matrix, Op, Pass, StageId, check_ids};
+use bloomery_runtime::{Graph, Matrix, Op, Stage, StageId, check_ids};
 
 use crate::{Result, Trace, measure, precision};
 
@@ -28,6 +28,9 @@ pub struct Taps<'a> {
 impl<'a> Taps<'a> {
     pub fn new(trace: &'a Trace, graph: &'a Graph, settings: &Settings) -> Result<Self> {
         check_ids(&trace.ids, settings.vocab_size)?;
+        if let Some(image) = &trace.image {
+            image.check(settings, &trace.ids[..trace.prefill()])?;
+        }
         let mut known = BTreeSet::new();
         let mut taps = Vec::new();
         for (stage, aliases) in graph.stages.iter().zip(aliases(graph)) {
@@ -57,13 +60,17 @@ impl<'a> Taps<'a> {
             ));
         }
         let tapped = taps.iter().flatten().map(|tap| tap.tensor.as_str());
-        let lookup = taps[0].as_ref().map(|tap| tap.tensor.as_str());
-        let precision = precision::of_trace(trace, tapped, lookup)?;
+        let copies =
+            |(stage, _): &(&Stage, _)| matches!(stage.op, Op::Embed { .. } | Op::Patches { .. });
+        let lookups: Vec<_> = graph
+            .stages
+            .iter()
+            .zip(&taps)
+            .filter(copies)
+            .filter_map(|(_, tap)| Some(tap.as_ref()?.tensor.as_str()))
+            .collect();
+        let precision = precision::of_trace(trace, tapped, &lookups)?;
         Ok(Self { trace, graph, taps, precision, unknown })
-    }
-
-    pub fn pass(&self) -> Pass<'a> {
-        Pass { ids: &self.trace.ids, start: 0, prefill: self.trace.prefill() }
     }
 
     pub fn has(&self, stage: StageId) -> bool {
@@ -104,6 +111,18 @@ impl<'a> Taps<'a> {
                 "the trace must hold one sequence, from a model of the same shape",
             ));
         }
+        let tiles = self.trace.image.as_ref().map_or(0, |image| image.tiles);
+        if let Some(rows) =
+            self.graph.stages[stage].per_tile.filter(|rows| rows * tiles != readings[0].tokens())
+        {
+            let problem = format!(
+                "has {} rows in `{tensor}`, expected {rows} for each of {tiles} tiles",
+                readings[0].tokens()
+            );
+            return Err(self
+                .trace
+                .error(problem, "the trace must come from a model of the same shape"));
+        }
         if let Some(part) = part {
             readings = readings.iter().map(|whole| whole.columns(&part.ranges)).collect();
         }
@@ -118,17 +137,19 @@ fn aliases(graph: &Graph) -> Vec<Vec<String>> {
     for (id, stage) in graph.stages.iter().enumerate() {
         let (name, parent) =
             (stage.label(), stage.label().rsplit_once('.').map_or("", |split| split.0));
-        if matches!(stage.op, Op::Linear { .. } | Op::RmsNorm { .. }) {
+        if matches!(stage.op, Op::Linear { .. } | Op::RmsNorm { .. } | Op::LayerNorm { .. })
+            && !name.ends_with("patch_embedding")
+        {
             names[stage.inputs[0]].push(format!("{name}.input"));
         }
         // A block's input is its first module's, and attention's output is its last module's.
-        if name.ends_with("q_proj")
-            || name.ends_with("gate_proj")
-            || name.ends_with("input_layernorm")
+        if ["q_proj", "gate_proj", "mlp.gate", "input_layernorm"]
+            .iter()
+            .any(|first| name.ends_with(first))
         {
             names[stage.inputs[0]].push(format!("{parent}.input"));
         }
-        if name.ends_with("o_proj") || name == "model.norm" {
+        if name.ends_with("o_proj") || name.ends_with("attn.proj") || name == "model.norm" {
             names[id].push(parent.into());
         }
     }

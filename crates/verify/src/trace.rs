@@ -6,13 +6,14 @@ use std::path::Path;
 
 use bloomery_checkpoint::container::{Metadata, Spec, Store, Writer};
 use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{self as checkpoint, Dtype, FloatType, Tensor};
-use bloomery_runtime::{Matrix, Recording};
+use bloomery_checkpoint::{self as checkpoint, FloatType, Tensor, Vision};
+use bloomery_runtime::{Image, Matrix, Pass, Recording};
 
 use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
 const IDS: &str = "input_ids";
+const PIXELS: &str = "pixel_values";
 
 enum Tensors {
     File(Store),
@@ -25,6 +26,7 @@ pub struct Trace {
     /// Empty if the file has none, until the caller supplies them.
     pub(crate) ids: Vec<u32>,
     prefill: Option<usize>,
+    pub(crate) image: Option<Image>,
     pub(crate) producer: Option<String>,
     /// Set where it need not be read off the values.
     pub(crate) dtype: Option<FloatType>,
@@ -79,8 +81,19 @@ impl Trace {
         });
         let prefill = prefill.transpose()?;
 
+        let read_image = |pixels: Tensor| match (pixels.to_f32(), &pixels.shape[..]) {
+            (Some(pixels), &[tiles @ (1..), 3, size @ (1..), width]) if width == size => {
+                Ok(Image { tiles, size, pixels })
+            }
+            _ => Err(refuse(
+                format!("has `{PIXELS}` of shape {:?}", pixels.shape),
+                "save them as floats [tiles, 3, size, size]",
+            )),
+        };
+        let image = store.spec(PIXELS).map(|_| read_image(store.load(PIXELS)?)).transpose()?;
+
         let mut names = BTreeMap::new();
-        for stored in store.names().filter(|&stored| stored != IDS) {
+        for stored in store.names().filter(|&stored| ![IDS, PIXELS].contains(&stored)) {
             // A wrapper's output and its inner module's share a name; both stay listed.
             let stage = canonical_name(stored);
             let taken =
@@ -88,13 +101,37 @@ impl Trace {
             names.insert(if taken { stored.to_owned() } else { stage }, stored.to_owned());
         }
         let producer = metadata.get("producer").cloned();
-        Ok(Self { name, ids, prefill, producer, dtype: None, names, tensors: Tensors::File(store) })
+        Ok(Self {
+            name,
+            ids,
+            prefill,
+            image,
+            producer,
+            dtype: None,
+            names,
+            tensors: Tensors::File(store),
+        })
     }
 
     /// Writes the trace, whole or not at all.
     pub fn save(&self, path: &Path) -> Result<()> {
         let ids = Tensor::from_i64(&self.ids.iter().map(|&id| id.into()).collect::<Vec<_>>());
-        let mut specs = vec![Spec::new(IDS, Dtype::I64, &ids.shape)];
+        let pixels = |image: &Image| {
+            (
+                PIXELS,
+                Tensor::from_f32(
+                    FloatType::F32,
+                    &[image.tiles, 3, image.size, image.size],
+                    &image.pixels,
+                ),
+            )
+        };
+        let inputs: Vec<_> =
+            [(IDS, ids)].into_iter().chain(self.image.as_ref().map(pixels)).collect();
+        let mut specs: Vec<_> = inputs
+            .iter()
+            .map(|(name, tensor)| Spec::new(*name, tensor.dtype, &tensor.shape))
+            .collect();
         for stage in self.stages() {
             let tensor = self.tensor(stage)?;
             specs.push(Spec::new(stage, tensor.dtype, &tensor.shape));
@@ -110,7 +147,7 @@ impl Trace {
             .make_in(folder, |path| File::create_new(path));
         let partial = partial.map_err(checkpoint::Error::io("write", path))?;
         let mut writer = Writer::create(partial.path(), specs, &metadata)?;
-        writer.write(IDS, &ids)?;
+        inputs.iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
         for stage in self.stages() {
             writer.write(stage, &self.tensor(stage)?)?;
         }
@@ -136,6 +173,11 @@ impl Trace {
     /// The tokens of the first pass. The rest were decoded one at a time.
     pub(crate) fn prefill(&self) -> usize {
         self.prefill.unwrap_or(usize::MAX).min(self.ids.len())
+    }
+
+    /// The input that the trace was made from.
+    pub(crate) fn pass(&self) -> Pass<'_> {
+        Pass { ids: &self.ids, start: 0, prefill: self.prefill(), image: self.image.as_ref() }
     }
 
     /// The names of the tensors, in role spelling.
@@ -172,6 +214,19 @@ impl Trace {
             .to_f32()
             .filter(|v| !v.is_empty())
             .ok_or_else(|| misfit("which holds no floats"))?;
+        if Vision::owns(stage) {
+            // A convolution gives [tiles, width, y, x]; every other stage ends in its width.
+            let [_, width, y, x] = tensor.shape[..] else {
+                return Ok(vec![Matrix::new(tensor.shape.last().copied().unwrap_or(1), values)]);
+            };
+            let by_patch = |tile: &[f32]| {
+                (0..tile.len()).map(|at| tile[at % width * y * x + at / width]).collect::<Vec<_>>()
+            };
+            return Ok(vec![Matrix::new(
+                width,
+                values.chunks(width * y * x).flat_map(by_patch).collect(),
+            )]);
+        }
         let width = values.len() / tokens;
         let axes = match &tensor.shape[..] {
             _ if tokens == 1 => return Ok(vec![Matrix::new(width, values)]),
@@ -205,7 +260,7 @@ impl Trace {
 
 impl From<Recording> for Trace {
     fn from(recording: Recording) -> Self {
-        let Recording { ids, prefill, dtype, options, stages } = recording;
+        let Recording { ids, prefill, dtype, image, options, stages } = recording;
         let names = stages.iter().map(|(name, _)| (name.clone(), name.clone())).collect();
         let store = |(name, x): (String, Matrix)| {
             (name, Tensor::from_f32(dtype, &[x.tokens(), x.width()], x.values()))
@@ -215,6 +270,7 @@ impl From<Recording> for Trace {
             name: "the recorded run".into(),
             ids,
             prefill: Some(prefill),
+            image,
             producer: Some(format!(
                 "bloomery {version} on {} in {dtype}, {}",
                 options.device, options.decisions

@@ -33,7 +33,7 @@ pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Re
         let mut pairs = vec![(reference.weight(&role.name)?, engine.weight(&role.name)?)];
         let biases = [reference.bias(&role.name)?, engine.bias(&role.name)?];
         if biases.iter().any(Option::is_some) {
-            let [reference, engine] = biases.map(|bias| as_row(bias, role.shape[0]));
+            let [reference, engine] = biases.map(|bias| as_row(bias, role.outputs()));
             pairs.push((reference, engine));
         }
         let mut allowance = Allowance::default();

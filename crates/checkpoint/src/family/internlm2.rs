@@ -4,19 +4,14 @@ use super::{Family, Output, Part, has_bias, llama};
 use crate::Settings;
 use crate::settings::Defaults;
 
-const DEFAULTS: Defaults = Defaults {
-    vocab_size: 103_168,
-    intermediate_size: 11_008,
-    kv_heads: None,
-    max_position_embeddings: 2048,
-};
+const DEFAULTS: Defaults = Defaults { vocab_size: 103_168, ..llama::DEFAULTS };
 
 pub static INTERNLM2: Family = Family {
     model_type: "internlm2",
     architecture: "InternLM2ForCausalLM",
     read: |config, store| {
-        let attention_bias = has_bias(config, "bias", store, "wqkv.bias")?;
-        Ok(Settings { attention_bias, ..Settings::read(config, &DEFAULTS)? })
+        let bias = has_bias(config, "bias", store, "wqkv.bias")?;
+        Ok(Settings { qkv_bias: bias, o_bias: bias, ..Settings::read(config, &DEFAULTS)? })
     },
     renames: &[
         ("embed_tokens", "tok_embeddings"),

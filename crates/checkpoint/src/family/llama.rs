@@ -1,30 +1,42 @@
 //! Llama, whose module names are the role names.
 
-use super::{Family, Output, has_bias};
-use crate::Settings;
-use crate::settings::Defaults;
+use serde_json::json;
 
-const DEFAULTS: Defaults = Defaults {
+use super::{Family, Output, has_bias};
+use crate::settings::Defaults;
+use crate::{Settings, json};
+
+pub const DEFAULTS: Defaults = Defaults {
     vocab_size: 32_000,
+    hidden_size: 4096,
     intermediate_size: 11_008,
+    layers: 32,
+    heads: 32,
     kv_heads: None,
+    head_dim: None,
     max_position_embeddings: 2048,
+    rms_norm_eps: 1e-6,
+    rope_theta: 10_000.0,
+    partial_rotary: false,
+    tied: false,
 };
 
 pub static LLAMA: Family = Family {
     model_type: "llama",
     architecture: "LlamaForCausalLM",
     read: |config, store| {
+        let bias = has_bias(config, "attention_bias", store, "self_attn.q_proj.bias")?;
+        let mlp_bias = has_bias(config, "mlp_bias", store, "up_proj.bias")?;
         Ok(Settings {
-            attention_bias: has_bias(config, "attention_bias", store, "q_proj.bias")?,
-            mlp_bias: has_bias(config, "mlp_bias", store, "up_proj.bias")?,
+            qkv_bias: bias,
+            o_bias: bias,
+            mlp_bias,
             ..Settings::read(config, &DEFAULTS)?
         })
     },
     renames: &[],
     fused: |_, _| None,
-    output: Output::Native(|settings, config| {
-        config.insert("attention_bias".into(), settings.attention_bias.into());
-        config.insert("mlp_bias".into(), settings.mlp_bias.into());
+    output: Output::Native(|s, config| {
+        json::state(config, json!({"attention_bias": s.qkv_bias, "mlp_bias": s.mlp_bias}))
     }),
 };

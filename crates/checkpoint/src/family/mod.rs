@@ -1,9 +1,18 @@
 //! Model families. Each maps its own settings and module names to the shared roles, and says how
 //! its fused tensors split.
 
+mod gemma3;
 mod internlm2;
+pub(crate) mod internvl;
 mod llama;
 mod mistral;
+mod mixtral;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
+mod windows;
+mod wrapper;
 
 use std::ops::Range;
 
@@ -12,10 +21,25 @@ use serde_json::json;
 use crate::config::Config;
 use crate::container::Store;
 use crate::json::Object;
-use crate::{Error, Result, Settings};
+use crate::{Error, Result, Settings, Vision};
 
-pub(crate) static FAMILIES: [&Family; 3] =
-    [&llama::LLAMA, &mistral::MISTRAL, &internlm2::INTERNLM2];
+pub(crate) use wrapper::{Levels, Tower};
+pub use wrapper::{Naming, Wrapper};
+
+/// Far more experts, over all layers, than any real model has.
+const MAX_EXPERTS: usize = 1 << 17;
+
+pub(crate) static FAMILIES: [&Family; 9] = [
+    &llama::LLAMA,
+    &mistral::MISTRAL,
+    &mixtral::MIXTRAL,
+    &qwen2::QWEN2,
+    &qwen3::QWEN3,
+    &qwen3_moe::QWEN3_MOE,
+    &gemma3::GEMMA3,
+    &phi3::PHI3,
+    &internlm2::INTERNLM2,
+];
 
 pub struct Family {
     pub model_type: &'static str,
@@ -71,7 +95,8 @@ impl Family {
         };
         let known = FAMILIES.iter().find(|f| f.model_type == name || f.architecture == name);
         known.copied().ok_or_else(|| {
-            let names = FAMILIES.map(|family| family.model_type).join(", ");
+            let wrappers = wrapper::WRAPPERS.map(|wrapper| wrapper.model_type).join(", ");
+            let names = FAMILIES.map(|family| family.model_type).join(", ") + ", " + &wrappers;
             let hint = format!("`model_type` in config.json must be one of {names}");
             Error::unsupported(format!("the model family `{name}`"), hint)
         })
@@ -81,15 +106,8 @@ impl Family {
         (self.read)(config, store)
     }
 
-    /// The stored module that holds `role`, and the role's part of it if it is fused.
-    pub(crate) fn locate(&self, role: &str, settings: &Settings) -> (String, Option<Part>) {
-        let part = (self.fused)(last_segment(role), settings);
-        let name = part.as_ref().map_or_else(|| role.to_owned(), |part| part.beside(role));
-        (self.spell(&name), part)
-    }
-
     /// This family's name for a path made of role names.
-    pub(crate) fn spell(&self, name: &str) -> String {
+    fn spell(&self, name: &str) -> String {
         rename(name, |segment| self.renames.iter().find(|r| r.0 == segment).map(|r| r.1))
     }
 
@@ -102,7 +120,7 @@ impl Family {
     }
 
     /// Turns the source's `config` into the output's, keeping the keys that it does not know.
-    pub fn write_config(&self, settings: &Settings, config: &mut Object) {
+    fn write_config(&self, settings: &Settings, config: &mut Object) {
         match self.output {
             Output::Native(write) => {
                 // The output must never send a loader to remote code.
@@ -124,6 +142,9 @@ impl Family {
 pub fn canonical_name(name: &str) -> String {
     const WRAPPERS: [&str; 3] = ["_orig_mod", "module", "language_model"];
     let bare: Vec<_> = name.split('.').filter(|segment| !WRAPPERS.contains(segment)).collect();
+    if let Some(name) = internvl::role_name(&bare.join(".")) {
+        return name;
+    }
     let renames = || FAMILIES.iter().flat_map(|family| family.renames);
     let name = rename(&bare.join("."), |segment| renames().find(|r| r.1 == segment).map(|r| r.0));
     match name.split('.').next() {
@@ -135,11 +156,13 @@ pub fn canonical_name(name: &str) -> String {
 /// The fused modules in which some family or engine computes `role`.
 pub fn fused_parts(role: &str, settings: &Settings) -> Vec<Part> {
     let name = last_segment(role);
-    let own = FAMILIES.iter().filter_map(|family| (family.fused)(name, settings));
-    own.chain(stacked(name, settings)).collect()
+    match &settings.vision {
+        Some(vision) if Vision::owns(role) => internvl::qkv(name, vision).into_iter().collect(),
+        _ => FAMILIES.iter().filter_map(|family| (family.fused)(name, settings)).collect(),
+    }
 }
 
-/// `qkv_proj` and `gate_up_proj`, as serving engines fuse them.
+/// `qkv_proj` and `gate_up_proj`, as Phi3 and serving engines fuse them.
 fn stacked(name: &str, s: &Settings) -> Option<Part> {
     let qkv = [s.heads, s.kv_heads, s.kv_heads].map(|heads| heads * s.head_dim);
     let gate_up = [s.intermediate_size; 2];
@@ -156,6 +179,18 @@ fn stacked(name: &str, s: &Settings) -> Option<Part> {
 /// A bias switch. Where the config is silent, a stored tensor that ends in `evidence` decides.
 fn has_bias(config: &Config, key: &str, store: &Store, evidence: &str) -> Result<bool> {
     Ok(config.get(key)?.unwrap_or_else(|| store.names().any(|name| name.ends_with(evidence))))
+}
+
+/// The number of experts, and how many each token takes.
+fn read_experts(
+    config: &Config,
+    layers: usize,
+    defaults: (usize, usize),
+) -> Result<(usize, usize)> {
+    config.pass_over(&["num_experts", "num_local_experts"]);
+    let key = if config.raw("num_experts").is_some() { "num_experts" } else { "num_local_experts" };
+    let experts = config.at_most(key, defaults.0, MAX_EXPERTS / layers)?;
+    Ok((experts, config.at_most("num_experts_per_tok", defaults.1, experts)?))
 }
 
 fn last_segment(name: &str) -> &str {

@@ -12,6 +12,7 @@ use super::{Codec, Reader, Reading, float_type_of, floats, object};
 use crate::bits::transpose;
 use crate::config::Config;
 use crate::container::{Spec, Store};
+use crate::family::canonical_name;
 use crate::json::Object;
 use crate::{
     Class, Code, Dtype, Error, FloatType, Granularity, Ledger, Module, Quantized, Result, Role,
@@ -58,7 +59,8 @@ impl Reader for Settings {
     fn read(&self, stored: &Role, store: &Store, ledger: &mut Ledger) -> Result<Reading> {
         let name = &stored.name;
         if stored.class != Class::Linear || store.spec(&format!("{name}.qweight")).is_none() {
-            let expected = stored.class == Class::Linear && name.contains(".layers.");
+            let expected = stored.class == Class::Linear
+                && Role { name: canonical_name(name), ..stored.clone() }.is_projection();
             let listed = self.skipped.iter().any(|skipped| name.contains(skipped));
             if expected && !listed && store.spec(&format!("{name}.weight")).is_some() {
                 ledger.unexpectedly_dense.push(name.clone());
@@ -72,11 +74,12 @@ impl Reader for Settings {
             ));
         }
         let scheme = Scheme {
-            code: Code::Int(4),
-            granularity: self.granularity,
-            scale_type: float_type_of(store, &format!("{name}.scales")),
             zero_point: true,
-            group_index: false,
+            ..Scheme::new(
+                Code::Int(4),
+                self.granularity,
+                float_type_of(store, &format!("{name}.scales")),
+            )
         };
         Ok(Reading { quantized: Some((&Gemm, scheme)), ..Reading::default() })
     }

@@ -28,7 +28,7 @@ impl Layout {
         match scheme.code {
             Code::Fp8 => Self::Float,
             Code::Int(_) if activations.input.is_some() => Self::Int,
-            Code::Int(_) => Self::Packed,
+            _ => Self::Packed,
         }
     }
 
@@ -113,7 +113,7 @@ impl Codec for Layout {
                 group as i32
             ));
         }
-        Ok(Quantized { shape, scheme, codes, scales, zeros, g_idx })
+        Ok(Quantized { zeros, g_idx, ..Quantized::from_packed(shape, scheme, codes, scales) })
     }
 
     fn encode(&self, weight: &Quantized) -> Vec<Tensor> {

@@ -128,7 +128,7 @@ fn read_scheme(args: &Config) -> Result<Scheme> {
             );
         }
     };
-    Ok(Scheme { code, granularity, scale_type: FloatType::F32, zero_point, group_index: false })
+    Ok(Scheme { zero_point, ..Scheme::new(code, granularity, FloatType::F32) })
 }
 
 impl Reader for Groups {
@@ -136,7 +136,7 @@ impl Reader for Groups {
         let (name, class) = (stored.name.as_str(), stored.class);
         let key = |suffix: &str| format!("{name}.{suffix}");
         let has = |suffix| store.spec(&key(suffix)).is_some();
-        let wanted = class != Class::Norm && self.ignore.find(&[name], class)?.is_none();
+        let wanted = class.is_quantizable() && self.ignore.find(&[name], class)?.is_none();
         let Some(&index) = self.targets.find(&[name], class)?.filter(|_| wanted) else {
             if has("weight_scale") {
                 let problem = "is stored quantized, but `quantization_config` ignores it or has no target for it";

@@ -130,16 +130,15 @@ impl Format {
     /// The tensors that hold the weight of `module` in this format.
     pub fn specs(self, module: &Module) -> Vec<Spec> {
         let Role { name, shape, .. } = &module.role;
-        let specs = match module.encoding {
+        match module.encoding {
             Encoding::Dense(dtype) => {
-                vec![Spec::new("weight", dtype.dtype(), module.role.stored_shape())]
+                vec![Spec::new(module.role.weight_key(), dtype.dtype(), &module.role.stored_shape)]
             }
-            Encoding::Quantized(scheme) => self.codec(module, scheme).specs(scheme, *shape),
-        };
-        specs
-            .into_iter()
-            .map(|spec| Spec { name: format!("{name}.{}", spec.name), ..spec })
-            .collect()
+            Encoding::Quantized(scheme) => {
+                let specs = self.codec(module, scheme).specs(scheme, *shape).into_iter();
+                specs.map(|spec| Spec { name: format!("{name}.{}", spec.name), ..spec }).collect()
+            }
+        }
     }
 
     /// The tensors of [`Self::specs`], in order.
@@ -148,7 +147,7 @@ impl Format {
             Weight::Dense(dense) => {
                 vec![Tensor::new(
                     dense.dtype.dtype(),
-                    module.role.stored_shape(),
+                    &module.role.stored_shape,
                     dense.data.clone(),
                 )]
             }
@@ -225,10 +224,10 @@ mod tests {
             let granularity = [Tensor, Channel, Group(5), Block(4, 8)][rng.usize(..4)];
             let scheme = Scheme {
                 code: if layout == Layout::Float { Code::Fp8 } else { Code::Int(rng.u8(2..=8)) },
-                granularity,
                 scale_type: [FloatType::F32, FloatType::F16, FloatType::Bf16][rng.usize(..3)],
                 zero_point: layout != Layout::Float && rng.bool(),
                 group_index: granularity == Group(5) && rng.bool(),
+                ..Scheme::new(Code::Fp8, granularity, FloatType::F32)
             };
             let shape = [rng.usize(1..20), rng.usize(1..40)];
             check_round_trip(layout.codec(), &random(rng, shape, scheme));
@@ -241,11 +240,8 @@ mod tests {
         for _ in 0..50 {
             let size = rng.usize(1..9);
             let scheme = Scheme {
-                code: Code::Int(4),
-                granularity: Granularity::Group(size),
-                scale_type: FloatType::F16,
                 zero_point: true,
-                group_index: false,
+                ..Scheme::new(Code::Int(4), Granularity::Group(size), FloatType::F16)
             };
             let shape = [8 * rng.usize(1..12), size * rng.usize(1..12)];
             check_round_trip(&awq::Gemm, &random(rng, shape, scheme));

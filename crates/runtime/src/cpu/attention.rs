@@ -1,4 +1,4 @@
-//! Causal attention, one task for each query head, with an online softmax.
+//! Attention, one task for each query head, with an online softmax.
 
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
@@ -44,9 +44,8 @@ impl WithSimd for Query<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { shape, q, keys, values, position, column, out } = self;
-        let oldest = shape.window.map_or(0, |window| (position + 1).saturating_sub(window));
         let (mut top, mut total) = (f32::NEG_INFINITY, 0.0);
-        for key in oldest..=position {
+        for key in shape.keys(position) {
             let [[score]] = dots(simd, [q], [&keys.row(key)[column..][..q.len()]]);
             let score = score * shape.scale;
             if score > top {

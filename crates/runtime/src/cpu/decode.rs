@@ -24,12 +24,25 @@ pub fn row(weight: &Weight, row: usize, out: &mut [f32]) {
     }
 }
 
+/// Widens a small weight whole.
+pub fn all(weight: &Weight) -> Vec<f32> {
+    let [rows, cols] = weight.shape();
+    let mut values = vec![0.0; rows * cols];
+    values.chunks_mut(cols).enumerate().for_each(|(index, out)| row(weight, index, out));
+    values
+}
+
 #[inline(always)]
 fn codes(code: Code, packed: &[u8], out: &mut [f32]) {
     match code {
         Code::Fp8 => {
             let table = &*E4M3;
             out.iter_mut().zip(packed).for_each(|(x, &code)| *x = table[usize::from(code)]);
+        }
+        Code::Fp4 | Code::Iq4 => {
+            let table: [f32; 16] = std::array::from_fn(|nibble| code.value(nibble as u8));
+            let nibbles = packed.iter().flat_map(|byte| [byte & 15, byte >> 4]);
+            out.iter_mut().zip(nibbles).for_each(|(x, nibble)| *x = table[usize::from(nibble)]);
         }
         Code::Int(8) => out.iter_mut().zip(packed).for_each(|(x, &code)| *x = code.into()),
         Code::Int(4) if out.len().is_multiple_of(8) => {
@@ -57,19 +70,24 @@ fn codes(code: Code, packed: &[u8], out: &mut [f32]) {
 #[inline(always)]
 fn apply_scales(weight: &Quantized, row: usize, out: &mut [f32]) {
     let (scales, zeros) = (weight.row_scales(row), weight.row_zeros(row));
-    let shared = if weight.scheme.code == Code::Fp8 { 0 } else { weight.scheme.code.midpoint() };
-    let zero = |group: usize| f32::from(zeros.map_or(shared, |zeros| zeros[group]));
+    let zero =
+        |group: usize| f32::from(zeros.map_or(weight.scheme.code.midpoint(), |zeros| zeros[group]));
+    let offsets = weight.row_offsets(row);
+    let offset = |group: usize| offsets.map_or(0.0, |offsets| offsets[group]);
     match weight.g_idx() {
         Some(g_idx) => {
-            for (x, &group) in out.iter_mut().zip(g_idx) {
-                *x = (*x - zero(group as usize)) * scales[group as usize];
+            for (x, group) in out.iter_mut().zip(g_idx.iter().map(|&group| group as usize)) {
+                *x = (*x - zero(group)) * scales[group] + offset(group);
             }
         }
         None => {
             for (group, values) in out.chunks_mut(weight.group_size()).enumerate() {
-                let (zero, scale) = (zero(group), scales[group]);
-                values.iter_mut().for_each(|x| *x = (*x - zero) * scale);
+                let (zero, scale, offset) = (zero(group), scales[group], offset(group));
+                values.iter_mut().for_each(|x| *x = (*x - zero) * scale + offset);
             }
         }
     }
+    out.iter_mut()
+        .zip(weight.column_scales().unwrap_or_default())
+        .for_each(|(x, scale)| *x *= scale);
 }

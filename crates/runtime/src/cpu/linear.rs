@@ -93,7 +93,6 @@ fn tiles<S: Simd, const N: usize>(
 
 /// The dot product of each of `a` with each of `b`.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "fixed-size index loops unroll into registers")]
 pub fn dots<S: Simd, const M: usize, const N: usize>(
     simd: S,
     a: [&[f32]; M],

@@ -24,34 +24,38 @@ impl WithSimd for SumOfSquares<'_> {
     }
 }
 
-pub fn rms_norm(arch: Arch, x: &Matrix, weight: &Weight, eps: f32) -> Matrix {
-    let mut gain = vec![0.0; x.width()];
-    decode::row(weight, 0, &mut gain);
-    let normed = x.rows().flat_map(|row| {
-        let rms = (arch.dispatch(SumOfSquares(row)) / row.len() as f32 + eps).sqrt();
-        row.iter().zip(&gain).map(move |(x, gain)| x / rms * gain)
-    });
-    Matrix::new(x.width(), normed.collect())
+/// Normalises each run of values as long as the gain, after taking off its mean if `centred`.
+pub fn norm(arch: Arch, x: &Matrix, weight: &Weight, eps: f32, centred: bool) -> Matrix {
+    let (mut y, gain) = (x.clone(), decode::all(weight));
+    for run in y.values_mut().chunks_mut(gain.len()) {
+        if centred {
+            let mean = run.iter().sum::<f32>() / run.len() as f32;
+            run.iter_mut().for_each(|x| *x -= mean);
+        }
+        let rms = (arch.dispatch(SumOfSquares(run)) / run.len() as f32 + eps).sqrt();
+        run.iter_mut().zip(&gain).for_each(|(x, gain)| *x = *x / rms * gain);
+    }
+    y
 }
 
 pub fn rope(x: &Matrix, rope: &Rope, head_dim: usize, pass: Pass) -> Matrix {
     let frequencies = rope.frequencies(head_dim, pass.context(pass.start));
-    let mut y = x.clone();
+    let (mut y, amplitude) = (x.clone(), rope.amplitude as f32);
     for (token, row) in y.rows_mut().enumerate() {
         let position = (pass.start + token) as f32;
         let turns: Vec<_> =
             frequencies.iter().map(|frequency| (position * frequency).sin_cos()).collect();
         for head in row.chunks_mut(head_dim) {
-            let (first, second) = head.split_at_mut(head_dim / 2);
+            let (first, second) = head.split_at_mut(turns.len());
             for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(&turns) {
-                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+                (*a, *b) = (amplitude * (*a * cos - *b * sin), amplitude * (*a * sin + *b * cos));
             }
         }
     }
     y
 }
 
-/// Adds `addend`, which is either one row for all tokens or a row for each.
+/// Adds `addend`, repeated down the rows as often as it fits.
 pub fn add_rows(mut y: Matrix, addend: &[f32]) -> Matrix {
     for chunk in y.values_mut().chunks_mut(addend.len()) {
         chunk.iter_mut().zip(addend).for_each(|(y, addend)| *y += addend);

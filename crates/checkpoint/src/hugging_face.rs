@@ -1,0 +1,236 @@
+//! Opens a Hugging Face folder: fills each role from the stored tensors, through the ledger.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use crate::config::Config;
+use crate::container::{self, Spec, Store};
+use crate::family::{Levels, Naming, Part, Tower, internvl};
+use crate::format::{self, Codec, Reader, float_type_of};
+use crate::model::Source;
+use crate::{
+    Class, Dense, Encoding, Error, Ledger, Model, Module, Result, Role, Scheme, Settings, Tensor,
+    Tokenizer, Weight, json,
+};
+
+/// Static scales for quantized activations, beside a Linear's weight.
+const ACTIVATION_SCALES: [&str; 4] =
+    ["input_scale", "input_zero_point", "output_scale", "output_zero_point"];
+/// Static scales for a quantized KV cache, on an attention block.
+const CACHE_SCALES: [&str; 7] =
+    ["q_scale", "k_scale", "v_scale", "kv_scale", "q_zero_point", "k_zero_point", "v_zero_point"];
+
+/// How to read one role's weight.
+struct Location {
+    /// The stored module, with its whole shape.
+    stored: Role,
+    part: Option<Part>,
+    quantized: Option<(&'static dyn Codec, Scheme)>,
+    tensors: Vec<String>,
+}
+
+struct Folder {
+    path: PathBuf,
+    store: Store,
+    locations: HashMap<String, Location>,
+    /// Activation and KV-cache scales: role names to stored names.
+    scales: BTreeMap<String, String>,
+}
+
+pub fn open(path: &Path) -> Result<Model> {
+    if !path.is_dir() {
+        return Err(Error::file(path, "is not a folder", "pass the folder that holds config.json"));
+    }
+    let Some(object) = json::read_if_present(&path.join("config.json"))? else {
+        let hint = "a model folder holds config.json beside its weights";
+        return Err(Error::file(path, "has no config.json", hint));
+    };
+    let mut ledger = Ledger::default();
+    let Levels { naming, merged, decoder } = Levels::of(&object, &mut ledger.warnings)?;
+    let config = Config::new(&merged, "config.json");
+    config.pass_over(&["model_type", "architectures"]);
+    let (format, reader) =
+        format::reader(config.section("quantization_config")?.as_ref(), &mut ledger)?;
+    let (store, weight_files) = container::open_folder(path, &mut ledger.warnings)?;
+    let naming = naming.in_store(&store);
+    let mut settings = naming.family.settings(&config, &store)?;
+    match naming.wrapper.map(|wrapper| wrapper.tower) {
+        None => {}
+        Some(Tower::Ignored) => {
+            config.pass_over(&object.keys().map(String::as_str).collect::<Vec<_>>());
+            ledger.warnings.push("only the text decoder is read: images are not supported, and a conversion leaves the vision tower out".into());
+        }
+        Some(tower) => {
+            settings.vision = Some(internvl::read(&config, tower, path, &mut ledger.unknown_keys)?)
+        }
+    }
+    ledger.unknown_keys.extend(config.unknown());
+
+    let mut folder =
+        Folder { path: path.to_owned(), store, locations: HashMap::new(), scales: BTreeMap::new() };
+    let modules = folder.fill_roles(naming, &mut settings, reader.as_ref(), &mut ledger)?;
+    Ok(Model {
+        name: path.display().to_string(),
+        folder: path.to_owned(),
+        naming,
+        format,
+        settings,
+        config: decoder,
+        ledger,
+        weight_files,
+        modules: modules.into(),
+        source: Box::new(folder),
+    })
+}
+
+impl Folder {
+    fn fill_roles(
+        &mut self,
+        naming: Naming,
+        settings: &mut Settings,
+        reader: &dyn Reader,
+        ledger: &mut Ledger,
+    ) -> Result<Vec<Module>> {
+        let is_stored = |role| {
+            let prefix = naming.spell(role) + ".";
+            self.store.names().any(|name| name.starts_with(&prefix))
+        };
+        // A tied pair may be stored under either name, or under both.
+        let (embedding, head) = (is_stored(Role::EMBEDDING), is_stored(Role::HEAD));
+        let mut modules = Vec::new();
+        for role in Role::all(settings) {
+            let other = |name: &str, class| Role { name: name.into(), class, ..role.clone() };
+            let holder = match role.name.as_str() {
+                Role::HEAD if settings.tied && !head => other(Role::EMBEDDING, Class::Embedding),
+                Role::EMBEDDING if settings.tied && head && !embedding => {
+                    other(Role::HEAD, Class::Linear)
+                }
+                _ => role.clone(),
+            };
+            let (stored, part) = naming.locate(&holder, settings);
+            modules.push(self.fill(role, stored, part, reader, ledger)?);
+        }
+        for layer in 0..settings.layers {
+            let block = format!("model.layers.{layer}.self_attn");
+            self.take_scales(&block, &naming.spell(&block), &CACHE_SCALES, ledger);
+        }
+        ledger.balance(&self.store, naming, settings)?;
+
+        if settings.tied
+            && embedding
+            && head
+            && self.weight(Role::HEAD)? != self.weight(Role::EMBEDDING)?
+        {
+            settings.tied = false;
+            let warning = "config.json ties the head to the embedding, but a different head is stored: using that";
+            ledger.warnings.push(warning.into());
+        }
+        Ok(modules)
+    }
+
+    fn fill(
+        &mut self,
+        role: Role,
+        stored: Role,
+        part: Option<Part>,
+        reader: &dyn Reader,
+        ledger: &mut Ledger,
+    ) -> Result<Module> {
+        let key = |suffix: &str| format!("{}.{suffix}", stored.name);
+        let reading = reader.read(&stored, &self.store, ledger)?;
+        let (encoding, specs) = match reading.quantized {
+            Some((codec, scheme)) => {
+                let own = part.as_ref().map_or(scheme, |part| scheme.of_rows(&part.ranges));
+                let specs = codec.specs(scheme, stored.shape).into_iter();
+                (
+                    Encoding::Quantized(own),
+                    specs.map(|spec| Spec { name: key(&spec.name), ..spec }).collect(),
+                )
+            }
+            None => {
+                let dtype = float_type_of(&self.store, &stored.weight_key());
+                (
+                    Encoding::Dense(dtype),
+                    vec![Spec::new(stored.weight_key(), dtype.dtype(), &stored.stored_shape)],
+                )
+            }
+        };
+        specs.iter().for_each(|spec| ledger.claim(&self.store, spec));
+        let bias_type = role.bias.then(|| float_type_of(&self.store, &key("bias")));
+        if let Some(dtype) = bias_type {
+            ledger.claim(&self.store, &Spec::new(key("bias"), dtype.dtype(), &[stored.outputs()]));
+        }
+        if !reading.activations.is_empty() {
+            self.take_scales(&role.name, &stored.name, &ACTIVATION_SCALES, ledger);
+        }
+
+        let (stored_as, tensors) =
+            (stored.name.clone(), specs.into_iter().map(|spec| spec.name).collect());
+        self.locations.insert(
+            role.name.clone(),
+            Location { stored, part, quantized: reading.quantized, tensors },
+        );
+        Ok(Module {
+            role,
+            encoding,
+            bias_type,
+            activations: reading.activations,
+            stored_as,
+            group: reading.group,
+        })
+    }
+
+    fn take_scales(&mut self, role: &str, stored: &str, suffixes: &[&str], ledger: &mut Ledger) {
+        for suffix in suffixes {
+            let name = format!("{stored}.{suffix}");
+            if ledger.take(&self.store, &name) {
+                self.scales.insert(format!("{role}.{suffix}"), name);
+            }
+        }
+    }
+
+    fn dense(&self, name: &str, shape: [usize; 2]) -> Result<Weight> {
+        let data = self.store.load(name)?.data;
+        Ok(Weight::Dense(Dense { shape, dtype: float_type_of(&self.store, name), data }))
+    }
+}
+
+impl Location {
+    fn own_rows(&self, whole: Weight) -> Weight {
+        match &self.part {
+            Some(part) => whole.select_rows(&part.ranges),
+            None => whole,
+        }
+    }
+}
+
+impl Source for Folder {
+    fn weight(&self, role: &str) -> Result<Weight> {
+        let location @ Location { stored, quantized, tensors, .. } = &self.locations[role];
+        Ok(location.own_rows(match quantized {
+            Some((codec, scheme)) => {
+                let tensors =
+                    tensors.iter().map(|name| self.store.load(name)).collect::<Result<_>>()?;
+                let decoded = codec.decode(*scheme, stored.shape, tensors);
+                Weight::Quantized(decoded.map_err(|problem| Error::tensor(&stored.name, problem))?)
+            }
+            None => self.dense(&tensors[0], stored.shape)?,
+        }))
+    }
+
+    fn bias(&self, role: &str) -> Result<Option<Weight>> {
+        let location @ Location { stored, .. } = &self.locations[role];
+        let whole = stored
+            .bias
+            .then(|| self.dense(&format!("{}.bias", stored.name), [stored.outputs(), 1]));
+        Ok(whole.transpose()?.map(|whole| location.own_rows(whole)))
+    }
+
+    fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.scales.iter().map(|(role, name)| Ok((role.clone(), self.store.load(name)?))).collect()
+    }
+
+    fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        Tokenizer::open(&self.path)
+    }
+}

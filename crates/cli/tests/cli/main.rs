@@ -1,0 +1,4 @@
+//! The programs, tested as users run them. One binary, as each takes long to link.
+
+mod expectations;
+mod support;

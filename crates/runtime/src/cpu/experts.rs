@@ -1,0 +1,51 @@
+//! A mixture of experts: each expert runs once, over the tokens that chose it.
+
+use pulp::Arch;
+
+use super::{linear, pointwise};
+use crate::{Experts, Matrix, Operands};
+
+pub fn mix(
+    arch: Arch,
+    shape: &Experts,
+    operands: &Operands,
+    x: &Matrix,
+    logits: &Matrix,
+) -> Matrix {
+    // By expert: its tokens, each with its weight.
+    let mut chosen = vec![Vec::new(); logits.width()];
+    for (token, row) in logits.rows().enumerate() {
+        let top = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let mut left: Vec<_> = (0..row.len()).collect();
+        let mut pick = |_| {
+            let best = (0..left.len())
+                .fold(0, |best, at| if row[left[at]] > row[left[best]] { at } else { best });
+            left.remove(best)
+        };
+        let picks: Vec<_> = (0..shape.top_k).map(&mut pick).collect();
+        let mass = |experts: &[usize]| {
+            experts.iter().map(|&expert| (row[expert] - top).exp()).sum::<f32>()
+        };
+        let total = mass(&picks) + if shape.normalize { 0.0 } else { mass(&left) };
+        picks.iter().for_each(|&expert| chosen[expert].push((token, mass(&[expert]) / total)));
+    }
+
+    let mut y = Matrix::zeros(x.tokens(), x.width());
+    for (expert, tokens) in chosen.iter().enumerate().filter(|(_, tokens)| !tokens.is_empty()) {
+        let project = |x: &Matrix, part: usize| {
+            let index = 3 * expert + part;
+            linear::product(arch, &operands.input_of(index, x), &operands.weights[index..=index])
+        };
+        let own = Matrix::new(
+            x.width(),
+            tokens.iter().flat_map(|&(token, _)| x.row(token)).copied().collect(),
+        );
+        let output =
+            project(&pointwise::gated(shape.activation, &project(&own, 0), project(&own, 1)), 2);
+        for (&(token, weight), row) in tokens.iter().zip(output.rows()) {
+            let sums = &mut y.values_mut()[token * x.width()..];
+            sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
+        }
+    }
+    y
+}
