@@ -1,0 +1,146 @@
+// Turns a step of a matrix into tensor-core operands, and multiplies them.
+//
+// Nothing here rounds a weight. `code - zero`, E4M3 and E2M1 are all exact in f16 and in bf16, and
+// each group's scale multiplies that group's f32 sum.
+#pragma once
+#include "matrix.cuh"
+
+template <class Half> struct Traits;
+template <> struct Traits<f16> {
+    static constexpr int MANTISSA = 10, BIAS = 15, ENCODING = DENSE_F16;
+};
+template <> struct Traits<bf16> {
+    static constexpr int MANTISSA = 7, BIAS = 127, ENCODING = DENSE_BF16;
+};
+
+constexpr int MANTISSA = Traits<T>::MANTISSA;
+constexpr int DENSE = Traits<T>::ENCODING;
+constexpr int STEP_CHUNKS = STEP_COLUMNS / 8; // of 16 bytes, in a token's step
+constexpr u32 SIGNS = 0x80008000u;
+
+DEVICE constexpr u32 twice(u32 half) { return half * 0x10001u; }
+DEVICE constexpr u32 powers_of_two(int exponent) { return twice((exponent + Traits<T>::BIAS) << MANTISSA); }
+
+// `codes - zero` for the integers in the low BITS of each half.
+template <int BITS> DEVICE u32 subtract_zero(u32 codes, u32 zero) {
+    constexpr u32 mask = (1u << BITS) - 1;
+    if constexpr (BITS <= MANTISSA) {
+        // At 2^MANTISSA the last place is worth one, so OR converts a small integer.
+        constexpr u32 base = powers_of_two(MANTISSA);
+        return fma_pair(T(), and_or(codes, twice(mask), base), powers_of_two(0), SIGNS | base | twice(zero));
+    } else {
+        constexpr u32 base = 0x4b000000u; // the same in f32: 2^23
+        const float offset = __uint_as_float(base | zero);
+        const float low = __uint_as_float(and_or(codes, mask, base)), high = __uint_as_float(and_or(codes >> 16, mask, base));
+        return pack(T(), low - offset, high - offset);
+    }
+}
+
+// Widens the small float (a sign, E exponent bits, M mantissa bits) at the bottom of each half.
+template <int E, int M> DEVICE u32 widen_small_floats(u32 codes) {
+    const u32 magnitudes = (codes & twice((1u << (E + M)) - 1)) << (MANTISSA - M);
+    constexpr int bias = (1 << (E - 1)) - 1;
+    return fma_pair(T(), and_or(codes << (15 - E - M), SIGNS, magnitudes), powers_of_two(Traits<T>::BIAS - bias), SIGNS);
+}
+
+// A kernel variant: an encoding, and how many scales a row has in one step (0, 1 or 4).
+template <int ENCODING, int SCALES> struct Format {
+    static constexpr int BITS = code_bits(ENCODING);
+    static constexpr int CHUNKS = BITS / 4;
+    static constexpr int SPANS = SCALES > 0 ? SCALES : 1;
+    static constexpr int SPAN = 4 / SPANS; // a span is the fragments that share a scale
+
+    struct alignas(16) Group {
+        float2 scales[8];
+        u16 bytes[8];
+    };
+
+    // One step of one tile in shared memory, as it is stored.
+    struct Packed {
+        uint4 codes[CHUNKS][32];
+        Group groups[SPANS];
+    };
+
+    // Loads every STRIDE-th step of a tile with one warp. Addresses are worked out once, because
+    // a 4-bit GEMV has few instructions to spare.
+    template <int STRIDE> struct Loader {
+        const uint4* codes;
+        const u8* groups; // five lanes take a group: four its scales, and one its bytes
+        u32 group_pitch;
+        int fragment;
+        bool loads_groups;
+
+        DEVICE Loader(const Matrix& w, int tile, int step) {
+            const int span = lane_id() / 5, part = lane_id() % 5;
+            codes = w.codes + ((i64)tile * w.steps + step) * CHUNKS * 32 + lane_id();
+            group_pitch = part < 4 ? sizeof(Group::scales) : sizeof(Group::bytes);
+            groups = (part < 4 ? (const u8*)w.scales + 16 * part : w.bytes) + (i64)tile * w.groups * group_pitch;
+            fragment = 4 * step + span;
+            loads_groups = span < SCALES && (part < 4 ? ENCODING != NVFP4 : ENCODING != FP8);
+        }
+
+        DEVICE void start_next(Packed& to, const Matrix& w) {
+#pragma unroll
+            for (int c = 0; c < CHUNKS; c++) copy_async_16(&to.codes[c][lane_id()], codes + 32 * c, 16);
+            const u8* group = groups + (u32)(fragment >> w.group_shift) * group_pitch;
+            if (loads_groups) copy_async_16(reinterpret_cast<uint4*>(to.groups) + lane_id(), group, 16);
+            codes += STRIDE * CHUNKS * 32;
+            fragment += STRIDE * 4;
+        }
+    };
+
+    // A lane's share of one span, ready for mma.
+    struct Operand {
+        u32 pairs[4 * SPAN];
+        float2 scales;
+    };
+
+    static DEVICE Operand decode(const Packed& from, int span) {
+        const int lane = lane_id();
+        const u32 bytes = SCALES > 0 && ENCODING != FP8 ? from.groups[span].bytes[lane / 4] : 0;
+        Operand a = {};
+#pragma unroll
+        for (int pair = 0; pair < 4 * SPAN; pair++) {
+            const int word = span * SPAN * CHUNKS + pair * BITS / 16;
+            const u32 codes = reinterpret_cast<const u32*>(&from.codes[word / 4][lane])[word % 4] >> (pair * BITS % 16);
+            if constexpr (ENCODING == INT4 || ENCODING == INT8) {
+                const u32 zero = (bytes >> (pair % 2 * 8)) & 0xff;
+                a.pairs[pair] = subtract_zero<BITS>(codes, zero);
+            } else if constexpr (ENCODING == FP8) {
+                a.pairs[pair] = widen_small_floats<4, 3>(codes);
+            } else if constexpr (ENCODING == NVFP4) {
+                a.pairs[pair] = widen_small_floats<2, 1>(codes);
+            } else {
+                a.pairs[pair] = codes;
+            }
+        }
+        if constexpr (ENCODING == NVFP4) {
+            a.scales = {widen_e4m3(bytes), widen_e4m3(bytes >> 8)};
+        } else if constexpr (SCALES > 0) {
+            a.scales = from.groups[span].scales[lane / 4];
+        }
+        return a;
+    }
+
+    // sums += a b over one span, for eight tokens.
+    static DEVICE void multiply(float* sums, const Operand& a, const u32* b) {
+        float unscaled[4] = {};
+#pragma unroll
+        for (int f = 0; f < SPAN; f++) mma(T(), SCALES > 0 ? unscaled : sums, a.pairs + 4 * f, b + 2 * f);
+        if constexpr (SCALES > 0) {
+#pragma unroll
+            for (int c = 0; c < 4; c++) sums[c] += unscaled[c] * (c < 2 ? a.scales.x : a.scales.y);
+        }
+    }
+};
+
+// The variants of GEMV and GEMM. "Fine" ones serve groups narrower than a step.
+#define FOR_EACH_FORMAT(DEFINE) \
+    DEFINE(dense, DENSE, 0)     \
+    DEFINE(int4, INT4, 1)       \
+    DEFINE(int4_fine, INT4, 4)  \
+    DEFINE(int8, INT8, 1)       \
+    DEFINE(int8_fine, INT8, 4)  \
+    DEFINE(fp8, FP8, 1)         \
+    DEFINE(fp8_fine, FP8, 4)    \
+    DEFINE(nvfp4, NVFP4, 4)

@@ -1,0 +1,51 @@
+// The arguments and the epilogue that the three matrix products share.
+#pragma once
+#include "activation.cuh"
+#include "matrix.cuh"
+
+enum Combine { NOTHING, GATED_HALVES, GATED_BY, RESIDUAL };
+
+struct Linear {
+    Matrix w;
+    View x;
+    View other;
+    View out;
+    const float* bias; // or null
+    int tokens;
+    int inputs;
+    int outputs;
+    int combine;
+    int activation;
+    int unused;
+};
+
+// Finishes row `row` of a tile for up to BATCH tokens from `token` on. Their sums lie `pitch`
+// apart from `sums`. For GATED_HALVES a tile holds eight gate rows and then their eight up rows.
+template <int BATCH>
+DEVICE void finish(const Linear& p, int tile, int row, int token, const float* sums, int pitch) {
+    const bool halves = p.combine == GATED_HALVES;
+    const int outputs_per_tile = halves ? TILE_ROWS / 2 : TILE_ROWS;
+    const int column = tile * outputs_per_tile + row;
+    if (row >= outputs_per_tile || column >= p.outputs) return;
+
+    const float bias = p.bias ? p.bias[column] : 0.0f;
+    const float up_bias = p.bias && halves ? p.bias[p.outputs + column] : 0.0f;
+    // All loads come before the first store, so that their latencies overlap.
+    float other[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+        other[i] = p.other.data && token + i < p.tokens ? widen(p.other.row(token + i)[column]) : 0.0f;
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+        if (token + i >= p.tokens) break;
+        float y = sums[i * pitch] * p.w.global_scale + bias;
+        if (halves || p.combine == GATED_BY) {
+            const float up = halves ? sums[i * pitch + TILE_ROWS / 2] * p.w.global_scale + up_bias : y;
+            y = activate(p.activation, halves ? y : other[i]) * up;
+        } else {
+            y += other[i];
+        }
+        store(p.out.row(token + i) + column, y);
+    }
+}

@@ -1,0 +1,64 @@
+// The matrix product and attention for f32 activations. They are plain on purpose: this path is
+// for checking numbers, and tensor cores would round its operands.
+#include "attention.cuh"
+#include "linear.cuh"
+
+constexpr int THREADS = 128;
+constexpr int BLOCK_TOKENS = 8;
+constexpr int SLICES = THREADS / TILE_ROWS;
+
+// A block takes a tile and eight tokens. A thread takes one row and every eighth column.
+DEVICE void multiply(const Linear& p) {
+    const int tile = blockIdx.x, first_token = blockIdx.y * BLOCK_TOKENS;
+    const int row = threadIdx.x / SLICES, slice = threadIdx.x % SLICES;
+    float sums[BLOCK_TOKENS] = {};
+    for (int column = slice; column < p.inputs; column += SLICES) {
+        const float weight = weight_at(p.w, tile, row, column);
+#pragma unroll
+        for (int i = 0; i < BLOCK_TOKENS; i++) {
+            if (first_token + i < p.tokens) sums[i] += weight * p.x.row(first_token + i)[column];
+        }
+    }
+    float* block_sums = shared_memory<float>();
+#pragma unroll
+    for (int i = 0; i < BLOCK_TOKENS; i++) {
+        const float sum = sum_lanes<SLICES>(sums[i]);
+        if (slice == 0) block_sums[i * TILE_ROWS + row] = sum;
+    }
+    __syncthreads();
+    if (threadIdx.x < TILE_ROWS) finish<BLOCK_TOKENS>(p, tile, threadIdx.x, first_token, block_sums + threadIdx.x, TILE_ROWS);
+}
+
+// A warp takes one head of one token, and walks its keys with an online softmax.
+DEVICE void attend(const Attention& p) {
+    constexpr int PER_LANE = 256 / 32;
+    const int token = blockIdx.x, head = blockIdx.y, position = *p.past + token;
+    const float* q = p.q.row(token) + head * p.head_dim;
+    const int kv_column = head / p.group * p.head_stride;
+
+    float out[PER_LANE] = {}, top = negative_infinity(), sum = 0.0f;
+    for (int key = p.first_key(position); key < p.end_key(position); key++) {
+        const float *k = p.k.row(key) + kv_column, *v = p.v.row(key) + kv_column;
+        float score = 0.0f;
+        for (int column = lane_id(); column < p.head_dim; column += 32) score += q[column] * k[column];
+        score = sum_lanes<32>(score) * p.scale_log2;
+
+        const float new_top = fmaxf(top, score);
+        const float decay = exp2f(top - new_top), weight = exp2f(score - new_top);
+        top = new_top;
+        sum = sum * decay + weight;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++) {
+            const int column = 32 * i + lane_id();
+            if (column < p.head_dim) out[i] = out[i] * decay + weight * v[column];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        const int column = 32 * i + lane_id();
+        if (column < p.head_dim) p.out.row(token)[head * p.head_dim + column] = out[i] / sum;
+    }
+}
+
+KERNEL(plain_linear, Linear, THREADS, 1, multiply)
+KERNEL(plain_attention, Attention, 32, 1, attend)

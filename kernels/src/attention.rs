@@ -1,0 +1,255 @@
+//! The KV cache, and the launches that write it (rope) and read it (attention).
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::error::require;
+use crate::memory::{MAX_EXTENT, ROW_ALIGNMENT};
+use crate::program::{Launch, RawView, Source};
+use crate::rowwise::per_column;
+use crate::{Array, DType, Gpu, Program, Result, View};
+
+const MAX_HEAD_DIM: usize = 256;
+const MAX_HEADS: usize = 256;
+
+// These follow cuda/flash.cu.
+const FLASH_ROWS: usize = 64;
+const FLASH_KEYS: usize = 64;
+const MAX_SPLITS: usize = 32;
+
+/// How many positions are cached before a pass. It lives on the device, so that one captured
+/// graph serves every decode step.
+pub struct Position(Array<u32>);
+
+impl Position {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        Array::upload(gpu, &[0]).map(Self)
+    }
+
+    pub fn set(&self, past: usize) -> Result<()> {
+        require!(past <= MAX_EXTENT, "position {past} is beyond {MAX_EXTENT}");
+        self.0.write(0, &[past as u32])
+    }
+}
+
+/// The keys or the values of one layer. Positions past its capacity are neither written nor read.
+pub struct Cache {
+    /// `[capacity, heads * head_stride]`.
+    view: View,
+    heads: usize,
+    head_dim: usize,
+}
+
+fn head_stride(head_dim: usize) -> usize {
+    head_dim.next_multiple_of(ROW_ALIGNMENT)
+}
+
+fn require_heads(heads: usize, head_dim: usize) -> Result<()> {
+    require!(
+        head_dim.is_multiple_of(2) && (2..=MAX_HEAD_DIM).contains(&head_dim),
+        "head_dim is {head_dim}, and the kernels take even sizes up to {MAX_HEAD_DIM}"
+    );
+    require!((1..=MAX_HEADS).contains(&heads), "{heads} heads are not from 1 to {MAX_HEADS}");
+    Ok(())
+}
+
+impl Cache {
+    pub fn new(
+        gpu: &Gpu,
+        dtype: DType,
+        capacity: usize,
+        heads: usize,
+        head_dim: usize,
+    ) -> Result<Self> {
+        require_heads(heads, head_dim)?;
+        let view = View::new(gpu, dtype, capacity, heads * head_stride(head_dim))?;
+        Ok(Self { view, heads, head_dim })
+    }
+
+    /// The memory that [`Cache::new`] takes.
+    pub fn bytes(dtype: DType, capacity: usize, heads: usize, head_dim: usize) -> usize {
+        View::bytes(dtype, capacity, heads * head_stride(head_dim))
+    }
+
+    /// The first positions, as `[positions, heads * head_dim]`.
+    pub fn read(&self, positions: usize) -> Result<Vec<f32>> {
+        let padded = self.view.rows(0..positions)?.read()?;
+        let heads = padded.chunks(head_stride(self.head_dim));
+        Ok(heads.flat_map(|head| &head[..self.head_dim]).copied().collect())
+    }
+}
+
+/// One of q, k and v in [`Program::rope`].
+#[derive(Clone, Copy)]
+pub struct RopePart<'a> {
+    /// `[tokens, heads * head_dim]`.
+    pub x: &'a View,
+    /// `[head_dim / 2]`. Without it, `x` is passed on as it is.
+    pub inv_freq: Option<&'a Array<f32>>,
+    pub out: Option<&'a View>,
+    pub cache: Option<&'a Cache>,
+}
+
+/// The settings of causal attention.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention {
+    pub scale: f32,
+    /// A token sees this many keys, its own included.
+    pub window: Option<usize>,
+}
+
+impl Attention {
+    /// The f32 values of scratch that a decode step needs.
+    pub fn scratch_len(heads: usize, head_dim: usize) -> usize {
+        heads * MAX_SPLITS * (head_dim + 2)
+    }
+}
+
+/// `RopePart` in cuda/rowwise.cu.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RawRopePart {
+    x: RawView,
+    out: RawView,
+    cache: RawView,
+    inv_freq: u64,
+    heads: u32,
+    capacity: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RawRope {
+    parts: [RawRopePart; 3],
+    past: u64,
+    head_dim: u32,
+    head_stride: u32,
+}
+
+/// `Attention` in cuda/attention.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RawAttention {
+    q: RawView,
+    k: RawView,
+    v: RawView,
+    out: RawView,
+    past: u64,
+    partials: u64,
+    tokens: u32,
+    heads: u32,
+    group: u32,
+    head_dim: u32,
+    head_stride: u32,
+    window: u32,
+    capacity: u32,
+    splits: u32,
+    scale_log2: f32,
+    unused: u32,
+}
+
+impl Program {
+    /// Rotates and caches up to three parts in one launch. Dimension `j` pairs with
+    /// `j + head_dim / 2`, and row `t` is at position `past + t`.
+    pub fn rope(&mut self, parts: &[RopePart], head_dim: usize, past: &Position) -> Result<()> {
+        require!((1..=3).contains(&parts.len()), "rope takes 1 to 3 parts, not {}", parts.len());
+        let first = parts[0].x;
+        let widest = parts.iter().map(|part| part.x.cols).max().unwrap_or(0);
+        let mut launch = per_column("rope", first, widest / 2, parts.len());
+        let mut raw = [RawRopePart::zeroed(); 3];
+        for (raw, part) in raw.iter_mut().zip(parts) {
+            let heads = part.x.cols / head_dim.max(1);
+            require_heads(heads, head_dim)?;
+            part.x.require_shape("rope's input", first.dtype, first.rows, heads * head_dim)?;
+            part.out.map_or(Ok(()), |out| out.require_like("rope's output", part.x))?;
+            if let Some(Array { len, .. }) = part.inv_freq {
+                require!(2 * len == head_dim, "{len} frequencies for head_dim {head_dim}");
+            }
+            if let Some(cache) = part.cache {
+                let found = (cache.view.dtype, cache.heads, cache.head_dim);
+                let expected = (first.dtype, heads, head_dim);
+                require!(found == expected, "the cache holds {found:?}, expected {expected:?}");
+            }
+            *raw = RawRopePart {
+                x: launch.view(part.x),
+                out: launch.view(part.out),
+                cache: launch.view(part.cache.map(|cache| &cache.view)),
+                inv_freq: launch.array(part.inv_freq),
+                heads: heads as u32,
+                capacity: part.cache.map_or(0, |cache| cache.view.rows as u32),
+            };
+        }
+        let params = RawRope {
+            parts: raw,
+            past: launch.array(&past.0),
+            head_dim: head_dim as u32,
+            head_stride: head_stride(head_dim) as u32,
+        };
+        launch.finish(params, self);
+        Ok(())
+    }
+
+    /// Attends from `q: [tokens, heads * head_dim]` to caches that already hold these tokens.
+    pub fn attention(
+        &mut self,
+        settings: Attention,
+        q: &View,
+        [k, v]: [&Cache; 2],
+        past: &Position,
+        scratch: &Array<f32>,
+        out: &View,
+    ) -> Result<()> {
+        let (dtype, tokens, head_dim, capacity) = (q.dtype, q.rows, k.head_dim, k.view.rows);
+        let (heads, kv_heads) = (q.cols / head_dim, k.heads);
+        require_heads(heads, head_dim)?;
+        require!(heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} KV heads");
+        require!(v.head_dim == head_dim, "values have head_dim {}, keys {head_dim}", v.head_dim);
+        require!(settings.window != Some(0), "a window cannot be empty");
+        q.require_shape("attention's q", k.view.dtype, tokens, heads * head_dim)?;
+        v.view.require_like("the value cache", &k.view)?;
+        out.require_like("attention's output", q)?;
+        let needed = Attention::scratch_len(heads, head_dim);
+        require!(scratch.len >= needed, "attention needs {needed} values of scratch");
+
+        let (group, window) = (heads / kv_heads, settings.window.unwrap_or(capacity).min(capacity));
+        let mut splits = 1;
+        let launch = if dtype == DType::F32 {
+            Launch::new(Source::Plain, dtype, "plain_attention").grid([tokens, heads, 1], 32)
+        } else {
+            q.require_aligned("attention's q", 4)?;
+            out.require_aligned("attention's output", 4)?;
+            if tokens == 1 {
+                splits = window.div_ceil(FLASH_KEYS).min(MAX_SPLITS);
+            }
+            let width = head_dim.next_power_of_two().max(64);
+            Launch::new(Source::Flash, dtype, format!("flash_{width}"))
+                .grid([(tokens * group).div_ceil(FLASH_ROWS), kv_heads, splits], 128)
+                .shared((FLASH_ROWS + 2 * FLASH_KEYS) * width * dtype.size())
+        };
+        let merge = (splits > 1).then(|| {
+            let threads = head_dim.next_multiple_of(32);
+            Launch::new(Source::Flash, dtype, "merge_splits").grid([heads, 1, 1], threads)
+        });
+        for mut launch in [launch].into_iter().chain(merge) {
+            let params = RawAttention {
+                q: launch.view(q),
+                k: launch.view(&k.view),
+                v: launch.view(&v.view),
+                out: launch.view(out),
+                past: launch.array(&past.0),
+                partials: launch.array(scratch),
+                tokens: tokens as u32,
+                heads: heads as u32,
+                group: group as u32,
+                head_dim: head_dim as u32,
+                head_stride: head_stride(head_dim) as u32,
+                window: window as u32,
+                capacity: capacity as u32,
+                splits: splits as u32,
+                scale_log2: settings.scale * std::f32::consts::LOG2_E,
+                unused: 0,
+            };
+            launch.finish(params, self);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,27 @@
+//! CUDA kernels for running a transformer, embedded as PTX so that they need only a driver.
+//!
+//! Open a [`Gpu`], put weights on it as [`Matrix`] values, and add launches to a [`Program`].
+//! Adding a launch checks its shapes, types and alignment, so a program that was built is safe to
+//! [`run`](Gpu::run), or to [`capture`](Gpu::capture) as a CUDA graph.
+
+mod attention;
+mod dtype;
+mod error;
+mod gpu;
+mod layout;
+mod linear;
+mod memory;
+mod program;
+mod repack;
+mod rowwise;
+
+pub use attention::{Attention, Cache, Position, RopePart};
+pub use dtype::DType;
+pub use error::{Error, Result};
+pub use gpu::{Captured, Gpu};
+pub use layout::{Codes, Groups, Layout};
+pub use linear::{Combine, Epilogue};
+pub use memory::{Array, View};
+pub use program::Program;
+pub use repack::{Matrix, Row};
+pub use rowwise::{Activation, Best};

@@ -1,0 +1,237 @@
+//! Rope with the cache write, and attention for prefill and decode.
+
+use bloomery_kernels::{Array, Attention, Cache, DType, Gpu, Position, Program, RopePart, View};
+use fastrand::Rng;
+
+use crate::rowwise::strided;
+use crate::support::{DTYPES, Expected, Guarded, assert_close, gpu, random, rounding, run};
+
+/// The error of a softmax weight. Scores here stay below 16, so their f32 rounding moves a weight
+/// by a few parts in a million.
+const SOFTMAX_WEIGHT: f64 = 1e-5;
+
+fn position(gpu: &Gpu, past: usize) -> Position {
+    let position = Position::new(gpu).unwrap();
+    position.set(past).unwrap();
+    position
+}
+
+fn rotate(x: &[f32], width: usize, inv_freq: &[f32], past: usize) -> Vec<Expected> {
+    let half = inv_freq.len();
+    let rotated = (0..x.len()).map(|i| {
+        let j = i % (2 * half);
+        let angle = f64::from((past + i / width) as f32 * inv_freq[j % half]);
+        let partner = if j < half { -x[i + half] } else { x[i - half] };
+        let (x, partner) = (f64::from(x[i]), f64::from(partner));
+        // A sine near zero is only as good as one near one.
+        let Expected { slack, .. } = Expected::sum([x, partner]);
+        Expected { value: x * angle.cos() + partner * angle.sin(), slack }
+    });
+    rotated.collect()
+}
+
+#[test]
+fn rope_rotates_q_and_k_and_caches_k_and_v() {
+    let Some(gpu) = gpu() else { return };
+    let rng = &mut Rng::with_seed(5);
+    for dtype in DTYPES {
+        for (head_dim, tokens, past) in [(2, 1, 0), (22, 5, 3), (128, 3, 70), (4, 2, 200_000)] {
+            let inv_freq: Vec<_> =
+                (0..head_dim / 2).map(|j| 1e4f32.powf(-2.0 * j as f32 / head_dim as f32)).collect();
+            let widths = [6 * head_dim, 2 * head_dim, 2 * head_dim];
+            let [q, k, v] = widths.map(|width| random(rng, dtype, tokens * width, 2.0));
+            let [q_in, k_in, v_in] =
+                [&q, &k, &v].map(|x| strided(&gpu, dtype, x.len() / tokens, x));
+            let [q_out, k_out, _] = widths.map(|width| Guarded::new(&gpu, dtype, tokens, width));
+            let [keys, values] =
+                [(); 2].map(|()| Cache::new(&gpu, dtype, past + tokens, 2, head_dim).unwrap());
+            let table = Array::upload(&gpu, &inv_freq).unwrap();
+            let part = |x, inv_freq, out, cache| RopePart { x, inv_freq, out, cache };
+            let parts = [
+                part(&q_in, Some(&table), Some(&q_out.view), None),
+                part(&k_in, Some(&table), Some(&k_out.view), Some(&keys)),
+                part(&v_in, None, None, Some(&values)),
+            ];
+            run(&gpu, |program| program.rope(&parts, head_dim, &position(&gpu, past)));
+
+            assert_close(
+                ("q", head_dim),
+                dtype,
+                &q_out.read(),
+                &rotate(&q, widths[0], &inv_freq, past),
+            );
+            assert_close(
+                ("k", head_dim),
+                dtype,
+                &k_out.read(),
+                &rotate(&k, widths[1], &inv_freq, past),
+            );
+            assert_eq!(keys.read(past + tokens).unwrap()[past * widths[1]..], k_out.read());
+            assert_eq!(values.read(past + tokens).unwrap()[past * widths[2]..], v);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    past: usize,
+    tokens: usize,
+    window: Option<usize>,
+    /// Cache positions that stay unwritten.
+    spare: usize,
+}
+
+const BASE: Case =
+    Case { heads: 6, kv_heads: 2, head_dim: 32, past: 0, tokens: 1, window: None, spare: 0 };
+
+/// Filled caches and queries for a case.
+struct Scene {
+    case: Case,
+    dtype: DType,
+    q: Vec<f32>,
+    kv: [Vec<f32>; 2],
+    caches: [Cache; 2],
+}
+
+impl Scene {
+    fn new(gpu: &Gpu, dtype: DType, case: Case) -> Self {
+        let Case { heads, kv_heads, head_dim, past, tokens, spare, .. } = case;
+        let rng = &mut Rng::with_seed((past + tokens + head_dim) as u64);
+        let kv = [(); 2].map(|()| random(rng, dtype, (past + tokens) * kv_heads * head_dim, 2.0));
+        let caches = kv.each_ref().map(|rows| {
+            let cache = Cache::new(gpu, dtype, past + tokens + spare, kv_heads, head_dim).unwrap();
+            let x = View::upload(gpu, dtype, kv_heads * head_dim, rows).unwrap();
+            let part = RopePart { x: &x, inv_freq: None, out: None, cache: Some(&cache) };
+            run(gpu, |program| program.rope(&[part], head_dim, &position(gpu, 0)));
+            cache
+        });
+        Self { case, dtype, q: random(rng, dtype, tokens * heads * head_dim, 2.0), kv, caches }
+    }
+
+    fn scale(&self) -> f32 {
+        1.3 / (self.case.head_dim as f32).sqrt()
+    }
+
+    fn program(&self, gpu: &Gpu, past: &Position) -> (Program, Guarded) {
+        let Case { heads, head_dim, tokens, window, .. } = self.case;
+        let q = View::upload(gpu, self.dtype, heads * head_dim, &self.q).unwrap();
+        let scratch = Array::new(gpu, Attention::scratch_len(heads, head_dim)).unwrap();
+        let out = Guarded::new(gpu, self.dtype, tokens, heads * head_dim);
+        let settings = Attention { scale: self.scale(), window };
+        let mut program = Program::default();
+        program.attention(settings, &q, self.caches.each_ref(), past, &scratch, &out.view).unwrap();
+        (program, out)
+    }
+
+    fn expected(&self, past: usize) -> Vec<Expected> {
+        let Case { heads, kv_heads, head_dim, window, .. } = self.case;
+        let mut expected = Vec::new();
+        for (index, q) in self.q.chunks(head_dim).enumerate() {
+            let (end, kv_head) = (past + index / heads + 1, index % heads / (heads / kv_heads));
+            let keys = end.saturating_sub(window.unwrap_or(end))..end;
+            let at = |part: usize, key: usize, j: usize| {
+                f64::from(self.kv[part][(key * kv_heads + kv_head) * head_dim + j])
+            };
+            let score = |key| (0..head_dim).map(|j| f64::from(q[j]) * at(0, key, j)).sum::<f64>();
+            let weights: Vec<_> =
+                keys.clone().map(|key| (score(key) * f64::from(self.scale())).exp()).collect();
+            let total: f64 = weights.iter().sum();
+            expected.extend((0..head_dim).map(|j| {
+                let terms = keys.clone().zip(&weights).map(|(key, w)| w / total * at(1, key, j));
+                let size: f64 = terms.clone().map(f64::abs).sum();
+                // Tensor cores take the weights rounded to the activation type.
+                Expected {
+                    value: terms.sum(),
+                    slack: size * (SOFTMAX_WEIGHT + rounding(self.dtype)),
+                }
+            }));
+        }
+        expected
+    }
+}
+
+fn check(cases: &[Case]) {
+    let Some(gpu) = gpu() else { return };
+    for dtype in DTYPES {
+        for &case in cases {
+            let scene = Scene::new(&gpu, dtype, case);
+            let (program, out) = scene.program(&gpu, &position(&gpu, case.past));
+            gpu.run(&program).unwrap();
+            assert_close(case, dtype, &out.read(), &scene.expected(case.past));
+        }
+    }
+}
+
+#[test]
+fn prefill_attention_matches() {
+    check(&[
+        Case { tokens: 2, ..BASE },
+        Case { tokens: 150, spare: 9, ..BASE },
+        Case { tokens: 64, heads: 1, kv_heads: 1, ..BASE },
+        Case { tokens: 23, past: 120, heads: 7, kv_heads: 1, ..BASE },
+    ]);
+}
+
+#[test]
+fn decode_attention_matches() {
+    check(&[
+        BASE,
+        Case { spare: 500, ..BASE },
+        Case { past: 63, ..BASE },
+        Case { past: 64, ..BASE },
+        Case { past: 200, spare: 300, ..BASE },
+        // More tiles than splits, and more heads in a group than a block has rows.
+        Case { past: 2200, heads: 2, kv_heads: 1, ..BASE },
+        Case { past: 70, heads: 71, kv_heads: 1, head_dim: 8, ..BASE },
+    ]);
+}
+
+#[test]
+fn every_even_head_size_works() {
+    for head_dim in [2, 22, 64, 80, 128, 130, 256] {
+        let case = Case { head_dim, past: 70, spare: 3, ..BASE };
+        check(&[case, Case { tokens: 13, ..case }]);
+    }
+}
+
+#[test]
+fn a_window_hides_older_keys() {
+    for window in [1, 8, 65, 1000].map(Some) {
+        check(&[
+            Case { window, tokens: 140, heads: 2, ..BASE },
+            Case { window, past: 190, ..BASE },
+        ]);
+    }
+}
+
+#[test]
+fn a_captured_graph_follows_the_position() {
+    let Some(mut gpu) = gpu() else { return };
+    let scene = Scene::new(&gpu, DType::F16, Case { past: 140, ..BASE });
+    let past = position(&gpu, 0);
+    let (program, out) = scene.program(&gpu, &past);
+    let graph = gpu.capture(program).unwrap();
+    for step in [140, 0, 64] {
+        past.set(step).unwrap();
+        graph.launch().unwrap();
+        assert_close(step, DType::F16, &out.read(), &scene.expected(step));
+    }
+}
+
+#[test]
+fn positions_beyond_the_cache_touch_nothing() {
+    let Some(gpu) = gpu() else { return };
+    for dtype in DTYPES {
+        let scene = Scene::new(&gpu, dtype, Case { past: 70, ..BASE });
+        let x = View::upload(&gpu, dtype, 64, &[1.0; 64]).unwrap();
+        let part = RopePart { x: &x, inv_freq: None, out: None, cache: Some(&scene.caches[0]) };
+        for past in [71, 5000].map(|past| position(&gpu, past)) {
+            run(&gpu, |program| program.rope(&[part], 32, &past));
+            gpu.run(&scene.program(&gpu, &past).0).unwrap();
+        }
+        assert_eq!(scene.caches[0].read(71).unwrap(), scene.kv[0]);
+    }
+}

@@ -1,0 +1,9 @@
+//! Every kernel against a plain f64 reference. Run them on a GPU, or through `tools/emulated-gpu`.
+
+mod attention;
+mod linear;
+mod planted;
+mod refusals;
+mod rowwise;
+mod support;
+mod weights;

@@ -1,0 +1,142 @@
+//! Embedding, RMSNorm, the elementwise operations and argmax.
+
+use bloomery_kernels::{Array, Best, Codes, DType, Gpu, View};
+use fastrand::Rng;
+
+use crate::support::{ACTIVATIONS, DTYPES, Expected, Guarded, assert_close, gpu, random, run};
+use crate::weights::{INT4, INT8, Kind, NVFP4, Weights};
+
+/// `values: [rows, cols]` as a view that starts at an odd column of a wider one.
+pub fn strided(gpu: &Gpu, dtype: DType, cols: usize, values: &[f32]) -> View {
+    let rows = values.chunks(cols).flat_map(|row| [f32::NAN].iter().chain(row).copied());
+    let whole = View::upload(gpu, dtype, cols + 1, &rows.collect::<Vec<_>>()).unwrap();
+    whole.columns(1..cols + 1).unwrap()
+}
+
+#[test]
+fn embeddings_of_every_encoding_match() {
+    let Some(gpu) = gpu() else { return };
+    let quantized = [
+        Kind::Grouped(INT4, 32),
+        Kind::Grouped(INT8, 7),
+        Kind::Grouped(Codes::Fp8, 128),
+        Kind::Grouped(NVFP4, 16),
+        Kind::Scattered(INT4, 5),
+    ];
+    let (ids, cols) = ([36, 0, 8, 23, 36], 301);
+    for dtype in DTYPES {
+        for kind in quantized.into_iter().chain(DTYPES.map(Kind::Dense)) {
+            let w = Weights::new(&gpu, &mut Rng::with_seed(1), kind, [37, cols], false);
+            let out = Guarded::new(&gpu, dtype, ids.len(), cols);
+            run(&gpu, |program| program.embed(&Array::upload(&gpu, &ids)?, &w.matrix, &out.view));
+            let values = ids.iter().flat_map(|&id| &w.values[id as usize]);
+            let expected: Vec<_> = values.map(|&value| Expected::sum([value])).collect();
+            assert_close(kind, dtype, &out.read(), &expected);
+        }
+    }
+}
+
+#[test]
+fn an_id_beyond_the_vocabulary_embeds_as_nan() {
+    let Some(gpu) = gpu() else { return };
+    let w = Weights::new(&gpu, &mut Rng::with_seed(1), Kind::Dense(DType::F16), [5, 9], false);
+    let out = Guarded::new(&gpu, DType::F16, 2, 9);
+    run(&gpu, |p| p.embed(&Array::upload(&gpu, &[5, u32::MAX])?, &w.matrix, &out.view));
+    assert!(out.read().iter().all(|x| x.is_nan()));
+}
+
+#[test]
+fn rms_norm_matches() {
+    let Some(gpu) = gpu() else { return };
+    let (rng, eps) = (&mut Rng::with_seed(2), 0.01);
+    for dtype in DTYPES {
+        // The squares of the large values overflow f16, and the small ones let eps matter.
+        for (width, spread) in [(1, 1.0), (37, 0.1), (577, 1000.0), (4096, 1.0), (9001, 1.0)] {
+            let x = random(rng, dtype, 3 * width, spread);
+            let weight = random(rng, DType::F32, width, 2.0);
+            let mut expected = Vec::new();
+            for row in x.chunks(width) {
+                let squares: f64 = row.iter().map(|&x| f64::from(x).powi(2)).sum();
+                let rms = (squares / width as f64 + f64::from(eps)).sqrt();
+                let scaled = row.iter().zip(&weight).map(|(&x, &w)| f64::from(x) * f64::from(w));
+                expected.extend(scaled.map(|x| Expected::sum([x / rms])));
+            }
+            let (x, out) = (strided(&gpu, dtype, width, &x), Guarded::new(&gpu, dtype, 3, width));
+            run(&gpu, |p| p.rms_norm(&x, &Array::upload(&gpu, &weight)?, eps, &out.view));
+            assert_close(width, dtype, &out.read(), &expected);
+        }
+    }
+}
+
+#[test]
+fn sums_match() {
+    let Some(gpu) = gpu() else { return };
+    let rng = &mut Rng::with_seed(3);
+    for dtype in DTYPES {
+        for width in [1, 256, 301] {
+            let [a, b] = [(); 2].map(|()| random(rng, dtype, 3 * width, 4.0));
+            let sum = |i: usize, j: usize| Expected::sum([a[i].into(), b[j].into()]);
+            let [a_view, b_view] = [&a, &b].map(|x| strided(&gpu, dtype, width, x));
+            let out = Guarded::new(&gpu, dtype, 3, width);
+
+            run(&gpu, |program| program.add(&a_view, &b_view, &out.view));
+            let expected: Vec<_> = (0..a.len()).map(|i| sum(i, i)).collect();
+            assert_close(("add", width), dtype, &out.read(), &expected);
+
+            run(&gpu, |p| p.add_bias(&a_view, &Array::upload(&gpu, &b[..width])?, &out.view));
+            let expected: Vec<_> = (0..a.len()).map(|i| sum(i, i % width)).collect();
+            assert_close(("bias", width), dtype, &out.read(), &expected);
+        }
+    }
+}
+
+#[test]
+fn gated_activations_match() {
+    let Some(gpu) = gpu() else { return };
+    let (rng, width) = (&mut Rng::with_seed(4), 301);
+    for dtype in DTYPES {
+        for act in ACTIVATIONS {
+            let [mut gate, up] = [(); 2].map(|()| random(rng, dtype, 2 * width, 6.0));
+            gate[..3].copy_from_slice(&[-4096.0, 0.0, 4096.0]);
+            let product = |(&g, &u)| Expected::exact(g).gate(act, Expected::exact(u));
+            let expected: Vec<_> = gate.iter().zip(&up).map(product).collect();
+            let [gate, up] = [&gate, &up].map(|x| strided(&gpu, dtype, width, x));
+            let out = Guarded::new(&gpu, dtype, 2, width);
+            run(&gpu, |program| program.gate(act, &gate, &up, &out.view));
+            assert_close(act, dtype, &out.read(), &expected);
+        }
+    }
+}
+
+/// The best of the first `limit` of 5003 logits, which are `rest` but for `peaks`.
+fn argmax(gpu: &Gpu, dtype: DType, rest: f32, peaks: &[(usize, f32)], limit: usize) -> Best {
+    let mut logits = vec![rest; 5003];
+    peaks.iter().for_each(|&(id, logit)| logits[id] = logit);
+    let logits = strided(gpu, dtype, logits.len(), &logits);
+    let best = Array::new(gpu, 1).unwrap();
+    run(gpu, |program| program.argmax(&logits.columns(0..limit)?, &best));
+    best.read().unwrap()[0]
+}
+
+#[test]
+fn argmax_takes_the_lowest_of_the_largest_within_its_limit() {
+    let Some(gpu) = gpu() else { return };
+    for dtype in DTYPES {
+        let id = |rest, peaks: &[_], limit| argmax(&gpu, dtype, rest, peaks, limit).id;
+        assert_eq!(id(-9.0, &[(5002, -1.0), (3, -2.0)], 5003), 5002);
+        assert_eq!(id(0.0, &[(4099, 2.0), (1000, 2.0), (2024, 2.0), (1025, 2.0)], 5003), 1000);
+        assert_eq!(id(0.0, &[(7, 1.0), (4001, 2.0)], 4001), 7);
+        assert_eq!(id(0.0, &[(1, 1.0)], 1), 0);
+        assert_eq!(id(f32::NEG_INFINITY, &[], 33), 0);
+    }
+}
+
+#[test]
+fn argmax_reports_nan() {
+    let Some(gpu) = gpu() else { return };
+    for dtype in DTYPES {
+        let peaks = [(5, f32::INFINITY), (2077, f32::NAN), (3101, 9.0), (4000, f32::NAN)];
+        let best = argmax(&gpu, dtype, 0.0, &peaks, 5003);
+        assert!(best.logit.is_nan() && best.id == 2077, "{best:?}");
+    }
+}

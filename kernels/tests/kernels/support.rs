@@ -1,0 +1,141 @@
+//! The device, seeded inputs, guarded outputs and the comparison.
+
+use std::fmt::Debug;
+use std::io::Write;
+
+use bloomery_kernels::{Activation, DType, Gpu, Program, Result, View};
+use fastrand::Rng;
+use half::{bf16, f16};
+
+pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+pub const ACTIVATIONS: [Activation; 3] =
+    [Activation::Silu, Activation::GeluTanh, Activation::GeluErf];
+
+/// The error of f32 arithmetic, as a share of the sum of its terms' magnitudes: 16 units in the
+/// last place. Tensor cores truncate where they add, and device `expf` and `erff` are off by two.
+const F32_ARITHMETIC: f64 = 16.0 * f32::EPSILON as f64;
+
+/// Says that a test did not run. It goes round the harness, which hides a passing test's output.
+pub fn skip(reason: impl std::fmt::Display) {
+    let test = std::thread::current();
+    let line = format!("SKIPPED {}: {reason}\n", test.name().unwrap_or("a test"));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// The GPU. Without one the test is skipped, or fails if `BLOOMERY_REQUIRE_GPU` is set.
+pub fn gpu() -> Option<Gpu> {
+    let required = std::env::var_os("BLOOMERY_REQUIRE_GPU").is_some();
+    Gpu::open().map_err(|error| if required { panic!("{error}") } else { skip(error) }).ok()
+}
+
+pub fn run(gpu: &Gpu, build: impl FnOnce(&mut Program) -> Result<()>) {
+    let mut program = Program::default();
+    build(&mut program).unwrap();
+    gpu.run(&program).unwrap();
+}
+
+pub fn round(dtype: DType, x: f32) -> f32 {
+    match dtype {
+        DType::F32 => x,
+        DType::F16 => f16::from_f32(x).to_f32(),
+        DType::BF16 => bf16::from_f32(x).to_f32(),
+    }
+}
+
+/// The largest relative error of rounding to nearest.
+pub fn rounding(dtype: DType) -> f64 {
+    let mantissa = match dtype {
+        DType::F32 => 23,
+        DType::F16 => 10,
+        DType::BF16 => 7,
+    };
+    0.5f64.powi(mantissa + 1)
+}
+
+/// Values in `-spread..spread` that `dtype` holds exactly.
+pub fn random(rng: &mut Rng, dtype: DType, count: usize, spread: f32) -> Vec<f32> {
+    (0..count).map(|_| round(dtype, (2.0 * rng.f32() - 1.0) * spread)).collect()
+}
+
+pub fn activate(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::GeluTanh => {
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+            0.5 * x * (1.0 + inner.tanh())
+        }
+        Activation::GeluErf => 0.5 * x * (1.0 + libm::erf(x / std::f64::consts::SQRT_2)),
+    }
+}
+
+/// A reference value, and how far a correct kernel may be from it before its last rounding.
+#[derive(Clone, Copy, Debug)]
+pub struct Expected {
+    pub value: f64,
+    pub slack: f64,
+}
+
+impl Expected {
+    pub fn exact(value: f32) -> Self {
+        Self { value: value.into(), slack: 0.0 }
+    }
+
+    pub fn sum(terms: impl IntoIterator<Item = f64>) -> Self {
+        let (value, size) = terms.into_iter().fold((0.0, 0.0), |(v, s), t| (v + t, s + t.abs()));
+        Self { value, slack: size * F32_ARITHMETIC }
+    }
+
+    /// `act(self) * up`. No activation is steeper than 1.13.
+    pub fn gate(self, activation: Activation, up: Self) -> Self {
+        let gate = activate(activation, self.value);
+        let gate_slack = 1.13 * self.slack + self.value.abs() * F32_ARITHMETIC;
+        Self { value: gate * up.value, slack: gate_slack * up.value.abs() + gate.abs() * up.slack }
+    }
+}
+
+/// Every value must be within its slack and one rounding to `dtype`. NaN fails.
+#[track_caller]
+pub fn assert_close(case: impl Debug, dtype: DType, found: &[f32], expected: &[Expected]) {
+    assert_eq!(found.len(), expected.len(), "{case:?}");
+    // Below its normal range f16 rounds to multiples of 2^-24.
+    let floor = if dtype == DType::F16 { 0.5f64.powi(25) } else { 0.0 };
+    for (index, (&found, Expected { value, slack })) in found.iter().zip(expected).enumerate() {
+        let limit = slack + (value.abs() + slack) * rounding(dtype) + floor;
+        assert!(
+            (f64::from(found) - value).abs() <= limit,
+            "wrong value in {case:?}, {dtype:?}: [{index}] is {found}, expected {value} ± {limit}"
+        );
+    }
+}
+
+/// An output in the middle of a larger view, whose edges must come back untouched.
+pub struct Guarded {
+    whole: View,
+    pub view: View,
+    cols: usize,
+}
+
+impl Guarded {
+    const MARGIN: usize = 2;
+    const SENTINEL: f32 = -7168.0;
+
+    pub fn new(gpu: &Gpu, dtype: DType, rows: usize, cols: usize) -> Self {
+        let width = cols + 2 * Self::MARGIN;
+        let whole = View::upload(gpu, dtype, width, &vec![Self::SENTINEL; (rows + 2) * width]);
+        let whole = whole.unwrap();
+        let view = whole.rows(1..rows + 1).unwrap();
+        Self { view: view.columns(Self::MARGIN..Self::MARGIN + cols).unwrap(), whole, cols }
+    }
+
+    #[track_caller]
+    pub fn read(&self) -> Vec<f32> {
+        let whole = self.whole.read().unwrap();
+        let rows: Vec<&[f32]> = whole.chunks(self.cols + 2 * Self::MARGIN).collect();
+        let sides = rows
+            .iter()
+            .flat_map(|row| row[..Self::MARGIN].iter().chain(&row[Self::MARGIN + self.cols..]));
+        let mut edges = sides.chain(rows[0]).chain(rows[rows.len() - 1]);
+        assert!(edges.all(|&x| x == Self::SENTINEL), "a kernel wrote outside its output");
+        self.view.read().unwrap()
+    }
+}
