@@ -84,6 +84,11 @@ impl Gpu {
         Ok(self.stream.context().mem_get_info()?.0)
     }
 
+    /// Loads the kernels of `program` now, and not when they are first launched.
+    pub fn load(&self, program: &Program) -> Result<()> {
+        program.launches.iter().try_for_each(|launch| self.function(launch).map(drop))
+    }
+
     /// Queues each launch of `program`. A later read waits for them.
     pub fn run(&self, program: &Program) -> Result<()> {
         program.launches.iter().try_for_each(|launch| self.launch(launch))
@@ -92,9 +97,7 @@ impl Gpu {
     /// Makes `program` one CUDA graph. Nothing runs until that is launched.
     pub fn capture(&mut self, program: Program) -> Result<Captured> {
         // Loading a module can synchronize, which a capture forbids.
-        for launch in &program.launches {
-            self.function(launch)?;
-        }
+        self.load(&program)?;
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         let queued = self.run(&program);
         let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0));

@@ -8,6 +8,9 @@ pub enum Error {
     #[error(transparent)]
     Checkpoint(#[from] bloomery_checkpoint::Error),
 
+    #[error("cannot run on CUDA: {problem}\n\nhint: {hint}")]
+    Cuda { problem: bloomery_kernels::Error, hint: &'static str },
+
     #[error("there are no tokens to run\n\nhint: give a prompt that is not empty")]
     NoTokens,
 

@@ -5,6 +5,7 @@
 
 mod backend;
 mod cpu;
+mod cuda;
 mod error;
 mod fusion;
 mod graph;

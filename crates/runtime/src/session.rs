@@ -3,6 +3,7 @@
 use bloomery_checkpoint::{FloatType, Model, Settings};
 
 use crate::backend::Backend;
+use crate::cuda::Cuda;
 use crate::host::Host;
 use crate::{
     Device, Error, Graph, Image, Loader, Matrix, Op, Options, Pass, Result, cpu, fusion, reference,
@@ -53,10 +54,7 @@ impl<'a> Session<'a> {
         let backend: Box<dyn Backend> = match options.device {
             Device::Reference => Box::new(Host::new(loader, &graph, reference::eval, dtype)),
             Device::Cpu => Box::new(Host::new(loader, &graph, cpu::eval, dtype)),
-            Device::Cuda => {
-                let problem = "this build has no CUDA backend".into();
-                return Err(Error::Decision { setting: "--device cuda".into(), problem });
-            }
+            Device::Cuda => Box::new(Cuda::new(&loader, &graph, dtype, capacity, image, record)?),
         };
         let empty = || graph.stages.iter().map(|stage| Matrix::zeros(0, stage.width)).collect();
         Ok(Self {
