@@ -26,7 +26,9 @@ def load_nvrtc() -> ctypes.CDLL:
     folder = NVIDIA / "cuda_nvrtc" / "lib"
     builtins = folder / "libnvrtc-builtins.so.{}.{}".format(*NVRTC_VERSION)
     if not builtins.exists():
-        sys.exit("error: the pinned NVRTC is missing\n\nhint: pip install -r tools/requirements-ptx.txt")
+        sys.exit(
+            "error: the pinned NVRTC is missing\n\nhint: pip install -r tools/requirements-ptx.txt"
+        )
     # NVRTC opens its builtins by bare name, which works once they are loaded.
     ctypes.CDLL(str(builtins))
     return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
@@ -76,7 +78,10 @@ def assemble(module: str, target: str) -> tuple[str, list[str]]:
     ptxas = NVIDIA / "cuda_nvcc" / "bin" / "ptxas"
     command = [str(ptxas), "-v", f"-arch={target}", "-o", os.devnull, str(ptx_path(module))]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    pattern = r"properties for (\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads\n.*?Used (\d+) registers"
+    pattern = (
+        r"properties for (\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads\n"
+        r".*?Used (\d+) registers"
+    )
     kernels = re.findall(pattern, result.stderr)
     if result.returncode != 0 or len(kernels) != ptx_path(module).read_text().count(".entry "):
         return "failed", [f"{module} does not assemble for {target}:\n{result.stderr}"]
@@ -99,14 +104,18 @@ def check(compiled: dict[str, str]) -> list[str]:
     problems = []
     jobs = [(module, target) for module in compiled for target in TARGETS]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for (module, target), (registers, found) in zip(jobs, pool.map(lambda job: assemble(*job), jobs), strict=True):
+        for (module, target), (registers, found) in zip(
+            jobs, pool.map(lambda job: assemble(*job), jobs), strict=True
+        ):
             print(f"{module:13} {target:7} {registers}")
             problems += found
     return problems
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("action", choices=["write", "check"])
     action = parser.parse_args().action
     nvrtc = load_nvrtc()
@@ -118,7 +127,7 @@ def main() -> None:
     elif problems := check(compiled):
         sys.exit("\n".join(f"error: {problem}" for problem in problems))
     else:
-        print(f"{len(modules)} modules match their sources and assemble for {', '.join(TARGETS)} without spills")
+        print(f"The PTX is current, and assembles for {', '.join(TARGETS)} without spills")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ constexpr int STEP_CHUNKS = STEP_COLUMNS / 8; // of 16 bytes, in a token's step
 constexpr u32 SIGNS = 0x80008000u;
 
 DEVICE constexpr u32 twice(u32 half) { return half * 0x10001u; }
-DEVICE constexpr u32 powers_of_two(int exponent) { return twice((exponent + Traits<T>::BIAS) << MANTISSA); }
+DEVICE constexpr u32 powers_of_two(int exponent) {
+    return twice((exponent + Traits<T>::BIAS) << MANTISSA);
+}
 
 // `codes - zero` for the integers in the low BITS of each half.
 template <int BITS> DEVICE u32 subtract_zero(u32 codes, u32 zero) {
@@ -27,11 +29,13 @@ template <int BITS> DEVICE u32 subtract_zero(u32 codes, u32 zero) {
     if constexpr (BITS <= MANTISSA) {
         // At 2^MANTISSA the last place is worth one, so OR converts a small integer.
         constexpr u32 base = powers_of_two(MANTISSA);
-        return fma_pair(T(), and_or(codes, twice(mask), base), powers_of_two(0), SIGNS | base | twice(zero));
+        return fma_pair(T(), and_or(codes, twice(mask), base), powers_of_two(0),
+                        SIGNS | base | twice(zero));
     } else {
         constexpr u32 base = 0x4b000000u; // the same in f32: 2^23
         const float offset = __uint_as_float(base | zero);
-        const float low = __uint_as_float(and_or(codes, mask, base)), high = __uint_as_float(and_or(codes >> 16, mask, base));
+        const float low = __uint_as_float(and_or(codes, mask, base));
+        const float high = __uint_as_float(and_or(codes >> 16, mask, base));
         return pack(T(), low - offset, high - offset);
     }
 }
@@ -40,7 +44,8 @@ template <int BITS> DEVICE u32 subtract_zero(u32 codes, u32 zero) {
 template <int E, int M> DEVICE u32 widen_small_floats(u32 codes) {
     const u32 magnitudes = (codes & twice((1u << (E + M)) - 1)) << (MANTISSA - M);
     constexpr int bias = (1 << (E - 1)) - 1;
-    return fma_pair(T(), and_or(codes << (15 - E - M), SIGNS, magnitudes), powers_of_two(Traits<T>::BIAS - bias), SIGNS);
+    return fma_pair(T(), and_or(codes << (15 - E - M), SIGNS, magnitudes),
+                    powers_of_two(Traits<T>::BIAS - bias), SIGNS);
 }
 
 // A kernel variant: an encoding, and how many scales a row has in one step (0, 1 or 4).
@@ -74,16 +79,19 @@ template <int ENCODING, int SCALES> struct Format {
             const int span = lane_id() / 5, part = lane_id() % 5;
             codes = w.codes + ((i64)tile * w.steps + step) * CHUNKS * 32 + lane_id();
             group_pitch = part < 4 ? sizeof(Group::scales) : sizeof(Group::bytes);
-            groups = (part < 4 ? (const u8*)w.scales + 16 * part : w.bytes) + (i64)tile * w.groups * group_pitch;
+            groups = (part < 4 ? (const u8*)w.scales + 16 * part : w.bytes) +
+                     (i64)tile * w.groups * group_pitch;
             fragment = 4 * step + span;
             loads_groups = span < SCALES && (part < 4 ? ENCODING != NVFP4 : ENCODING != FP8);
         }
 
         DEVICE void start_next(Packed& to, const Matrix& w) {
 #pragma unroll
-            for (int c = 0; c < CHUNKS; c++) copy_async_16(&to.codes[c][lane_id()], codes + 32 * c, 16);
+            for (int c = 0; c < CHUNKS; c++)
+                copy_async_16(&to.codes[c][lane_id()], codes + 32 * c, 16);
             const u8* group = groups + (u32)(fragment >> w.group_shift) * group_pitch;
-            if (loads_groups) copy_async_16(reinterpret_cast<uint4*>(to.groups) + lane_id(), group, 16);
+            if (loads_groups)
+                copy_async_16(reinterpret_cast<uint4*>(to.groups) + lane_id(), group, 16);
             codes += STRIDE * CHUNKS * 32;
             fragment += STRIDE * 4;
         }
@@ -102,7 +110,8 @@ template <int ENCODING, int SCALES> struct Format {
 #pragma unroll
         for (int pair = 0; pair < 4 * SPAN; pair++) {
             const int word = span * SPAN * CHUNKS + pair * BITS / 16;
-            const u32 codes = reinterpret_cast<const u32*>(&from.codes[word / 4][lane])[word % 4] >> (pair * BITS % 16);
+            const u32 codes = reinterpret_cast<const u32*>(&from.codes[word / 4][lane])[word % 4] >>
+                              (pair * BITS % 16);
             if constexpr (ENCODING == INT4 || ENCODING == INT8) {
                 const u32 zero = (bytes >> (pair % 2 * 8)) & 0xff;
                 a.pairs[pair] = subtract_zero<BITS>(codes, zero);
@@ -126,7 +135,8 @@ template <int ENCODING, int SCALES> struct Format {
     static DEVICE void multiply(float* sums, const Operand& a, const u32* b) {
         float unscaled[4] = {};
 #pragma unroll
-        for (int f = 0; f < SPAN; f++) mma(T(), SCALES > 0 ? unscaled : sums, a.pairs + 4 * f, b + 2 * f);
+        for (int f = 0; f < SPAN; f++)
+            mma(T(), SCALES > 0 ? unscaled : sums, a.pairs + 4 * f, b + 2 * f);
         if constexpr (SCALES > 0) {
 #pragma unroll
             for (int c = 0; c < 4; c++) sums[c] += unscaled[c] * (c < 2 ? a.scales.x : a.scales.y);

@@ -18,13 +18,15 @@ template <int D> struct Shared {
 };
 
 // Starts loading the keys or values from `first` on, with zeros from `end` on.
-template <int D> DEVICE void prefetch(const Attention& p, uint4* tile, const View& cache, int first, int end) {
+template <int D>
+DEVICE void prefetch(const Attention& p, uint4* tile, const View& cache, int first, int end) {
     constexpr int CHUNKS = D / 8;
     const int chunk = threadIdx.x % CHUNKS;
 #pragma unroll 4
     for (int row = threadIdx.x / CHUNKS; row < KEYS; row += THREADS / CHUNKS) {
         const T* head = cache.row(first + row) + blockIdx.y * p.head_stride;
-        copy_chunk(tile + swizzle<CHUNKS>(row, chunk), head, 8 * chunk, first + row < end ? p.head_dim : 0);
+        copy_chunk(tile + swizzle<CHUNKS>(row, chunk), head, 8 * chunk,
+                   first + row < end ? p.head_dim : 0);
     }
 }
 
@@ -34,7 +36,8 @@ DEVICE T* head_of(const Attention& p, const View& view, int row) {
 }
 
 // Starts loading this warp's 16 queries. A head may start at any even column, hence the pairs.
-template <int D> DEVICE void prefetch_queries(const Attention& p, uint4* tile, int first_row, int rows) {
+template <int D>
+DEVICE void prefetch_queries(const Attention& p, uint4* tile, int first_row, int rows) {
 #pragma unroll 1
     for (int row = 16 * warp_id(); row < 16 * warp_id() + 16; row++) {
         const T* head = head_of(p, p.q, min(first_row + row, rows - 1));
@@ -56,25 +59,29 @@ template <int D> DEVICE void multiply_keys(float (*scores)[4], const Shared<D>& 
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n += 2) {
             u32 k[4];
-            load_matrices(k, shared.k + swizzle<D / 8>(8 * (n + lane / 16) + lane % 8, chunk + lane / 8 % 2));
+            load_matrices(
+                k, shared.k + swizzle<D / 8>(8 * (n + lane / 16) + lane % 8, chunk + lane / 8 % 2));
             mma(T(), scores[n], q, k);
             mma(T(), scores[n + 1], q, k + 2);
         }
     }
 }
 
-template <int D> DEVICE void multiply_values(float (*out)[4], const float (*weights)[4], const Shared<D>& shared) {
+template <int D>
+DEVICE void multiply_values(float (*out)[4], const float (*weights)[4], const Shared<D>& shared) {
     const int lane = lane_id();
 #pragma unroll
     for (int n = 0; n < KEYS / 8; n += 2) {
         // Two neighbouring C fragments are laid out as one A fragment.
         u32 a[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) a[i] = pack(T(), weights[n + i / 2][i % 2 * 2], weights[n + i / 2][i % 2 * 2 + 1]);
+        for (int i = 0; i < 4; i++)
+            a[i] = pack(T(), weights[n + i / 2][i % 2 * 2], weights[n + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
         for (int chunk = 0; chunk < D / 8; chunk += 2) {
             u32 v[4];
-            load_matrices_transposed(v, shared.v + swizzle<D / 8>(8 * n + lane % 16, chunk + lane / 16));
+            load_matrices_transposed(v, shared.v +
+                                            swizzle<D / 8>(8 * n + lane % 16, chunk + lane / 16));
             mma(T(), out[chunk], a, v);
             mma(T(), out[chunk + 1], a, v + 2);
         }
@@ -113,22 +120,27 @@ struct Softmax {
     }
 };
 
-template <int D> DEVICE void write_row(const Attention& p, int row, const float (*out)[4], int half, float top, float sum) {
+template <int D>
+DEVICE void write_row(const Attention& p, int row, const float (*out)[4], int half, float top,
+                      float sum) {
     const int first = lane_id() % 4 * 2;
     if (p.splits == 1) {
         u32* pairs = reinterpret_cast<u32*>(head_of(p, p.out, row) + first);
         const float share = 1.0f / sum;
 #pragma unroll
         for (int n = 0; n < D / 8; n++) {
-            if (first + 8 * n < p.head_dim) pairs[4 * n] = pack(T(), out[n][2 * half] * share, out[n][2 * half + 1] * share);
+            if (first + 8 * n < p.head_dim)
+                pairs[4 * n] = pack(T(), out[n][2 * half] * share, out[n][2 * half + 1] * share);
         }
         return;
     }
-    float* partial = p.partials + (i64)((blockIdx.y * p.group + row) * p.splits + blockIdx.z) * (p.head_dim + 2);
+    float* partial =
+        p.partials + (i64)((blockIdx.y * p.group + row) * p.splits + blockIdx.z) * (p.head_dim + 2);
     float2* pairs = reinterpret_cast<float2*>(partial + first);
 #pragma unroll
     for (int n = 0; n < D / 8; n++) {
-        if (first + 8 * n < p.head_dim) pairs[4 * n] = float2{out[n][2 * half], out[n][2 * half + 1]};
+        if (first + 8 * n < p.head_dim)
+            pairs[4 * n] = float2{out[n][2 * half], out[n][2 * half + 1]};
     }
     if (first == 0) pairs[p.head_dim / 2] = float2{top, sum};
 }
@@ -143,14 +155,17 @@ template <int D> DEVICE void flash(const Attention& p) {
 
     const int block_first = p.first_key(past + first_row / p.group);
     const int block_end = p.end_key(past + (min(first_row + ROWS, rows) - 1) / p.group);
-    const int split_keys = (max(block_end - block_first, 0) + p.splits * KEYS - 1) / (p.splits * KEYS) * KEYS;
-    const int first = block_first + blockIdx.z * split_keys, end = min(first + split_keys, block_end);
+    const int split_keys =
+        (max(block_end - block_first, 0) + p.splits * KEYS - 1) / (p.splits * KEYS) * KEYS;
+    const int first = block_first + blockIdx.z * split_keys,
+              end = min(first + split_keys, block_end);
 
     Softmax softmax[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int position = past + (lane_row + 8 * half) / p.group;
-        softmax[half] = {p.first_key(position), min(p.end_key(position), end), negative_infinity(), 0.0f};
+        softmax[half] = {p.first_key(position), min(p.end_key(position), end), negative_infinity(),
+                         0.0f};
     }
     if (first < end) {
         prefetch<D>(p, shared.k, p.k, first, end);
@@ -189,7 +204,8 @@ template <int D> DEVICE void flash(const Attention& p) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const float sum = sum_lanes<4>(softmax[half].sum);
-        if (lane_row + 8 * half < rows) write_row<D>(p, lane_row + 8 * half, out, half, softmax[half].top, sum);
+        if (lane_row + 8 * half < rows)
+            write_row<D>(p, lane_row + 8 * half, out, half, softmax[half].top, sum);
     }
 }
 
@@ -199,7 +215,8 @@ DEVICE void merge(const Attention& p) {
     const float* partials = p.partials + (i64)blockIdx.x * p.splits * pitch;
     float values[MAX_SPLITS];
 #pragma unroll
-    for (int s = 0; s < MAX_SPLITS; s++) values[s] = s < p.splits && column < p.head_dim ? partials[s * pitch + column] : 0.0f;
+    for (int s = 0; s < MAX_SPLITS; s++)
+        values[s] = s < p.splits && column < p.head_dim ? partials[s * pitch + column] : 0.0f;
     const float top = lane < p.splits ? partials[lane * pitch + p.head_dim] : negative_infinity();
     const float sum = lane < p.splits ? partials[lane * pitch + p.head_dim + 1] : 0.0f;
 

@@ -21,7 +21,8 @@ template <class F> struct Stage {
 };
 
 // Starts loading a step. Past the last one it commits an empty group, to keep the count regular.
-template <class F, class Loader> DEVICE void prefetch(const Linear& p, Loader& loader, Stage<F>* stages, int step) {
+template <class F, class Loader>
+DEVICE void prefetch(const Linear& p, Loader& loader, Stage<F>* stages, int step) {
     if (step < p.w.steps) {
         Stage<F>& stage = stages[step % STAGES];
         loader.start_next(stage.w[warp_id()], p.w);
@@ -29,8 +30,8 @@ template <class F, class Loader> DEVICE void prefetch(const Linear& p, Loader& l
         for (int base = 0; base < BLOCK_TOKENS; base += THREADS / STEP_CHUNKS) {
             const int row = base + threadIdx.x / STEP_CHUNKS, chunk = threadIdx.x % STEP_CHUNKS;
             const int token = blockIdx.x * BLOCK_TOKENS + row;
-            copy_chunk(stage.x + swizzle<STEP_CHUNKS>(row, chunk), p.x.row(token), step * STEP_COLUMNS + 8 * chunk,
-                       token < p.tokens ? p.inputs : 0);
+            copy_chunk(stage.x + swizzle<STEP_CHUNKS>(row, chunk), p.x.row(token),
+                       step * STEP_COLUMNS + 8 * chunk, token < p.tokens ? p.inputs : 0);
         }
     }
     commit_copies();
@@ -39,7 +40,8 @@ template <class F, class Loader> DEVICE void prefetch(const Linear& p, Loader& l
 DEVICE int warp_tile() { return warp_id() % 4 * WARP_TILES; }
 DEVICE int warp_token() { return warp_id() / 4 * WARP_TOKENS; }
 
-template <class F> DEVICE void multiply_span(float (*sums)[WARP_TILES][4], const Stage<F>& stage, int span) {
+template <class F>
+DEVICE void multiply_span(float (*sums)[WARP_TILES][4], const Stage<F>& stage, int span) {
     const int lane = lane_id();
     typename F::Operand a[WARP_TILES];
 #pragma unroll
@@ -52,12 +54,14 @@ template <class F> DEVICE void multiply_span(float (*sums)[WARP_TILES][4], const
 #pragma unroll
         for (int f = 0; f < F::SPAN; f++) {
             u32 both[4];
-            load_matrices(both, stage.x + swizzle<STEP_CHUNKS>(row, 2 * (span * F::SPAN + f) + lane / 8 % 2));
+            load_matrices(
+                both, stage.x + swizzle<STEP_CHUNKS>(row, 2 * (span * F::SPAN + f) + lane / 8 % 2));
 #pragma unroll
             for (int i = 0; i < 4; i++) b[i / 2][2 * f + i % 2] = both[i];
         }
 #pragma unroll
-        for (int i = 0; i < 2 * WARP_TILES; i++) F::multiply(sums[n + i % 2][i / 2], a[i / 2], b[i % 2]);
+        for (int i = 0; i < 2 * WARP_TILES; i++)
+            F::multiply(sums[n + i % 2][i / 2], a[i / 2], b[i % 2]);
     }
 }
 
@@ -68,7 +72,8 @@ template <class F> DEVICE void gemm(const Linear& p) {
     const bool has_tokens = first_token + warp_token() < p.tokens;
 
     // Each warp loads one tile. Tiles past the last repeat it, and the epilogue drops their sums.
-    typename F::template Loader<1> loader(p.w, min((int)blockIdx.y * BLOCK_TILES + warp_id(), p.w.tiles - 1), 0);
+    typename F::template Loader<1> loader(
+        p.w, min((int)blockIdx.y * BLOCK_TILES + warp_id(), p.w.tiles - 1), 0);
 #pragma unroll 1
     for (int step = 0; step < STAGES - 1; step++) prefetch(p, loader, stages, step);
 
@@ -81,7 +86,8 @@ template <class F> DEVICE void gemm(const Linear& p) {
         if (!has_tokens) continue;
         // Unrolled, four spans would need more registers than there are.
 #pragma unroll 1
-        for (int span = 0; span < F::SPANS; span++) multiply_span(sums, stages[step % STAGES], span);
+        for (int span = 0; span < F::SPANS; span++)
+            multiply_span(sums, stages[step % STAGES], span);
     }
 
     // The sums go through shared memory so that a warp stores neighbouring outputs.
@@ -91,18 +97,21 @@ template <class F> DEVICE void gemm(const Linear& p) {
     for (int i = 0; i < WARP_TOKENS / 8 * WARP_TILES * 4; i++) {
         const int n = i / 4 / WARP_TILES, m = i / 4 % WARP_TILES, c = i % 4;
         const int token = warp_token() + 8 * n + lane % 4 * 2 + c % 2;
-        block_sums[token * PITCH + (warp_tile() + m) * TILE_ROWS + lane / 4 + c / 2 * 8] = sums[n][m][c];
+        block_sums[token * PITCH + (warp_tile() + m) * TILE_ROWS + lane / 4 + c / 2 * 8] =
+            sums[n][m][c];
     }
     __syncthreads();
 
     constexpr int BATCH = 8, ROWS = BLOCK_TILES * TILE_ROWS;
     const int row = threadIdx.x % ROWS;
 #pragma unroll 1
-    for (int token = threadIdx.x / ROWS * BATCH; token < BLOCK_TOKENS; token += THREADS / ROWS * BATCH) {
-        finish<BATCH>(p, blockIdx.y * BLOCK_TILES + row / TILE_ROWS, row % TILE_ROWS, first_token + token,
-                      block_sums + token * PITCH + row, PITCH);
+    for (int token = threadIdx.x / ROWS * BATCH; token < BLOCK_TOKENS;
+         token += THREADS / ROWS * BATCH) {
+        finish<BATCH>(p, blockIdx.y * BLOCK_TILES + row / TILE_ROWS, row % TILE_ROWS,
+                      first_token + token, block_sums + token * PITCH + row, PITCH);
     }
 }
 
-#define DEFINE_GEMM(name, encoding, scales) KERNEL(gemm_##name, Linear, THREADS, 1, gemm<Format<encoding, scales>>)
+#define DEFINE_GEMM(name, encoding, scales) \
+    KERNEL(gemm_##name, Linear, THREADS, 1, gemm<Format<encoding, scales>>)
 FOR_EACH_FORMAT(DEFINE_GEMM)

@@ -30,7 +30,8 @@ template <class F> DEVICE void gemv(const Linear& p) {
         if (step < p.w.steps) {
             auto& stage = shared.rings[warp][turn % STAGES];
             loader.start_next(stage.w, p.w);
-            if (lane < STEP_CHUNKS) copy_chunk(stage.x + lane, p.x.data, step * STEP_COLUMNS + 8 * lane, p.inputs);
+            if (lane < STEP_CHUNKS)
+                copy_chunk(stage.x + lane, p.x.data, step * STEP_COLUMNS + 8 * lane, p.inputs);
         }
         commit_copies();
     };
@@ -49,7 +50,8 @@ template <class F> DEVICE void gemv(const Linear& p) {
         load_matrices(b, stage.x + lane / 8);
         load_matrices(b + 4, stage.x + 4 + lane / 8);
 #pragma unroll
-        for (int span = 0; span < F::SPANS; span++) F::multiply(sums, F::decode(stage.w, span), b + 2 * F::SPAN * span);
+        for (int span = 0; span < F::SPANS; span++)
+            F::multiply(sums, F::decode(stage.w, span), b + 2 * F::SPAN * span);
     }
 
     if (lane % 4 == 0) {
@@ -60,11 +62,13 @@ template <class F> DEVICE void gemv(const Linear& p) {
     if (warp > 0) return;
     if (lane < TILE_ROWS) {
 #pragma unroll
-        for (int other = 1; other < WARPS; other++) shared.sums[0][lane] += shared.sums[other][lane];
+        for (int other = 1; other < WARPS; other++)
+            shared.sums[0][lane] += shared.sums[other][lane];
     }
     __syncwarp();
     if (lane < TILE_ROWS) finish<1>(p, tile, lane, 0, shared.sums[0] + lane, 0);
 }
 
-#define DEFINE_GEMV(name, encoding, scales) KERNEL(gemv_##name, Linear, 32 * WARPS, 2, gemv<Format<encoding, scales>>)
+#define DEFINE_GEMV(name, encoding, scales) \
+    KERNEL(gemv_##name, Linear, 32 * WARPS, 2, gemv<Format<encoding, scales>>)
 FOR_EACH_FORMAT(DEFINE_GEMV)

@@ -34,14 +34,16 @@ DEVICE void finish(const Linear& p, int tile, int row, int token, const float* s
     float other[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-        other[i] = p.other.data && token + i < p.tokens ? widen(p.other.row(token + i)[column]) : 0.0f;
+        other[i] =
+            p.other.data && token + i < p.tokens ? widen(p.other.row(token + i)[column]) : 0.0f;
     }
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
         if (token + i >= p.tokens) break;
         float y = sums[i * pitch] * p.w.global_scale + bias;
         if (halves || p.combine == GATED_BY) {
-            const float up = halves ? sums[i * pitch + TILE_ROWS / 2] * p.w.global_scale + up_bias : y;
+            const float up =
+                halves ? sums[i * pitch + TILE_ROWS / 2] * p.w.global_scale + up_bias : y;
             y = activate(p.activation, halves ? y : other[i]) * up;
         } else {
             y += other[i];

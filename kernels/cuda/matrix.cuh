@@ -38,8 +38,12 @@ DEVICE constexpr int code_bits(int encoding) {
 }
 
 // Both small floats are placed in an f16, whose exponent bias is then corrected.
-DEVICE float widen_e4m3(u32 code) { return 256.0f * widen(f16{(u16)((code & 0x80) << 8 | (code & 0x7f) << 7)}); }
-DEVICE float widen_e2m1(u32 code) { return 16384.0f * widen(f16{(u16)((code & 8) << 12 | (code & 7) << 9)}); }
+DEVICE float widen_e4m3(u32 code) {
+    return 256.0f * widen(f16{(u16)((code & 0x80) << 8 | (code & 0x7f) << 7)});
+}
+DEVICE float widen_e2m1(u32 code) {
+    return 16384.0f * widen(f16{(u16)((code & 8) << 12 | (code & 7) << 9)});
+}
 
 // One weight, without the global scale. This is the plain decoder; tensor cores use dequantize.cuh.
 DEVICE float weight_at(const Matrix& w, int tile, int row, int column) {

@@ -26,7 +26,9 @@ DEVICE void multiply(const Linear& p) {
         if (slice == 0) block_sums[i * TILE_ROWS + row] = sum;
     }
     __syncthreads();
-    if (threadIdx.x < TILE_ROWS) finish<BLOCK_TOKENS>(p, tile, threadIdx.x, first_token, block_sums + threadIdx.x, TILE_ROWS);
+    if (threadIdx.x < TILE_ROWS)
+        finish<BLOCK_TOKENS>(p, tile, threadIdx.x, first_token, block_sums + threadIdx.x,
+                             TILE_ROWS);
 }
 
 // A warp takes one head of one token, and walks its keys with an online softmax.
@@ -40,7 +42,8 @@ DEVICE void attend(const Attention& p) {
     for (int key = p.first_key(position); key < p.end_key(position); key++) {
         const float *k = p.k.row(key) + kv_column, *v = p.v.row(key) + kv_column;
         float score = 0.0f;
-        for (int column = lane_id(); column < p.head_dim; column += 32) score += q[column] * k[column];
+        for (int column = lane_id(); column < p.head_dim; column += 32)
+            score += q[column] * k[column];
         score = sum_lanes<32>(score) * p.scale_log2;
 
         const float new_top = fmaxf(top, score);

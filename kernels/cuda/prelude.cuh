@@ -9,8 +9,12 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef long long i64;
 typedef float f32;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+    u16 bits;
+};
+struct bf16 {
+    u16 bits;
+};
 
 #ifdef __CUDACC_RTC__
 #include "ptx.cuh"
@@ -28,7 +32,9 @@ DEVICE float widen(f32 x) { return x; }
 DEVICE float widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 
 DEVICE void store(f32* to, float x) { *to = x; }
-template <class Half> DEVICE void store(Half* to, float x) { to->bits = (u16)pack(Half(), x, 0.0f); }
+template <class Half> DEVICE void store(Half* to, float x) {
+    to->bits = (u16)pack(Half(), x, 0.0f);
+}
 
 // Rows of activations.
 struct View {
@@ -58,4 +64,6 @@ DEVICE void copy_chunk(uint4* to, const T* row, int first, int length) {
 
 // Where chunk `chunk` (16 bytes) of row `row` lies in a shared tile with CHUNKS to a row. The
 // XOR spreads a column of eight rows, which ldmatrix reads at once, over all banks.
-template <int CHUNKS> DEVICE int swizzle(int row, int chunk) { return row * CHUNKS + (chunk ^ (row & 7)); }
+template <int CHUNKS> DEVICE int swizzle(int row, int chunk) {
+    return row * CHUNKS + (chunk ^ (row & 7));
+}

@@ -4,9 +4,9 @@
 #define DEVICE __device__ __forceinline__
 
 // Defines an entry point that passes its one argument to the function named last.
-#define KERNEL(name, Params, threads, blocks_per_sm, ...)                                     \
+#define KERNEL(name, Params, threads, blocks_per_sm, ...)                                       \
     extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) name(const Params p) { \
-        __VA_ARGS__(p);                                                                       \
+        __VA_ARGS__(p);                                                                         \
     }
 
 extern __shared__ uint4 dynamic_shared[];
@@ -99,11 +99,11 @@ DEVICE void load_matrices_transposed(u32* to, const uint4* row) {
 //   a[1] = A[g + 8, 2t, 2t + 1]    a[3] = A[g + 8, 2t + 8, 2t + 9]
 //   b[0] = B[2t, 2t + 1, g]        b[1] = B[2t + 8, 2t + 9, g]
 //   c[0], c[1] = C[g, 2t, 2t + 1]  c[2], c[3] = C[g + 8, 2t, 2t + 1]
-#define DEFINE_MMA(T)                                                                   \
-    DEVICE void mma(T, float* c, const u32* a, const u32* b) {                          \
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 "         \
-                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"  \
-                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                   \
+#define DEFINE_MMA(T)                                                                     \
+    DEVICE void mma(T, float* c, const u32* a, const u32* b) {                            \
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 "           \
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                     \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
     }
 DEFINE_MMA(f16)

@@ -20,7 +20,8 @@ DEVICE void embed_row(const Embed& p) {
     if (target < 0) return;
     const u32 id = p.ids[blockIdx.x];
     const float nan = __uint_as_float(0x7fc00000u);
-    const float value = id < (u32)p.rows ? weight_at(p.w, id / TILE_ROWS, id % TILE_ROWS, column) : nan;
+    const float value =
+        id < (u32)p.rows ? weight_at(p.w, id / TILE_ROWS, id % TILE_ROWS, column) : nan;
     store(p.out.row(blockIdx.x) + target, value * p.w.global_scale);
 }
 
@@ -64,7 +65,8 @@ DEVICE void normalize_row(const RmsNorm& p) {
     for (int i = 0; i < KEPT; i++) squares += kept[i] * kept[i];
     const int rest = KEPT * blockDim.x + threadIdx.x;
 #pragma unroll 1
-    for (int column = rest; column < p.width; column += blockDim.x) squares += widen(x[column]) * widen(x[column]);
+    for (int column = rest; column < p.width; column += blockDim.x)
+        squares += widen(x[column]) * widen(x[column]);
 
     float* warp_sums = shared_memory<float>();
     squares = sum_lanes<32>(squares);
@@ -79,7 +81,8 @@ DEVICE void normalize_row(const RmsNorm& p) {
         if (column < p.width) store(out + column, kept[i] * scale * weights[i]);
     }
 #pragma unroll 1
-    for (int column = rest; column < p.width; column += blockDim.x) store(out + column, widen(x[column]) * scale * p.weight[column]);
+    for (int column = rest; column < p.width; column += blockDim.x)
+        store(out + column, widen(x[column]) * scale * p.weight[column]);
 }
 
 // One of q, k and v: rotated if there are frequencies, then written to `out`, the cache or both.
@@ -106,7 +109,8 @@ DEVICE void rotate_row(const Rope& p) {
     if (head >= part.heads) return;
     const int token = blockIdx.x, position = *p.past + token, column = head * p.head_dim + j;
 
-    const float first = widen(part.x.row(token)[column]), second = widen(part.x.row(token)[column + half]);
+    const float first = widen(part.x.row(token)[column]),
+                second = widen(part.x.row(token)[column + half]);
     float low = first, high = second;
     if (part.inv_freq) {
         float sine, cosine;
@@ -175,7 +179,8 @@ struct Argmax {
 DEVICE void find_best(const Argmax& p) {
     Candidate best = {negative_infinity(), 0xffffffffu};
 #pragma unroll 8
-    for (int id = threadIdx.x; id < (int)p.limit; id += 1024) best.consider(widen(p.logits[id]), id);
+    for (int id = threadIdx.x; id < (int)p.limit; id += 1024)
+        best.consider(widen(p.logits[id]), id);
     best.consider_warp();
     Candidate* warp_best = shared_memory<Candidate>();
     if (lane_id() == 0) warp_best[warp_id()] = best;

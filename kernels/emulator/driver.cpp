@@ -17,8 +17,20 @@ using namespace emulator;
 
 namespace {
 
-enum Result { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, UNSUPPORTED_PTX = 222, NOT_FOUND = 500 };
-enum Attribute { MULTIPROCESSORS = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MEMORY_POOLS = 115 };
+enum Result {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NO_DEVICE = 100,
+    UNSUPPORTED_PTX = 222,
+    NOT_FOUND = 500
+};
+enum Attribute {
+    MULTIPROCESSORS = 16,
+    CAPABILITY_MAJOR = 75,
+    CAPABILITY_MINOR = 76,
+    MEMORY_POOLS = 115
+};
 constexpr int MAX_DYNAMIC_SHARED = 8;
 constexpr int SHARED_LIMIT = 99 << 10; // the least of any supported device
 
@@ -59,7 +71,8 @@ size_t total_memory() { return setting("BLOOMERY_EMULATOR_MEMORY", size_t(8) << 
 
 // Appends a line to the log that tests count calls in.
 void log(const char* event, const std::string& detail) {
-    static FILE* const file = getenv("BLOOMERY_EMULATOR_LOG") ? fopen(getenv("BLOOMERY_EMULATOR_LOG"), "a") : nullptr;
+    static FILE* const file =
+        getenv("BLOOMERY_EMULATOR_LOG") ? fopen(getenv("BLOOMERY_EMULATOR_LOG"), "a") : nullptr;
     if (!file) return;
     fprintf(file, "%s %s\n", event, detail.c_str());
     fflush(file);
@@ -80,7 +93,9 @@ void require_allocated(const void* pointer, size_t size) {
     }
 }
 
-void run(const Launch& launch) { run_grid(*launch.kernel, launch.params.data(), launch.grid, launch.threads, launch.shared); }
+void run(const Launch& launch) {
+    run_grid(*launch.kernel, launch.params.data(), launch.grid, launch.threads, launch.shared);
+}
 
 template <class V> Result give(V* to, V value) {
     *to = value;
@@ -89,7 +104,8 @@ template <class V> Result give(V* to, V value) {
 
 } // namespace
 
-Kernel::Kernel(const char* module, const char* name, void (*run)(const void*), size_t params_size, unsigned max_threads)
+Kernel::Kernel(const char* module, const char* name, void (*run)(const void*), size_t params_size,
+               unsigned max_threads)
     : module(module), name(name), run(run), params_size(params_size), max_threads(max_threads) {
     kernels().push_back(this);
 }
@@ -97,9 +113,15 @@ Kernel::Kernel(const char* module, const char* name, void (*run)(const void*), s
 #pragma GCC visibility push(default)
 extern "C" {
 
-Result cuInit(unsigned) { return setting("BLOOMERY_EMULATOR_DEVICES", 1) > 0 ? SUCCESS : NO_DEVICE; }
-Result cuDriverGetVersion(int* version) { return give(version, (int)setting("BLOOMERY_EMULATOR_DRIVER", 12010)); }
-Result cuDeviceGetCount(int* count) { return give(count, (int)setting("BLOOMERY_EMULATOR_DEVICES", 1)); }
+Result cuInit(unsigned) {
+    return setting("BLOOMERY_EMULATOR_DEVICES", 1) > 0 ? SUCCESS : NO_DEVICE;
+}
+Result cuDriverGetVersion(int* version) {
+    return give(version, (int)setting("BLOOMERY_EMULATOR_DRIVER", 12010));
+}
+Result cuDeviceGetCount(int* count) {
+    return give(count, (int)setting("BLOOMERY_EMULATOR_DEVICES", 1));
+}
 Result cuDeviceGet(int* device, int ordinal) { return give(device, ordinal); }
 
 Result cuDeviceGetName(char* name, int size, int) {
@@ -204,8 +226,10 @@ Result cuModuleGetFunction(Kernel** function, Module* module, const char* name) 
     const auto guard = enter(__func__);
     for (Kernel* kernel : kernels()) {
         if (kernel->module != module->name || strcmp(kernel->name, name) != 0) continue;
-        const std::string params = std::string(" ") + name + "_param_0[" + std::to_string(kernel->params_size) + "]";
-        if (module->ptx.find(params) == std::string::npos) fail("the PTX of %s does not declare%s", kernel->module, params.c_str());
+        const std::string params =
+            std::string(" ") + name + "_param_0[" + std::to_string(kernel->params_size) + "]";
+        if (module->ptx.find(params) == std::string::npos)
+            fail("the PTX of %s does not declare%s", kernel->module, params.c_str());
         return give(function, kernel);
     }
     return NOT_FOUND;
@@ -218,15 +242,22 @@ Result cuFuncSetAttribute(Kernel* kernel, int attribute, int value) {
     return give(&kernel->max_shared, (size_t)value);
 }
 
-Result cuLaunchKernel(const Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads,
-                      unsigned block_y, unsigned block_z, unsigned shared, Stream* stream, char** params, void**) {
+Result cuLaunchKernel(const Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                      unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
+                      Stream* stream, char** params, void**) {
     const auto guard = enter(__func__);
-    if (threads % 32 != 0 || block_y != 1 || block_z != 1) fail("only flat blocks of whole warps are emulated");
+    if (threads % 32 != 0 || block_y != 1 || block_z != 1)
+        fail("only flat blocks of whole warps are emulated");
     const bool empty = grid_x == 0 || grid_y == 0 || grid_z == 0 || threads == 0;
-    const bool too_big = grid_y > 65535 || grid_z > 65535 || threads > kernel->max_threads || shared > kernel->max_shared;
+    const bool too_big = grid_y > 65535 || grid_z > 65535 || threads > kernel->max_threads ||
+                         shared > kernel->max_shared;
     if (empty || too_big) return INVALID_VALUE;
 
-    Launch launch = {kernel, {params[0], params[0] + kernel->params_size}, {grid_x, grid_y, grid_z}, threads, shared};
+    Launch launch = {kernel,
+                     {params[0], params[0] + kernel->params_size},
+                     {grid_x, grid_y, grid_z},
+                     threads,
+                     shared};
     log(stream->capture ? "capture" : "launch", std::string(kernel->module) + " " + kernel->name);
     if (stream->capture) {
         stream->capture->push_back(std::move(launch));

@@ -11,7 +11,8 @@ struct Dim {
 
 // One compiled entry point. Constructing it registers it.
 struct Kernel {
-    Kernel(const char* module, const char* name, void (*run)(const void*), size_t params_size, unsigned max_threads);
+    Kernel(const char* module, const char* name, void (*run)(const void*), size_t params_size,
+           unsigned max_threads);
 
     const char* module;
     const char* name;
@@ -32,7 +33,8 @@ extern void* shared;
 void* map_guarded(size_t size);
 void unmap_guarded(void* start, size_t size);
 
-void run_grid(const Kernel& kernel, const void* params, Dim grid, unsigned threads, size_t shared_size);
+void run_grid(const Kernel& kernel, const void* params, Dim grid, unsigned threads,
+              size_t shared_size);
 
 // Waits until all 32 lanes have come to this source line. Then `action` runs once, on all their
 // operands.

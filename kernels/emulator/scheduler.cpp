@@ -79,7 +79,8 @@ void stop(Stop why, int line, WarpAction action) {
     fiber.stop = why;
     fiber.line = line;
     fiber.action = action;
-    if (thread_index.x % 32 == in_order(31, 32)) return switch_stack(&fiber.stack_pointer, scheduler_stack);
+    if (thread_index.x % 32 == in_order(31, 32))
+        return switch_stack(&fiber.stack_pointer, scheduler_stack);
     thread_index.x += reversed ? -1 : 1;
     switch_stack(&fiber.stack_pointer, fibers[thread_index.x].stack_pointer);
 }
@@ -92,7 +93,8 @@ void enter_kernel() {
 
 void reset(Fiber& fiber, unsigned index) {
     // Staggered tops keep the stacks of a warp out of each other's cache sets.
-    if (!fiber.stack_top) fiber.stack_top = static_cast<char*>(map_guarded(STACK)) + STACK - index % 32 * 320;
+    if (!fiber.stack_top)
+        fiber.stack_top = static_cast<char*>(map_guarded(STACK)) + STACK - index % 32 * 320;
     // Six registers, then where `ret` goes, then the slot that a call would have filled.
     void** frame = reinterpret_cast<void**>(fiber.stack_top) - 8;
     frame[6] = reinterpret_cast<void*>(enter_kernel);
@@ -104,8 +106,8 @@ void reset(Fiber& fiber, unsigned index) {
 
 void require_together(const Fiber& a, const Fiber& b) {
     if (a.stop == b.stop && a.line == b.line && a.action == b.action) return;
-    fail("threads diverged: %td is %s (line %d) and %td is %s (line %d)", &a - fibers, STOP_NAMES[a.stop], a.line,
-         &b - fibers, STOP_NAMES[b.stop], b.line);
+    fail("threads diverged: %td is %s (line %d) and %td is %s (line %d)", &a - fibers,
+         STOP_NAMES[a.stop], a.line, &b - fibers, STOP_NAMES[b.stop], b.line);
 }
 
 // Runs a warp to its next barrier or its end.
@@ -125,7 +127,8 @@ void run_block() {
     for (unsigned i = 0; i < block_size.x; i++) reset(fibers[i], i);
     while (fibers[0].stop != EXITED) {
         for (unsigned i = 0; i < warps; i++) run_warp(in_order(i, warps));
-        for (unsigned warp = 1; warp < warps; warp++) require_together(fibers[0], fibers[32 * warp]);
+        for (unsigned warp = 1; warp < warps; warp++)
+            require_together(fibers[0], fibers[32 * warp]);
     }
 }
 
@@ -140,8 +143,8 @@ void fail(const char* format, ...) {
     vfprintf(stderr, format, arguments);
     va_end(arguments);
     if (running) {
-        fprintf(stderr, ", in %s of %s, block (%u, %u, %u), thread %u", running->name, running->module, block_index.x,
-                block_index.y, block_index.z, thread_index.x);
+        fprintf(stderr, ", in %s of %s, block (%u, %u, %u), thread %u", running->name,
+                running->module, block_index.x, block_index.y, block_index.z, thread_index.x);
     }
     fputc('\n', stderr);
     abort();
@@ -151,7 +154,8 @@ void* map_guarded(size_t size) {
     const size_t padded = round_up(size, 16), open = round_up(size, PAGE);
     void* mapping = mmap(nullptr, open + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     char* first = static_cast<char*>(mapping) + PAGE;
-    if (mapping == MAP_FAILED || mprotect(first, open, PROT_READ | PROT_WRITE) != 0) fail("the host cannot map %zu bytes", size);
+    if (mapping == MAP_FAILED || mprotect(first, open, PROT_READ | PROT_WRITE) != 0)
+        fail("the host cannot map %zu bytes", size);
     memset(first, NAN_BYTE, open);
     return first + open - padded;
 }
@@ -162,7 +166,8 @@ void unmap_guarded(void* start, size_t size) {
     // Guard pages cannot cover the slack on either side, so look for stray writes there.
     const auto require_untouched = [&](const unsigned char* from, size_t count) {
         for (size_t i = 0; i < count; i++) {
-            if (from[i] != NAN_BYTE) fail("out-of-bounds write beside an allocation of %zu bytes", size);
+            if (from[i] != NAN_BYTE)
+                fail("out-of-bounds write beside an allocation of %zu bytes", size);
         }
     };
     require_untouched(first, open - padded);
@@ -170,11 +175,13 @@ void unmap_guarded(void* start, size_t size) {
     munmap(first - PAGE, open + 2 * PAGE);
 }
 
-void run_grid(const Kernel& kernel, const void* params, Dim grid, unsigned threads, size_t shared_bytes) {
+void run_grid(const Kernel& kernel, const void* params, Dim grid, unsigned threads,
+              size_t shared_bytes) {
     static char* const shared_end = static_cast<char*>(map_guarded(MAX_SHARED)) + MAX_SHARED;
     const char* order = getenv("BLOOMERY_EMULATOR_ORDER");
     reversed = order && strcmp(order, "reverse") == 0;
-    if (order && !reversed && strcmp(order, "forward") != 0) fail("BLOOMERY_EMULATOR_ORDER must be forward or reverse");
+    if (order && !reversed && strcmp(order, "forward") != 0)
+        fail("BLOOMERY_EMULATOR_ORDER must be forward or reverse");
 
     shared_size = round_up(shared_bytes, 16);
     shared = shared_end - shared_size;
@@ -205,13 +212,16 @@ void meet_warp(WarpAction action, void* operand, int line) {
 void meet_block(int line) { stop(AT_BLOCK, line, nullptr); }
 
 void check_shared(const void* pointer, size_t size) {
-    const size_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(shared);
-    if (offset >= shared_size || offset % size != 0) fail("out-of-bounds or misaligned shared address, offset %zd", offset);
+    const size_t offset =
+        reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(shared);
+    if (offset >= shared_size || offset % size != 0)
+        fail("out-of-bounds or misaligned shared address, offset %zd", offset);
 }
 
 void start_copy(void* to, const void* from, int size, int bytes) {
     check_shared(to, size);
-    if (reinterpret_cast<uintptr_t>(from) % size != 0) fail("misaligned source %p for a copy of %d bytes", from, size);
+    if (reinterpret_cast<uintptr_t>(from) % size != 0)
+        fail("misaligned source %p for a copy of %d bytes", from, size);
     if (bytes < 0 || bytes > size) fail("a copy of %d bytes cannot read %d", size, bytes);
     memset(to, NAN_BYTE, size);
     Fiber& fiber = fibers[thread_index.x];

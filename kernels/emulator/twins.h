@@ -10,9 +10,10 @@
 
 #define DEVICE inline
 
-#define KERNEL(name, Params, threads, blocks_per_sm, ...)                                                       \
-    static emulator::Kernel name##_entry(MODULE, #name, [](const void* p) { __VA_ARGS__(*(const Params*)p); }, \
-                                         sizeof(Params), threads);
+#define KERNEL(name, Params, threads, blocks_per_sm, ...)                                     \
+    static emulator::Kernel name##_entry(                                                     \
+        MODULE, #name, [](const void* p) { __VA_ARGS__(*(const Params*)p); }, sizeof(Params), \
+        threads);
 
 #define threadIdx emulator::thread_index
 #define blockIdx emulator::block_index
@@ -73,7 +74,8 @@ inline u32 pack(bf16, float low, float high) {
 // These round twice, through f32. The kernels use them only where the result is exact.
 inline u32 fma_pair(f16, u32 a, u32 b, u32 c) {
     const auto wide = [](u32 pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); };
-    return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_fmadd_ps(wide(a), wide(b), wide(c)), _MM_FROUND_TO_NEAREST_INT));
+    return _mm_cvtsi128_si32(
+        _mm_cvtps_ph(_mm_fmadd_ps(wide(a), wide(b), wide(c)), _MM_FROUND_TO_NEAREST_INT));
 }
 
 inline u32 fma_pair(bf16, u32 a, u32 b, u32 c) {
@@ -84,8 +86,12 @@ inline u32 fma_pair(bf16, u32 a, u32 b, u32 c) {
 
 inline u32 and_or(u32 a, u32 b, u32 c) { return (a & b) | c; }
 
-inline void copy_async_16(void* to, const void* from, int bytes) { emulator::start_copy(to, from, 16, bytes); }
-inline void copy_async_4(void* to, const void* from, int bytes) { emulator::start_copy(to, from, 4, bytes); }
+inline void copy_async_16(void* to, const void* from, int bytes) {
+    emulator::start_copy(to, from, 16, bytes);
+}
+inline void copy_async_4(void* to, const void* from, int bytes) {
+    emulator::start_copy(to, from, 4, bytes);
+}
 using emulator::commit_copies;
 template <int PENDING> void wait_copies() { emulator::wait_copies(PENDING); }
 
