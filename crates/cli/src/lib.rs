@@ -1,5 +1,6 @@
 //! The command line: parses arguments, calls the libraries and prints.
 
+mod bench;
 mod common;
 mod console;
 mod convert;
@@ -22,6 +23,7 @@ enum Verb {
     Convert(convert::Args),
     Diff(diff::Args),
     Run(run::Args),
+    Bench(bench::Args),
 }
 
 /// Whether a check that ran to its end passed.
@@ -56,6 +58,7 @@ fn execute(verb: &Verb) -> ExitCode {
         Verb::Convert(args) => &args.common,
         Verb::Diff(args) => &args.common,
         Verb::Run(args) => &args.common,
+        Verb::Bench(args) => &args.common,
     };
     let console = Console::new(common.json);
     let work = || {
@@ -64,6 +67,7 @@ fn execute(verb: &Verb) -> ExitCode {
             Verb::Convert(args) => convert::run(args, &console),
             Verb::Diff(args) => diff::run(args, &console),
             Verb::Run(args) => run::run(args, &console),
+            Verb::Bench(args) => bench::run(args, &console),
         }
     };
     // Whatever goes wrong, the status must not be mistaken for a verdict.

@@ -24,6 +24,9 @@ pub trait Backend {
         passes.iter().try_for_each(|&pass| self.pass(pass, 1, Some(recorded)).map(drop))
     }
 
+    /// Empties the caches. The weights stay loaded.
+    fn restart(&mut self);
+
     /// Reads back every row that the cache stage `stage` holds.
     fn cache(&mut self, stage: StageId) -> Result<Matrix>;
 }

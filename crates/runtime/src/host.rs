@@ -97,6 +97,10 @@ impl Backend for Host<'_> {
         self.walk(passes, false, Some(recorded)).map(drop)
     }
 
+    fn restart(&mut self) {
+        self.caches.iter_mut().for_each(|cache| *cache = Matrix::zeros(0, cache.width()));
+    }
+
     fn cache(&mut self, stage: StageId) -> Result<Matrix> {
         Ok(self.caches[stage].clone())
     }

@@ -108,6 +108,13 @@ impl<'a> Session<'a> {
         next.ok_or(Error::NanLogits { position: self.ids.len() - 1 })
     }
 
+    /// Forgets the sequence, and what was recorded of it. The weights stay loaded.
+    pub fn restart(&mut self) {
+        self.backend.restart();
+        self.ids.clear();
+        self.recorded.iter_mut().flatten().for_each(|rows| *rows = Matrix::zeros(0, rows.width()));
+    }
+
     fn admit(&mut self, ids: &[u32], prefill: usize) -> Result<()> {
         check_ids(ids, self.settings.vocab_size)?;
         let tokens = self.ids.len() + ids.len();

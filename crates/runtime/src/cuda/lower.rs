@@ -55,7 +55,7 @@ impl Device {
             if let Op::Rope { rope, head_dim } = stage.op
                 && find_table(&frequencies, rope, head_dim).is_none()
             {
-                let table = Array::upload(gpu, &rope.frequencies(head_dim, 1))?;
+                let table = Array::new(gpu, head_dim / 2)?;
                 frequencies.push(Frequencies { rope, head_dim, table });
             }
         }
@@ -88,9 +88,9 @@ impl Device {
     pub fn set_inputs(&self, ids: &[u32], past: usize, context: usize) -> Result<()> {
         self.ids.write(0, ids)?;
         self.past.set(past)?;
-        // A context only grows, so a table that was stretched is never needed plain again.
+        // Within a sequence the context only grows, so a stretched table never goes back.
         for Frequencies { rope, head_dim, table } in &self.frequencies {
-            if rope.is_stretched(context) {
+            if past == 0 || rope.is_stretched(context) {
                 table.write(0, &rope.frequencies(*head_dim, context))?;
             }
         }

@@ -99,7 +99,6 @@ impl Backend for Cuda {
         limit: usize,
         mut recorded: Option<&mut Recorded>,
     ) -> Result<Option<u32>> {
-        self.cached = pass.start;
         for ids in pass.ids.chunks(self.device.plan.chunk) {
             self.device.set_inputs(ids, self.cached, pass.context(self.cached))?;
             match ids.len() {
@@ -110,6 +109,10 @@ impl Backend for Cuda {
         }
         let best = self.device.best.read()?[0];
         Ok((!best.logit.is_nan()).then_some(best.id))
+    }
+
+    fn restart(&mut self) {
+        self.cached = 0;
     }
 
     fn cache(&mut self, stage: StageId) -> Result<Matrix> {

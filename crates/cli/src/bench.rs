@@ -1,0 +1,99 @@
+//! `bloomery bench`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use bloomery_checkpoint::{FloatType, Model};
+use bloomery_runtime::{Options, Session};
+use serde::Serialize;
+
+use crate::Outcome;
+use crate::common::Common;
+use crate::console::Console;
+
+/// Timed runs, after one that warms up. Each rate is their median.
+const REPETITIONS: usize = 3;
+
+/// Time a prompt, and the greedy steps after it
+#[derive(clap::Parser)]
+#[command(after_help = "Examples:
+  bloomery bench out
+  bloomery bench out --device cuda --set fuse.epilogues=1")]
+pub struct Args {
+    /// A model folder or a hub id
+    model: PathBuf,
+
+    /// The tokens of the prompt
+    #[arg(short = 'p', value_name = "TOKENS", default_value_t = 512)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    prompt_tokens: u32,
+
+    /// The decode steps after it
+    #[arg(short = 'n', value_name = "TOKENS", default_value_t = 128)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    decode_tokens: u32,
+
+    /// The activations' type: f32, f16 or bf16 [default: f32, or the model's own on cuda]
+    #[arg(long)]
+    dtype: Option<FloatType>,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Serialize)]
+struct Timing {
+    prompt_tokens: u32,
+    decode_tokens: u32,
+    #[serde(flatten)]
+    options: Options,
+    prefill_tokens_per_s: f64,
+    decode_tokens_per_s: f64,
+}
+
+pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    let Args { prompt_tokens, decode_tokens, .. } = *args;
+    let options = args.common.options(args.dtype)?;
+    let model = Model::fetch(&args.model, console)?;
+    console.opened(&model);
+    let mut session =
+        Session::new(&model, &options, (prompt_tokens + decode_tokens) as usize, false)?;
+    let vocab_size = model.settings.vocab_size;
+    let prompt: Vec<u32> = (0..vocab_size as u32).cycle().take(prompt_tokens as usize).collect();
+
+    let (mut prefill, mut decode) = (Vec::new(), Vec::new());
+    for _ in 0..=REPETITIONS {
+        session.restart();
+        let started = Instant::now();
+        let mut next = session.feed(&prompt, vocab_size)?;
+        prefill.push(f64::from(prompt_tokens) / started.elapsed().as_secs_f64());
+        let started = Instant::now();
+        for _ in 0..decode_tokens {
+            next = session.feed(&[next], vocab_size)?;
+        }
+        decode.push(f64::from(decode_tokens) / started.elapsed().as_secs_f64());
+    }
+    let [prefill, decode] = [prefill, decode].map(|mut rates| {
+        rates[1..].sort_by(f64::total_cmp);
+        rates[1 + REPETITIONS / 2]
+    });
+
+    let text = format!(
+        "prefill  {prefill:9.1} tokens/s  ({prompt_tokens} tokens)\n\
+         decode   {decode:9.1} tokens/s  ({decode_tokens} tokens)\n\
+         on {} in {}, with {}\n",
+        options.device,
+        options.dtype_for(&model),
+        options.decisions
+    );
+    let timing = Timing {
+        prompt_tokens,
+        decode_tokens,
+        options: session.options(),
+        prefill_tokens_per_s: prefill,
+        decode_tokens_per_s: decode,
+    };
+    console.result(text, &timing)?;
+    Ok(Outcome::Passed)
+}
