@@ -1,4 +1,5 @@
 //! The programs, tested as users run them. One binary, as each takes long to link.
 
+mod cuda;
 mod expectations;
 mod support;

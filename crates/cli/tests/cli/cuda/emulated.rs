@@ -1,0 +1,169 @@
+//! What only the emulated driver can show: the calls made, other devices, and planted bugs.
+
+use std::ffi::OsString;
+use std::process::Command;
+
+use super::{fixtures, ids_argument, on_cuda, result, skip};
+
+fn emulator() -> Option<OsString> {
+    let tool = std::env::var_os("BLOOMERY_EMULATOR");
+    if tool.is_none() {
+        skip("this needs tools/emulated-gpu");
+    }
+    tool
+}
+
+fn run(model: &str, prompt_tokens: usize, new_tokens: usize) -> Command {
+    let mut command = on_cuda("run", &[&fixtures().join(model)]);
+    let ids = (0..prompt_tokens).map(|index| 3 + index % 90);
+    command.args([ids_argument(ids), format!("-n{new_tokens}")]);
+    command
+}
+
+/// The driver calls that `command` makes, as a name and the rest of the line.
+fn calls(command: &mut Command) -> Vec<(String, String)> {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    result(command.env("BLOOMERY_EMULATOR_LOG", log.path()), 0);
+    let text = std::fs::read_to_string(log.path()).unwrap();
+    let lines = text.lines().map(|line| line.split_once(' ').unwrap());
+    lines.map(|(name, rest)| (name.into(), rest.into())).collect()
+}
+
+fn named<'a>(calls: &'a [(String, String)], name: &str) -> Vec<&'a str> {
+    calls.iter().filter(|call| call.0 == name).map(|call| call.1.as_str()).collect()
+}
+
+fn total_bytes(calls: &[(String, String)], name: &str) -> usize {
+    named(calls, name).iter().map(|bytes| bytes.parse::<usize>().unwrap()).sum()
+}
+
+#[test]
+fn a_decode_step_is_one_graph_launch_and_moves_16_bytes() {
+    let Some(_) = emulator() else { return };
+    let [short, long] = [2, 7].map(|tokens| calls(&mut run("llama", 70, tokens)));
+    // Two layers of nine kernels, the embedding, the last norm, the head and argmax.
+    assert_eq!(named(&long, "graph"), ["22"; 6]);
+    assert_eq!(named(&long, "capture").len(), 22);
+    assert_eq!(named(&long, "launch"), named(&short, "launch"));
+    assert_eq!(named(&long, "allocate").len(), named(&short, "allocate").len());
+    for direction in ["upload", "download"] {
+        assert_eq!(total_bytes(&long, direction) - total_bytes(&short, direction), 5 * 8);
+    }
+}
+
+#[test]
+fn recording_changes_no_kernel() {
+    let Some(_) = emulator() else { return };
+    let scratch = tempfile::tempdir().unwrap();
+    let trace = scratch.path().join("trace.safetensors");
+    let plain = calls(&mut run("awq-llama", 9, 4));
+    let recorded = calls(run("awq-llama", 9, 4).arg("--trace").arg(&trace));
+    assert_eq!(named(&recorded, "graph").len(), 3);
+    assert_eq!(named(&recorded, "capture"), named(&plain, "capture"));
+    // The one further launch gives the logits of the prompt's earlier tokens.
+    let launches = named(&recorded, "launch");
+    let (further, same) = launches.split_last().unwrap();
+    assert!(further.ends_with("gemm_dense"), "{further}");
+    assert_eq!(same, named(&plain, "launch"));
+}
+
+#[test]
+fn each_fusion_saves_launches() {
+    let Some(_) = emulator() else { return };
+    let kernels = |setting: &str| {
+        named(&calls(run("llama", 1, 1).arg("--set").arg(setting)), "capture").len()
+    };
+    let fused = kernels("fuse.epilogues=2");
+    // In each of two layers: two more products; one more; the gate and two sums.
+    assert_eq!(kernels("fuse.qkv=off") - fused, 2 * 2);
+    assert_eq!(kernels("fuse.gate_up=off") - fused, 2);
+    assert_eq!(kernels("fuse.epilogues=0") - fused, 2 * 3);
+}
+
+#[test]
+fn a_tied_head_is_uploaded_once() {
+    let Some(_) = emulator() else { return };
+    // 101 rows of 36 in f16, padded to whole tiles.
+    let embedding = (112 * 64 * 2).to_string();
+    let calls = calls(&mut run("llama-tied-rope3", 1, 1));
+    assert_eq!(named(&calls, "upload").iter().filter(|&&bytes| bytes == embedding).count(), 1);
+}
+
+fn refusal(command: &mut Command, variable: &str, value: &str) -> String {
+    let refusal = result(command.env(format!("BLOOMERY_EMULATOR_{variable}"), value), 2);
+    refusal["error"].as_str().unwrap().into()
+}
+
+#[test]
+fn an_unusable_device_is_refused_with_the_reason() {
+    let Some(_) = emulator() else { return };
+    let (model, trace) =
+        (fixtures().join("llama"), fixtures().join("llama.expect/trace.safetensors"));
+    for (variable, value, reason) in [
+        ("DEVICES", "0", "found no device"),
+        ("CAPABILITY", "75", "has compute capability 7.5, and the kernels need 8.0"),
+        ("DRIVER", "11080", "supports CUDA 11.8, and the kernels need 12.1"),
+        ("MEMORY", "5000", "and 5000 bytes are free"),
+    ] {
+        for mut command in [run("llama", 2, 1), on_cuda("diff", &[&trace, &model])] {
+            let message = refusal(&mut command, variable, value);
+            assert!(message.contains(reason) && message.contains("hint:"), "{message}");
+        }
+    }
+}
+
+fn bytes_needed(command: &mut Command) -> usize {
+    let message = refusal(command, "MEMORY", "1");
+    let before = message.split_once(" bytes are needed").expect(&message).0;
+    before.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn the_bytes_said_to_be_needed_are_enough_and_hardly_more() {
+    let Some(_) = emulator() else { return };
+    let scratch = tempfile::tempdir().unwrap();
+    for model in ["llama-bias-linear", "llama-tied-rope3", "ct-mixed"] {
+        let mut command = run(model, 30, 3);
+        let needed = bytes_needed(command.arg("--trace").arg(scratch.path().join("trace")));
+        let calls = calls(command.env("BLOOMERY_EMULATOR_MEMORY", needed.to_string()));
+        let spare = needed - total_bytes(&calls, "allocate");
+        assert!(spare < 4096, "{model} was refused for {spare} bytes that it does not use");
+    }
+}
+
+#[test]
+fn beyond_a_chunk_only_the_cache_grows() {
+    let Some(_) = emulator() else { return };
+    let [short, long] = [600, 5600].map(|tokens| bytes_needed(&mut run("llama", tokens, 1)));
+    // Keys and values, in two layers, of two heads of 16 in bf16.
+    assert_eq!(long - short, 5000 * 2 * 2 * 2 * 16 * 2);
+}
+
+#[test]
+fn diff_blames_a_planted_kernel_bug_on_the_execution() {
+    let Some(emulator) = emulator() else { return };
+    for (bug, stage) in [
+        ("dropped-zero-point", "model.layers.0.self_attn.q_proj"),
+        ("missing-wait", "model.layers.0.self_attn.o_proj.input"),
+    ] {
+        let trace = fixtures().join("awq-llama.expect/trace.safetensors");
+        let diff = on_cuda("diff", &[&trace, &fixtures().join("awq-llama")]);
+        let mut planted = Command::new(&emulator);
+        planted.args(["--plant", bug]).arg(diff.get_program()).args(diff.get_args());
+        let finding = &result(&mut planted, 1)["findings"][0];
+        assert!(finding["stage"] == stage && finding["check"] == "execution", "{bug}: {finding:#}");
+    }
+}
+
+#[test]
+fn bench_warms_up_and_times_three_runs_on_one_upload() {
+    let Some(_) = emulator() else { return };
+    let mut bench = on_cuda("bench", &[&fixtures().join("llama")]);
+    let timing = result(bench.args(["-p5", "-n2"]), 0);
+    for rate in ["prefill_tokens_per_s", "decode_tokens_per_s"] {
+        assert!(timing[rate].as_f64().unwrap() > 0.0, "{timing}");
+    }
+    let (calls, once) = (calls(&mut bench), calls(&mut run("llama", 5, 2)));
+    assert_eq!(named(&calls, "graph").len(), 4 * 2);
+    assert_eq!(named(&calls, "allocate"), named(&once, "allocate"));
+}
