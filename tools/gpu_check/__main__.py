@@ -1,0 +1,69 @@
+"""Checks and times bloomery on a real GPU, in under eight minutes.
+
+    tools/gpu-check stage    where Rust is: builds everything into staging/
+    tools/gpu-check          on the GPU machine; staging/gpu-check does the same
+
+The GPU machine needs a driver, Python 3.11 and 25 GB of temporary space. compute-sanitizer,
+PyTorch and transformers are used if they are there. Every step runs even if another fails.
+The exit status is 1 if a step failed or a target was missed.
+
+Under tools/emulated-gpu this is a rehearsal, with a tiny model and no speed figures.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpu_check import benchmark, checks, model
+from gpu_check.runner import Row, Runner, Status, attempt
+from gpu_check.stage import stage
+
+# Seconds from the start. Checks share the GPU; benchmarks then have it alone.
+CHECKS_DEADLINE = 230
+BENCHMARK_DEADLINE = 460
+
+
+def run_all(runner: Runner, scratch: Path, rehearsal: bool) -> list[Row]:
+    shape = model.TINY if rehearsal else model.LLAMA_8B
+    with ThreadPoolExecutor(1) as pool:
+        made = pool.submit(attempt, "models", benchmark.make_models, runner, shape, scratch)
+        rows = checks.run(runner, rehearsal) + made.result()
+    runner.deadline = BENCHMARK_DEADLINE
+    return rows + benchmark.run(runner, shape, scratch, rehearsal)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        "gpu-check", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("action", nargs="?", choices=["stage"])
+    parser.add_argument("--logs", type=Path, help="where to write gpu-check.log [default: staging]")
+    arguments = parser.parse_args()
+
+    beside = Path(__file__).resolve().parent.parent
+    staging = beside if (beside / "bloomery").exists() else beside.parent / "staging"
+    if arguments.action == "stage":
+        stage(beside, beside.parent / "staging")
+        return 0
+    if not (staging / "bloomery").exists():
+        print(f"error: {staging} is not there", file=sys.stderr)
+        print("\nhint: run `tools/gpu-check stage` on a machine with Rust", file=sys.stderr)
+        return 2
+
+    log = (arguments.logs or staging) / "gpu-check.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, log.open("w") as file:
+        runner = Runner(staging, file, CHECKS_DEADLINE)
+        rows = run_all(runner, Path(scratch), rehearsal="BLOOMERY_EMULATOR" in os.environ)
+    width = max(len(row.name) for row in rows)
+    for row in rows:
+        print(f"{row.name:{width}}  {row.status:7}  {row.detail}")
+    print(f"\n{runner.elapsed():.0f} s. Full output is in {log}")
+    return int(any(row.status in (Status.FAILED, Status.MISSED) for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
