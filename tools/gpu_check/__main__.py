@@ -27,12 +27,14 @@ BENCHMARK_DEADLINE = 460
 
 
 def run_all(runner: Runner, scratch: Path, rehearsal: bool) -> list[Row]:
-    shape = model.TINY if rehearsal else model.LLAMA_8B
+    shape = "tiny" if rehearsal else "llama-8b"
     with ThreadPoolExecutor(1) as pool:
         made = pool.submit(attempt, "models", benchmark.make_models, runner, shape, scratch)
-        rows = checks.run(runner, rehearsal) + made.result()
+        rows = [*checks.run(runner, rehearsal), made.result()]
+    if made.result().status != Status.OK:
+        return [*rows, Row("benchmarks", Status.SKIPPED, "they need the models")]
     runner.deadline = BENCHMARK_DEADLINE
-    return rows + benchmark.run(runner, shape, scratch, rehearsal)
+    return rows + benchmark.run(runner, model.SHAPES[shape], scratch, rehearsal)
 
 
 def main() -> int:

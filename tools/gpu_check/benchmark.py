@@ -6,7 +6,6 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpu_check import model
 from gpu_check.model import Shape
 from gpu_check.runner import Row, Runner, Status, attempt
 
@@ -15,11 +14,12 @@ BASELINE = "transformers bf16"
 Rates = dict[str, dict[str, float]]
 
 
-def make_models(runner: Runner, shape: Shape, scratch: Path) -> tuple[Status, str]:
-    model.write(shape, scratch / "bf16")
-    folders, options = (scratch / "bf16", scratch / "W4A16"), ("--quantize", "W4A16", "--no-verify")
-    runner.output([runner.staging / "bloomery", "convert", *folders, *options])
-    return Status.OK, f"{shape.layers} layers of width {shape.hidden}, in bf16 and W4A16"
+def make_models(runner: Runner, shape: str, scratch: Path) -> tuple[Status, str]:
+    # Some 20 GB are not worth writing unless a small model runs.
+    llama = runner.staging / "fixtures" / "llama"
+    runner.output([runner.staging / "bloomery", "run", llama, "--device=cuda", "--ids=1", "-n1"])
+    runner.output([sys.executable, "-B", "-m", "gpu_check.model", shape, scratch])
+    return Status.OK, f"{shape}, in bf16 and W4A16"
 
 
 def targets(shape: Shape, scratch: Path) -> list[tuple[str, float, Callable[[Rates], float]]]:
@@ -59,11 +59,11 @@ def run(runner: Runner, shape: Shape, scratch: Path, rehearsal: bool) -> list[Ro
         name = f"bloomery {folder}"
         bench: list[str | Path] = [runner.staging / "bloomery", "bench", scratch / folder]
         bench += ["--device", "cuda", "-p", prompt, "-n", steps, "--json"]
-        rows += attempt(name, measure, name, bench, 70)
+        rows.append(attempt(name, measure, name, bench, 70))
     if find_spec("torch") and find_spec("transformers"):
         baseline: list[str | Path] = [sys.executable, "-B", "-m", "gpu_check.baseline"]
         baseline += [scratch / "bf16", "cpu" if rehearsal else "cuda", prompt, steps]
-        rows += attempt(BASELINE, measure, BASELINE, baseline, 150)
+        rows.append(attempt(BASELINE, measure, BASELINE, baseline, 150))
     else:
         rows.append(Row(BASELINE, Status.SKIPPED, "torch or transformers is not installed"))
 

@@ -61,12 +61,12 @@ def sanitize(runner: Runner, tool: str, rehearsal: bool) -> tuple[Status, str]:
 
 
 def run(runner: Runner, rehearsal: bool) -> list[Row]:
-    rows = attempt("device", device, runner)
+    rows = [attempt("device", device, runner)]
     # These go first, so that the others find every kernel in the driver's cache.
-    rows += attempt("kernels", tests, runner, "kernel-tests", KERNEL_TESTS, 100)
+    rows.append(attempt("kernels", tests, runner, "kernel-tests", KERNEL_TESTS, 100))
     with ThreadPoolExecutor() as pool:
         steps = [pool.submit(attempt, "fixtures", tests, runner, "cli-tests", FIXTURE_TESTS, 200)]
         steps += [
             pool.submit(attempt, name, sanitize, runner, name, rehearsal) for name in SANITIZERS
         ]
-        return rows + [row for step in steps for row in step.result()]
+        return rows + [step.result() for step in steps]

@@ -1,14 +1,20 @@
-"""Writes a bf16 Llama checkpoint of seeded random weights, about as fast as the disk takes it."""
+"""Writes Llama checkpoints of seeded random weights, about as fast as the disk takes them.
+
+python -m gpu_check.model SHAPE FOLDER    writes FOLDER/bf16 and FOLDER/W4A16
+"""
 
 import json
 import math
 import random
 import struct
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 # Weights repeat after this many. It is prime, so no two rows of a matrix are alike.
 PERIOD = 1_000_003
+GROUP_SIZE = 128
+ITEM_BYTES = {"BF16": 2, "I32": 4, "I64": 8}
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,43 @@ class Shape:
         return 2 * self.vocab * self.hidden
 
 
-LLAMA_8B = Shape(32, 4096, 14336, 32, 8, 128256, prompt_tokens=512, decode_tokens=128)
-TINY = Shape(2, 128, 256, 4, 2, 300, prompt_tokens=16, decode_tokens=4)
+SHAPES = {
+    "llama-8b": Shape(32, 4096, 14336, 32, 8, 128256, prompt_tokens=512, decode_tokens=128),
+    "tiny": Shape(2, 128, 256, 4, 2, 300, prompt_tokens=16, decode_tokens=4),
+}
+
+W4A16 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {
+                "type": "int",
+                "num_bits": 4,
+                "symmetric": True,
+                "strategy": "group",
+                "group_size": GROUP_SIZE,
+            },
+        }
+    },
+}
 
 
-def tensors(s: Shape) -> dict[str, list[int]]:
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    shape: list[int]
+    pattern: bytes
+    """Repeats to fill the tensor."""
+
+    def size(self) -> int:
+        return ITEM_BYTES[self.dtype] * math.prod(self.shape)
+
+
+def modules(s: Shape) -> dict[str, list[int]]:
     kv = s.hidden // s.heads * s.kv_heads
     layer = {
         "input_layernorm": [s.hidden],
@@ -43,20 +81,49 @@ def tensors(s: Shape) -> dict[str, list[int]]:
         "mlp.up_proj": [s.intermediate, s.hidden],
         "mlp.down_proj": [s.hidden, s.intermediate],
     }
-    modules = {"model.embed_tokens": [s.vocab, s.hidden]}
+    found = {"model.embed_tokens": [s.vocab, s.hidden]}
     for index in range(s.layers):
-        modules |= {f"model.layers.{index}.{name}": size for name, size in layer.items()}
-    modules |= {"model.norm": [s.hidden], "lm_head": [s.vocab, s.hidden]}
-    return {f"{name}.weight": size for name, size in modules.items()}
+        found |= {f"model.layers.{index}.{name}": size for name, size in layer.items()}
+    return found | {"model.norm": [s.hidden], "lm_head": [s.vocab, s.hidden]}
 
 
 def bf16(value: float) -> bytes:
     return struct.pack("<f", value)[2:]
 
 
-def write(shape: Shape, folder: Path) -> None:
-    folder.mkdir()
-    config = {
+def tensors(shape: Shape, quantized: bool) -> dict[str, Tensor]:
+    rng = random.Random(0)
+    noise = b"".join(bf16(rng.gauss(0.0, 0.02)) for _ in range(PERIOD))
+    codes, ones, scales = rng.randbytes(4 * PERIOD), bf16(1.0) * PERIOD, bf16(0.004) * PERIOD
+    found = {}
+    for name, size in modules(shape).items():
+        if quantized and name.endswith("_proj"):
+            rows, cols = size
+            found[f"{name}.weight_packed"] = Tensor("I32", [rows, cols // 8], codes)
+            found[f"{name}.weight_scale"] = Tensor("BF16", [rows, cols // GROUP_SIZE], scales)
+            found[f"{name}.weight_shape"] = Tensor("I64", [2], struct.pack("<2q", *size))
+        else:
+            found[f"{name}.weight"] = Tensor("BF16", size, ones if len(size) == 1 else noise)
+    return found
+
+
+def save(contents: dict[str, Tensor], path: Path) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in contents.items():
+        start, end = end, end + tensor.size()
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for tensor in contents.values():
+            for done in range(0, tensor.size(), len(tensor.pattern)):
+                file.write(tensor.pattern[: tensor.size() - done])
+
+
+def write(shape: Shape, folder: Path, quantized: bool) -> None:
+    config: dict[str, object] = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
@@ -72,25 +139,13 @@ def write(shape: Shape, folder: Path) -> None:
         "rope_theta": 500000.0,
         "tie_word_embeddings": False,
     }
+    if quantized:
+        config["quantization_config"] = W4A16
+    folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
+    save(tensors(shape, quantized), folder / "model.safetensors")
 
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, size in tensors(shape).items():
-        start, end = end, end + 2 * math.prod(size)
-        header[name] = {"dtype": "BF16", "shape": size, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
 
-    rng = random.Random(0)
-    noise = b"".join(bf16(rng.gauss(0.0, 0.02)) for _ in range(PERIOD))
-    twice = memoryview(noise + noise)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for size in tensors(shape).values():
-            if len(size) == 1:
-                file.write(bf16(1.0) * size[0])
-                continue
-            first, count = rng.randrange(PERIOD), math.prod(size)
-            for done in range(0, count, PERIOD):
-                file.write(twice[2 * first : 2 * (first + min(PERIOD, count - done))])
+if __name__ == "__main__":
+    write(SHAPES[sys.argv[1]], Path(sys.argv[2], "bf16"), quantized=False)
+    write(SHAPES[sys.argv[1]], Path(sys.argv[2], "W4A16"), quantized=True)

@@ -90,9 +90,9 @@ class Runner:
 
 def attempt(
     name: str, step: Callable[P, tuple[Status, str]], *args: P.args, **kwargs: P.kwargs
-) -> list[Row]:
+) -> Row:
     """The row of one step, whether or not the step works."""
     try:
-        return [Row(name, *step(*args, **kwargs))]
+        return Row(name, *step(*args, **kwargs))
     except (StepError, OSError, ValueError, KeyError) as error:
-        return [Row(name, Status.FAILED, str(error))]
+        return Row(name, Status.FAILED, str(error))
