@@ -20,7 +20,6 @@ const MIN_CAPABILITY: i32 = 8;
 /// The first visible CUDA device. All its work runs in order on one stream.
 pub struct Gpu {
     pub(crate) stream: Arc<CudaStream>,
-    name: String,
     loaded: Mutex<Loaded>,
 }
 
@@ -31,10 +30,11 @@ struct Loaded {
     functions: HashMap<Kernel, CudaFunction>,
 }
 
-/// A program as a CUDA graph. It keeps the program's memory alive.
+/// A program as a CUDA graph. It keeps the program's memory and kernels alive.
 pub struct Captured {
     graph: CudaGraph,
     _program: Program,
+    _functions: Vec<CudaFunction>,
 }
 
 impl Gpu {
@@ -57,19 +57,14 @@ impl Gpu {
         }
 
         let context = CudaContext::new(0)?;
-        let name = context.name()?;
         let (major, minor) = context.compute_capability()?;
         if major < MIN_CAPABILITY {
-            return Err(Error::OldDevice { name, major, minor });
+            return Err(Error::OldDevice { name: context.name()?, major, minor });
         }
         // SAFETY: events order memory between streams. Ours belongs to this one stream, and
         // `launch` keeps it off any other.
         unsafe { context.disable_event_tracking() };
-        Ok(Self { stream: context.new_stream()?, name, loaded: Mutex::default() })
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
+        Ok(Self { stream: context.new_stream()?, loaded: Mutex::default() })
     }
 
     /// Fails with [`Error::OutOfMemory`] unless `needed` bytes are free.
@@ -97,13 +92,14 @@ impl Gpu {
     /// Makes `program` one CUDA graph. Nothing runs until that is launched.
     pub fn capture(&mut self, program: Program) -> Result<Captured> {
         // Loading a module can synchronize, which a capture forbids.
-        self.load(&program)?;
+        let functions = program.launches.iter().map(|launch| self.function(launch));
+        let functions = functions.collect::<Result<_>>()?;
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         let queued = self.run(&program);
         let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0));
         queued?;
         let graph = graph?.ok_or_else(|| Error::Invalid("the capture gave no graph".into()))?;
-        Ok(Captured { graph, _program: program })
+        Ok(Captured { graph, _program: program, _functions: functions })
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from gpu_check.runner import Row, Runner, Status, attempt
 
-# These plant bugs in the emulator, or ask it to fake a device or count calls.
+# The tests left out need the emulator, a corpus, or a machine with no driver.
 KERNEL_TESTS = ["--skip", "planted::"]
-FIXTURE_TESTS = ["cuda::", "--skip", "cuda::emulated::", "--skip", "corpus"]
+FIXTURE_TESTS = ["cuda::", "--skip", "cuda::emulated::", "--skip", "corpus", "--skip", "no_driver"]
+# Kernel tests share a context, where loading a module could break another test's capture.
+ONE_AT_A_TIME = "--test-threads=1"
 
 # racecheck is slow, so it gets one test for each use of shared memory.
 SANITIZERS = {
@@ -34,7 +36,7 @@ def summarize(output: str, exit_status: int) -> tuple[Status, str]:
     if exit_status == 0 and passed > 0:
         return Status.OK, f"{passed} tests"
     names = re.findall(r"^test (\S+) \.\.\. FAILED", output, re.MULTILINE)
-    return Status.FAILED, f"{passed} passed, {failed} failed: {', '.join(names[:3])}"
+    return Status.FAILED, ", ".join([f"{passed} passed", f"{failed} failed", *names[:3]])
 
 
 def tests(runner: Runner, binary: str, filters: list[str], limit: float) -> tuple[Status, str]:
@@ -48,7 +50,7 @@ def sanitize(runner: Runner, tool: str, rehearsal: bool) -> tuple[Status, str]:
         return Status.SKIPPED, "needs a real GPU" if rehearsal else "it is not installed"
     # One test provokes a failed allocation, which is not a fault of the kernels.
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-    command = [sanitizer, *options, runner.staging / "kernel-tests", "--test-threads=1"]
+    command = [sanitizer, *options, runner.staging / "kernel-tests", ONE_AT_A_TIME]
     result = runner.run([*command, *SANITIZERS[tool]])
     output = result.stdout + result.stderr
     if "Device not supported" in output:
@@ -63,7 +65,9 @@ def sanitize(runner: Runner, tool: str, rehearsal: bool) -> tuple[Status, str]:
 def run(runner: Runner, rehearsal: bool) -> list[Row]:
     rows = [attempt("device", device, runner)]
     # These go first, so that the others find every kernel in the driver's cache.
-    rows.append(attempt("kernels", tests, runner, "kernel-tests", KERNEL_TESTS, 100))
+    rows.append(
+        attempt("kernels", tests, runner, "kernel-tests", [*KERNEL_TESTS, ONE_AT_A_TIME], 100)
+    )
     with ThreadPoolExecutor() as pool:
         steps = [pool.submit(attempt, "fixtures", tests, runner, "cli-tests", FIXTURE_TESTS, 200)]
         steps += [
