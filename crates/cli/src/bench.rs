@@ -58,7 +58,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let model = Model::fetch(&args.model, console)?;
     console.opened(&model);
     let mut session =
-        Session::new(&model, &options, (prompt_tokens + decode_tokens) as usize, false)?;
+        Session::new(&model, &options, (prompt_tokens + decode_tokens) as usize, None, false)?;
     let vocab_size = model.settings.vocab_size;
     let prompt: Vec<u32> = (0..vocab_size as u32).cycle().take(prompt_tokens as usize).collect();
 

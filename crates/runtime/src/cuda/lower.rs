@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::{Activation, Model, Rope};
+use bloomery_checkpoint::{Activation, Rope};
 use bloomery_kernels::{
     self as kernels, Array, Best, Cache, Combine, Gpu, Matrix, Position, Program, RopePart, View,
 };
 
 use super::plan::{Plan, Slots};
 use super::weights;
-use crate::{Epilogue, Op, Operands, Result, StageId};
+use crate::{Epilogue, Loader, Op, Result, StageId};
 
 pub struct Device {
     pub plan: Plan,
@@ -37,11 +37,11 @@ struct Frequencies {
 }
 
 impl Device {
-    pub fn new(gpu: &Gpu, model: &Model, plan: Plan) -> Result<Self> {
+    pub fn new(gpu: &Gpu, loader: &Loader, plan: Plan) -> Result<Self> {
         let (mut matrices, mut vectors) = (BTreeMap::new(), BTreeMap::new());
         let mut frequencies: Vec<Frequencies> = Vec::new();
         for (id, stage) in plan.graph.stages.iter().enumerate() {
-            let operands = Operands::load(model, &stage.op)?;
+            let operands = loader.load(&stage.op)?;
             if let Some(layout) = plan.matrices.get(&id) {
                 matrices.insert(id, weights::upload(gpu, layout, &operands.weights)?);
             }
@@ -52,11 +52,11 @@ impl Device {
             if !vector.is_empty() {
                 vectors.insert(id, Array::upload(gpu, &vector)?);
             }
-            if let Op::Rope { rope, head_dim } = stage.op
+            if let Op::Rope { ref rope, head_dim } = stage.op
                 && find_table(&frequencies, rope, head_dim).is_none()
             {
                 let table = Array::new(gpu, head_dim / 2)?;
-                frequencies.push(Frequencies { rope, head_dim, table });
+                frequencies.push(Frequencies { rope: rope.clone(), head_dim, table });
             }
         }
 
@@ -163,6 +163,7 @@ impl Device {
             Op::Gated(act) => program.gate(activation(act), &input(0)?, &input(1)?, &out()?)?,
             Op::Add => program.add(&input(0)?, &input(1)?, &out()?)?,
             Op::Copy | Op::Slice { .. } => {}
+            _ => unreachable!("the plan refuses the other stages"),
         }
         Ok(program)
     }
@@ -210,7 +211,7 @@ impl Device {
         for id in run.clone().filter(|&id| !run.contains(&stages[id].inputs[0])) {
             let x = self.input(id, 0, tokens)?;
             operands.push(match stages[id].op {
-                Op::Rope { rope, head_dim } => {
+                Op::Rope { ref rope, head_dim } => {
                     let table = find_table(&self.frequencies, rope, head_dim);
                     (x, table, Some(self.output(id, tokens)?), cache_of(id))
                 }
@@ -228,8 +229,8 @@ impl Device {
     }
 }
 
-fn find_table(all: &[Frequencies], rope: Rope, head_dim: usize) -> Option<&Array<f32>> {
-    let found = all.iter().find(|known| (known.rope, known.head_dim) == (rope, head_dim));
+fn find_table<'a>(all: &'a [Frequencies], rope: &Rope, head_dim: usize) -> Option<&'a Array<f32>> {
+    let found = all.iter().find(|known| (&known.rope, known.head_dim) == (rope, head_dim));
     found.map(|known| &known.table)
 }
 

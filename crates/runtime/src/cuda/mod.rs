@@ -7,13 +7,13 @@ mod lower;
 mod plan;
 mod weights;
 
-use bloomery_checkpoint::{FloatType, Model};
+use bloomery_checkpoint::FloatType;
 use bloomery_kernels::{Captured, DType, Error, Gpu, Program, View};
 
 use self::lower::Device;
 use self::plan::Plan;
 use crate::backend::{Backend, Recorded};
-use crate::{Graph, Matrix, Pass, Result, StageId};
+use crate::{Graph, Loader, Matrix, Pass, Result, StageId};
 
 pub struct Cuda {
     gpu: Gpu,
@@ -24,18 +24,18 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// Uploads `model`, once it is known to fit. Only with `record` can passes be recorded.
+    /// Uploads the model, once it is known to fit. Only with `record` can passes be recorded.
     pub fn new(
-        model: &Model,
+        loader: &Loader,
         graph: &Graph,
         dtype: FloatType,
         capacity: usize,
         record: bool,
     ) -> Result<Self> {
         let gpu = Gpu::open()?;
-        let plan = Plan::new(model, graph, device_type(dtype), capacity.max(1), record)?;
+        let plan = Plan::new(loader, graph, device_type(dtype), capacity.max(1), record)?;
         gpu.require_memory(plan.bytes())?;
-        let device = Device::new(&gpu, model, plan)?;
+        let device = Device::new(&gpu, loader, plan)?;
         // The driver compiles kernels as they load. That should not count as the first pass.
         for tokens in [1, device.plan.chunk] {
             gpu.load(&device.whole(tokens, 1)?)?;

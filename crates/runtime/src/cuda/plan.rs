@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::{Model, Role};
+use bloomery_checkpoint::{Code, Role, Scaling};
 use bloomery_kernels::{Attention, Cache, DType, Layout, View};
 
 use super::weights;
-use crate::{Graph, Op, Result, StageId};
+use crate::{Graph, Loader, Op, Result, StageId};
 
 /// The most tokens that run together. It bounds activation memory, and fills an H100's SMs.
 const MAX_CHUNK: usize = 512;
@@ -40,13 +40,14 @@ pub struct Slots {
 
 impl Plan {
     pub fn new(
-        model: &Model,
+        loader: &Loader,
         graph: &Graph,
         dtype: DType,
         capacity: usize,
         record: bool,
     ) -> Result<Self> {
-        let head = graph.stages.len() - 1;
+        require_kernels(loader, graph)?;
+        let (model, head) = (loader.model, graph.stages.len() - 1);
         let stored_as = |role| model.module(role).map(|module| &module.stored_as);
         let tied = stored_as(Role::HEAD) == stored_as(Role::EMBEDDING);
         let mut matrices = BTreeMap::new();
@@ -133,6 +134,35 @@ impl Plan {
             .chain([size_of::<f32>() * (self.vectors + self.attention_scratch()), SMALL_ARRAYS])
             .fold(0, usize::saturating_add)
     }
+}
+
+/// Refuses a graph with a stage that no kernel computes.
+fn require_kernels(loader: &Loader, graph: &Graph) -> Result<()> {
+    for stage in &graph.stages {
+        let mut lowered = stage.per_tile.is_none()
+            && match &stage.op {
+                Op::Embed { scale, .. } => *scale == 1.0,
+                Op::RmsNorm { .. } => stage.head_dim.is_none(),
+                Op::Rope { rope, .. } => rope.rotary_share == 1.0 && rope.amplitude == 1.0,
+                op => !matches!(op, Op::Experts(_)),
+            };
+        for module in stage.op.modules() {
+            let scheme = loader.model.module(module).and_then(|module| module.encoding.scheme());
+            lowered &= loader.quantizer(module)?.is_none()
+                && scheme.is_none_or(|scheme| {
+                    matches!(scheme.code, Code::Int(_) | Code::Fp8)
+                        && scheme.scaling == Scaling::Plain
+                        && !scheme.offset
+                        && scheme.column_scale.is_none()
+                });
+        }
+        if !lowered {
+            let name = stage.name.as_ref().or(stage.op.modules().first());
+            let problem = format!("no kernel computes `{}`", name.map_or("", String::as_str));
+            return Err(bloomery_kernels::Error::Invalid(problem).into());
+        }
+    }
+    Ok(())
 }
 
 fn has_buffer(op: &Op) -> bool {

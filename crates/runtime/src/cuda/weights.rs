@@ -29,6 +29,7 @@ pub fn layout(model: &Model, op: &Op, dtype: DType) -> Result<Layout> {
             let codes = match scheme.code {
                 Code::Int(bits) => Codes::Int { bits: bits.into() },
                 Code::Fp8 => Codes::Fp8,
+                Code::Fp4 | Code::Iq4 => unreachable!("the plan refuses these"),
             };
             let indexed = scheme.group_index.then(|| model.weight(&role.name)).transpose()?;
             let index = indexed.as_ref().and_then(|weight| weight.quantized()?.g_idx());
