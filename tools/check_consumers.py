@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
-"""Check that transformers, compressed-tensors and AutoAWQ read what `bloomery convert` writes.
+"""Check that transformers and each format's own library read what `bloomery convert` writes.
 
 Prints one line per check, and exits 1 if any fails.
 """
 
 import argparse
+import re
 import shutil
 import subprocess
 import sys
@@ -22,18 +23,19 @@ import transformers
 from compressed_tensors.quantization import disable_quantization
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
+from safetensors.torch import load_file as load_torch
 
 from make_traces import PROMPT
 from make_variants import write_variant
-from oracle import internlm2
-from oracle.folder import SIDE_FILES, Array, Checkpoint, Json, fresh, read_json
+from oracle import internlm2, tiny_llama
+from oracle.folder import SIDE_FILES, Array, Checkpoint, Json, fresh, read_json, side_files
 from trace_hf import encode
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 GROUP_SIZE = "64"
 # Two f32 engines with the same weights differ only in the order of their sums.
 FLOAT_LIMIT = 1e-4
-# compressed-tensors may round decoded weights to the scales' 16-bit type.
+# compressed-tensors may round decoded weights to a 16-bit type, and GPTQModel computes in f16.
 QUANTIZED_LIMIT = 1e-2
 
 
@@ -183,6 +185,83 @@ def check_awq(source: Path, options: tuple[str, ...], bloomery: Bloomery) -> str
     return f"{len(projections)} weights equal --to dense exactly"
 
 
+def through_transformers(folder: Path) -> Any:
+    model = load_model(folder)
+    model.apply(disable_quantization)  # bloomery's logits are weight-only.
+    return model
+
+
+def through_gptqmodel(folder: Path) -> Any:
+    from gptqmodel import BACKEND, GPTQModel
+
+    if not (folder / "tokenizer.json").exists():  # It loads no model without one.
+        for file in side_files(FIXTURES / "llama"):
+            shutil.copy(file, folder)
+    return GPTQModel.load(str(folder), device="cpu", backend=BACKEND.TORCH, dtype=torch.float16)
+
+
+def through_modelopt(folder: Path) -> Any:
+    from oracle import model_optimizer
+
+    config, stored = read_json(folder / "config.json"), load_torch(folder / "model.safetensors")
+    decoded = model_optimizer.decode(folder)
+    names = tiny_llama.empty(config, "f32").state_dict()
+    floats = {name: stored[name].float().numpy() for name in names if name not in decoded}
+    return tiny_llama.with_weights(config, floats | decoded)
+
+
+CONSUMERS = {
+    "compressed-tensors": ("transformers", through_transformers),
+    "fp8": ("transformers", through_transformers),
+    "awq": ("GPTQModel", through_gptqmodel),
+    "gptq": ("GPTQModel", through_gptqmodel),
+    "modelopt": ("ModelOpt", through_modelopt),
+}
+SYMMETRIC = "--quantize W4A16 --group-size 32"
+ASYMMETRIC = "--quantize W4A16_ASYM --group-size 32"
+# A fixture, then the `--to` of each conversion in turn. The last output goes to its consumer.
+CHAINS = (
+    ("llama", f"gptq {SYMMETRIC}"),
+    ("llama", f"gptq {ASYMMETRIC}"),
+    ("llama", f"awq {ASYMMETRIC}"),
+    ("llama", f"gptq {SYMMETRIC} --ignore re:.*0.mlp.down_proj"),
+    ("llama", f"awq {SYMMETRIC} --ignore re:.*0.mlp.down_proj"),
+    ("awq-internlm2", "gptq"),
+    ("awq-llama", "compressed-tensors"),
+    ("ct-w4a16-asym", "awq"),
+    ("gptq-v1-sym", "awq"),
+    ("gptq-v1-sym", "compressed-tensors"),
+    ("gptq-v1-mixed", "gptq"),
+    ("gptq-v2-act-order", "compressed-tensors", "gptq"),
+    ("gptq-v2-act-order", "awq --allow-lossy"),
+    ("ct-odd-bits", "compressed-tensors"),
+    ("ct-pickled", "compressed-tensors"),
+    ("ct-mxfp4", "compressed-tensors"),
+    ("ct-nvfp4", "compressed-tensors"),
+    ("ct-nvfp4", "modelopt --allow-lossy"),
+    ("ct-fp8-static", "modelopt"),
+    ("modelopt-fp8-kv", "compressed-tensors"),
+    ("modelopt-nvfp4", "modelopt"),
+    ("modelopt-nvfp4", "compressed-tensors --allow-lossy"),
+    ("modelopt-int4-awq", "modelopt"),
+    ("fp8-ue8m0", "fp8"),
+    ("fp8-ue8m0", "compressed-tensors"),
+    ("fp8-ue8m0", "compressed-tensors", "fp8"),
+)
+
+
+def check_chain(fixture: str, steps: list[str], bloomery: Bloomery) -> str:
+    ids = load_file(FIXTURES / f"{fixture}.expect/trace.safetensors")["input_ids"].tolist()
+    out = FIXTURES / fixture
+    for number, step in enumerate(steps):
+        out = bloomery.convert(out, f"step-{number}", "--to", *step.split())
+    method = steps[-1].split()[0]
+    require(quantization(out).get("quant_method") == method, f"the output is not {method}")
+    ours = bloomery.logits(out, ids)
+    theirs = logits(CONSUMERS[method][1](out), ids)
+    return close("logits vs bloomery", theirs, ours, QUANTIZED_LIMIT)
+
+
 def checks(model: Path) -> Iterator[tuple[str, Callable[[Bloomery], str]]]:
     twin = load_file(FIXTURES / "internlm2.expect/trace.safetensors")
     tiny_ids = twin["input_ids"].tolist()
@@ -205,6 +284,10 @@ def checks(model: Path) -> Iterator[tuple[str, Callable[[Bloomery], str]]]:
     to_awq = ("--quantize", "W4A16_ASYM", "--group-size", GROUP_SIZE, "--to", "awq")
     yield "AutoAWQ: the model --to awq", partial(check_awq, model, to_awq)
     yield "AutoAWQ: awq-internlm2 converted", partial(check_awq, FIXTURES / "awq-internlm2", ())
+    for fixture, *steps in CHAINS:
+        consumer = CONSUMERS[steps[-1].split()[0]][0]
+        name = f"{consumer}: {fixture} --to {', then --to '.join(steps)}"
+        yield name, partial(check_chain, fixture, steps)
 
 
 def main() -> int:
@@ -212,6 +295,7 @@ def main() -> int:
     parser.add_argument("binary", help="the bloomery program")
     parser.add_argument("model", help="a float Llama model: a folder or hub id")
     parser.add_argument("work", type=Path, help="scratch space; a failed check's files stay there")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the checks that match")
     args = parser.parse_args()
     binary = shutil.which(args.binary)
     if binary is None:
@@ -224,6 +308,8 @@ def main() -> int:
 
     failures = 0
     for number, (name, check) in enumerate(checks(model), start=1):
+        if not re.search(args.only, name):
+            continue
         scratch = fresh(args.work / f"check-{number}")
         try:
             status, detail = "ok", check(Bloomery(Path(binary).absolute(), scratch))

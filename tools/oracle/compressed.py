@@ -78,7 +78,7 @@ RECIPES = {
 def quantize(source: Path, out: Path, settings: Json, ids: list[int]) -> None:
     model = load(source, "bf16")
     calibration = {}
-    if "kv_cache_scheme" in settings:
+    if "kv_cache_scheme" in settings or settings.get("scheme") == "NVFP4":
         sample = Dataset.from_dict({"input_ids": [ids], "attention_mask": [[1] * len(ids)]})
         calibration = {"dataset": sample, "num_calibration_samples": 1, "pipeline": "basic"}
     tokenizer = AutoTokenizer.from_pretrained(source)

@@ -83,6 +83,11 @@ pub fn transpose<T: Copy + Default>(values: &[T], cols: usize) -> Vec<T> {
     out
 }
 
+/// Transposes a matrix of 32-bit words that has `cols` of them in each row.
+pub fn transpose_words(bytes: &[u8], cols: usize) -> Vec<u8> {
+    transpose(bytes.as_chunks::<4>().0, cols).into_flattened()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::json::Object;
-use crate::{Error, Result};
+use crate::{Error, Granularity, Result};
 
 /// No real model has a dimension near this, and products of two cannot overflow.
 const MAX_DIMENSION: usize = 1 << 24;
@@ -40,6 +40,11 @@ pub(crate) struct Config<'a> {
 impl<'a> Config<'a> {
     pub fn new(object: &'a Object, file: &'a str) -> Self {
         Self { object, file, prefix: String::new(), read: RefCell::default() }
+    }
+
+    /// The same, as the section `key` of its file.
+    pub fn under(self, key: &str) -> Self {
+        Self { prefix: format!("{key}."), ..self }
     }
 
     /// The value of `key`. Null means absent.
@@ -94,6 +99,33 @@ impl<'a> Config<'a> {
 
     pub fn required_size(&self, key: &str) -> Result<usize> {
         self.require(key, self.size(key)?)
+    }
+
+    /// Which of `choices` the key names, in any case. The first is the default.
+    pub fn one_of(&self, key: &str, choices: &[&'static str]) -> Result<&'static str> {
+        let Some(value) = self.get::<String>(key)? else { return Ok(choices[0]) };
+        let found = choices.iter().find(|choice| choice.eq_ignore_ascii_case(&value));
+        found
+            .copied()
+            .ok_or_else(|| self.unsupported(key, format!("bloomery reads {}", choices.join(", "))))
+    }
+
+    /// A group size, where -1 means a whole row.
+    pub fn group(&self, key: &str) -> Result<Option<Granularity>> {
+        match self.get::<i64>(key)? {
+            Some(-1) => Ok(Some(Granularity::Channel)),
+            _ => Ok(self.size(key)?.map(Granularity::Group)),
+        }
+    }
+
+    /// The height and width of a block.
+    pub fn block(&self, key: &str) -> Result<Option<Granularity>> {
+        match self.get::<[u32; 2]>(key)? {
+            Some([0, _] | [_, 0]) => Err(self.error(key, "has a side of 0")),
+            sides => {
+                Ok(sides.map(|[height, width]| Granularity::Block(height as usize, width as usize)))
+            }
+        }
     }
 
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::config::Config;
 use crate::container::{self, Spec, Store};
 use crate::family::{Levels, Naming, Part, Tower, internvl};
-use crate::format::{self, Codec, Reader, float_type_of};
+use crate::format::{self, Codec, Format, Reader, Reading, Site, float_type_of};
 use crate::model::Source;
 use crate::{
     Class, Dense, Encoding, Error, Ledger, Model, Module, Result, Role, Scheme, Settings, Tensor,
@@ -14,11 +14,26 @@ use crate::{
 };
 
 /// Static scales for quantized activations, beside a Linear's weight.
-const ACTIVATION_SCALES: [&str; 4] =
-    ["input_scale", "input_zero_point", "output_scale", "output_zero_point"];
-/// Static scales for a quantized KV cache, on an attention block.
-const CACHE_SCALES: [&str; 7] =
-    ["q_scale", "k_scale", "v_scale", "kv_scale", "q_zero_point", "k_zero_point", "v_zero_point"];
+const ACTIVATION_SCALES: [&str; 6] = [
+    "input_scale",
+    "activation_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+];
+/// Static scales for a quantized KV cache, on an attention block or, from ModelOpt, a projection.
+const CACHE_SCALES: [&str; 9] = [
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "k_proj.k_scale",
+    "v_proj.v_scale",
+    "q_zero_point",
+    "k_zero_point",
+    "v_zero_point",
+];
 
 /// How to read one role's weight.
 struct Location {
@@ -46,13 +61,16 @@ pub fn open(path: &Path) -> Result<Model> {
         return Err(Error::file(path, "has no config.json", hint));
     };
     let mut ledger = Ledger::default();
-    let Levels { naming, merged, decoder } = Levels::of(&object, &mut ledger.warnings)?;
+    let Levels { naming, merged, mut decoder } = Levels::of(&object, &mut ledger.warnings)?;
     let config = Config::new(&merged, "config.json");
-    config.pass_over(&["model_type", "architectures"]);
-    let (format, reader) =
-        format::reader(config.section("quantization_config")?.as_ref(), &mut ledger)?;
-    let (store, weight_files) = container::open_folder(path, &mut ledger.warnings)?;
+    config.pass_over(&["model_type", "architectures", "quantization_config", "compression_config"]);
+    let quantization = format::gather(path, &merged)?;
+    let (mut format, reader) = format::reader(quantization.as_ref(), &mut ledger)?;
+    decoder.shift_remove("compression_config");
+    decoder.extend(quantization.map(|(block, _)| ("quantization_config".into(), block.into())));
+    let (mut store, weight_files) = container::open_folder(path, &mut ledger.warnings)?;
     let naming = naming.in_store(&store);
+    store.split_experts(|name| Naming::of(naming.family).spell(name))?;
     let mut settings = naming.family.settings(&config, &store)?;
     match naming.wrapper.map(|wrapper| wrapper.tower) {
         None => {}
@@ -69,6 +87,10 @@ pub fn open(path: &Path) -> Result<Model> {
     let mut folder =
         Folder { path: path.to_owned(), store, locations: HashMap::new(), scales: BTreeMap::new() };
     let modules = folder.fill_roles(naming, &mut settings, reader.as_ref(), &mut ledger)?;
+    let is_plain = |m: &Module| m.encoding.scheme().is_none() && m.activations.is_empty();
+    if format != Format::CompressedTensors && modules.iter().all(is_plain) {
+        format = Format::Dense;
+    }
     Ok(Model {
         name: path.display().to_string(),
         folder: path.to_owned(),
@@ -108,7 +130,13 @@ impl Folder {
                 _ => role.clone(),
             };
             let (stored, part) = naming.locate(&holder, settings);
-            modules.push(self.fill(role, stored, part, reader, ledger)?);
+            let loaded = naming.loaded().locate(&holder, settings).0.name;
+            let bare =
+                part.as_ref().map_or_else(|| holder.name.clone(), |part| part.beside(&holder.name));
+            let site =
+                Site { role: &stored, names: &[&stored.name, &loaded, &bare], store: &self.store };
+            let reading = reader.read(&site, ledger)?;
+            modules.push(self.fill(role, stored, part, reading, ledger));
         }
         for layer in 0..settings.layers {
             let block = format!("model.layers.{layer}.self_attn");
@@ -119,7 +147,7 @@ impl Folder {
         if settings.tied
             && embedding
             && head
-            && self.weight(Role::HEAD)? != self.weight(Role::EMBEDDING)?
+            && !same_values(&self.weight(Role::HEAD)?, &self.weight(Role::EMBEDDING)?)
         {
             settings.tied = false;
             let warning = "config.json ties the head to the embedding, but a different head is stored: using that";
@@ -133,11 +161,10 @@ impl Folder {
         role: Role,
         stored: Role,
         part: Option<Part>,
-        reader: &dyn Reader,
+        reading: Reading,
         ledger: &mut Ledger,
-    ) -> Result<Module> {
+    ) -> Module {
         let key = |suffix: &str| format!("{}.{suffix}", stored.name);
-        let reading = reader.read(&stored, &self.store, ledger)?;
         let (encoding, specs) = match reading.quantized {
             Some((codec, scheme)) => {
                 let own = part.as_ref().map_or(scheme, |part| scheme.of_rows(&part.ranges));
@@ -155,7 +182,9 @@ impl Folder {
                 )
             }
         };
-        specs.iter().for_each(|spec| ledger.claim(&self.store, spec));
+        for spec in &specs {
+            ledger.claim(&self.store, spec);
+        }
         let bias_type = role.bias.then(|| float_type_of(&self.store, &key("bias")));
         if let Some(dtype) = bias_type {
             ledger.claim(&self.store, &Spec::new(key("bias"), dtype.dtype(), &[stored.outputs()]));
@@ -170,21 +199,23 @@ impl Folder {
             role.name.clone(),
             Location { stored, part, quantized: reading.quantized, tensors },
         );
-        Ok(Module {
+        Module {
             role,
             encoding,
             bias_type,
             activations: reading.activations,
             stored_as,
             group: reading.group,
-        })
+        }
     }
 
     fn take_scales(&mut self, role: &str, stored: &str, suffixes: &[&str], ledger: &mut Ledger) {
         for suffix in suffixes {
             let name = format!("{stored}.{suffix}");
             if ledger.take(&self.store, &name) {
-                self.scales.insert(format!("{role}.{suffix}"), name);
+                let own =
+                    suffix.rsplit('.').next().unwrap_or(suffix).replace("activation", "input");
+                self.scales.insert(format!("{role}.{own}"), name);
             }
         }
     }
@@ -193,6 +224,15 @@ impl Folder {
         let data = self.store.load(name)?.data;
         Ok(Weight::Dense(Dense { shape, dtype: float_type_of(&self.store, name), data }))
     }
+}
+
+fn same_values(a: &Weight, b: &Weight) -> bool {
+    let same_row = |row, values: &[f32]| {
+        let mut other = vec![0.0; values.len()];
+        b.decode_row(row, &mut other);
+        values == other
+    };
+    a == b || (a.encoding() != b.encoding() && !a.map_rows(same_row).contains(&false))
 }
 
 impl Location {

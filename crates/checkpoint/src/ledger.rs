@@ -21,6 +21,8 @@ pub struct Ledger {
     #[serde(skip)]
     pub(crate) unexpectedly_dense: Vec<String>,
     #[serde(skip)]
+    pub(crate) unexpectedly_quantized: Vec<String>,
+    #[serde(skip)]
     used: BTreeSet<String>,
     #[serde(skip)]
     empty: Vec<String>,
@@ -42,13 +44,13 @@ impl Ledger {
         stored
     }
 
-    /// Enters a tensor that a role needs.
-    pub(crate) fn claim(&mut self, store: &Store, wanted: &Spec) {
+    /// Enters a tensor that a role needs, and returns whether it is stored as wanted.
+    pub(crate) fn claim(&mut self, store: &Store, wanted: &Spec) -> bool {
         let Some(found) = store.spec(&wanted.name) else {
-            if !self.empty.contains(&wanted.name) {
+            if self.used.insert(wanted.name.clone()) {
                 self.empty.push(wanted.name.clone());
             }
-            return;
+            return false;
         };
         self.used.insert(wanted.name.clone());
         // Producers disagree on axes of length 1, and on the width of `weight_shape`'s integers.
@@ -62,10 +64,11 @@ impl Ledger {
             let hint = "check that `quantization_config` in config.json describes these weights";
             (format!("of type {}", found.dtype), wanted.dtype.to_string(), hint)
         } else {
-            return;
+            return true;
         };
         let (name, file) = (wanted.name.clone(), store.file_of(&wanted.name));
         self.misfit.get_or_insert(Error::Shape { name, file, found: found_text, expected, hint });
+        false
     }
 
     /// Fails unless everything is accounted for.
@@ -104,6 +107,13 @@ impl Ledger {
             self.warnings.push(format!(
                 "`quantization_config` covers modules that are stored in floats, and other loaders may reject them: {}",
                 some_of(&self.unexpectedly_dense, 3)
+            ));
+        }
+        if !self.unexpectedly_quantized.is_empty() {
+            self.unexpectedly_quantized.dedup();
+            self.warnings.push(format!(
+                "`quantization_config` skips modules that are stored quantized, and other loaders may reject them: {}",
+                some_of(&self.unexpectedly_quantized, 3)
             ));
         }
         self.misfit.take().map_or(Ok(()), Err)

@@ -16,6 +16,7 @@ pub mod json;
 mod ledger;
 mod model;
 mod progress;
+mod restate;
 mod role;
 mod rope;
 mod rope_config;

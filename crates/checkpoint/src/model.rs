@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::config::Config;
 use crate::family::Naming;
-use crate::format::{Activations, Format};
+use crate::format::{Activations, Format, STATIC_FP8};
 use crate::json::{self, Object};
 use crate::{
     Encoding, Error, FloatType, Ledger, Progress, Result, Role, Settings, Tensor, Tokenizer,
@@ -118,10 +118,12 @@ impl Model {
 
     /// How an engine should quantize the KV cache, as compressed-tensors states it.
     pub fn kv_cache_scheme(&self) -> Option<&Value> {
-        self.config
-            .get("quantization_config")?
-            .get("kv_cache_scheme")
-            .filter(|value| !value.is_null())
+        let block = self.config.get("quantization_config")?;
+        let stated = |key| block.get(key).filter(|value| !value.is_null() && *value != "none");
+        match self.format {
+            Format::CompressedTensors => stated("kv_cache_scheme"),
+            _ => stated("kv_cache_scheme").or(stated("kv_cache_quant_algo")).map(|_| &*STATIC_FP8),
+        }
     }
 
     /// The float type that the model was saved in: that of its final norm.

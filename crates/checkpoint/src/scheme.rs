@@ -13,7 +13,7 @@ const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 /// What one stored code means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Code {
-    /// An unsigned integer of 2 to 8 bits, less its zero point.
+    /// An unsigned integer of 1 to 8 bits, less its zero point.
     Int(u8),
     /// FP8 E4M3.
     Fp8,

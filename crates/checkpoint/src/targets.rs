@@ -57,7 +57,7 @@ impl<T> Targets<T> {
             Self { names: BTreeMap::new(), patterns: BTreeMap::new(), classes: BTreeMap::new() };
         for (target, value) in targets {
             if let Some(pattern) = target.strip_prefix("re:") {
-                let regex = Regex::new(pattern).map_err(|cause| bad_pattern(&target, &cause))?;
+                let regex = compile(pattern)?;
                 all.patterns.insert(target, (regex, value));
             } else if target.starts_with(char::is_uppercase) && !target.contains('.') {
                 check_class(&target)?;
@@ -74,13 +74,9 @@ impl<T> Targets<T> {
         if let Some(value) = names.iter().find_map(|&name| self.names.get(name)) {
             return Ok(Some(value));
         }
-        for (target, (regex, value)) in &self.patterns {
-            for name in names {
-                // Python's `re.match`: anchored at the start, and not at the end.
-                let found = regex.find(name).map_err(|cause| bad_pattern(target, &cause))?;
-                if found.is_some_and(|found| found.start() == 0) {
-                    return Ok(Some(value));
-                }
+        for (regex, value) in self.patterns.values() {
+            if matches(regex, names)? {
+                return Ok(Some(value));
             }
         }
         let lineage: &[&str] = match class {
@@ -105,8 +101,23 @@ fn check_class(class: &str) -> Result<()> {
     ))
 }
 
-fn bad_pattern(target: &str, cause: &fancy_regex::Error) -> Error {
-    Error::unsupported(format!("the target `{target}`"), format!("correct its regex: {cause}"))
+pub(crate) fn compile(pattern: &str) -> Result<Regex> {
+    Regex::new(pattern).map_err(|cause| bad_pattern(pattern, &cause))
+}
+
+/// Python's `re.match` on any of `names`: anchored at the start, and not at the end.
+pub(crate) fn matches(regex: &Regex, names: &[&str]) -> Result<bool> {
+    for name in names {
+        let found = regex.find(name).map_err(|cause| bad_pattern(regex.as_str(), &cause))?;
+        if found.is_some_and(|found| found.start() == 0) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn bad_pattern(pattern: &str, cause: &fancy_regex::Error) -> Error {
+    Error::unsupported(format!("the target `re:{pattern}`"), format!("correct its regex: {cause}"))
 }
 
 #[cfg(test)]

@@ -177,19 +177,6 @@ impl Quantized {
         self.scheme.block(self.shape)[1]
     }
 
-    /// The same weights under a scheme that differs only in its scale type or in spelling out
-    /// symmetric zero points. Scales are rounded to the new type.
-    pub fn restated(mut self, scheme: Scheme) -> Self {
-        let Scheme { scale_type, zero_point, .. } = self.scheme;
-        assert_eq!(Scheme { scale_type, zero_point, ..scheme }, self.scheme);
-        assert!(scheme.zero_point || !zero_point, "zero points are never dropped");
-        self.scales.iter_mut().for_each(|scale| *scale = scheme.scale_type.round(*scale));
-        if scheme.zero_point && !zero_point {
-            self.zeros = Some(vec![scheme.code.midpoint(); self.scales.len()]);
-        }
-        Self { scheme, ..self }
-    }
-
     fn grid_row(&self, row: usize) -> Range<usize> {
         let groups = self.scheme.grid(self.shape)[1];
         let band = row / self.scheme.block(self.shape)[0];

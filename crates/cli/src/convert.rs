@@ -30,7 +30,7 @@ pub struct Args {
     /// The folder to write
     out: PathBuf,
 
-    /// dense, awq or compressed-tensors [default: the source's, or compressed-tensors when quantizing floats]
+    /// dense, awq, gptq, compressed-tensors, modelopt or fp8 [default: the source's, or compressed-tensors when quantizing floats]
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,
 

@@ -9,8 +9,10 @@ mod plan;
 mod proof;
 mod record;
 mod rtn;
+mod scales;
 mod side_files;
 mod staging;
+mod transcode;
 mod write;
 
 use std::path::Path;

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bloomery_checkpoint::container::Spec;
 use bloomery_checkpoint::family::Naming;
-use bloomery_checkpoint::format::{Activations, Format};
+use bloomery_checkpoint::format::{Format, Output};
 use bloomery_checkpoint::json::Object;
 use bloomery_checkpoint::{
     Code, Encoding, FloatType, Granularity, Model, Module, Role, Scheme, Settings, Targets, Tensor,
@@ -14,6 +14,7 @@ use bloomery_checkpoint::{
 };
 use serde::Serialize;
 
+use crate::transcode::{Loss, Transcoding, measure, transcode};
 use crate::{Error, Options, Preset, Result};
 
 /// The shard size that the hub's tools have long used.
@@ -79,6 +80,7 @@ pub struct Plan {
     pub warnings: Vec<String>,
     pub(crate) settings: Settings,
     pub(crate) naming: Naming,
+    pub(crate) output: Output,
     pub(crate) stored: Vec<Stored>,
     pub(crate) activation_scales: BTreeMap<String, Tensor>,
     pub(crate) config: Object,
@@ -87,6 +89,18 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(source: &Model, options: &Options) -> Result<Self> {
+        let plan = Self::draft(source, options, false)?;
+        if plan.losses.is_empty() || options.allow_lossy {
+            return Ok(plan);
+        }
+        let losses: Vec<_> = plan.losses.iter().map(|loss| format!("\n  {loss}")).collect();
+        let losses = losses.concat().replace(" weights change", " weights would change");
+        let problem = format!("converting to {} would not be exact:{losses}", plan.format);
+        Err(Error::refused(problem, exact_targets(source, plan.format)))
+    }
+
+    /// The plan, whatever it loses. With `first_only`, its losses are not all counted.
+    fn draft(source: &Model, options: &Options, first_only: bool) -> Result<Self> {
         let format = match (options.to, options.quantize, source.format) {
             (Some(Format::Dense), Some(_), _) => {
                 return Err(Error::refused(
@@ -98,53 +112,87 @@ impl Plan {
             (None, Some(_), Format::Dense) => Format::CompressedTensors,
             (None, _, format) => format,
         };
-        let mut plan = Self {
-            format,
-            steps: Vec::new(),
-            losses: Vec::new(),
-            warnings: Vec::new(),
-            settings: source.settings.clone(),
-            naming: source.naming.written(&source.settings),
-            stored: Vec::new(),
-            activation_scales: source.activation_scales()?,
-            config: source.config.clone(),
-            shard_bytes: SHARD_BYTES,
-        };
-        let chosen = plan.choose(source, options)?;
+        if format != Format::Dense && source.format == Format::Dense && options.quantize.is_none() {
+            let problem = format!("`--to {format}` stores quantized weights, and these are floats");
+            return Err(Error::refused(problem, "add `--quantize W4A16`"));
+        }
         // Dequantized weights are f32, and a checkpoint is loaded in one type.
         let dequantizing = format == Format::Dense
             && source.modules().iter().any(|m| m.encoding.scheme().is_some());
         let dtype = options.dtype.or(dequantizing.then_some(FloatType::F32));
-        for (module, quantize) in source.modules().iter().zip(chosen) {
-            let step = plan.step(
-                source,
-                module,
-                dtype,
-                quantize.map(|preset| (preset, options.group_size)),
-            )?;
-            plan.steps.push(step);
-        }
-        if format != Format::Dense && source.format == Format::Dense && options.quantize.is_none() {
-            let problem = format!("`--to {format}` stores quantized weights, and these are floats");
-            return Err(Error::refused(problem, "add `--quantize W4A16_ASYM`"));
-        }
+        let float_type = dtype.unwrap_or(source.float_type());
+        let scheme_of = |preset| Scheme {
+            zero_point: preset == Preset::W4A16Asym,
+            ..Scheme::new(Code::Int(4), Granularity::Group(options.group_size), float_type)
+        };
+        let mut warnings = Vec::new();
+        let chosen = Self::choose(source, options, &mut warnings)?;
+        let chosen: Vec<_> = chosen.into_iter().map(|preset| preset.map(scheme_of)).collect();
+        let Transcoding { output, mut steps, risks } = transcode(source, format, &chosen, dtype)?;
+        let losses = measure(source, &mut steps, risks, first_only)?;
+        let describe = |Loss { reason, modules, changed, total }| {
+            format!("{changed} of {total} weights change in {}: {reason}", some_of(&modules, 1))
+        };
+
+        let mut plan = Self {
+            format,
+            steps,
+            losses: losses.into_iter().map(describe).collect(),
+            warnings,
+            settings: source.settings.clone(),
+            naming: source.naming.written(&source.settings),
+            output,
+            stored: Vec::new(),
+            activation_scales: BTreeMap::new(),
+            config: source.config.clone(),
+            shard_bytes: SHARD_BYTES,
+        };
+        plan.note_growth(source, first_only)?;
         plan.tie();
-        plan.find_losses(source)?;
-        if let (Some(loss), false) = (plan.losses.first(), options.allow_lossy) {
-            let hint =
-                "`--to compressed-tensors` keeps everything; `--allow-lossy` accepts the loss";
-            return Err(Error::refused(
-                format!("converting to {format} would not be exact: {loss}"),
-                hint,
-            ));
-        }
+        plan.carry_scales(source)?;
         plan.lay_out()?;
-        plan.write_config(source, dtype.unwrap_or(source.float_type()))?;
+        plan.write_config(source, float_type)?;
         Ok(plan)
     }
 
+    /// Says which modules the format can hold only in a larger form.
+    fn note_growth(&mut self, source: &Model, is_probe: bool) -> Result<()> {
+        let bits = |module: &Module| module.encoding.scheme().map(|scheme| scheme.code.bits());
+        let names = |test: &dyn Fn(&Step, u8) -> bool| -> Vec<_> {
+            let found = self
+                .steps
+                .iter()
+                .filter(|step| bits(&step.source).is_some_and(|old| test(step, old)));
+            found.map(|step| step.source.role.name.as_str()).collect()
+        };
+        let floats = names(&|step, _| self.format != Format::Dense && bits(&step.target).is_none());
+        let wider = names(&|step, old| step.quantizer.is_none() && bits(&step.target) > Some(old));
+        let (format, some) = (self.format, some_of(&floats, 2));
+        if !floats.is_empty() && self.steps.iter().all(|step| bits(&step.target).is_none()) {
+            let problem =
+                format!("{format} has none of the quantized modules but in floats: {some}");
+            let hint = if is_probe { String::new() } else { exact_targets(source, format) };
+            return Err(Error::refused(problem, hint.replace(ACCEPT, "")));
+        }
+        let floats = (!floats.is_empty()).then(|| {
+            format!("{format} holds these only in floats, so they are dequantized: {some}")
+        });
+        let wider = (!wider.is_empty()).then(|| {
+            format!(
+                "{format} has no codes so narrow, so these take more bits: {}",
+                some_of(&wider, 2)
+            )
+        });
+        self.warnings.extend(floats.into_iter().chain(wider));
+        Ok(())
+    }
+
     /// For each module, the preset to quantize it with.
-    fn choose(&mut self, source: &Model, options: &Options) -> Result<Vec<Option<Preset>>> {
+    fn choose(
+        source: &Model,
+        options: &Options,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<Option<Preset>>> {
         let Some(preset) = options.quantize else { return Ok(vec![None; source.modules().len()]) };
         let matches = |targets: &Targets, module: &Module| {
             let stored = source.naming.locate(&module.role, &source.settings).0.name;
@@ -162,7 +210,7 @@ impl Plan {
                 .map(|module| matches(&alone, module))
                 .collect::<Result<Vec<_>>>()?;
             if !found.contains(&true) {
-                self.warnings.push(format!("`{target}` matches no Linear or Embedding"));
+                warnings.push(format!("`{target}` matches no Linear or Embedding"));
             }
         }
         let (targets, ignore) = (Targets::of(&options.targets)?, Targets::of(&options.ignore)?);
@@ -189,7 +237,7 @@ impl Plan {
             ));
         }
         if quantized().any(|module| module.encoding.scheme().is_some()) {
-            self.warnings.push(
+            warnings.push(
                 "the source is already quantized, so its error and the new one add up".into(),
             );
         }
@@ -198,65 +246,6 @@ impl Plan {
             options.group_size,
         )?;
         Ok(chosen)
-    }
-
-    fn step(
-        &self,
-        source: &Model,
-        module: &Module,
-        dtype: Option<FloatType>,
-        quantize: Option<(Preset, usize)>,
-    ) -> Result<Step> {
-        let adapt = |scheme| {
-            self.format.adapt(&module.role, scheme).map_err(|reason| {
-                let problem =
-                    format!("`{}` cannot be stored as {}: {reason}", module.role.name, self.format);
-                Error::refused(
-                    problem,
-                    "`--to compressed-tensors` and `--to dense` hold it exactly",
-                )
-            })
-        };
-        let mut target = Module {
-            bias_type: module.bias_type.map(|own| dtype.unwrap_or(own)),
-            ..module.clone()
-        };
-        let mut action = Action::Copy;
-        match (quantize, module.encoding, dtype) {
-            (Some((preset, group_size)), ..) => {
-                let scheme = Scheme {
-                    zero_point: preset == Preset::W4A16Asym,
-                    ..Scheme::new(
-                        Code::Int(4),
-                        Granularity::Group(group_size),
-                        dtype.unwrap_or(source.float_type()),
-                    )
-                };
-                (target.encoding, target.activations) =
-                    (Encoding::Quantized(scheme), Activations::default());
-                action = Action::Quantize;
-            }
-            (None, Encoding::Quantized(_), _) if self.format != Format::Dense => {}
-            (None, encoding, Some(dtype)) if encoding != Encoding::Dense(dtype) => {
-                target.encoding = Encoding::Dense(dtype);
-                action = if dtype == FloatType::F32 { Action::Widen } else { Action::Round };
-            }
-            _ => {}
-        }
-        let chosen = target.encoding.scheme();
-        if let Some(scheme) = chosen {
-            target.encoding = Encoding::Quantized(adapt(scheme)?);
-        }
-        if self.format != Format::CompressedTensors {
-            target.activations = Activations::default();
-        }
-        Ok(Step {
-            source: module.clone(),
-            target,
-            action,
-            bytes: 0,
-            quantizer: chosen.filter(|_| action == Action::Quantize),
-        })
     }
 
     /// Loaders can share only a float embedding, so a pair that is anything else is written twice.
@@ -305,7 +294,7 @@ impl Plan {
                         )
                     };
                     let mut specs: Vec<_> = self
-                        .format
+                        .output
                         .specs(&module)
                         .into_iter()
                         .chain(module.bias_type.map(bias))
@@ -320,64 +309,6 @@ impl Plan {
         Ok(())
     }
 
-    /// The static activation scales, under their stored names.
-    pub(crate) fn stored_scales(&self) -> BTreeMap<String, &Tensor> {
-        let name = |role: &str| {
-            let (owner, suffix) = role.rsplit_once('.').unwrap_or_default();
-            let module = self.steps.iter().find(|step| step.target.role.name == owner);
-            format!(
-                "{}.{suffix}",
-                module
-                    .map_or_else(|| self.naming.spell(owner), |step| step.target.stored_as.clone())
-            )
-        };
-        self.activation_scales.iter().map(|(role, tensor)| (name(role), tensor)).collect()
-    }
-
-    fn find_losses(&mut self, source: &Model) -> Result<()> {
-        let (mut changed, mut total) = (0, 0);
-        for step in self.steps.iter_mut().filter(|step| step.action == Action::Copy) {
-            let scale_type = step.target.encoding.float_type();
-            if scale_type == step.source.encoding.float_type() {
-                continue;
-            }
-            let weight = source.weight(&step.source.role.name)?;
-            let scales = weight.quantized().map_or(&[][..], |weight| weight.scales());
-            let rounded = scales
-                .iter()
-                .filter(|&&scale| !scale.is_nan() && scale_type.round(scale) != scale)
-                .count();
-            (changed, total) = (changed + rounded, total + scales.len());
-            if rounded > 0 {
-                step.action = Action::Rescale;
-            }
-        }
-        if changed > 0 {
-            self.losses.push(format!("{changed} of {total} scales change when rounded to f16"));
-        }
-
-        let stripped =
-            self.steps.iter().filter(|step| step.source.activations != step.target.activations);
-        let stripped: Vec<_> = stripped.map(|step| step.source.role.name.as_str()).collect();
-        let keeps_cache = self.format == Format::CompressedTensors;
-        let is_dropped = |name: &str| {
-            !keeps_cache
-                || name.rsplit_once('.').is_some_and(|(module, _)| stripped.contains(&module))
-        };
-        let dropped: Vec<_> =
-            self.activation_scales.keys().filter(|name| is_dropped(name)).cloned().collect();
-        self.activation_scales.retain(|name, _| !dropped.contains(name));
-        if !dropped.is_empty() {
-            self.losses.push(format!(
-                "calibrated activation scales are dropped: {}",
-                some_of(&dropped, 2)
-            ));
-        } else if !stripped.is_empty() || (!keeps_cache && source.kv_cache_scheme().is_some()) {
-            self.warnings.push("the source asks engines to quantize activations on the fly, and the output does not".into());
-        }
-        Ok(())
-    }
-
     fn write_config(&mut self, source: &Model, dtype: FloatType) -> Result<()> {
         let state_dtype = |config: &mut Object| {
             config
@@ -387,11 +318,20 @@ impl Plan {
         self.config =
             source.naming.write_config(&self.settings, std::mem::take(&mut self.config))?;
         state_dtype(&mut self.config);
-        let modules: Vec<_> = self.stored.iter().map(|stored| stored.module.clone()).collect();
-        let old = self.config.shift_remove("quantization_config");
-        let Some(mut block) = self.format.config(&modules, source.kv_cache_scheme())? else {
-            return Ok(());
+        // Loaders match a config against their own module names, which may not be the stored ones.
+        let loaded = |stored: &Stored| {
+            let role = &self.steps[stored.steps.start].target.role;
+            Module {
+                role: self.naming.loaded().locate(role, &self.settings).0,
+                ..stored.module.clone()
+            }
         };
+        let modules: Vec<_> = self.stored.iter().map(loaded).collect();
+        self.warnings.extend(self.output.caveats(&modules));
+        let old = self.config.shift_remove("quantization_config");
+        let kv_cache =
+            source.kv_cache_scheme().filter(|&own| self.output.holds_kv_cache(Some(own)));
+        let Some(mut block) = self.output.config(&modules, kv_cache) else { return Ok(()) };
         if source.format == self.format {
             // A tool's notes stay with the format that they describe.
             let notes = source
@@ -405,6 +345,24 @@ impl Plan {
         }
         self.config.insert("quantization_config".into(), block.into());
         Ok(())
+    }
+}
+
+const ACCEPT: &str = "; `--allow-lossy` accepts the loss";
+
+/// A hint that names each format, but `refused`, that holds `source` with no loss.
+pub(crate) fn exact_targets(source: &Model, refused: Format) -> String {
+    let is_exact = |&format: &Format| {
+        let options = Options { to: Some(format), ..Options::default() };
+        format != refused
+            && Plan::draft(source, &options, true).is_ok_and(|plan| plan.losses.is_empty())
+    };
+    let exact: Vec<_> =
+        Format::ALL.into_iter().filter(is_exact).map(|to| format!("`--to {to}`")).collect();
+    match exact.len() {
+        0 => format!("no other format holds it exactly{ACCEPT}"),
+        1 => format!("{} is exact{ACCEPT}", exact[0]),
+        _ => format!("these are exact: {}{ACCEPT}", exact.join(", ")),
     }
 }
 

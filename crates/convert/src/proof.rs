@@ -1,7 +1,7 @@
 //! Shows that the files as written equal the source, as bloomery reads both. A misreading would
 //! pass on both sides, which is what a reference trace is for.
 
-use bloomery_checkpoint::{Model, Progress, Unit};
+use bloomery_checkpoint::{Encoding, Model, Module, Progress, Scheme, Unit};
 use bloomery_verify::{PROBE, Report, Request, Side, Trace, Verdict, diff};
 use serde::Serialize;
 
@@ -118,8 +118,17 @@ fn check_weights(
                 })
             }
         };
-        let stored = output.module(name).map(|module| (module.encoding, &module.activations));
-        if !same_values || stored != Some((step.target.encoding, &step.target.activations)) {
+        // Readers leave out zero points and group indices that say only the obvious.
+        let kind = |module: &Module| match module.encoding {
+            Encoding::Quantized(scheme) => {
+                Encoding::Quantized(Scheme { zero_point: false, group_index: false, ..scheme })
+            }
+            dense => dense,
+        };
+        let as_planned = output.module(name).is_some_and(|stored| {
+            kind(stored) == kind(&step.target) && stored.activations == step.target.activations
+        });
+        if !same_values || !as_planned {
             wrong.push(name);
         }
         progress.advance(1);

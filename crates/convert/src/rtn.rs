@@ -1,11 +1,14 @@
-//! Round-to-nearest integer quantization, a group at a time.
+//! Round-to-nearest quantization: integers a group at a time, and FP8 a block at a time.
 
-use bloomery_checkpoint::{FloatType, Quantized, Scheme, Weight};
+use bloomery_checkpoint::{Code, FloatType, Quantized, Scheme, Weight};
 use rayon::prelude::*;
 
-/// Quantizes `weight` to `scheme`, whose groups must lie along rows. Each scale is exact both in
-/// the scheme's type, which loaders will cast it to, and in `storage`.
+/// Quantizes `weight` to `scheme`, whose integer groups must lie along rows. Each scale is exact
+/// both in the scheme's type, which loaders will cast it to, and in `storage`.
 pub fn quantize(weight: &Weight, scheme: Scheme, storage: FloatType) -> Quantized {
+    if scheme.code == Code::Fp8 {
+        return quantize_fp8(weight, scheme);
+    }
     let shape @ [rows, cols] = weight.shape();
     let (size, groups) = (scheme.block(shape)[1], scheme.grid(shape)[1]);
     let mut codes = vec![0; rows * cols];
@@ -24,6 +27,32 @@ pub fn quantize(weight: &Weight, scheme: Scheme, storage: FloatType) -> Quantize
     );
     let (scales, zeros) = grids.into_iter().unzip();
     Quantized::new(shape, scheme, &codes, scales, scheme.zero_point.then_some(zeros), None)
+}
+
+/// Scales each block's largest magnitude to E4M3's. The scales are f32.
+fn quantize_fp8(weight: &Weight, scheme: Scheme) -> Quantized {
+    let magnitudes: Vec<_> = (0..0x7f).map(|code| Code::Fp8.value(code)).collect();
+    let halfway: Vec<_> = magnitudes.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0).collect();
+    let shape = weight.shape();
+    let ([height, width], [bands, groups]) = (scheme.block(shape), scheme.grid(shape));
+    let peaks = weight.map_rows(|_, values| {
+        let peak = |run: &[f32]| run.iter().fold(0f32, |peak, x| peak.max(x.abs()));
+        values.chunks(width).map(peak).collect::<Vec<_>>()
+    });
+    let mut scales = vec![f32::MIN_POSITIVE; bands * groups];
+    for (row, peaks) in peaks.iter().enumerate() {
+        for (scale, peak) in scales[row / height * groups..].iter_mut().zip(peaks) {
+            *scale = scale.max(peak / magnitudes[0x7e]);
+        }
+    }
+    let codes = weight.map_rows(|row, values| {
+        let code = |(col, x): (usize, &f32)| {
+            let scaled = x.abs() / scales[row / height * groups + col / width];
+            halfway.partition_point(|&edge| edge < scaled) as u8 | u8::from(*x < 0.0) << 7
+        };
+        values.iter().enumerate().map(code).collect::<Vec<_>>()
+    });
+    Quantized::new(shape, scheme, &codes.concat(), scales, None, None)
 }
 
 /// Fills `codes`, and returns the scale and the zero point.
@@ -52,7 +81,7 @@ fn quantize_group(
 
 #[cfg(test)]
 mod tests {
-    use bloomery_checkpoint::{Code, Dense, Granularity};
+    use bloomery_checkpoint::{Dense, Granularity};
 
     use super::*;
 
@@ -76,6 +105,15 @@ mod tests {
         let weight = int4(&[-1.5, 0.0, 0.7, 6.0], true, FloatType::F32, FloatType::F32);
         assert_eq!((weight.scales(), weight.row_zeros(0)), (&[0.5][..], Some(&[3][..])));
         assert_eq!(weight.codes(), [0, 3, 4, 15]);
+    }
+
+    #[test]
+    fn fp8_takes_the_nearest_code() {
+        let values = [896.0, -2.1, 0.0, 37.0, 1.0, 0.26, -448.0, 0.001];
+        let weight = Weight::Dense(Dense::from_f32(FloatType::F32, [2, 4], &values));
+        let scheme = Scheme::new(Code::Fp8, Granularity::Block(2, 2), FloatType::F32);
+        let rounded = Weight::Quantized(quantize(&weight, scheme, FloatType::F32)).to_f32();
+        assert_eq!(rounded, [896.0, -2.0, 0.0, 36.0, 1.0, 0.25, -448.0, 2f32.powi(-9)]);
     }
 
     #[test]

@@ -9,9 +9,15 @@ use bloomery_checkpoint::{self as checkpoint, Model, json};
 use crate::record::RECORD;
 use crate::{Action, Plan, Result};
 
-/// Files that describe the source's quantization, and would contradict another.
-const QUANTIZATION_FILES: [&str; 4] =
-    ["quant_config.json", "quantize_config.json", "hf_quant_config.json", "recipe.yaml"];
+/// Files that repeat the source's quantization settings. The output states its own.
+const QUANTIZATION_FILES: [&str; 4] = [
+    "quant_config.json",
+    "quantize_config.json",
+    "hf_quant_config.json",
+    "quantization_config.json",
+];
+/// Files that tell how the source's codes were chosen.
+const QUANTIZER_NOTES: [&str; 2] = ["recipe.yaml", "quant_log.csv"];
 /// The one folder that belongs to a tokenizer.
 const TEMPLATES: &str = "additional_chat_templates";
 
@@ -43,12 +49,13 @@ pub fn carry(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
         if name.starts_with('.')
             || name == "config.json"
             || name == RECORD
+            || QUANTIZATION_FILES.contains(&name.as_str())
             || source.weight_files.contains(&path)
         {
             continue;
         }
         let tokenizer_code = name.starts_with("tokenization_") && !(relaid && has_tokenizer);
-        let stale = !same_codes && QUANTIZATION_FILES.contains(&name.as_str());
+        let stale = !same_codes && QUANTIZER_NOTES.contains(&name.as_str());
         if path.is_dir()
             || is_weights_file(&name)
             || stale

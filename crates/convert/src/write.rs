@@ -4,7 +4,9 @@ use std::path::Path;
 
 use bloomery_checkpoint::container::{Metadata, Spec, Writer};
 use bloomery_checkpoint::json::{self, Object};
-use bloomery_checkpoint::{Dense, Encoding, FloatType, Model, Progress, Tensor, Unit, Weight};
+use bloomery_checkpoint::{
+    Dense, Encoding, FloatType, Model, Module, Progress, Tensor, Unit, Weight,
+};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -30,6 +32,10 @@ pub fn weights(
     progress: &dyn Progress,
 ) -> Result<Vec<Written>> {
     json::write(&folder.join("config.json"), &plan.config)?;
+    let block = plan.config.get("quantization_config").and_then(|block| block.as_object());
+    if let Some((name, settings)) = block.and_then(|block| plan.output.side_file(block)) {
+        json::write(&folder.join(name), &settings)?;
+    }
     let total: usize = plan.stored.iter().map(Stored::bytes).sum();
     progress.start("writing", total as u64, Unit::Bytes);
     let shards = shard(&plan.stored, plan.shard_bytes);
@@ -105,32 +111,42 @@ fn encode(
         );
         Error::refused(problem, "`--to dense` holds them exactly")
     })?;
-    let mut tensors = plan.format.encode(&stored.module, &weight);
+    let mut tensors = plan.output.encode(&stored.module, &weight);
     if let Some(Weight::Dense(bias)) = Weight::stack(biases) {
         tensors.push(Tensor::new(bias.dtype.dtype(), &bias.shape[..1], bias.data));
     }
     Ok(tensors)
 }
 
-/// One role's weight and bias as the output will hold them.
-fn carry_out(source: &Model, step: &Step) -> Result<(Weight, Option<Weight>, Written)> {
-    let Step { target, quantizer, .. } = step;
-    let name = &target.role.name;
-    let (old, old_bias) = (source.weight(name)?, source.bias(name)?);
-    if !std::iter::once(&old).chain(&old_bias).all(is_finite) {
-        let problem = format!("`{}` holds NaN or infinite values", step.source.stored_as);
+/// A module's weight and bias, which must be finite.
+pub fn read_finite(source: &Model, module: &Module) -> Result<(Weight, Option<Weight>)> {
+    let (weight, bias) = (source.weight(&module.role.name)?, source.bias(&module.role.name)?);
+    if !std::iter::once(&weight).chain(&bias).all(is_finite) {
+        let problem = format!("`{}` holds NaN or infinite values", module.stored_as);
         return Err(Error::refused(problem, "the source is damaged; save or download it again"));
     }
-    let new = match (target.encoding, quantizer, &old) {
-        (Encoding::Dense(dtype), ..) => cast(&old, dtype),
+    Ok((weight, bias))
+}
+
+/// What `step` makes of a weight.
+pub fn recode(old: &Weight, step: &Step) -> Weight {
+    match (step.target.encoding, step.quantizer, old) {
+        (Encoding::Dense(dtype), ..) => cast(old, dtype),
         (Encoding::Quantized(stored), Some(scheme), _) => {
-            Weight::Quantized(rtn::quantize(&old, *scheme, stored.scale_type).restated(stored))
+            Weight::Quantized(rtn::quantize(old, scheme, stored.scale_type).restated(stored))
         }
         (Encoding::Quantized(stored), None, Weight::Quantized(codes)) => {
             Weight::Quantized(codes.clone().restated(stored))
         }
         (_, None, Weight::Dense(_)) => unreachable!("only a quantizer makes codes of floats"),
-    };
+    }
+}
+
+/// One role's weight and bias as the output will hold them.
+fn carry_out(source: &Model, step: &Step) -> Result<(Weight, Option<Weight>, Written)> {
+    let (target, name) = (&step.target, &step.target.role.name);
+    let (old, old_bias) = read_finite(source, &step.source)?;
+    let new = recode(&old, step);
     let new_bias = old_bias.as_ref().zip(target.bias_type).map(|(bias, dtype)| cast(bias, dtype));
 
     let mut written = Written::default();

@@ -1,6 +1,7 @@
 //! Files of named tensors. Headers are checked once, at the door; data is mapped on demand.
 
 mod folder;
+mod names;
 mod pickle;
 mod safetensors;
 mod torch;

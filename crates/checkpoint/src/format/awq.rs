@@ -6,30 +6,35 @@
 //! scales  F16 [groups, out]
 //! ```
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Codec, Reader, Reading, float_type_of, floats, object};
+use super::output::{
+    NO_GROUP_INDEX, Writer, asymmetric, caveat, float_linears, gcd, group_size, integer_obstacle,
+    whole_group,
+};
+use super::skip_list::{SkipList, is_usually_quantized};
+use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object};
 use crate::bits::transpose;
 use crate::config::Config;
-use crate::container::{Spec, Store};
-use crate::family::canonical_name;
+use crate::container::Spec;
 use crate::json::Object;
 use crate::{
-    Class, Code, Dtype, Error, FloatType, Granularity, Ledger, Module, Quantized, Result, Role,
-    Scheme, Tensor,
+    Class, Dtype, Error, FloatType, Granularity, Ledger, Module, Quantized, Result, Role, Scheme,
+    Tensor,
 };
 
 const NIBBLE_ORDER: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 
 pub struct Settings {
     granularity: Granularity,
-    skipped: Vec<String>,
+    skipped: SkipList,
 }
 
 impl Settings {
     pub fn read(block: &Config) -> Result<Self> {
         block.pass_over(&[
             "zero_point",
+            "dynamic",
             "do_fuse",
             "fuse_max_seq_len",
             "modules_to_fuse",
@@ -38,97 +43,88 @@ impl Settings {
         if block.get::<u64>("bits")?.is_some_and(|bits| bits != 4) {
             return Err(block.unsupported("bits", "AWQ's GEMM layout has 4 bits"));
         }
-        for key in ["version", "format"] {
-            if block.get::<String>(key)?.is_some_and(|layout| !layout.eq_ignore_ascii_case("gemm"))
-            {
-                return Err(block.unsupported(key, "only AWQ's `gemm` layout is read"));
-            }
+        for key in ["version", "format", "checkpoint_format"] {
+            block.one_of(key, &["gemm"])?;
         }
         if block.get::<String>("backend")?.is_some_and(|backend| backend == "llm-awq") {
             return Err(block.unsupported("backend", "only AutoAWQ's `gemm` layout is read"));
         }
-        let granularity = match block.get::<i64>("group_size")? {
-            Some(-1) => Granularity::Channel,
-            _ => Granularity::Group(block.size("group_size")?.unwrap_or(128)),
-        };
-        Ok(Self { granularity, skipped: block.get("modules_to_not_convert")?.unwrap_or_default() })
+        let granularity = block.group("group_size")?.unwrap_or(Granularity::Group(128));
+        Ok(Self { granularity, skipped: SkipList::read(block, "modules_to_not_convert")? })
     }
 }
 
 impl Reader for Settings {
-    fn read(&self, stored: &Role, store: &Store, ledger: &mut Ledger) -> Result<Reading> {
-        let name = &stored.name;
-        if stored.class != Class::Linear || store.spec(&format!("{name}.qweight")).is_none() {
-            let expected = stored.class == Class::Linear
-                && Role { name: canonical_name(name), ..stored.clone() }.is_projection();
-            let listed = self.skipped.iter().any(|skipped| name.contains(skipped));
-            if expected && !listed && store.spec(&format!("{name}.weight")).is_some() {
-                ledger.unexpectedly_dense.push(name.clone());
-            }
+    fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
+        if !self.skipped.check(site, "qweight", ledger) {
             return Ok(Reading::default());
         }
-        if !stored.shape[0].is_multiple_of(8) {
-            return Err(Error::tensor(
-                name,
-                "is packed as AWQ, but its outputs are no multiple of 8",
-            ));
+        if !site.role.shape[0].is_multiple_of(8) {
+            let problem = "is packed as AWQ, but its outputs are no multiple of 8";
+            return Err(Error::tensor(&site.role.name, problem));
         }
-        let scheme = Scheme {
-            zero_point: true,
-            ..Scheme::new(
-                Code::Int(4),
-                self.granularity,
-                float_type_of(store, &format!("{name}.scales")),
-            )
-        };
+        let scheme =
+            asymmetric(4, self.granularity, float_type_of(site.store, &site.key("scales")));
         Ok(Reading { quantized: Some((&Gemm, scheme)), ..Reading::default() })
     }
 }
 
-pub fn adapt(role: &Role, scheme: Scheme) -> Result<Scheme, String> {
-    let [rows, cols] = role.shape;
-    if role.class == Class::Embedding || role.name == Role::HEAD {
-        return Err("AWQ keeps the embedding and the head in floats".into());
-    }
-    if scheme.code != Code::Int(4) {
-        return Err("AWQ holds only 4-bit integers".into());
-    }
-    if scheme.group_index {
-        return Err("AWQ has no group index".into());
-    }
-    if !rows.is_multiple_of(8) {
-        return Err(format!("AWQ packs outputs in eights, and it has {rows}"));
-    }
-    match scheme.granularity {
-        Granularity::Channel => {}
-        Granularity::Group(size) if cols.is_multiple_of(size) => {}
-        _ => return Err("AWQ needs whole groups along each row".into()),
-    }
-    Ok(Scheme { scale_type: FloatType::F16, zero_point: true, ..scheme })
+/// The one scheme that all modules have.
+pub struct Shared(Scheme);
+
+fn holds(role: &Role) -> bool {
+    role.class == Class::Linear && role.name != Role::HEAD && role.shape[0].is_multiple_of(8)
 }
 
-pub fn config(modules: &[Module]) -> Result<Object> {
-    let group_size = |module: &Module| match module.encoding.scheme()?.granularity {
-        Granularity::Group(size) => Some(size as i64),
-        _ => Some(-1),
-    };
-    let mut sizes: Vec<_> = modules.iter().filter_map(group_size).collect();
-    sizes.dedup();
-    let [size] = sizes[..] else {
-        let hint = "AWQ has one group size for all modules; use `--to compressed-tensors`";
-        return Err(Error::unsupported("writing mixed group sizes as AWQ", hint));
-    };
-    let dense =
-        modules.iter().filter(|m| m.role.class == Class::Linear && m.encoding.scheme().is_none());
-    let skipped: Vec<_> = dense.map(|module| module.role.name.as_str()).collect();
-    Ok(object(json!({
-        "quant_method": "awq",
-        "version": "gemm",
-        "bits": 4,
-        "group_size": size,
-        "zero_point": true,
-        "modules_to_not_convert": skipped,
-    })))
+impl Shared {
+    /// A group splits into smaller ones exactly, so the size is one that divides them all.
+    pub fn of(all: &[Candidate]) -> Self {
+        let held = || all.iter().filter(|candidate| holds(candidate.role));
+        let by_row = held()
+            .all(|c| group_size(c.scheme).is_none() && integer_obstacle(c.scheme, 4).is_none());
+        let size = held().map(|c| whole_group(c.role, c.scheme)).fold(0, gcd);
+        let granularity = if by_row { Granularity::Channel } else { Granularity::Group(size) };
+        Self(asymmetric(4, granularity, FloatType::F16))
+    }
+}
+
+impl Writer for Shared {
+    fn fit(&self, role: &Role, scheme: Scheme) -> Fit {
+        match integer_obstacle(scheme, 4) {
+            _ if !holds(role) => Fit::Floats,
+            Some(reason) => Fit::Requantize(self.0, reason),
+            None if scheme.group_index => Fit::Requantize(self.0, NO_GROUP_INDEX),
+            None => Fit::Codes(self.0),
+        }
+    }
+
+    fn codec(&self, _: &Module, _: Scheme) -> &'static dyn Codec {
+        &Gemm
+    }
+
+    fn config(&self, modules: &[Module], _: Option<&Value>) -> Object {
+        let mut block = object(json!({
+            "quant_method": "awq",
+            "version": "gemm",
+            "bits": 4,
+            "group_size": group_size(self.0).map_or(-1, |size| size as i64),
+            "zero_point": true,
+            "modules_to_not_convert": float_linears(modules),
+        }));
+        // GPTQModel reads no skip list, only GPTQ's `dynamic`.
+        let skipped = modules
+            .iter()
+            .filter(|m| m.encoding.scheme().is_none() && is_usually_quantized(&m.role));
+        let rules: Object =
+            skipped.map(|m| (format!("-:^{}$", regex::escape(&m.role.name)), json!({}))).collect();
+        block.extend((!rules.is_empty()).then(|| ("dynamic".into(), rules.into())));
+        block
+    }
+
+    fn caveats(&self, _: &[Module]) -> Vec<String> {
+        let usual = group_size(self.0).is_none_or(|size| [16, 32, 64, 128].contains(&size));
+        caveat(!usual, "AWQ's loaders take only groups of 16, 32, 64 or 128").into_iter().collect()
+    }
 }
 
 pub struct Gemm;

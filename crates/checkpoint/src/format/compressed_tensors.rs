@@ -6,51 +6,73 @@
 //!                  weight_zero_point I32 [⌈out·b/32⌉, groups]  bit stream along the output
 //! int-quantized    weight            I8 [out, in]; weight_zero_point I8, shaped as the scales
 //! float-quantized  weight            F8_E4M3 [out, in]
+//! nvfp4-, mxfp4-pack-quantized  see floats.rs
 //! all              weight_scale; weight_g_idx I32 [in] with `actorder: group`
 //! ```
 
-use super::{Activations, Codec, floats};
-use crate::bits::{pack_rows, padded_bytes, transpose, unpack_rows};
+use bytes::Bytes;
+
+use super::floats::Fp4;
+use super::{Activations, Codec, floats, read_g_idx, tensors_of};
+use crate::bits::{pack_rows, padded_bytes, transpose, transpose_words, unpack_rows};
 use crate::container::Spec;
-use crate::tensor::aligned;
-use crate::{Code, Dtype, Granularity, Quantized, Scheme, Tensor};
+use crate::{Code, Dtype, Granularity, Quantized, Scaling, Scheme, Tensor};
+
+static FP4: Fp4 = Fp4 { codes: "weight_packed", global_scale: ("weight_global_scale", &[1]) };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
     Packed,
+    /// `pack-quantized` up to 0.12: ⌊32/b⌋ values in each word.
+    Unstraddled,
     Int,
     Float,
 }
 
+/// The name of the format that holds `scheme`, and its codec. As in the library, integers are
+/// packed unless activations are quantized too.
+pub fn choose(scheme: Scheme, activations: &Activations) -> (&'static str, &'static dyn Codec) {
+    match (scheme.code, scheme.scaling) {
+        (Code::Fp4, Scaling::PowerOfTwo) => ("mxfp4-pack-quantized", &FP4),
+        (Code::Fp4, _) => ("nvfp4-pack-quantized", &FP4),
+        (Code::Fp8, _) => ("float-quantized", &Layout::Float),
+        _ if activations.input.is_some() => ("int-quantized", &Layout::Int),
+        _ => ("pack-quantized", &Layout::Packed),
+    }
+}
+
 impl Layout {
-    /// The library's own choice: integers are packed unless activations are quantized too.
-    pub fn choose(scheme: Scheme, activations: &Activations) -> Self {
-        match scheme.code {
-            Code::Fp8 => Self::Float,
-            Code::Int(_) if activations.input.is_some() => Self::Int,
-            _ => Self::Packed,
+    /// The words that a row of `count` values takes.
+    pub fn words(self, count: usize, bits: u8) -> usize {
+        match self {
+            Self::Unstraddled => count.div_ceil(usize::from(32 / bits)),
+            _ => padded_bytes(count, bits) / 4,
         }
     }
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Packed => "pack-quantized",
-            Self::Int => "int-quantized",
-            Self::Float => "float-quantized",
+    /// Turns stored rows of `count` values into bit streams.
+    fn to_streams(self, stored: Bytes, count: usize, bits: u8) -> Bytes {
+        if self != Self::Unstraddled {
+            return stored;
         }
+        let per_word = usize::from(32 / bits);
+        let padded = unpack_rows(&stored, per_word, bits);
+        let rows = padded.chunks(count.next_multiple_of(per_word));
+        rows.flat_map(|row| pack_rows(&row[..count], count, bits)).collect()
     }
 
-    pub fn codec(self) -> &'static dyn Codec {
-        match self {
-            Self::Packed => &Self::Packed,
-            Self::Int => &Self::Int,
-            Self::Float => &Self::Float,
+    fn to_stored(self, streams: Bytes, count: usize, bits: u8) -> Bytes {
+        if self != Self::Unstraddled {
+            return streams;
         }
+        let values = unpack_rows(&streams, count, bits);
+        let words = values.chunks(count).flat_map(|row| row.chunks(usize::from(32 / bits)));
+        words.flat_map(|word| pack_rows(word, word.len(), bits)).collect()
     }
 
     /// Only zero points that come one to a row are packed.
     fn packs_zeros(self, scheme: Scheme) -> bool {
-        self == Self::Packed
+        matches!(self, Self::Packed | Self::Unstraddled)
             && matches!(scheme.granularity, Granularity::Channel | Granularity::Group(_))
     }
 }
@@ -58,10 +80,10 @@ impl Layout {
 impl Codec for Layout {
     fn specs(&self, scheme: Scheme, shape: [usize; 2]) -> Vec<Spec> {
         let grid = scheme.grid(shape);
-        let words = |count| padded_bytes(count, scheme.code.bits()) / 4;
+        let words = |count| self.words(count, scheme.code.bits());
         let scales: &[usize] = if scheme.granularity == Granularity::Tensor { &[1] } else { &grid };
         let mut specs = match self {
-            Self::Packed => vec![
+            Self::Packed | Self::Unstraddled => vec![
                 Spec::new("weight_packed", Dtype::I32, &[shape[0], words(shape[1])]),
                 Spec::new("weight_shape", Dtype::I64, &[2]),
             ],
@@ -91,8 +113,12 @@ impl Codec for Layout {
         let (bits, [bands, groups]) = (scheme.code.bits(), scheme.grid(shape));
         let stored = next().data;
         let codes = match self {
-            Self::Packed if next().to_i64() == Some(shape.map(|n| n as i64).into()) => stored,
-            Self::Packed => return Err(format!("has a `weight_shape` other than {shape:?}")),
+            Self::Packed | Self::Unstraddled => {
+                if next().to_i64() != Some(shape.map(|n| n as i64).into()) {
+                    return Err(format!("has a `weight_shape` other than {shape:?}"));
+                }
+                self.to_streams(stored, shape[1], bits)
+            }
             Self::Int => pack_rows(&to_unsigned(&stored, scheme.code)?, shape[1], bits).into(),
             Self::Float if shape[1].is_multiple_of(4) => stored,
             Self::Float => pack_rows(&stored, shape[1], bits).into(),
@@ -100,19 +126,14 @@ impl Codec for Layout {
         let scales = floats(&next());
         let zeros = match scheme.zero_point.then(&mut next) {
             Some(zeros) if self.packs_zeros(scheme) => {
-                let by_group = transpose(&aligned::<u32>(&zeros.data), groups);
-                Some(transpose(&unpack_rows(bytemuck::cast_slice(&by_group), bands, bits), bands))
+                let by_group =
+                    self.to_streams(transpose_words(&zeros.data, groups).into(), bands, bits);
+                Some(transpose(&unpack_rows(&by_group, bands, bits), bands))
             }
             Some(zeros) => Some(to_unsigned(&zeros.data, scheme.code)?),
             None => None,
         };
-        let g_idx = scheme.group_index.then(|| aligned::<u32>(&next().data).into_owned());
-        if let Some(&group) = g_idx.iter().flatten().find(|&&group| group as usize >= groups) {
-            return Err(format!(
-                "has group {} in its `weight_g_idx`, but {groups} groups",
-                group as i32
-            ));
-        }
+        let g_idx = scheme.group_index.then(|| read_g_idx(&next(), groups)).transpose()?;
         Ok(Quantized { zeros, g_idx, ..Quantized::from_packed(shape, scheme, codes, scales) })
     }
 
@@ -120,8 +141,9 @@ impl Codec for Layout {
         let Quantized { scheme, shape, .. } = *weight;
         let (bits, [bands, groups]) = (scheme.code.bits(), scheme.grid(shape));
         let mut parts = match self {
-            Self::Packed => {
-                vec![weight.codes.clone(), Tensor::from_i64(&shape.map(|n| n as i64)).data]
+            Self::Packed | Self::Unstraddled => {
+                let codes = self.to_stored(weight.codes.clone(), shape[1], bits);
+                vec![codes, Tensor::from_i64(&shape.map(|n| n as i64)).data]
             }
             Self::Int => vec![to_signed(&weight.codes(), scheme.code).into()],
             Self::Float => vec![weight.codes().into()],
@@ -132,14 +154,13 @@ impl Codec for Layout {
                 return to_signed(zeros, scheme.code).into();
             }
             let by_group = pack_rows(&transpose(zeros, groups), bands, bits);
-            let words = transpose(&aligned::<u32>(&by_group), padded_bytes(bands, bits) / 4);
-            bytemuck::cast_slice::<_, u8>(&words).to_vec().into()
+            let by_group = self.to_stored(by_group.into(), bands, bits);
+            transpose_words(&by_group, self.words(bands, bits)).into()
         }));
         parts.extend(
             weight.g_idx().map(|g_idx| bytemuck::cast_slice::<_, u8>(g_idx).to_vec().into()),
         );
-        let specs = self.specs(scheme, shape).into_iter();
-        specs.zip(parts).map(|(spec, data)| Tensor::new(spec.dtype, &spec.shape, data)).collect()
+        tensors_of(self.specs(scheme, shape), parts)
     }
 }
 

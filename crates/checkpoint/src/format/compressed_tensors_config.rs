@@ -1,20 +1,27 @@
 //! The config groups of compressed-tensors: which module has which scheme.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::compressed_tensors::Layout;
-use super::{Activations, Reader, Reading, float_type_of, object};
+use super::compressed_tensors::{Layout, choose};
+use super::{Activations, Codec, Reader, Reading, Site, float_type_of};
 use crate::config::Config;
-use crate::container::Store;
-use crate::json::Object;
-use crate::{
-    Class, Code, Error, FloatType, Granularity, Ledger, Module, Result, Role, Scheme, Targets,
-};
+use crate::{Code, Error, FloatType, Granularity, Ledger, Result, Scaling, Scheme, Targets};
+
+const FORMATS: [&str; 6] = [
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+];
+/// These leave the layout to the scheme and the stored tensors.
+const UNSTATED: [&str; 2] = ["mixed-precision", "dense"];
 
 struct Group {
     name: String,
     /// The scale type and the group index are filled in from each module's tensors.
-    weights: Option<(Layout, Scheme)>,
+    weights: Option<(&'static dyn Codec, Scheme)>,
     /// Whether the config promises a group index.
     actorder: bool,
     activations: Activations,
@@ -24,11 +31,13 @@ pub struct Groups {
     groups: Vec<Group>,
     targets: Targets<usize>,
     ignore: Targets,
+    /// Whether a release that is known not to straddle words wrote the checkpoint.
+    old_release: bool,
 }
 
 impl Groups {
     pub fn read(block: &Config, ledger: &mut Ledger) -> Result<Self> {
-        block.pass_over(&["version", "global_compression_ratio", "kv_cache_scheme"]);
+        block.pass_over(&["global_compression_ratio", "kv_cache_scheme"]);
         for key in ["sparsity_config", "moe_sparsity_config", "transform_config"] {
             if block.raw(key).is_some_and(|value| *value != json!({})) {
                 let hint = "export the model again without sparsity or transforms";
@@ -48,7 +57,20 @@ impl Groups {
             }
         }
         let ignore = Targets::of(&block.get::<Vec<String>>("ignore")?.unwrap_or_default())?;
-        Ok(Self { groups, targets: Targets::new(targets)?, ignore })
+        let version = block.raw("version").and_then(|version| version.as_str());
+        let minor =
+            version.and_then(|v| v.strip_prefix("0.")?.split('.').next()?.parse::<u32>().ok());
+        let old_release = minor.is_some_and(|minor| minor <= 12);
+        Ok(Self { groups, targets: Targets::new(targets)?, ignore, old_release })
+    }
+
+    /// The width of the rows tells the two packings apart, unless they are very short.
+    fn is_unstraddled(&self, site: &Site, bits: u8) -> bool {
+        let words = site.spec("weight_packed").and_then(|spec| spec.shape.last().copied());
+        let fits = |layout: Layout| words == Some(layout.words(site.role.shape[1], bits));
+        !bits.is_power_of_two()
+            && fits(Layout::Unstraddled)
+            && (self.old_release || !fits(Layout::Packed))
     }
 }
 
@@ -66,31 +88,25 @@ impl Group {
         let format = group.get::<String>("format")?;
         let (mut weights, mut actorder) = (None, false);
         if let Some(args) = group.section("weights")? {
-            let format = format.as_deref().or(shared_format);
-            let known = [Layout::Packed, Layout::Int, Layout::Float];
-            let named = known.into_iter().find(|layout| Some(layout.name()) == format);
-            if let (None, Some(format)) =
-                (named, format.filter(|f| !["naive-quantized", "mixed-precision"].contains(f)))
-            {
-                let hint = format!("the formats are {}", known.map(Layout::name).join(", "));
+            let format = format.as_deref().or(shared_format).unwrap_or(UNSTATED[0]);
+            if !FORMATS.contains(&format) && !UNSTATED.contains(&format) {
+                let what = format!("the compressed-tensors format `{format}`");
                 return Err(Error::unsupported(
-                    format!("the compressed-tensors format `{format}`"),
-                    hint,
+                    what,
+                    format!("the formats are {}", FORMATS.join(", ")),
                 ));
             }
             let scheme = read_scheme(&args)?;
-            let layout = match (named, scheme.code) {
-                (Some(layout), code) if (layout == Layout::Float) != (code == Code::Fp8) => {
-                    return Err(
-                        args.error("type", format!("contradicts the format {}", layout.name()))
-                    );
-                }
-                (Some(layout), _) => layout,
-                (None, Code::Int(_)) if format == Some("naive-quantized") => Layout::Int,
-                (None, _) => Layout::choose(scheme, &activations),
+            let (usual, codec) = choose(scheme, &activations);
+            let codec: &dyn Codec = match (format, scheme.code) {
+                ("pack-quantized", Code::Int(_)) => &Layout::Packed,
+                ("int-quantized" | "naive-quantized", Code::Int(_)) => &Layout::Int,
+                ("naive-quantized", Code::Fp8) => codec,
+                _ if format == usual || UNSTATED.contains(&format) => codec,
+                _ => return Err(args.error("type", format!("contradicts the format {format}"))),
             };
             actorder = args.raw("actorder").is_some_and(|order| order == "group" || order == true);
-            weights = Some((layout, scheme));
+            weights = Some((codec, scheme));
             ledger.unknown_keys.extend(args.unread());
         }
         ledger.unknown_keys.extend(group.unread());
@@ -99,17 +115,28 @@ impl Group {
 }
 
 fn read_scheme(args: &Config) -> Result<Scheme> {
-    args.pass_over(&["observer", "observer_kwargs", "dynamic", "group_size", "block_structure"]);
+    args.pass_over(&[
+        "observer",
+        "observer_kwargs",
+        "dynamic",
+        "group_size",
+        "block_structure",
+        "scale_dtype",
+        "zp_dtype",
+    ]);
     let bits = args.get::<u8>("num_bits")?.unwrap_or(8);
     let zero_point = !args.get("symmetric")?.unwrap_or(true);
     let code = match args.get::<String>("type")?.as_deref() {
-        None | Some("int") if (2..=8).contains(&bits) => Code::Int(bits),
+        None | Some("int") if (1..=8).contains(&bits) => Code::Int(bits),
         Some("float") if zero_point => {
-            return Err(args.unsupported("symmetric", "FP8 is symmetric"));
+            return Err(args.unsupported("symmetric", "FP8 and FP4 are symmetric"));
         }
         Some("float") if bits == 8 => Code::Fp8,
+        Some("float") if bits == 4 => Code::Fp4,
         None | Some("int" | "float") => {
-            return Err(args.unsupported("num_bits", "integers have 2 to 8 bits, and floats 8"));
+            return Err(
+                args.unsupported("num_bits", "integers have 1 to 8 bits, and floats 4 or 8")
+            );
         }
         Some(_) => return Err(args.unsupported("type", "the types are int and float")),
     };
@@ -118,39 +145,47 @@ fn read_scheme(args: &Config) -> Result<Scheme> {
         (Some("tensor"), _) | (None, None) => Granularity::Tensor,
         (Some("channel"), _) | (None, Some(-1)) => Granularity::Channel,
         (Some("group") | None, _) => Granularity::Group(args.required_size("group_size")?),
-        (Some("block"), _) => match args.required::<[u32; 2]>("block_structure")? {
-            [0, _] | [_, 0] => return Err(args.error("block_structure", "has a side of 0")),
-            [height, width] => Granularity::Block(height as usize, width as usize),
-        },
+        (Some("tensor_group"), _) if code == Code::Fp4 => {
+            Granularity::Group(args.required_size("group_size")?)
+        }
+        (Some("block"), _) => args.require("block_structure", args.block("block_structure")?)?,
         _ => {
-            return Err(
-                args.unsupported("strategy", "the strategies are tensor, channel, group and block")
-            );
+            let hint =
+                "the strategies are tensor, channel, group, block and, for FP4, tensor_group";
+            return Err(args.unsupported("strategy", hint));
         }
     };
-    Ok(Scheme { zero_point, ..Scheme::new(code, granularity, FloatType::F32) })
+    let scaling = match (code, strategy.as_deref(), granularity) {
+        (Code::Fp4, Some("tensor_group"), _) => Scaling::OverGlobal,
+        (Code::Fp4, _, Granularity::Group(_)) => Scaling::PowerOfTwo,
+        (Code::Fp4, ..) => return Err(args.unsupported("strategy", "FP4 comes in groups")),
+        _ => Scaling::Plain,
+    };
+    Ok(Scheme { zero_point, scaling, ..Scheme::new(code, granularity, FloatType::F32) })
 }
 
 impl Reader for Groups {
-    fn read(&self, stored: &Role, store: &Store, ledger: &mut Ledger) -> Result<Reading> {
-        let (name, class) = (stored.name.as_str(), stored.class);
-        let key = |suffix: &str| format!("{name}.{suffix}");
-        let has = |suffix| store.spec(&key(suffix)).is_some();
-        let wanted = class.is_quantizable() && self.ignore.find(&[name], class)?.is_none();
-        let Some(&index) = self.targets.find(&[name], class)?.filter(|_| wanted) else {
+    fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
+        let (name, class, store) = (site.role.name.as_str(), site.role.class, site.store);
+        let key = |suffix: &str| site.key(suffix);
+        let has = |suffix| site.spec(suffix).is_some();
+        let ignored = self.ignore.find(site.names, class)?.is_some();
+        let wanted = class.is_quantizable() && (!ignored || has("weight_scale"));
+        let Some(&index) = self.targets.find(site.names, class)?.filter(|_| wanted) else {
             if has("weight_scale") {
-                let problem = "is stored quantized, but `quantization_config` ignores it or has no target for it";
+                let problem = "is stored quantized, but `quantization_config` has no target for it";
                 return Err(Error::tensor(name, problem));
             }
             return Ok(Reading::default());
         };
+        ledger.unexpectedly_quantized.extend(ignored.then(|| name.into()));
         let group = &self.groups[index];
         let reading = Reading {
             quantized: None,
             activations: group.activations.clone(),
             group: Some(group.name.clone()),
         };
-        let Some((layout, scheme)) = group.weights else { return Ok(reading) };
+        let Some((codec, scheme)) = group.weights else { return Ok(reading) };
 
         let float =
             store.spec(&key("weight")).is_some_and(|spec| FloatType::of(spec.dtype).is_some());
@@ -171,96 +206,27 @@ impl Reader for Groups {
                 "the zero points of a symmetric scheme are all 0",
             );
         }
-        let scheme = Scheme {
-            scale_type: float_type_of(store, &key("weight_scale")),
-            group_index: group.actorder || has("weight_g_idx"),
-            ..scheme
-        };
-        Ok(Reading { quantized: Some((layout.codec(), scheme)), ..reading })
-    }
-}
-
-/// Describes `modules`. The commonest scheme of each class is targeted by class, as consumers
-/// expect, and the others by exact name, which takes precedence.
-pub fn write(modules: &[Module], kv_cache: Option<&Value>) -> Object {
-    let mut groups: Vec<(Object, Vec<&Module>)> = Vec::new();
-    let mut untouched = Vec::new();
-    for module in modules {
-        match describe(module) {
-            None => untouched.push(&module.role),
-            Some(group) => match groups.iter_mut().find(|(known, _)| *known == group) {
-                Some((_, members)) => members.push(module),
-                None => groups.push((group, vec![module])),
+        let mut group_index = group.actorder || has("weight_g_idx");
+        if !group.actorder
+            && group_index
+            && store.load(&key("weight_g_idx"))?.data.iter().all(|&byte| byte == 0xff)
+        {
+            ledger.ignore(key("weight_g_idx"), "a group index of -1 throughout is unset");
+            group_index = false;
+        }
+        let scheme = match scheme.code {
+            Code::Fp4 => scheme,
+            _ => Scheme {
+                scale_type: float_type_of(store, &key("weight_scale")),
+                group_index,
+                ..scheme
             },
-        }
-    }
-    let mut targets = vec![Vec::new(); groups.len()];
-    let mut ignore = Vec::new();
-    for (class, class_name) in [(Class::Linear, "Linear"), (Class::Embedding, "Embedding")] {
-        let members = |index: usize| groups[index].1.iter().filter(|m| m.role.class == class);
-        let present = (0..groups.len()).filter(|&index| members(index).count() > 0);
-        let Some(commonest) = present.max_by_key(|&index| members(index).count()) else { continue };
-        for (index, targets) in targets.iter_mut().enumerate() {
-            if index == commonest {
-                targets.push(class_name);
-            } else {
-                targets.extend(members(index).map(|module| module.role.name.as_str()));
-            }
-        }
-        ignore.extend(untouched.iter().filter(|role| role.class == class).map(|role| &role.name));
-    }
-
-    let mut formats: Vec<_> =
-        groups.iter().filter_map(|(group, _)| group["format"].as_str()).collect();
-    formats.dedup();
-    let format = match formats[..] {
-        [] => "dense",
-        [only] => only,
-        _ => "mixed-precision",
-    };
-    let named = groups.iter().zip(targets).enumerate().map(|(index, ((group, _), targets))| {
-        let mut named = object(json!({"targets": targets}));
-        named.extend(group.clone());
-        (format!("group_{index}"), Value::from(named))
-    });
-    object(json!({
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": format,
-        "config_groups": named.collect::<Object>(),
-        "ignore": ignore,
-        "kv_cache_scheme": kv_cache,
-    }))
-}
-
-/// A module's config group, less its targets.
-fn describe(module: &Module) -> Option<Object> {
-    let scheme = module.encoding.scheme();
-    if scheme.is_none() && module.activations.is_empty() {
-        return None;
-    }
-    let weights = scheme.map(|scheme| {
-        let (strategy, group_size, block) = match scheme.granularity {
-            Granularity::Tensor => ("tensor", None, None),
-            Granularity::Channel => ("channel", None, None),
-            Granularity::Group(size) => ("group", Some(size), None),
-            Granularity::Block(height, width) => ("block", None, Some([height, width])),
         };
-        json!({
-            "num_bits": scheme.code.bits(),
-            "type": if scheme.code == Code::Fp8 { "float" } else { "int" },
-            "symmetric": !scheme.zero_point,
-            "strategy": strategy,
-            "group_size": group_size,
-            "block_structure": block,
-            "actorder": scheme.group_index.then_some("group"),
-            "dynamic": false,
-        })
-    });
-    Some(object(json!({
-        "format": scheme.map(|scheme| Layout::choose(scheme, &module.activations).name()),
-        "weights": weights,
-        "input_activations": module.activations.input,
-        "output_activations": module.activations.output,
-    })))
+        let codec = if self.is_unstraddled(site, scheme.code.bits()) {
+            &Layout::Unstraddled
+        } else {
+            codec
+        };
+        Ok(Reading { quantized: Some((codec, scheme)), ..reading })
+    }
 }

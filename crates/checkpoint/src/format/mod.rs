@@ -1,22 +1,38 @@
 //! Quantization formats. A format reads and writes its config block, and picks for each module a
 //! codec between stored tensors and [`Quantized`].
 
+mod activations;
 mod awq;
 mod compressed_tensors;
 mod compressed_tensors_config;
+mod compressed_tensors_output;
+mod floats;
+mod fp8;
+mod gptq;
+mod gptq_config;
+mod modelopt;
+mod output;
+mod skip_list;
+mod sources;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::str::FromStr;
 
+use bytes::Bytes;
 use serde::Serialize;
 use serde_json::Value;
 
+pub use self::activations::Activations;
+pub(crate) use self::activations::STATIC_FP8;
+pub use self::output::{Candidate, Fit, Output};
+pub(crate) use self::sources::gather;
 use crate::config::Config;
 use crate::container::{Spec, Store};
 use crate::json::Object;
-use crate::{
-    Encoding, Error, FloatType, Ledger, Module, Quantized, Result, Role, Scheme, Tensor, Weight,
-};
+use crate::tensor::aligned;
+use crate::{FloatType, Ledger, Quantized, Result, Role, Scheme, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -24,20 +40,38 @@ use crate::{
 pub enum Format {
     Dense,
     Awq,
+    Gptq,
     CompressedTensors,
+    #[serde(rename = "modelopt")]
+    ModelOpt,
+    Fp8,
 }
 
-/// How an engine should quantize a module's activations, as compressed-tensors states it. It is
-/// carried through conversions; the runtime keeps activations in floats.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Activations {
-    pub input: Option<Value>,
-    pub output: Option<Value>,
+impl Format {
+    pub const ALL: [Self; 6] =
+        [Self::Awq, Self::Gptq, Self::CompressedTensors, Self::ModelOpt, Self::Fp8, Self::Dense];
 }
 
-impl Activations {
-    pub fn is_empty(&self) -> bool {
-        *self == Self::default()
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Dense => "dense",
+            Self::Awq => "awq",
+            Self::Gptq => "gptq",
+            Self::CompressedTensors => "compressed-tensors",
+            Self::ModelOpt => "modelopt",
+            Self::Fp8 => "fp8",
+        })
+    }
+}
+
+impl FromStr for Format {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let names = Self::ALL.map(|format| format.to_string());
+        let found = names.iter().position(|known| known == name).map(|index| Self::ALL[index]);
+        found.ok_or_else(|| format!("expected one of {}", names.join(", ")))
     }
 }
 
@@ -55,6 +89,25 @@ pub(crate) trait Codec: Sync {
     fn encode(&self, weight: &Quantized) -> Vec<Tensor>;
 }
 
+/// One stored module, among the tensors of its checkpoint.
+pub(crate) struct Site<'a> {
+    /// With its stored name and whole shape.
+    pub role: &'a Role,
+    /// What a config might call it: transformers renames some modules as it loads them.
+    pub names: &'a [&'a str],
+    pub store: &'a Store,
+}
+
+impl Site<'_> {
+    fn key(&self, suffix: &str) -> String {
+        format!("{}.{suffix}", self.role.name)
+    }
+
+    fn spec(&self, suffix: &str) -> Option<&Spec> {
+        self.store.spec(&self.key(suffix))
+    }
+}
+
 /// What a format says of one stored module.
 #[derive(Default)]
 pub(crate) struct Reading {
@@ -67,36 +120,40 @@ pub(crate) struct Reading {
 
 /// A parsed quantization config.
 pub(crate) trait Reader {
-    /// `stored` carries the module's stored name and whole shape.
-    fn read(&self, stored: &Role, store: &Store, ledger: &mut Ledger) -> Result<Reading>;
+    fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading>;
 }
 
 struct Unquantized;
 
 impl Reader for Unquantized {
-    fn read(&self, _: &Role, _: &Store, _: &mut Ledger) -> Result<Reading> {
+    fn read(&self, _: &Site, _: &mut Ledger) -> Result<Reading> {
         Ok(Reading::default())
     }
 }
 
-/// Dispatches on the config, as tensor names are shared between formats.
+/// Dispatches on what [`gather`] found, as tensor names are shared between formats.
 pub(crate) fn reader(
-    block: Option<&Config>,
+    gathered: Option<&(Object, String)>,
     ledger: &mut Ledger,
 ) -> Result<(Format, Box<dyn Reader>)> {
-    let Some(block) = block else { return Ok((Format::Dense, Box::new(Unquantized))) };
-    let found: (_, Box<dyn Reader>) = match block.required::<String>("quant_method")?.as_str() {
-        "awq" => (Format::Awq, Box::new(awq::Settings::read(block)?)),
-        "compressed-tensors" => {
-            let groups = compressed_tensors_config::Groups::read(block, ledger)?;
-            (Format::CompressedTensors, Box::new(groups))
-        }
-        _ => {
-            return Err(
-                block.unsupported("quant_method", "the methods are awq and compressed-tensors")
-            );
-        }
-    };
+    let Some((block, files)) = gathered else { return Ok((Format::Dense, Box::new(Unquantized))) };
+    let block = &Config::new(block, files).under("quantization_config");
+    let found: (_, Box<dyn Reader>) =
+        match &*block.required::<String>("quant_method")?.to_lowercase() {
+            "awq" => (Format::Awq, Box::new(awq::Settings::read(block)?)),
+            "gptq" => (Format::Gptq, Box::new(gptq_config::Settings::read(block)?)),
+            "compressed-tensors" | "compressed_tensors" => {
+                let groups = compressed_tensors_config::Groups::read(block, ledger)?;
+                (Format::CompressedTensors, Box::new(groups))
+            }
+            "modelopt" => (Format::ModelOpt, Box::new(modelopt::Settings::read(block)?)),
+            "fp8" => (Format::Fp8, Box::new(fp8::Settings::read(block)?)),
+            _ => {
+                let hint = "the methods are awq, gptq, compressed-tensors, modelopt and fp8; start \
+                        from the float model, or dequantize this one with the tool that made it";
+                return Err(block.unsupported("quant_method", hint));
+            }
+        };
     ledger.unknown_keys.extend(block.unread());
     Ok(found)
 }
@@ -106,145 +163,28 @@ pub(crate) fn float_type_of(store: &Store, name: &str) -> FloatType {
     store.spec(name).and_then(|spec| FloatType::of(spec.dtype)).unwrap_or(FloatType::F32)
 }
 
-impl Format {
-    /// The scheme in which this format would store a quantized `role`, or why it cannot. The
-    /// codes stay as they are; the scale type may change.
-    pub fn adapt(self, role: &Role, scheme: Scheme) -> Result<Scheme, String> {
-        match self {
-            Self::Dense => Err("a dense checkpoint holds no codes".into()),
-            Self::Awq => awq::adapt(role, scheme),
-            Self::CompressedTensors => Ok(scheme),
-        }
-    }
-
-    fn codec(self, module: &Module, scheme: Scheme) -> &'static dyn Codec {
-        match self {
-            Self::Dense => unreachable!("`adapt` admits no codes to a dense checkpoint"),
-            Self::Awq => &awq::Gemm,
-            Self::CompressedTensors => {
-                compressed_tensors::Layout::choose(scheme, &module.activations).codec()
-            }
-        }
-    }
-
-    /// The tensors that hold the weight of `module` in this format.
-    pub fn specs(self, module: &Module) -> Vec<Spec> {
-        let Role { name, shape, .. } = &module.role;
-        match module.encoding {
-            Encoding::Dense(dtype) => {
-                vec![Spec::new(module.role.weight_key(), dtype.dtype(), &module.role.stored_shape)]
-            }
-            Encoding::Quantized(scheme) => {
-                let specs = self.codec(module, scheme).specs(scheme, *shape).into_iter();
-                specs.map(|spec| Spec { name: format!("{name}.{}", spec.name), ..spec }).collect()
-            }
-        }
-    }
-
-    /// The tensors of [`Self::specs`], in order.
-    pub fn encode(self, module: &Module, weight: &Weight) -> Vec<Tensor> {
-        match weight {
-            Weight::Dense(dense) => {
-                vec![Tensor::new(
-                    dense.dtype.dtype(),
-                    &module.role.stored_shape,
-                    dense.data.clone(),
-                )]
-            }
-            Weight::Quantized(quantized) => self.codec(module, quantized.scheme).encode(quantized),
-        }
-    }
-
-    /// The `quantization_config` that describes `modules`.
-    pub fn config(
-        self,
-        modules: &[Module],
-        kv_cache: Option<&Value>,
-    ) -> Result<Option<Object>, Error> {
-        Ok(match self {
-            Self::Dense => None,
-            Self::Awq => Some(awq::config(modules)?),
-            Self::CompressedTensors => Some(compressed_tensors_config::write(modules, kv_cache)),
-        })
-    }
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Dense => "dense",
-            Self::Awq => "awq",
-            Self::CompressedTensors => "compressed-tensors",
-        })
-    }
-}
-
-impl FromStr for Format {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let all = [Self::Dense, Self::Awq, Self::CompressedTensors];
-        let found = all.into_iter().find(|format| format.to_string() == name);
-        found.ok_or("expected dense, awq or compressed-tensors")
-    }
-}
-
 /// The values of a tensor that a spec has shown to be of a float type.
 fn floats(tensor: &Tensor) -> Vec<f32> {
     tensor.to_f32().expect("checked against its spec")
 }
 
+/// Gives each of `specs` its bytes.
+fn tensors_of(specs: Vec<Spec>, parts: impl IntoIterator<Item = impl Into<Bytes>>) -> Vec<Tensor> {
+    let tensor = |(spec, data): (Spec, _)| Tensor::new(spec.dtype, &spec.shape, data);
+    specs.into_iter().zip(parts).map(tensor).collect()
+}
+
+fn read_g_idx(tensor: &Tensor, groups: usize) -> Result<Vec<u32>, String> {
+    let g_idx = aligned::<u32>(&tensor.data).into_owned();
+    match g_idx.iter().find(|&&group| group as usize >= groups) {
+        Some(&group) => {
+            Err(format!("has group {} in its g_idx, but {groups} groups", group as i32))
+        }
+        None => Ok(g_idx),
+    }
+}
+
 fn object(value: Value) -> Object {
     let Value::Object(object) = value else { unreachable!("called on object literals") };
     object
-}
-
-#[cfg(test)]
-mod tests {
-    use super::compressed_tensors::Layout;
-    use super::*;
-    use crate::weight::tests::random;
-    use crate::{Code, Granularity};
-
-    fn check_round_trip(codec: &dyn Codec, weight: &Quantized) {
-        let tensors = codec.encode(weight);
-        let written: Vec<_> = tensors.iter().map(|t| (t.dtype, t.shape.clone())).collect();
-        let announced =
-            codec.specs(weight.scheme, weight.shape).into_iter().map(|s| (s.dtype, s.shape));
-        assert_eq!(written, announced.collect::<Vec<_>>());
-        assert_eq!(&codec.decode(weight.scheme, weight.shape, tensors).unwrap(), weight);
-    }
-
-    #[test]
-    fn every_compressed_tensors_layout_round_trips() {
-        use Granularity::*;
-        let rng = &mut fastrand::Rng::with_seed(3);
-        for _ in 0..300 {
-            let layout = [Layout::Packed, Layout::Int, Layout::Float][rng.usize(..3)];
-            let granularity = [Tensor, Channel, Group(5), Block(4, 8)][rng.usize(..4)];
-            let scheme = Scheme {
-                code: if layout == Layout::Float { Code::Fp8 } else { Code::Int(rng.u8(2..=8)) },
-                scale_type: [FloatType::F32, FloatType::F16, FloatType::Bf16][rng.usize(..3)],
-                zero_point: layout != Layout::Float && rng.bool(),
-                group_index: granularity == Group(5) && rng.bool(),
-                ..Scheme::new(Code::Fp8, granularity, FloatType::F32)
-            };
-            let shape = [rng.usize(1..20), rng.usize(1..40)];
-            check_round_trip(layout.codec(), &random(rng, shape, scheme));
-        }
-    }
-
-    #[test]
-    fn awq_round_trips() {
-        let rng = &mut fastrand::Rng::with_seed(4);
-        for _ in 0..50 {
-            let size = rng.usize(1..9);
-            let scheme = Scheme {
-                zero_point: true,
-                ..Scheme::new(Code::Int(4), Granularity::Group(size), FloatType::F16)
-            };
-            let shape = [8 * rng.usize(1..12), size * rng.usize(1..12)];
-            check_round_trip(&awq::Gemm, &random(rng, shape, scheme));
-        }
-    }
 }

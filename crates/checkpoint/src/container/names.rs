@@ -1,0 +1,111 @@
+//! Brings stored names to the form that families expect: without the prefixes that training
+//! wrappers leave, and with each expert's matrices on their own.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use super::{Entry, Spec, Store};
+use crate::{Error, Result};
+
+/// What `torch.compile`, DDP, FSDP and activation checkpointing add, at any depth.
+const WRAPPERS: [&str; 4] =
+    ["_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
+const ADAPTER_PARTS: [&str; 5] =
+    ["lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "base_layer"];
+/// The children of `model`, which stand at the top when a bare decoder was saved.
+const DECODER_PARTS: [&str; 4] = ["layers", "embed_tokens", "tok_embeddings", "norm"];
+
+fn plain(name: &str) -> String {
+    let name = name.strip_prefix("base_model.model.").unwrap_or(name);
+    let mut segments: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
+    if segments.first().is_some_and(|first| DECODER_PARTS.contains(first)) {
+        segments.insert(0, "model");
+    }
+    segments.join(".")
+}
+
+impl Store {
+    pub(super) fn strip_prefixes(&mut self, warnings: &mut Vec<String>) -> Result<()> {
+        let of_adapter = |name: &&str| name.split('.').any(|part| ADAPTER_PARTS.contains(&part));
+        if let Some(name) = self.names().find(of_adapter) {
+            return Err(Error::unsupported(
+                format!("a LoRA adapter that is not merged (`{name}`)"),
+                "merge it with PEFT's `merge_and_unload`, and save the model again",
+            ));
+        }
+        let renamed: Vec<_> = self.names().filter(|name| plain(name) != *name).collect();
+        if let Some(first) = renamed.first() {
+            let (count, new) = (renamed.len(), plain(first));
+            warnings.push(format!("corrected the prefix of {count} keys: `{first}` is `{new}`"));
+        }
+        self.rebuild(|entry| Ok(vec![entry.renamed(plain(&entry.spec.name))]))
+    }
+
+    /// Splits `mlp.experts.gate_up_proj: [experts, 2·inner, hidden]` and `mlp.experts.down_proj:
+    /// [experts, hidden, inner]`, as transformers 5 holds them, into views. `spell` gives the
+    /// family's name for a role.
+    pub(crate) fn split_experts(&mut self, spell: impl Fn(&str) -> String) -> Result<()> {
+        let blocks = self.entries.values().filter_map(|entry| Some(stacked(entry)?.0));
+        let routers: Vec<_> = blocks.map(|block| format!("{block}.gate.weight")).collect();
+        self.rebuild(|entry| {
+            let name = &entry.spec.name;
+            let Some((block, parts, suffix)) = stacked(entry) else {
+                let is_router = routers.contains(name);
+                return Ok(vec![entry.renamed(if is_router { spell(name) } else { name.clone() })]);
+            };
+            let [experts, rows, cols] = entry.spec.shape[..] else { unreachable!("it is stacked") };
+            let width = entry.spec.dtype.bitsize() / 8;
+            if !rows.is_multiple_of(parts.len()) || rows * cols * width == 0 {
+                return Err(Error::tensor(name, "cannot be split into the experts' projections"));
+            }
+            let rows = rows / parts.len();
+            let view = |index: usize| {
+                let (expert, part) = (index / parts.len(), index % parts.len());
+                let name = spell(&format!("{block}.experts.{expert}.{}.{suffix}", parts[part]));
+                let start = expert * entry.strides[0] + part * rows * entry.strides[1];
+                let spec = Spec::new(name, entry.spec.dtype, &[rows, cols]);
+                Entry::new(spec, &entry.source, entry.offset + (start * width) as u64)
+                    .with_strides(entry.strides[1..].to_vec())
+            };
+            Ok((0..experts * parts.len()).map(view).collect())
+        })
+    }
+
+    /// Replaces each entry with those that `replace` gives for it.
+    fn rebuild(&mut self, replace: impl Fn(&Entry) -> Result<Vec<Entry>>) -> Result<()> {
+        let mut origins = BTreeMap::new();
+        for (old, entry) in mem::take(&mut self.entries) {
+            for entry in replace(&entry)? {
+                let name = entry.spec.name.clone();
+                if let Some(other) = origins.insert(name.clone(), old.clone()) {
+                    let problem = format!("holds `{name}` twice, as `{other}` and as `{old}`");
+                    let hint = "save the model again, with one copy of each tensor";
+                    return Err(Error::file(&entry.source.path, problem, hint));
+                }
+                self.entries.insert(name, entry);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Entry {
+    fn renamed(&self, name: String) -> Self {
+        Self { spec: Spec { name, ..self.spec.clone() }, ..self.clone() }
+    }
+}
+
+/// The block that a stacked tensor belongs to, the projections in it, and what it is of each.
+fn stacked(entry: &Entry) -> Option<(&str, &'static [&'static str], &'static str)> {
+    let (block, rest) = entry.spec.name.split_once(".experts.")?;
+    let (parts, rest): (&[&str], _) = match rest.strip_prefix("gate_up_proj") {
+        Some(rest) => (&["gate_proj", "up_proj"], rest),
+        None => (&["down_proj"], rest.strip_prefix("down_proj")?),
+    };
+    let suffix = match rest {
+        "" | ".weight" => "weight",
+        "_scale_inv" => "weight_scale_inv",
+        _ => return None,
+    };
+    (entry.spec.shape.len() == 3).then_some((block, parts, suffix))
+}

@@ -1,0 +1,80 @@
+//! Activation and KV-cache quantization, in the terms of compressed-tensors whatever the format.
+
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+
+/// FP8 with one calibrated scale.
+pub(crate) static STATIC_FP8: LazyLock<Value> = LazyLock::new(
+    || json!({"num_bits": 8, "type": "float", "symmetric": true, "strategy": "tensor", "dynamic": false}),
+);
+
+/// How an engine should quantize a module's activations, as compressed-tensors states it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Activations {
+    pub input: Option<Value>,
+    pub output: Option<Value>,
+}
+
+impl Activations {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Whether both ask for the same numbers, whatever defaults and notes they spell out.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let both = |of: &Self| [&of.input, &of.output].map(|side| side.as_ref().map(meaning));
+        both(self) == both(other)
+    }
+
+    fn of_input(input: Value) -> Self {
+        Self { input: Some(input), output: None }
+    }
+
+    pub(super) fn static_fp8() -> Self {
+        Self::of_input(STATIC_FP8.clone())
+    }
+
+    /// FP8 with a scale for each `group` of a token's inputs, or for all of them.
+    pub(super) fn dynamic_fp8(group: Option<usize>) -> Self {
+        Self::of_input(json!({
+            "num_bits": 8,
+            "type": "float",
+            "symmetric": true,
+            "strategy": if group.is_some() { "group" } else { "token" },
+            "group_size": group,
+            "dynamic": true,
+        }))
+    }
+
+    /// FP4 with a scale for each `group`, under one calibrated global scale.
+    pub(super) fn nvfp4(group: usize) -> Self {
+        Self::of_input(json!({
+            "num_bits": 4,
+            "type": "float",
+            "symmetric": true,
+            "strategy": "tensor_group",
+            "group_size": group,
+            "dynamic": "local",
+            "scale_dtype": "torch.float8_e4m3fn",
+        }))
+    }
+}
+
+pub(super) fn is_static_fp8(arguments: &Value) -> bool {
+    meaning(arguments) == meaning(&STATIC_FP8)
+}
+
+/// The arguments that decide the numbers, with the library's defaults.
+fn meaning(arguments: &Value) -> [Value; 6] {
+    let get =
+        |key, default| arguments.get(key).filter(|v| !v.is_null()).cloned().unwrap_or(default);
+    [
+        get("num_bits", json!(8)),
+        get("type", json!("int")),
+        get("symmetric", json!(true)),
+        get("strategy", json!("tensor")),
+        get("group_size", Value::Null),
+        get("dynamic", json!(false)),
+    ]
+}

@@ -1,0 +1,289 @@
+//! GPTQ's config: one scheme for the model, and `dynamic` overrides for some modules.
+
+use fancy_regex::Regex;
+use serde_json::{Value, json};
+
+use super::gptq::{Gptq, Version};
+use super::output::{
+    Writer, asymmetric, caveat, commonest, group_size, integer_obstacle, quantized, whole_group,
+};
+use super::skip_list::is_usually_quantized;
+use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, object};
+use crate::config::Config;
+use crate::container::Spec;
+use crate::json::Object;
+use crate::restate::is_sequential;
+use crate::tensor::aligned;
+use crate::{
+    Class, Code, Error, FloatType, Granularity, Ledger, Module, Result, Role, Scheme, targets,
+};
+
+/// The other widths have a planar layout.
+const BITS: [u8; 4] = [2, 3, 4, 8];
+
+#[derive(Clone, Copy, PartialEq)]
+struct Arguments {
+    bits: u8,
+    granularity: Granularity,
+    sym: bool,
+    desc_act: bool,
+}
+
+impl Arguments {
+    const DEFAULT: Self =
+        Self { bits: 4, granularity: Granularity::Group(128), sym: true, desc_act: false };
+
+    fn read(block: &Config, base: Self) -> Result<Self> {
+        let bits = block.get("bits")?.unwrap_or(base.bits);
+        if !BITS.contains(&bits) {
+            return Err(block.unsupported("bits", "GPTQ is read at 2, 3, 4 and 8 bits"));
+        }
+        block.one_of("pack_dtype", &["int32", "torch.int32"])?;
+        Ok(Self {
+            bits,
+            granularity: block.group("group_size")?.unwrap_or(base.granularity),
+            sym: block.get("sym")?.unwrap_or(base.sym),
+            desc_act: block.get("desc_act")?.unwrap_or(base.desc_act),
+        })
+    }
+
+    fn of(scheme: Scheme) -> Self {
+        let Scheme { code, granularity, zero_point, group_index, .. } = scheme;
+        Self { bits: code.bits(), granularity, sym: !zero_point, desc_act: group_index }
+    }
+
+    fn write(self) -> Object {
+        let size = if let Granularity::Group(size) = self.granularity { size as i64 } else { -1 };
+        let Self { bits, sym, desc_act, .. } = self;
+        object(json!({"bits": bits, "group_size": size, "sym": sym, "desc_act": desc_act}))
+    }
+}
+
+pub struct Settings {
+    version: Version,
+    base: Arguments,
+    /// The first pattern that matches wins. `None` excludes the module.
+    dynamic: Vec<(Regex, Option<Arguments>)>,
+}
+
+fn version_of(block: &Config) -> Result<Version> {
+    let known = [Version::V1, Version::V2].map(Version::name);
+    let keys = ["checkpoint_format", "format"];
+    let [old, new] = [block.one_of(keys[0], &known)?, block.one_of(keys[1], &known)?];
+    if old != new && keys.iter().all(|key| block.raw(key).is_some()) {
+        return Err(block.error(keys[1], format!("is {new}, but `{}` is {old}", keys[0])));
+    }
+    Ok(if [old, new].contains(&Version::V2.name()) { Version::V2 } else { Version::V1 })
+}
+
+impl Settings {
+    pub fn read(block: &Config) -> Result<Self> {
+        block.pass_over(&["lm_head"]);
+        if block.get("is_marlin_format")? == Some(true) {
+            return Err(block.unsupported("is_marlin_format", "Marlin's layout is not read"));
+        }
+        // Hadamard rotations and low-rank corrections are applied at run time.
+        for key in ["rotation", "adapter"] {
+            if block.raw(key).is_some() {
+                return Err(block.unsupported(key, "quantize the model again without it"));
+            }
+        }
+        block.required::<u8>("bits")?;
+        let base = Arguments::read(block, Arguments::DEFAULT)?;
+        let mut dynamic = Vec::new();
+        if let Some(rules) = block.section("dynamic")? {
+            for key in rules.keys() {
+                let pattern = key.strip_prefix("-:").or(key.strip_prefix("+:")).unwrap_or(key);
+                let own = match rules.section(key) {
+                    _ if key.starts_with("-:") => None,
+                    rule => Some(rule?.map_or(Ok(base), |rule| Arguments::read(&rule, base))?),
+                };
+                dynamic.push((targets::compile(pattern)?, own));
+            }
+        }
+        Ok(Self { version: version_of(block)?, base, dynamic })
+    }
+
+    fn arguments(&self, site: &Site) -> Result<Option<Arguments>> {
+        for (pattern, own) in &self.dynamic {
+            if targets::matches(pattern, site.names)? {
+                return Ok(*own);
+            }
+        }
+        Ok(Some(self.base))
+    }
+
+    /// Whether the zero points of a module that is said to be symmetric are in fact not.
+    fn has_zero_points(&self, site: &Site, qzeros: &[u8], code: Code) -> Result<bool> {
+        let all_are_midpoints = |version: Version| {
+            let zeros = version.zero_points(qzeros, site.role.shape[0], code.bits());
+            zeros.iter().all(|&zero| zero == code.midpoint())
+        };
+        let other = if self.version == Version::V1 { Version::V2 } else { Version::V1 };
+        match all_are_midpoints(self.version) {
+            false if all_are_midpoints(other) => Err(Error::Tensor {
+                name: site.key("qzeros"),
+                problem: format!(
+                    "holds the symmetric zero points of `{other}`, but `checkpoint_format` is \
+                     `{}`: every weight would be off by one step\n\nhint: set \
+                     \"checkpoint_format\" and \"format\" to \"{other}\" in config.json and \
+                     quantize_config.json",
+                    self.version.name(),
+                    other = other.name(),
+                ),
+            }),
+            symmetric => Ok(!symmetric),
+        }
+    }
+}
+
+impl Reader for Settings {
+    fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
+        let (Role { name, shape, .. }, own) = (site.role, self.arguments(site)?);
+        if site.role.class != Class::Linear || site.spec("qweight").is_none() {
+            if own.is_some() && is_usually_quantized(site.role) && site.spec("weight").is_some() {
+                ledger.unexpectedly_dense.push(name.clone());
+            }
+            return Ok(Reading::default());
+        }
+        ledger.unexpectedly_quantized.extend(own.is_none().then(|| name.clone()));
+        let own = own.unwrap_or(self.base);
+        let scale_type = float_type_of(site.store, &site.key("scales"));
+        let mut scheme = Scheme::new(Code::Int(own.bits), own.granularity, scale_type);
+        (scheme.zero_point, scheme.group_index) = (!own.sym, own.desc_act);
+
+        // The tensors decide what the config only promises.
+        let specs = Gptq::new(self.version, true).specs(scheme, *shape);
+        let mut load = |spec: &Spec| {
+            let spec = Spec { name: site.key(&spec.name), ..spec.clone() };
+            match site.store.spec(&spec.name) {
+                Some(stored) if stored.bytes() == 0 => {
+                    ledger.ignore(spec.name, "an empty tensor holds nothing");
+                    Ok(None)
+                }
+                Some(_) if ledger.claim(site.store, &spec) => site.store.load(&spec.name).map(Some),
+                _ => Ok(None),
+            }
+        };
+        if let Some(qzeros) = load(&specs[2])?.filter(|_| own.sym) {
+            scheme.zero_point = self.has_zero_points(site, &qzeros.data, scheme.code)?;
+        }
+        if let Some(g_idx) = load(&specs[3])? {
+            scheme.group_index = !is_sequential(&aligned(&g_idx.data), scheme.block(*shape)[1]);
+        }
+        Ok(Reading {
+            quantized: Some((Gptq::new(self.version, false), scheme)),
+            ..Reading::default()
+        })
+    }
+}
+
+pub struct Shared {
+    version: Version,
+    /// Whether the source's notes, which are carried along, name GPTQModel as its producer.
+    by_gptqmodel: bool,
+}
+
+impl Shared {
+    /// v1 has the most loaders, but cannot hold a zero point of 0, and GPTQModel takes an
+    /// asymmetric v1 only from itself. So zero points go into v1 only if they came from it.
+    pub fn of(all: &[Candidate], previous: Option<&Object>) -> Self {
+        let was_v1 = previous
+            .is_some_and(|block| matches!(version_of(&Config::new(block, "")), Ok(Version::V1)));
+        let v1_holds = |candidate: &Candidate| match fit(candidate.role, candidate.scheme) {
+            Fit::Codes(scheme) => !scheme.zero_point || (was_v1 && candidate.lowest_zero_point > 0),
+            Fit::Requantize(..) => false,
+            Fit::Floats => true,
+        };
+        let producer = previous.and_then(|block| block.get("meta")?.get("quantizer"));
+        Self {
+            version: if all.iter().all(v1_holds) { Version::V1 } else { Version::V2 },
+            by_gptqmodel: producer.is_some_and(|name| name.to_string().contains("gptqmodel")),
+        }
+    }
+}
+
+fn fit(role: &Role, scheme: Scheme) -> Fit {
+    let bits = BITS.into_iter().find(|&bits| bits >= scheme.code.bits()).unwrap_or(8);
+    match integer_obstacle(scheme, 8) {
+        _ if role.class != Class::Linear => Fit::Floats,
+        Some(reason) => {
+            let groups = Granularity::Group(whole_group(role, scheme));
+            Fit::Requantize(asymmetric(bits, groups, FloatType::F16), reason)
+        }
+        None => {
+            let groups = group_size(scheme).map_or(Granularity::Channel, Granularity::Group);
+            let Scheme { zero_point, group_index, .. } = scheme;
+            Fit::Codes(Scheme {
+                zero_point,
+                group_index,
+                ..asymmetric(bits, groups, FloatType::F16)
+            })
+        }
+    }
+}
+
+impl Writer for Shared {
+    fn fit(&self, role: &Role, scheme: Scheme) -> Fit {
+        fit(role, scheme)
+    }
+
+    fn codec(&self, _: &Module, _: Scheme) -> &'static dyn Codec {
+        Gptq::new(self.version, true)
+    }
+
+    fn config(&self, modules: &[Module], _: Option<&Value>) -> Object {
+        let all = quantized(modules).map(|(_, scheme)| Arguments::of(scheme));
+        let base = commonest(all).unwrap_or(Arguments::DEFAULT);
+        let rule = |module: &Module| {
+            let pattern = format!("^{}$", regex::escape(&module.role.name));
+            match module.encoding.scheme().map(Arguments::of) {
+                Some(own) => (own != base).then(|| (format!("+:{pattern}"), own.write().into())),
+                None => {
+                    is_usually_quantized(&module.role).then(|| (format!("-:{pattern}"), json!({})))
+                }
+            }
+        };
+        let dynamic: Object = modules.iter().filter_map(rule).collect();
+        let mut block = object(json!({
+            "quant_method": "gptq",
+            "checkpoint_format": self.version.name(),
+            "format": self.version.name(),
+            "pack_dtype": "int32",
+            "lm_head": quantized(modules).any(|(role, _)| role.name.ends_with(Role::HEAD)),
+        }));
+        block.extend(base.write());
+        block.extend((!dynamic.is_empty()).then(|| ("dynamic".into(), dynamic.into())));
+        block
+    }
+
+    fn side_file(&self, block: &Object) -> Option<(&'static str, Object)> {
+        Some(("quantize_config.json", block.clone()))
+    }
+
+    fn caveats(&self, modules: &[Module]) -> Vec<String> {
+        let ragged = |(role, scheme): (&Role, Scheme)| {
+            role.shape
+                .iter()
+                .any(|side| !(side * usize::from(scheme.code.bits())).is_multiple_of(32))
+        };
+        let asymmetric = quantized(modules).any(|(_, scheme)| scheme.zero_point);
+        let all = [
+            caveat(
+                self.version == Version::V2,
+                "the zero points call for GPTQ v2; a loader that ignores `checkpoint_format` reads \
+                 them off by one",
+            ),
+            caveat(
+                self.version == Version::V1 && asymmetric && !self.by_gptqmodel,
+                "GPTQModel refuses an asymmetric v1 checkpoint that it did not write, as it does \
+                 the source",
+            ),
+            caveat(
+                quantized(modules).any(ragged),
+                "some rows do not fill whole 32-bit words, which GPTQ's GPU kernels need",
+            ),
+        ];
+        all.into_iter().flatten().collect()
+    }
+}

@@ -1,0 +1,59 @@
+//! The modules that a config says were left in floats. Every tool matches such a list in its own
+//! way, so the stored tensors decide, and the list is only a cross-check.
+
+use std::collections::HashSet;
+
+use regex::Regex;
+
+use super::Site;
+use crate::config::Config;
+use crate::family::canonical_name;
+use crate::{Class, Ledger, Result, Role};
+
+pub struct SkipList {
+    paths: HashSet<String>,
+    globs: Vec<Regex>,
+}
+
+impl SkipList {
+    pub fn read(block: &Config, key: &str) -> Result<Self> {
+        let entries = block.get::<Vec<String>>(key)?.unwrap_or_default();
+        let entries = entries.iter().map(|entry| entry.trim_matches('.').to_owned());
+        let (globs, paths): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.contains('*'));
+        let compile = |glob: &String| {
+            let pattern = regex::escape(glob).replace(r"\*", ".*");
+            Regex::new(&format!(r"(^|\.){pattern}($|\.)")).ok()
+        };
+        Ok(Self {
+            paths: paths.into_iter().collect(),
+            globs: globs.iter().filter_map(compile).collect(),
+        })
+    }
+
+    /// An entry matches a run of whole segments, so `mlp.gate` misses `mlp.gate_proj`.
+    fn lists(&self, name: &str) -> bool {
+        let segments: Vec<_> = name.split('.').collect();
+        let mut runs = (1..=segments.len()).flat_map(|len| segments.windows(len));
+        runs.any(|run| self.paths.contains(&run.join(".")))
+            || self.globs.iter().any(|glob| glob.is_match(name))
+    }
+
+    /// Whether the module is quantized, as a tensor named `evidence` shows.
+    pub(super) fn check(&self, site: &Site, evidence: &str, ledger: &mut Ledger) -> bool {
+        let quantized = site.role.class == Class::Linear && site.spec(evidence).is_some();
+        let listed = || site.names.iter().any(|name| self.lists(name));
+        if quantized && listed() {
+            ledger.unexpectedly_quantized.push(site.role.name.clone());
+        } else if site.spec("weight").is_some() && !quantized && is_usually_quantized(site.role) {
+            ledger.unexpectedly_dense.extend((!listed()).then(|| site.role.name.clone()));
+        }
+        quantized
+    }
+}
+
+/// Tools pass over heads, routers and towers without listing them.
+pub fn is_usually_quantized(stored: &Role) -> bool {
+    let name = canonical_name(&stored.name);
+    let fused = name.ends_with(".wqkv");
+    fused || Role { name, ..stored.clone() }.is_projection()
+}

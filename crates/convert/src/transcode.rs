@@ -1,0 +1,199 @@
+//! Decides how each module gets into the output's format, and measures what that costs.
+
+use bloomery_checkpoint::format::{Activations, Candidate, Fit, Format, Output};
+use bloomery_checkpoint::{Encoding, FloatType, Granularity, Model, Module, Scaling, Scheme};
+
+use crate::write::{differences, read_finite, recode};
+use crate::{Action, Error, Result, Step};
+
+/// A step whose weights may change without the user having asked for that, and why.
+pub struct Risk {
+    step: usize,
+    reason: String,
+}
+
+pub struct Transcoding {
+    pub output: Output,
+    pub steps: Vec<Step>,
+    pub risks: Vec<Risk>,
+}
+
+/// `chosen` has, for each module, the scheme that the user asked to quantize it to.
+pub fn transcode(
+    source: &Model,
+    format: Format,
+    chosen: &[Option<Scheme>],
+    dtype: Option<FloatType>,
+) -> Result<Transcoding> {
+    let none = Activations::default();
+    let mut candidates = Vec::new();
+    for (module, chosen) in source.modules().iter().zip(chosen) {
+        let role = &module.role;
+        candidates.push(match (*chosen, module.encoding.scheme()) {
+            (Some(scheme), _) => {
+                Some(Candidate { role, scheme, activations: &none, lowest_zero_point: 0 })
+            }
+            (None, Some(scheme)) => Some(survey(source, module, scheme, format)?),
+            (None, None) => None,
+        });
+    }
+    share_rows(source, &mut candidates);
+    let schemes: Vec<_> = candidates.iter().map(|c| c.as_ref().map(|c| c.scheme)).collect();
+    let previous = source.config.get("quantization_config").filter(|_| source.format == format);
+    let candidates: Vec<_> = candidates.into_iter().flatten().collect();
+    let output = Output::new(format, &candidates, previous.and_then(|block| block.as_object()));
+
+    let (mut steps, mut risks) = (Vec::new(), Vec::new());
+    for ((module, scheme), chosen) in source.modules().iter().zip(schemes).zip(chosen) {
+        let bias_type = module.bias_type.map(|own| dtype.unwrap_or(own));
+        let target = Module { bias_type, ..module.clone() };
+        let mut step = Step {
+            source: module.clone(),
+            target,
+            action: Action::Copy,
+            bytes: 0,
+            quantizer: *chosen,
+        };
+        let mut risk = |reason: String| risks.push(Risk { step: steps.len(), reason });
+        match (scheme.map(|scheme| (scheme, output.fit(&module.role, scheme))), chosen) {
+            (Some((_, Fit::Codes(stored))), Some(_)) => {
+                (step.action, step.target.encoding) =
+                    (Action::Quantize, Encoding::Quantized(stored));
+                step.target.activations = Activations::default();
+            }
+            (Some((scheme, fit)), Some(_)) => {
+                let reason = if let Fit::Requantize(_, why) = fit {
+                    why
+                } else {
+                    "it keeps such a module in floats"
+                };
+                let (name, wanted) = (&module.role.name, Encoding::Quantized(scheme));
+                return Err(Error::refused(
+                    format!("{format} cannot hold `{name}` as {wanted}: {reason}"),
+                    "use `--to compressed-tensors`, another scheme, or `--ignore` for that module",
+                ));
+            }
+            (Some((scheme, Fit::Codes(stored))), None) => {
+                step.target.encoding = Encoding::Quantized(stored);
+                if let Some(reason) = rounding(scheme, stored) {
+                    step.action = Action::Rescale;
+                    risk(reason);
+                }
+            }
+            (Some((_, Fit::Requantize(stored, reason))), None) => {
+                (step.action, step.target.encoding) =
+                    (Action::Quantize, Encoding::Quantized(stored));
+                step.quantizer = Some(stored);
+                risk(format!("{reason}, so they are quantized again"));
+            }
+            (floats, _) => {
+                let own =
+                    if floats.is_some() { FloatType::F32 } else { module.encoding.float_type() };
+                step.target.encoding = Encoding::Dense(dtype.unwrap_or(own));
+                step.action = match step.target.encoding {
+                    same if same == module.encoding => Action::Copy,
+                    Encoding::Dense(FloatType::F32) => Action::Widen,
+                    _ => Action::Round,
+                };
+            }
+        }
+        step.target.activations = output.activations(&step.target);
+        steps.push(step);
+    }
+    Ok(Transcoding { output, steps, risks })
+}
+
+/// Reads a weight if its zero points or its group index decide what `format` makes of it.
+fn survey<'a>(
+    source: &Model,
+    module: &'a Module,
+    scheme: Scheme,
+    format: Format,
+) -> Result<Candidate<'a>> {
+    let Module { role, activations, .. } = module;
+    let mut candidate = Candidate { role, scheme, activations, lowest_zero_point: 0 };
+    let matters = match format {
+        Format::Gptq | Format::ModelOpt => scheme.zero_point || scheme.group_index,
+        Format::Dense => false,
+        _ => scheme.group_index,
+    };
+    if matters && let Some(weight) = source.weight(&role.name)?.quantized() {
+        candidate.scheme = weight.plainest_scheme();
+        candidate.lowest_zero_point = weight.lowest_zero_point();
+    }
+    Ok(candidate)
+}
+
+/// Where splitting a fused module cut through blocks, one part has scales for each row. If the
+/// output fuses the parts again, they all need that.
+fn share_rows(source: &Model, candidates: &mut [Option<Candidate>]) {
+    let naming = source.naming.written(&source.settings);
+    let fused =
+        |c: &Option<Candidate>| c.as_ref().map(|c| naming.locate(c.role, &source.settings).0.name);
+    for parts in candidates.chunk_by_mut(|a, b| fused(a) == fused(b)) {
+        let mut granularities = parts.iter().flatten().map(|part| part.scheme.granularity);
+        let Some(rows) = granularities.find(|own| matches!(own, Granularity::Group(_))) else {
+            continue;
+        };
+        let cut = parts.iter_mut().flatten().map(|part| &mut part.scheme.granularity);
+        cut.filter(|own| matches!(own, Granularity::Block(..))).for_each(|own| *own = rows);
+    }
+}
+
+/// What may round when codes move between these schemes.
+fn rounding(from: Scheme, to: Scheme) -> Option<String> {
+    use Scaling::{OverGlobal, TimesGlobal};
+    match (from.scaling, to.scaling) {
+        (TimesGlobal, OverGlobal) | (OverGlobal, TimesGlobal) => Some(
+            "it stores the reciprocal of the global scale, which moves the last bit or two".into(),
+        ),
+        _ if to.scale_type == from.scale_type || to.scale_type == FloatType::F32 => None,
+        _ => Some(format!("it rounds the {} scales to {}", from.scale_type, to.scale_type)),
+    }
+}
+
+/// The weights that one reason changes.
+pub struct Loss {
+    pub reason: String,
+    pub modules: Vec<String>,
+    pub changed: usize,
+    pub total: usize,
+}
+
+/// Carries out each risky step to count what changes, and marks those where nothing does as
+/// copies. With `first_only`, it stops at the first loss.
+pub fn measure(
+    source: &Model,
+    steps: &mut [Step],
+    risks: Vec<Risk>,
+    first_only: bool,
+) -> Result<Vec<Loss>> {
+    let mut losses: Vec<Loss> = Vec::new();
+    for Risk { step, reason } in risks {
+        let step = &mut steps[step];
+        let old = read_finite(source, &step.source)?.0;
+        let new = recode(&old, step);
+        let same_scales =
+            old.quantized().zip(new.quantized()).is_some_and(|(a, b)| a.scales() == b.scales());
+        let changed = match step.action {
+            Action::Rescale if same_scales => 0,
+            _ => differences(&old, &new).iter().map(|row| row.0).sum(),
+        };
+        if changed == 0 {
+            step.action = if step.action == Action::Rescale { Action::Copy } else { step.action };
+            continue;
+        }
+        let index = losses.iter().position(|loss| loss.reason == reason).unwrap_or_else(|| {
+            losses.push(Loss { reason, modules: Vec::new(), changed: 0, total: 0 });
+            losses.len() - 1
+        });
+        let (loss, role) = (&mut losses[index], &step.source.role);
+        loss.modules.push(role.name.clone());
+        (loss.changed, loss.total) =
+            (loss.changed + changed, loss.total + role.shape[0] * role.shape[1]);
+        if first_only {
+            break;
+        }
+    }
+    Ok(losses)
+}
