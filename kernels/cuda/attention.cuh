@@ -19,9 +19,9 @@ struct Attention {
     int capacity;
     int splits;
     float scale_log2; // the scale times log2(e): softmax is taken in base two
-    int unused;
+    int ahead;        // the later keys that a token sees: none if attention is causal
 
     // A token sees the keys in first_key .. end_key.
     DEVICE int first_key(int position) const { return max(position - window + 1, 0); }
-    DEVICE int end_key(int position) const { return min(position + 1, capacity); }
+    DEVICE int end_key(int position) const { return min(position + 1 + ahead, capacity); }
 };

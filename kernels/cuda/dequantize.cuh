@@ -1,7 +1,8 @@
 // Turns a step of a matrix into tensor-core operands, and multiplies them.
 //
-// Nothing here rounds a weight. `code - zero`, E4M3 and E2M1 are all exact in f16 and in bf16, and
-// each group's scale multiplies that group's f32 sum.
+// Nothing here rounds a weight. `code - zero`, E4M3, E2M1 and a table's integers are all exact in
+// f16 and in bf16. Each group's scale multiplies that group's f32 sum, and its offset multiplies
+// the f32 sum of the group's inputs.
 #pragma once
 #include "matrix.cuh"
 
@@ -54,10 +55,13 @@ template <int ENCODING, int SCALES> struct Format {
     static constexpr int CHUNKS = BITS / 4;
     static constexpr int SPANS = SCALES > 0 ? SCALES : 1;
     static constexpr int SPAN = 4 / SPANS; // a span is the fragments that share a scale
+    static constexpr bool HAS_ZEROS = ENCODING == INT4 || ENCODING == INT8;
+    static constexpr bool HAS_BYTES = HAS_ZEROS || ENCODING == NVFP4;
+    static constexpr bool HAS_OFFSETS = ENCODING == AFFINE4 || ENCODING == AFFINE8;
 
     struct alignas(16) Group {
         float2 scales[8];
-        u16 bytes[8];
+        uint4 extras[HAS_OFFSETS ? 4 : 1];
     };
 
     // One step of one tile in shared memory, as it is stored.
@@ -70,19 +74,21 @@ template <int ENCODING, int SCALES> struct Format {
     // a 4-bit GEMV has few instructions to spare.
     template <int STRIDE> struct Loader {
         const uint4* codes;
-        const u8* groups; // five lanes take a group: four its scales, and one its bytes
+        const u8* groups; // four lanes take a group's scales, and the next ones its extras
         u32 group_pitch;
         int fragment;
         bool loads_groups;
 
         DEVICE Loader(const Matrix& w, int tile, int step) {
-            const int span = lane_id() / 5, part = lane_id() % 5;
+            constexpr int PARTS = sizeof(Group) / 16;
+            const int span = lane_id() / PARTS, part = lane_id() % PARTS;
             codes = w.codes + ((i64)tile * w.steps + step) * CHUNKS * 32 + lane_id();
-            group_pitch = part < 4 ? sizeof(Group::scales) : sizeof(Group::bytes);
-            groups = (part < 4 ? (const u8*)w.scales + 16 * part : w.bytes) +
+            group_pitch = part < 4 ? sizeof(Group::scales) : sizeof(Group::extras);
+            groups = (part < 4 ? (const u8*)w.scales + 16 * part : w.extras + 16 * (part - 4)) +
                      (i64)tile * w.groups * group_pitch;
             fragment = 4 * step + span;
-            loads_groups = span < SCALES && (part < 4 ? ENCODING != NVFP4 : ENCODING != FP8);
+            loads_groups =
+                span < SCALES && (part < 4 ? ENCODING != NVFP4 : HAS_BYTES || HAS_OFFSETS);
         }
 
         DEVICE void start_next(Packed& to, const Matrix& w) {
@@ -101,18 +107,25 @@ template <int ENCODING, int SCALES> struct Format {
     struct Operand {
         u32 pairs[4 * SPAN];
         float2 scales;
+        float2 offsets;
     };
 
-    static DEVICE Operand decode(const Packed& from, int span) {
+    static DEVICE Operand decode(const Matrix& w, const Packed& from, int span) {
         const int lane = lane_id();
-        const u32 bytes = SCALES > 0 && ENCODING != FP8 ? from.groups[span].bytes[lane / 4] : 0;
+        const uint4* extras = from.groups[span].extras;
+        const u32 bytes = HAS_BYTES ? reinterpret_cast<const u16*>(extras)[lane / 4] : 0;
         Operand a = {};
 #pragma unroll
         for (int pair = 0; pair < 4 * SPAN; pair++) {
             const int word = span * SPAN * CHUNKS + pair * BITS / 16;
-            const u32 codes = reinterpret_cast<const u32*>(&from.codes[word / 4][lane])[word % 4] >>
-                              (pair * BITS % 16);
-            if constexpr (ENCODING == INT4 || ENCODING == INT8) {
+            const u32 whole = reinterpret_cast<const u32*>(&from.codes[word / 4][lane])[word % 4];
+            const u32 codes = whole >> (pair * BITS % 16);
+            if constexpr (ENCODING == TABLE4) {
+                // A word's four pairs share these two look-ups.
+                const u32 values = __byte_perm(w.look_up(whole), w.look_up(whole >> 16),
+                                               0x400 + 0x101 * (pair % 4));
+                a.pairs[pair] = subtract_zero<8>(values, TABLE_ZERO);
+            } else if constexpr (HAS_ZEROS || HAS_OFFSETS) {
                 const u32 zero = (bytes >> (pair % 2 * 8)) & 0xff;
                 a.pairs[pair] = subtract_zero<BITS>(codes, zero);
             } else if constexpr (ENCODING == FP8) {
@@ -128,6 +141,7 @@ template <int ENCODING, int SCALES> struct Format {
         } else if constexpr (SCALES > 0) {
             a.scales = from.groups[span].scales[lane / 4];
         }
+        if constexpr (HAS_OFFSETS) a.offsets = reinterpret_cast<const float2*>(extras)[lane / 4];
         return a;
     }
 
@@ -141,6 +155,16 @@ template <int ENCODING, int SCALES> struct Format {
 #pragma unroll
             for (int c = 0; c < 4; c++) sums[c] += unscaled[c] * (c < 2 ? a.scales.x : a.scales.y);
         }
+        if constexpr (HAS_OFFSETS) {
+            // A product with ones leaves each token's sum of inputs where its other sums are.
+            constexpr u32 ONE = powers_of_two(0);
+            const u32 ones[4] = {ONE, ONE, ONE, ONE};
+            float inputs[4] = {};
+#pragma unroll
+            for (int f = 0; f < SPAN; f++) mma(T(), inputs, ones, b + 2 * f);
+#pragma unroll
+            for (int c = 0; c < 4; c++) sums[c] += inputs[c] * (c < 2 ? a.offsets.x : a.offsets.y);
+        }
     }
 };
 
@@ -153,4 +177,7 @@ template <int ENCODING, int SCALES> struct Format {
     DEFINE(int8_fine, INT8, 4)  \
     DEFINE(fp8, FP8, 1)         \
     DEFINE(fp8_fine, FP8, 4)    \
-    DEFINE(nvfp4, NVFP4, 4)
+    DEFINE(nvfp4, NVFP4, 4)     \
+    DEFINE(table4, TABLE4, 4)   \
+    DEFINE(affine4, AFFINE4, 4) \
+    DEFINE(affine8, AFFINE8, 4)

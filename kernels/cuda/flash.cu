@@ -1,4 +1,4 @@
-// Causal attention on tensor cores, in tiles of keys with an online softmax.
+// Attention on tensor cores, in tiles of keys with an online softmax.
 //
 // A block serves one KV head. Its 64 rows are (token, query head) pairs, so the heads of a group
 // share each load of K and V. Prefill has many row blocks. Decode has few, and splits the context

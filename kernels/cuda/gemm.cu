@@ -29,9 +29,8 @@ DEVICE void prefetch(const Linear& p, Loader& loader, Stage<F>* stages, int step
 #pragma unroll
         for (int base = 0; base < BLOCK_TOKENS; base += THREADS / STEP_CHUNKS) {
             const int row = base + threadIdx.x / STEP_CHUNKS, chunk = threadIdx.x % STEP_CHUNKS;
-            const int token = blockIdx.x * BLOCK_TOKENS + row;
-            copy_chunk(stage.x + swizzle<STEP_CHUNKS>(row, chunk), p.x.row(token),
-                       step * STEP_COLUMNS + 8 * chunk, token < p.tokens ? p.inputs : 0);
+            copy_chunk(stage.x + swizzle<STEP_CHUNKS>(row, chunk), p.x.row(row),
+                       step * STEP_COLUMNS + 8 * chunk, row < p.tokens ? p.w.columns : 0);
         }
     }
     commit_copies();
@@ -41,11 +40,12 @@ DEVICE int warp_tile() { return warp_id() % 4 * WARP_TILES; }
 DEVICE int warp_token() { return warp_id() / 4 * WARP_TOKENS; }
 
 template <class F>
-DEVICE void multiply_span(float (*sums)[WARP_TILES][4], const Stage<F>& stage, int span) {
+DEVICE void multiply_span(float (*sums)[WARP_TILES][4], const Matrix& w, const Stage<F>& stage,
+                          int span) {
     const int lane = lane_id();
     typename F::Operand a[WARP_TILES];
 #pragma unroll
-    for (int m = 0; m < WARP_TILES; m++) a[m] = F::decode(stage.w[warp_tile() + m], span);
+    for (int m = 0; m < WARP_TILES; m++) a[m] = F::decode(w, stage.w[warp_tile() + m], span);
 #pragma unroll
     for (int n = 0; n < WARP_TOKENS / 8; n += 2) {
         // One ldmatrix gives a fragment for each of two sets of eight tokens.
@@ -65,11 +65,12 @@ DEVICE void multiply_span(float (*sums)[WARP_TILES][4], const Stage<F>& stage, i
     }
 }
 
-template <class F> DEVICE void gemm(const Linear& p) {
+template <class F> DEVICE void gemm(const Linear& launch) {
+    const Linear p = launch.batch(blockIdx.x, BLOCK_TOKENS);
+    if (p.tokens == 0) return;
     Stage<F>* stages = shared_memory<Stage<F>>();
     const int lane = lane_id();
-    const int first_token = blockIdx.x * BLOCK_TOKENS;
-    const bool has_tokens = first_token + warp_token() < p.tokens;
+    const bool has_tokens = warp_token() < p.tokens;
 
     // Each warp loads one tile. Tiles past the last repeat it, and the epilogue drops their sums.
     typename F::template Loader<1> loader(
@@ -87,7 +88,7 @@ template <class F> DEVICE void gemm(const Linear& p) {
         // Unrolled, four spans would need more registers than there are.
 #pragma unroll 1
         for (int span = 0; span < F::SPANS; span++)
-            multiply_span(sums, stages[step % STAGES], span);
+            multiply_span(sums, p.w, stages[step % STAGES], span);
     }
 
     // The sums go through shared memory so that a warp stores neighbouring outputs.
@@ -107,8 +108,8 @@ template <class F> DEVICE void gemm(const Linear& p) {
 #pragma unroll 1
     for (int token = threadIdx.x / ROWS * BATCH; token < BLOCK_TOKENS;
          token += THREADS / ROWS * BATCH) {
-        finish<BATCH>(p, blockIdx.y * BLOCK_TILES + row / TILE_ROWS, row % TILE_ROWS,
-                      first_token + token, block_sums + token * PITCH + row, PITCH);
+        finish<BATCH>(p, blockIdx.y * BLOCK_TILES + row / TILE_ROWS, row % TILE_ROWS, token,
+                      block_sums + token * PITCH + row, PITCH);
     }
 }
 

@@ -18,7 +18,9 @@ template <class F> struct Shared {
     float sums[WARPS][TILE_ROWS];
 };
 
-template <class F> DEVICE void gemv(const Linear& p) {
+template <class F> DEVICE void gemv(const Linear& launch) {
+    const Linear p = launch.batch(blockIdx.y, 1);
+    if (p.tokens == 0) return;
     constexpr int STAGES = Shared<F>::STAGES;
     Shared<F>& shared = *shared_memory<Shared<F>>();
     const int tile = blockIdx.x, warp = warp_id(), lane = lane_id();
@@ -31,7 +33,7 @@ template <class F> DEVICE void gemv(const Linear& p) {
             auto& stage = shared.rings[warp][turn % STAGES];
             loader.start_next(stage.w, p.w);
             if (lane < STEP_CHUNKS)
-                copy_chunk(stage.x + lane, p.x.data, step * STEP_COLUMNS + 8 * lane, p.inputs);
+                copy_chunk(stage.x + lane, p.x.data, step * STEP_COLUMNS + 8 * lane, p.w.columns);
         }
         commit_copies();
     };
@@ -51,7 +53,7 @@ template <class F> DEVICE void gemv(const Linear& p) {
         load_matrices(b + 4, stage.x + 4 + lane / 8);
 #pragma unroll
         for (int span = 0; span < F::SPANS; span++)
-            F::multiply(sums, F::decode(stage.w, span), b + 2 * F::SPAN * span);
+            F::multiply(sums, F::decode(p.w, stage.w, span), b + 2 * F::SPAN * span);
     }
 
     if (lane % 4 == 0) {

@@ -2,6 +2,7 @@
 #pragma once
 #include "activation.cuh"
 #include "matrix.cuh"
+#include "routes.cuh"
 
 enum Combine { NOTHING, GATED_HALVES, GATED_BY, RESIDUAL };
 
@@ -11,12 +12,33 @@ struct Linear {
     View other;
     View out;
     const float* bias; // or null
+    // If not null, each batch takes its expert's matrix. Experts whose matrix needs another kernel
+    // than `w` does are left to another launch.
+    const Batch* batches;
+    const Matrix* experts;
     int tokens;
-    int inputs;
     int outputs;
     int combine;
     int activation;
-    int unused;
+
+    // The product of batch `index` alone, of up to `size` tokens. It may have none.
+    DEVICE Linear batch(int index, int size) const {
+        Linear p = *this;
+        int first = index * size;
+        p.tokens = min(tokens - first, size);
+        if (batches) {
+            const Batch own = batches[index];
+            p.w = experts[own.expert];
+            const bool same_kernel =
+                p.w.encoding == w.encoding && (p.w.group_shift < 2) == (w.group_shift < 2);
+            p.tokens = same_kernel ? own.count : 0;
+            first = own.first;
+        }
+        p.x.data = x.row(first);
+        p.other.data = other.row(first);
+        p.out.data = out.row(first);
+        return p;
+    }
 };
 
 // Finishes row `row` of a tile for up to BATCH tokens from `token` on. Their sums lie `pitch`
@@ -30,6 +52,8 @@ DEVICE void finish(const Linear& p, int tile, int row, int token, const float* s
 
     const float bias = p.bias ? p.bias[column] : 0.0f;
     const float up_bias = p.bias && halves ? p.bias[p.outputs + column] : 0.0f;
+    const float scale = p.w.global_scale(tile, row);
+    const float up_scale = halves ? p.w.global_scale(tile, row + TILE_ROWS / 2) : 0.0f;
     // All loads come before the first store, so that their latencies overlap.
     float other[BATCH];
 #pragma unroll
@@ -40,10 +64,9 @@ DEVICE void finish(const Linear& p, int tile, int row, int token, const float* s
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
         if (token + i >= p.tokens) break;
-        float y = sums[i * pitch] * p.w.global_scale + bias;
+        float y = sums[i * pitch] * scale + bias;
         if (halves || p.combine == GATED_BY) {
-            const float up =
-                halves ? sums[i * pitch + TILE_ROWS / 2] * p.w.global_scale + up_bias : y;
+            const float up = halves ? sums[i * pitch + TILE_ROWS / 2] * up_scale + up_bias : y;
             y = activate(p.activation, halves ? y : other[i]) * up;
         } else {
             y += other[i];

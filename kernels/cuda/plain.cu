@@ -8,15 +8,17 @@ constexpr int BLOCK_TOKENS = 8;
 constexpr int SLICES = THREADS / TILE_ROWS;
 
 // A block takes a tile and eight tokens. A thread takes one row and every eighth column.
-DEVICE void multiply(const Linear& p) {
-    const int tile = blockIdx.x, first_token = blockIdx.y * BLOCK_TOKENS;
+DEVICE void multiply(const Linear& launch) {
+    const Linear p = launch.batch(blockIdx.y, BLOCK_TOKENS);
+    if (p.tokens == 0) return;
+    const int tile = blockIdx.x;
     const int row = threadIdx.x / SLICES, slice = threadIdx.x % SLICES;
     float sums[BLOCK_TOKENS] = {};
-    for (int column = slice; column < p.inputs; column += SLICES) {
+    for (int column = slice; column < p.w.columns; column += SLICES) {
         const float weight = weight_at(p.w, tile, row, column);
 #pragma unroll
         for (int i = 0; i < BLOCK_TOKENS; i++) {
-            if (first_token + i < p.tokens) sums[i] += weight * p.x.row(first_token + i)[column];
+            if (i < p.tokens) sums[i] += weight * p.x.row(i)[column];
         }
     }
     float* block_sums = shared_memory<float>();
@@ -27,8 +29,7 @@ DEVICE void multiply(const Linear& p) {
     }
     __syncthreads();
     if (threadIdx.x < TILE_ROWS)
-        finish<BLOCK_TOKENS>(p, tile, threadIdx.x, first_token, block_sums + threadIdx.x,
-                             TILE_ROWS);
+        finish<BLOCK_TOKENS>(p, tile, threadIdx.x, 0, block_sums + threadIdx.x, TILE_ROWS);
 }
 
 // A warp takes one head of one token, and walks its keys with an online softmax.

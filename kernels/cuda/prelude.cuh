@@ -26,7 +26,9 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
+DEVICE int grid_column() { return blockIdx.y * blockDim.x + threadIdx.x; }
 DEVICE float negative_infinity() { return __uint_as_float(0xff800000u); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
 DEVICE float widen(f32 x) { return x; }
 DEVICE float widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }

@@ -1,43 +1,28 @@
 // The kernels that treat each token's row alone. blockIdx.x is the token.
 #include "activation.cuh"
+#include "candidate.cuh"
 #include "matrix.cuh"
-
-DEVICE int grid_column() { return blockIdx.y * blockDim.x + threadIdx.x; }
 
 struct Embed {
     Matrix w;
     View out;
     const u32* ids;
-    const int* sources; // the matrix's column map, or null
+    const int* sources;         // the matrix's column map, or null
+    const float* column_scales; // or null
     int rows;
-    int columns; // on the device
+    float scale;
 };
 
 DEVICE void embed_row(const Embed& p) {
     const int column = grid_column();
-    if (column >= p.columns) return;
+    if (column >= p.w.columns) return;
     const int target = p.sources ? p.sources[column] : column;
     if (target < 0) return;
-    const u32 id = p.ids[blockIdx.x];
-    const float nan = __uint_as_float(0x7fc00000u);
-    const float value =
-        id < (u32)p.rows ? weight_at(p.w, id / TILE_ROWS, id % TILE_ROWS, column) : nan;
-    store(p.out.row(blockIdx.x) + target, value * p.w.global_scale);
-}
-
-// Puts activations into the column order of a matrix whose groups were sorted or padded.
-struct Gather {
-    View x;
-    View out;
-    const int* sources; // -1 for padding
-    i64 columns;
-};
-
-DEVICE void gather_row(const Gather& p) {
-    const int column = grid_column();
-    if (column >= p.columns) return;
-    const int source = p.sources[column];
-    p.out.row(blockIdx.x)[column] = source < 0 ? T() : p.x.row(blockIdx.x)[source];
+    const u32 id = p.ids[blockIdx.x], tile = id / TILE_ROWS, row = id % TILE_ROWS;
+    float value = not_a_number();
+    if (id < (u32)p.rows) value = weight_at(p.w, tile, row, column) * p.w.global_scale(tile, row);
+    if (p.column_scales) value *= p.column_scales[target];
+    store(p.out.row(blockIdx.x) + target, value * p.scale);
 }
 
 struct RmsNorm {
@@ -48,12 +33,13 @@ struct RmsNorm {
     float eps;
 };
 
+// blockIdx.y picks a run of `width` columns: the whole row, or one head.
 DEVICE void normalize_row(const RmsNorm& p) {
     // A thread keeps its first values in registers. Up to 8192 columns that is all of them, and
     // the kernel waits for memory once.
     constexpr int KEPT = 8;
-    const T* x = p.x.row(blockIdx.x);
-    T* out = p.out.row(blockIdx.x);
+    const T* x = p.x.row(blockIdx.x) + blockIdx.y * p.width;
+    T* out = p.out.row(blockIdx.x) + blockIdx.y * p.width;
     float kept[KEPT], weights[KEPT], squares = 0.0f;
 #pragma unroll
     for (int i = 0; i < KEPT; i++) {
@@ -93,6 +79,8 @@ struct RopePart {
     const float* inv_freq;
     int heads;
     int capacity;
+    int pairs; // the number of frequencies
+    float amplitude;
 };
 
 struct Rope {
@@ -102,40 +90,46 @@ struct Rope {
     int head_stride; // in the cache
 };
 
-// blockIdx.z picks the part. A thread takes dimensions j and j + head_dim / 2 of one head.
+// blockIdx.z picks the part. A thread takes two dimensions of one head: j and j + pairs, or two
+// neighbours that are not rotated.
 DEVICE void rotate_row(const Rope& p) {
     const RopePart part = blockIdx.z == 0 ? p.q : blockIdx.z == 1 ? p.k : p.v;
     const int half = p.head_dim / 2, head = grid_column() / half, j = grid_column() % half;
     if (head >= part.heads) return;
-    const int token = blockIdx.x, position = *p.past + token, column = head * p.head_dim + j;
+    const int token = blockIdx.x, position = *p.past + token;
+    const bool rotates = j < part.pairs;
+    const int dimension = rotates ? j : 2 * j, apart = rotates ? part.pairs : 1;
+    const int column = head * p.head_dim + dimension;
 
     const float first = widen(part.x.row(token)[column]),
-                second = widen(part.x.row(token)[column + half]);
+                second = widen(part.x.row(token)[column + apart]);
     float low = first, high = second;
-    if (part.inv_freq) {
+    if (rotates) {
         float sine, cosine;
         sincosf((float)position * part.inv_freq[j], &sine, &cosine);
+        sine *= part.amplitude;
+        cosine *= part.amplitude;
         low = first * cosine - second * sine;
         high = second * cosine + first * sine;
     }
     if (part.out.data) {
         store(part.out.row(token) + column, low);
-        store(part.out.row(token) + column + half, high);
+        store(part.out.row(token) + column + apart, high);
     }
     if (position < part.capacity) {
-        T* cached = part.cache.row(position) + head * p.head_stride + j;
+        T* cached = part.cache.row(position) + head * p.head_stride + dimension;
         store(cached, low);
-        store(cached + half, high);
+        store(cached + apart, high);
     }
 }
 
-enum Operation { ADD, ADD_BIAS, GATE };
+enum Operation { ADD, MULTIPLY, ACTIVATE };
 
 struct Elementwise {
     View a;
-    View b;
+    View b; // the second operand, or null
     View out;
-    const float* bias;
+    const float* by_column; // the second operand, or null
     i64 width;
     int operation;
     int activation;
@@ -145,29 +139,13 @@ DEVICE void combine_rows(const Elementwise& p) {
     const int token = blockIdx.x, column = grid_column();
     if (column >= p.width) return; // the last block is ragged
     const float a = widen(p.a.row(token)[column]);
-    const float b = p.operation == ADD_BIAS ? p.bias[column] : widen(p.b.row(token)[column]);
-    store(p.out.row(token) + column, p.operation == GATE ? activate(p.activation, a) * b : a + b);
+    const float b = p.b.data      ? widen(p.b.row(token)[column])
+                    : p.by_column ? p.by_column[column]
+                                  : 1.0f;
+    const float y =
+        p.operation == ADD ? a + b : (p.operation == ACTIVATE ? activate(p.activation, a) : a) * b;
+    store(p.out.row(token) + column, y);
 }
-
-struct Candidate {
-    float logit;
-    u32 id;
-
-    // NaN beats every number, so that the host sees it. Among equals the lowest id wins.
-    DEVICE void consider(float other, u32 other_id) {
-        const bool nan = logit != logit, other_nan = other != other;
-        const bool equal = other == logit || (nan && other_nan);
-        if (equal ? other_id < id : other_nan || other > logit) *this = {other, other_id};
-    }
-
-    DEVICE void consider_warp() {
-#pragma unroll
-        for (int mask = 1; mask < 32; mask *= 2) {
-            const float other = __shfl_xor_sync(ALL_LANES, logit, mask);
-            consider(other, __shfl_xor_sync(ALL_LANES, id, mask));
-        }
-    }
-};
 
 struct Argmax {
     const T* logits;
@@ -177,10 +155,10 @@ struct Argmax {
 
 // One block of 32 warps.
 DEVICE void find_best(const Argmax& p) {
-    Candidate best = {negative_infinity(), 0xffffffffu};
+    Candidate best = Candidate::none();
 #pragma unroll 8
     for (int id = threadIdx.x; id < (int)p.limit; id += 1024)
-        best.consider(widen(p.logits[id]), id);
+        best.consider({widen(p.logits[id]), (u32)id});
     best.consider_warp();
     Candidate* warp_best = shared_memory<Candidate>();
     if (lane_id() == 0) warp_best[warp_id()] = best;
@@ -192,7 +170,6 @@ DEVICE void find_best(const Argmax& p) {
 }
 
 KERNEL(embed, Embed, 256, 1, embed_row)
-KERNEL(gather, Gather, 256, 1, gather_row)
 KERNEL(rms_norm, RmsNorm, 1024, 1, normalize_row)
 KERNEL(rope, Rope, 256, 1, rotate_row)
 KERNEL(elementwise, Elementwise, 256, 1, combine_rows)

@@ -32,6 +32,7 @@ using std::max;
 using std::min;
 
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
+inline u32 __float_as_uint(float x) { return std::bit_cast<u32>(x); }
 template <class V> V* shared_memory() { return static_cast<V*>(emulator::shared); }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::meet_block(line); }
@@ -82,6 +83,14 @@ inline u32 fma_pair(bf16, u32 a, u32 b, u32 c) {
     const auto low = [](u32 pair) { return __uint_as_float(pair << 16); };
     const auto high = [](u32 pair) { return __uint_as_float(pair & 0xffff0000u); };
     return pack(bf16(), fmaf(low(a), low(b), low(c)), fmaf(high(a), high(b), high(c)));
+}
+
+// Each nibble of `selector` picks one of the eight bytes.
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+    const uint64_t bytes = (uint64_t)high << 32 | low;
+    u32 picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    return picked;
 }
 
 inline u32 and_or(u32 a, u32 b, u32 c) { return (a & b) | c; }

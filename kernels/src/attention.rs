@@ -5,7 +5,6 @@ use bytemuck::{Pod, Zeroable};
 use crate::error::require;
 use crate::memory::{MAX_EXTENT, ROW_ALIGNMENT};
 use crate::program::{Launch, RawView, Source};
-use crate::rowwise::per_column;
 use crate::{Array, DType, Gpu, Program, Result, View};
 
 const MAX_HEAD_DIM: usize = 256;
@@ -78,23 +77,32 @@ impl Cache {
     }
 }
 
+/// Dimension `j` of a head pairs with `j + inv_freq.len()`. Any beyond the pairs are not rotated.
+pub struct Rotation {
+    pub inv_freq: Array<f32>,
+    /// Multiplies the rotated dimensions.
+    pub amplitude: f32,
+}
+
 /// One of q, k and v in [`Program::rope`].
 #[derive(Clone, Copy)]
 pub struct RopePart<'a> {
     /// `[tokens, heads * head_dim]`.
     pub x: &'a View,
-    /// `[head_dim / 2]`. Without it, `x` is passed on as it is.
-    pub inv_freq: Option<&'a Array<f32>>,
+    /// Without it, `x` is passed on as it is.
+    pub rotation: Option<&'a Rotation>,
     pub out: Option<&'a View>,
     pub cache: Option<&'a Cache>,
 }
 
-/// The settings of causal attention.
+/// The settings of attention.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     pub scale: f32,
     /// A token sees this many keys, its own included.
     pub window: Option<usize>,
+    /// If not, a token also sees every later key that the caches have room for.
+    pub causal: bool,
 }
 
 impl Attention {
@@ -114,6 +122,8 @@ struct RawRopePart {
     inv_freq: u64,
     heads: u32,
     capacity: u32,
+    pairs: u32,
+    amplitude: f32,
 }
 
 #[repr(C)]
@@ -144,26 +154,26 @@ struct RawAttention {
     capacity: u32,
     splits: u32,
     scale_log2: f32,
-    unused: u32,
+    ahead: u32,
 }
 
 impl Program {
-    /// Rotates and caches up to three parts in one launch. Dimension `j` pairs with
-    /// `j + head_dim / 2`, and row `t` is at position `past + t`.
+    /// Rotates and caches up to three parts in one launch. Row `t` is at position `past + t`.
     pub fn rope(&mut self, parts: &[RopePart], head_dim: usize, past: &Position) -> Result<()> {
         require!((1..=3).contains(&parts.len()), "rope takes 1 to 3 parts, not {}", parts.len());
         let first = parts[0].x;
         let widest = parts.iter().map(|part| part.x.cols).max().unwrap_or(0);
-        let mut launch = per_column("rope", first, widest / 2, parts.len());
+        let mut launch = Launch::per_column(Source::Rowwise, "rope", first, widest / 2);
+        launch.grid[2] = parts.len() as u32;
         let mut raw = [RawRopePart::zeroed(); 3];
         for (raw, part) in raw.iter_mut().zip(parts) {
             let heads = part.x.cols / head_dim.max(1);
             require_heads(heads, head_dim)?;
             part.x.require_shape("rope's input", first.dtype, first.rows, heads * head_dim)?;
             part.out.map_or(Ok(()), |out| out.require_like("rope's output", part.x))?;
-            if let Some(Array { len, .. }) = part.inv_freq {
-                require!(2 * len == head_dim, "{len} frequencies for head_dim {head_dim}");
-            }
+            let inv_freq = part.rotation.map(|rotation| &rotation.inv_freq);
+            let pairs = inv_freq.map_or(0, |inv_freq| inv_freq.len);
+            require!(2 * pairs <= head_dim, "{pairs} frequencies for head_dim {head_dim}");
             if let Some(cache) = part.cache {
                 let found = (cache.view.dtype, cache.heads, cache.head_dim);
                 let expected = (first.dtype, heads, head_dim);
@@ -173,9 +183,11 @@ impl Program {
                 x: launch.view(part.x),
                 out: launch.view(part.out),
                 cache: launch.view(part.cache.map(|cache| &cache.view)),
-                inv_freq: launch.array(part.inv_freq),
+                inv_freq: launch.array(inv_freq),
                 heads: heads as u32,
                 capacity: part.cache.map_or(0, |cache| cache.view.rows as u32),
+                pairs: pairs as u32,
+                amplitude: part.rotation.map_or(1.0, |rotation| rotation.amplitude),
             };
         }
         let params = RawRope {
@@ -246,7 +258,7 @@ impl Program {
                 capacity: capacity as u32,
                 splits: splits as u32,
                 scale_log2: settings.scale * std::f32::consts::LOG2_E,
-                unused: 0,
+                ahead: if settings.causal { 0 } else { capacity as u32 },
             };
             launch.finish(params, self);
         }

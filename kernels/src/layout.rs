@@ -5,8 +5,9 @@
 //! are sorted and padded through a column map, by which activations are gathered at run time.
 
 use crate::error::require;
+use crate::input::Preparation;
 use crate::memory::require_extents;
-use crate::{DType, Result};
+use crate::{DType, Quantizer, Result};
 
 pub(crate) const TILE_ROWS: usize = 16;
 pub(crate) const FRAGMENT_COLUMNS: usize = 16;
@@ -17,10 +18,14 @@ pub(crate) const STEP_COLUMNS: usize = 64;
 pub enum Codes {
     /// Unsigned integers of 1 to 8 bits: `(code - zero) * scale`.
     Int { bits: u32 },
+    /// Unsigned integers of 1 to 8 bits: `code * scale + offset`.
+    Affine { bits: u32 },
+    /// Indices of four bits: `table[code] * scale`.
+    Table([i8; 16]),
     /// E4M3: `code * scale`.
     Fp8,
     /// E2M1 with E4M3 scales: `code * scale * global_scale`.
-    Nvfp4 { global_scale: f32 },
+    Nvfp4,
 }
 
 /// Which columns of a row share a scale.
@@ -42,6 +47,9 @@ pub(crate) enum Encoding {
     Int8,
     Fp8,
     Nvfp4,
+    Table4,
+    Affine4,
+    Affine8,
 }
 
 impl Encoding {
@@ -49,8 +57,8 @@ impl Encoding {
         match self {
             Self::F32 => 32,
             Self::F16 | Self::BF16 => 16,
-            Self::Int8 | Self::Fp8 => 8,
-            Self::Int4 | Self::Nvfp4 => 4,
+            Self::Int8 | Self::Fp8 | Self::Affine8 => 8,
+            Self::Int4 | Self::Nvfp4 | Self::Table4 | Self::Affine4 => 4,
         }
     }
 
@@ -64,11 +72,16 @@ impl Encoding {
     }
 
     pub fn has_scales(self) -> bool {
-        matches!(self, Self::Int4 | Self::Int8 | Self::Fp8)
+        self.dense().is_none() && self != Self::Nvfp4
     }
 
-    pub fn has_bytes(self) -> bool {
-        matches!(self, Self::Int4 | Self::Int8 | Self::Nvfp4)
+    /// The size of what a group has besides an f32 scale: a zero point, an E4M3 scale or an offset.
+    pub fn extra_bytes(self) -> usize {
+        match self {
+            Self::Int4 | Self::Int8 | Self::Nvfp4 => 1,
+            Self::Affine4 | Self::Affine8 => 4,
+            _ => 0,
+        }
     }
 }
 
@@ -78,7 +91,7 @@ pub struct Layout {
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) encoding: Encoding,
-    pub(crate) global_scale: f32,
+    pub(crate) table: [i8; 16],
     /// A tile holds eight rows of the first half and the matching eight of the second.
     pub(crate) paired: bool,
     /// The source of each device column, or -1 for padding. `None` where columns keep their place.
@@ -87,6 +100,8 @@ pub struct Layout {
     pub(crate) group_size: usize,
     /// The source group of each device group.
     pub(crate) groups: Vec<usize>,
+    pub(crate) column_scales: Option<Vec<f32>>,
+    pub(crate) quantizer: Option<Quantizer>,
 }
 
 impl Layout {
@@ -102,25 +117,31 @@ impl Layout {
             rows,
             cols,
             encoding,
-            global_scale: 1.0,
+            table: [0; 16],
             paired: false,
             sources: None,
             group_size: STEP_COLUMNS,
             groups: Vec::new(),
+            column_scales: None,
+            quantizer: None,
         })
     }
 
     pub fn quantized(rows: usize, cols: usize, codes: Codes, groups: Groups) -> Result<Self> {
         let mut layout = Self::dense(rows, cols, DType::F32)?;
+        if let Codes::Int { bits } | Codes::Affine { bits } = codes {
+            require!((1..=8).contains(&bits), "codes of {bits} bits are not supported");
+        }
         layout.encoding = match codes {
-            Codes::Int { bits } => {
-                require!((1..=8).contains(&bits), "codes of {bits} bits are not supported");
-                if bits <= 4 { Encoding::Int4 } else { Encoding::Int8 }
-            }
+            Codes::Int { bits: ..=4 } => Encoding::Int4,
+            Codes::Int { .. } => Encoding::Int8,
+            Codes::Affine { bits: ..=4 } => Encoding::Affine4,
+            Codes::Affine { .. } => Encoding::Affine8,
             Codes::Fp8 => Encoding::Fp8,
-            Codes::Nvfp4 { global_scale } => {
-                layout.global_scale = global_scale;
-                Encoding::Nvfp4
+            Codes::Nvfp4 => Encoding::Nvfp4,
+            Codes::Table(table) => {
+                layout.table = table;
+                Encoding::Table4
             }
         };
         let group_of: Vec<usize> = match groups {
@@ -166,21 +187,40 @@ impl Layout {
         Ok(Self { paired: true, ..self })
     }
 
-    /// The device memory that the matrix takes.
-    pub fn bytes(&self) -> usize {
-        let per_group =
-            4 * usize::from(self.encoding.has_scales()) + usize::from(self.encoding.has_bytes());
-        let per_tile = 4 * self.tile_words() + TILE_ROWS * self.groups.len() * per_group;
-        self.tiles() * per_tile + self.sources.as_ref().map_or(0, |sources| 4 * sources.len())
+    /// Multiplies each column by a factor. A product applies them to its input.
+    pub fn with_column_scales(self, scales: &[f32]) -> Result<Self> {
+        require!(scales.len() == self.cols, "{} scales for {} columns", scales.len(), self.cols);
+        Ok(Self { column_scales: Some(scales.to_vec()), ..self })
     }
 
-    /// The width of the scratch view that a product needs, if it gathers its input.
+    /// Makes a product pass its input through `quantizer`, before any column scales.
+    pub fn with_quantizer(self, quantizer: Quantizer) -> Result<Self> {
+        quantizer.check()?;
+        Ok(Self { quantizer: Some(quantizer), ..self })
+    }
+
+    /// The device memory that the matrix takes.
+    pub fn bytes(&self) -> usize {
+        let per_group = 4 * usize::from(self.encoding.has_scales()) + self.encoding.extra_bytes();
+        let per_row =
+            self.groups.len() * per_group + 4 * usize::from(self.encoding == Encoding::Nvfp4);
+        let by_column = self.sources.as_ref().map_or(0, Vec::len)
+            + self.column_scales.as_ref().map_or(0, Vec::len);
+        self.tiles() * (4 * self.tile_words() + TILE_ROWS * per_row) + 4 * by_column
+    }
+
+    /// The width of the scratch view that a product needs, if it prepares its input.
     pub fn scratch_cols(&self) -> Option<usize> {
-        self.sources.as_ref().map(Vec::len)
+        Some(Preparation::of([self]).scratch_cols()).filter(|&cols| cols > 0)
     }
 
     pub(crate) fn device_cols(&self) -> usize {
-        self.scratch_cols().unwrap_or(self.cols)
+        self.sources.as_ref().map_or(self.cols, Vec::len)
+    }
+
+    /// Whether a step holds several groups of a row.
+    pub(crate) fn is_fine(&self) -> bool {
+        self.group_size < STEP_COLUMNS
     }
 
     pub(crate) fn tiles(&self) -> usize {

@@ -7,18 +7,23 @@
 mod attention;
 mod dtype;
 mod error;
+mod experts;
 mod gpu;
+mod input;
 mod layout;
 mod linear;
 mod memory;
 mod program;
 mod repack;
 mod rowwise;
+mod vision;
 
-pub use attention::{Attention, Cache, Position, RopePart};
+pub use attention::{Attention, Cache, Position, RopePart, Rotation};
 pub use dtype::DType;
 pub use error::{Error, Result};
+pub use experts::{Experts, Routes, Routing};
 pub use gpu::{Captured, Gpu};
+pub use input::{InputCodes, InputScale, Quantizer};
 pub use layout::{Codes, Groups, Layout};
 pub use linear::{Combine, Epilogue};
 pub use memory::{Array, View};

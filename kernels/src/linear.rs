@@ -4,13 +4,14 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::require;
+use crate::experts::Routed;
 use crate::layout::{Encoding, STEP_COLUMNS, TILE_ROWS};
 use crate::program::{Launch, RawView, Source};
 use crate::repack::RawMatrix;
-use crate::{Activation, Array, DType, Error, Layout, Matrix, Program, Result, View};
+use crate::{Activation, Array, DType, Layout, Matrix, Program, Result, View};
 
-/// The plain kernel has tokens on a grid axis of at most 65535 blocks.
-const MAX_TOKENS: usize = 8 * 65535;
+/// The most blocks on a grid's second axis.
+const MAX_BATCHES: usize = 65535;
 
 /// What a product does with its f32 sums before it rounds them.
 #[derive(Clone, Copy, Default)]
@@ -41,12 +42,34 @@ struct Params {
     other: RawView,
     out: RawView,
     bias: u64,
+    batches: u64,
+    experts: u64,
     tokens: u32,
-    inputs: u32,
     outputs: u32,
     combine: u32,
     activation: u32,
-    unused: u32,
+}
+
+/// What a product multiplies by.
+#[derive(Clone, Copy)]
+pub(crate) enum Operand<'a> {
+    One(&'a Matrix),
+    /// Each row takes the matrix of its expert.
+    Routed(Routed<'a>),
+}
+
+impl<'a> Operand<'a> {
+    /// They all have one shape.
+    pub fn matrices(self) -> &'a [Matrix] {
+        match self {
+            Self::One(matrix) => std::slice::from_ref(matrix),
+            Self::Routed(routed) => &routed.projection.matrices,
+        }
+    }
+
+    pub fn routed(self) -> Option<Routed<'a>> {
+        if let Self::Routed(routed) = self { Some(routed) } else { None }
+    }
 }
 
 impl Program {
@@ -62,7 +85,20 @@ impl Program {
         scratch: Option<&View>,
         out: &View,
     ) -> Result<()> {
-        let (layout, dtype, tokens) = (&w.layout, x.dtype, x.rows);
+        x.require_shape("a product's input", x.dtype, x.rows, w.layout.cols)?;
+        let input = self.prepare(x, Operand::One(w), false, scratch)?;
+        self.multiply(&input, Operand::One(w), epilogue, out)
+    }
+
+    /// `x` must have been prepared for `w`.
+    pub(crate) fn multiply(
+        &mut self,
+        x: &View,
+        w: Operand,
+        epilogue: Epilogue,
+        out: &View,
+    ) -> Result<()> {
+        let (layout, dtype, routed) = (&w.matrices()[0].layout, x.dtype, w.routed());
         let (combine, activation, other) = match epilogue.combine {
             Combine::Nothing => (0, 0, None),
             Combine::GatedHalves(activation) => (1, activation as u32, None),
@@ -71,79 +107,97 @@ impl Program {
         };
         let halves = matches!(epilogue.combine, Combine::GatedHalves(_));
         require!(halves == layout.paired, "paired matrices and gated halves go only together");
-        require!(tokens <= MAX_TOKENS, "{tokens} tokens are more than a product takes at once");
         let outputs = if halves { layout.rows / 2 } else { layout.rows };
-        x.require_shape("a product's input", dtype, tokens, layout.cols)?;
-        out.require_shape("a product's output", dtype, tokens, outputs)?;
+        out.require_shape("a product's output", dtype, x.rows, outputs)?;
         other.map_or(Ok(()), |other| other.require_like("an epilogue's operand", out))?;
         if let Some(bias) = epilogue.bias {
             require!(bias.len == layout.rows, "a bias of {} for {} rows", bias.len, layout.rows);
         }
-
-        let mut launch = choose_kernel(layout, dtype, tokens)?;
-        let gathered = match (&w.sources, scratch) {
-            (None, _) => None,
-            (Some(map), Some(scratch)) => Some(scratch.rows(0..tokens)?.columns(0..map.len)?),
-            (Some(_), None) => return Err(Error::Invalid("this matrix needs scratch".into())),
-        };
-        let input = gathered.as_ref().unwrap_or(x);
         if dtype != DType::F32 {
-            input.require_aligned("a product's input", 16)?;
+            x.require_aligned("a product's input", 16)?;
         }
-        if let Some(map) = &w.sources {
-            self.gather(x, map, input)?;
+        let size = routed.map_or(batch_size(dtype, x.rows), |routed| routed.batch_size);
+        let batches = routed.map_or(x.rows.div_ceil(size), |routed| routed.batches);
+        require!(batches <= MAX_BATCHES, "{} rows are more than a product takes at once", x.rows);
+
+        // Experts that differ in layout take a launch for each.
+        let mut launched = Vec::new();
+        for matrix in w.matrices() {
+            let variant = (matrix.layout.encoding, matrix.layout.is_fine());
+            if launched.contains(&variant) {
+                continue;
+            }
+            launched.push(variant);
+            let mut launch = choose_kernel(&matrix.layout, dtype, size, batches)?;
+            w.matrices().iter().for_each(|matrix| matrix.lend(&mut launch));
+            let params = Params {
+                w: matrix.raw(),
+                x: launch.view(x),
+                other: launch.view(other),
+                out: launch.view(out),
+                bias: launch.array(epilogue.bias),
+                batches: launch.array(routed.map(|routed| &routed.routes.batches)),
+                experts: launch.array(routed.map(|routed| &routed.projection.table)),
+                tokens: x.rows as u32,
+                outputs: outputs as u32,
+                combine,
+                activation,
+            };
+            launch.finish(params, self);
         }
-        let params = Params {
-            w: w.raw(&mut launch),
-            x: launch.view(input),
-            other: launch.view(other),
-            out: launch.view(out),
-            bias: launch.array(epilogue.bias),
-            tokens: tokens as u32,
-            inputs: input.cols as u32,
-            outputs: outputs as u32,
-            combine,
-            activation,
-            unused: 0,
-        };
-        launch.finish(params, self);
         Ok(())
     }
 }
 
+/// The rows that one block takes when `tokens` run together.
+pub(crate) fn batch_size(dtype: DType, tokens: usize) -> usize {
+    match (dtype, tokens) {
+        (DType::F32, _) => 8,
+        (_, 1) => 1,
+        _ => 128,
+    }
+}
+
 /// The block shapes and shared memory here follow the constants at the top of each source.
-fn choose_kernel(layout: &Layout, dtype: DType, tokens: usize) -> Result<Launch> {
+fn choose_kernel(
+    layout: &Layout,
+    dtype: DType,
+    batch_size: usize,
+    batches: usize,
+) -> Result<Launch> {
     let tiles = layout.tiles();
     if dtype == DType::F32 {
         let launch = Launch::new(Source::Plain, dtype, "plain_linear");
-        return Ok(launch.grid([tiles, tokens.div_ceil(8), 1], 128).shared(8 * TILE_ROWS * 4));
+        return Ok(launch.grid([tiles, batches, 1], 128).shared(8 * TILE_ROWS * 4));
     }
-    let fine = layout.group_size < STEP_COLUMNS || layout.encoding == Encoding::Nvfp4;
-    let format = match (layout.encoding, fine) {
-        (Encoding::Int4, false) => "int4",
-        (Encoding::Int4, true) => "int4_fine",
-        (Encoding::Int8, false) => "int8",
-        (Encoding::Int8, true) => "int8_fine",
-        (Encoding::Fp8, false) => "fp8",
-        (Encoding::Fp8, true) => "fp8_fine",
-        (Encoding::Nvfp4, _) => "nvfp4",
+    let (format, spans) = match (layout.encoding, layout.is_fine()) {
+        (Encoding::Int4, false) => ("int4", 1),
+        (Encoding::Int4, true) => ("int4_fine", 4),
+        (Encoding::Int8, false) => ("int8", 1),
+        (Encoding::Int8, true) => ("int8_fine", 4),
+        (Encoding::Fp8, false) => ("fp8", 1),
+        (Encoding::Fp8, true) => ("fp8_fine", 4),
+        (Encoding::Nvfp4, _) => ("nvfp4", 4),
+        (Encoding::Table4, _) => ("table4", 4),
+        (Encoding::Affine4, _) => ("affine4", 4),
+        (Encoding::Affine8, _) => ("affine8", 4),
         (dense, _) => {
             require!(dense.dense() == Some(dtype), "{dense:?} weights with {dtype:?} activations");
-            "dense"
+            ("dense", 1)
         }
     };
-    // One step of a tile, with its scales and zero points, and one step of a token.
-    let spans = if fine { 4 } else { 1 };
-    let packed = TILE_ROWS * (STEP_COLUMNS * layout.encoding.bits() / 8 + 5 * spans);
+    // One step of a tile, with its scales and extras, and one step of a token.
+    let group = 4 + layout.encoding.extra_bytes().max(1);
+    let packed = TILE_ROWS * (STEP_COLUMNS * layout.encoding.bits() / 8 + group * spans);
     let token = STEP_COLUMNS * dtype.size();
-    if tokens == 1 {
+    if batch_size == 1 {
         let stages = if layout.encoding.bits() == 4 { 8 } else { 4 };
         let per_warp = stages * (packed + token) + TILE_ROWS * 4;
         let launch = Launch::new(Source::Gemv, dtype, format!("gemv_{format}"));
-        return Ok(launch.grid([tiles, 1, 1], 256).shared(8 * per_warp));
+        return Ok(launch.grid([tiles, batches, 1], 256).shared(8 * per_warp));
     }
     let stage = 8 * packed + 128 * token;
     let sums = 128 * (128 + 4) * 4;
     let launch = Launch::new(Source::Gemm, dtype, format!("gemm_{format}"));
-    Ok(launch.grid([tokens.div_ceil(128), tiles.div_ceil(8), 1], 256).shared(sums.max(3 * stage)))
+    Ok(launch.grid([batches, tiles.div_ceil(8), 1], 256).shared(sums.max(3 * stage)))
 }

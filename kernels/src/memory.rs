@@ -123,12 +123,22 @@ impl View {
         let count = values.len();
         require!(cols > 0 && count.is_multiple_of(cols), "{count} values are not rows of {cols}");
         let view = Self::new(gpu, dtype, count / cols, cols)?;
-        let mut padded = vec![f32::NAN; view.rows * view.stride];
-        for (to, from) in padded.chunks_mut(view.stride).zip(values.chunks(cols)) {
+        view.write(values)?;
+        Ok(view)
+    }
+
+    /// Overwrites every value, after the work queued so far. The view must have whole rows, since
+    /// their padding is overwritten too.
+    pub fn write(&self, values: &[f32]) -> Result<()> {
+        let Self { rows, cols, stride, .. } = *self;
+        require!(values.len() == rows * cols, "{} values for [{rows}, {cols}]", values.len());
+        let starts_a_row = self.offset.is_multiple_of(stride * self.dtype.size());
+        require!(starts_a_row && stride - cols < ROW_ALIGNMENT, "only whole rows can be written");
+        let mut padded = vec![f32::NAN; rows * stride];
+        for (to, from) in padded.chunks_mut(stride).zip(values.chunks(cols)) {
             to[..cols].copy_from_slice(from);
         }
-        view.buffer.write(0, &dtype.encode(&padded))?;
-        Ok(view)
+        self.buffer.write(self.offset, &self.dtype.encode(&padded))
     }
 
     /// The values `[rows, cols]`, once the work queued so far is done.
@@ -149,6 +159,21 @@ impl View {
         require!(!range.is_empty() && range.end <= cols, "no columns {range:?} in {cols}");
         let offset = self.offset + range.start * self.dtype.size();
         Ok(Self { offset, cols: range.len(), ..self.clone() })
+    }
+
+    /// Cuts `rows` rows into views of these widths, each with aligned rows.
+    pub(crate) fn carve<const N: usize>(
+        &self,
+        rows: usize,
+        widths: [usize; N],
+    ) -> Result<[Self; N]> {
+        let whole = self.rows(0..rows)?.columns(0..carved_cols(widths))?;
+        let mut offset = whole.offset;
+        Ok(widths.map(|cols| {
+            let part = Self { offset, cols, ..whole.clone() };
+            offset += cols.next_multiple_of(ROW_ALIGNMENT) * self.dtype.size();
+            part
+        }))
     }
 
     pub(crate) fn require_shape(
@@ -180,6 +205,11 @@ impl View {
         }
         Err(Error::Misaligned { what, alignment, offset, stride })
     }
+}
+
+/// The columns that [`View::carve`] takes.
+pub(crate) fn carved_cols<const N: usize>(widths: [usize; N]) -> usize {
+    widths.iter().fold(0, |end: usize, cols| end.next_multiple_of(ROW_ALIGNMENT) + cols)
 }
 
 pub(crate) fn require_extents(what: &str, rows: usize, cols: usize) -> Result<()> {

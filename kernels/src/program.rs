@@ -23,6 +23,9 @@ impl Program {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
     Rowwise,
+    Input,
+    Experts,
+    Vision,
     Plain,
     Gemv,
     Gemm,
@@ -31,18 +34,24 @@ pub(crate) enum Source {
 
 impl Source {
     pub fn ptx(self, dtype: DType) -> &'static str {
-        match (self, dtype) {
-            (Self::Rowwise, DType::F32) => include_str!("../ptx/rowwise.f32.ptx"),
-            (Self::Rowwise, DType::F16) => include_str!("../ptx/rowwise.f16.ptx"),
-            (Self::Rowwise, DType::BF16) => include_str!("../ptx/rowwise.bf16.ptx"),
-            (Self::Plain, DType::F32) => include_str!("../ptx/plain.f32.ptx"),
-            (Self::Gemv, DType::F16) => include_str!("../ptx/gemv.f16.ptx"),
-            (Self::Gemv, DType::BF16) => include_str!("../ptx/gemv.bf16.ptx"),
-            (Self::Gemm, DType::F16) => include_str!("../ptx/gemm.f16.ptx"),
-            (Self::Gemm, DType::BF16) => include_str!("../ptx/gemm.bf16.ptx"),
-            (Self::Flash, DType::F16) => include_str!("../ptx/flash.f16.ptx"),
-            (Self::Flash, DType::BF16) => include_str!("../ptx/flash.bf16.ptx"),
-            _ => unreachable!("{self:?} is not built for {dtype:?}"),
+        macro_rules! module {
+            ($name:literal: $($dtype:ident $suffix:literal),+) => {
+                match dtype {
+                    $(DType::$dtype => include_str!(concat!("../ptx/", $name, ".", $suffix, ".ptx")),)+
+                    #[allow(unreachable_patterns)]
+                    _ => unreachable!("{self:?} is not built for {dtype:?}"),
+                }
+            };
+        }
+        match self {
+            Self::Rowwise => module!("rowwise": F32 "f32", F16 "f16", BF16 "bf16"),
+            Self::Input => module!("input": F32 "f32", F16 "f16", BF16 "bf16"),
+            Self::Experts => module!("experts": F32 "f32", F16 "f16", BF16 "bf16"),
+            Self::Vision => module!("vision": F32 "f32", F16 "f16", BF16 "bf16"),
+            Self::Plain => module!("plain": F32 "f32"),
+            Self::Gemv => module!("gemv": F16 "f16", BF16 "bf16"),
+            Self::Gemm => module!("gemm": F16 "f16", BF16 "bf16"),
+            Self::Flash => module!("flash": F16 "f16", BF16 "bf16"),
         }
     }
 }
@@ -88,6 +97,11 @@ impl Launch {
             params: Params([0; 32]),
             buffers: Vec::new(),
         }
+    }
+
+    /// A launch with a thread for each of `columns` in each row of `view`.
+    pub fn per_column(source: Source, name: &str, view: &View, columns: usize) -> Self {
+        Self::new(source, view.dtype, name).grid([view.rows, columns.div_ceil(256), 1], 256)
     }
 
     /// Sizes are at most `MAX_EXTENT`, so they fit.

@@ -5,6 +5,7 @@ use rayon::prelude::*;
 
 use crate::error::require;
 use crate::layout::{Encoding, FRAGMENT_COLUMNS, STEP_COLUMNS, TILE_ROWS};
+use crate::memory::Buffer;
 use crate::program::Launch;
 use crate::{Array, DType, Gpu, Layout, Result};
 
@@ -14,6 +15,9 @@ const BATCH_BYTES: usize = 32 << 20;
 /// The largest zero point that the 4-bit kernels subtract exactly in bf16.
 const MAX_INT4_ZERO: u8 = 127;
 
+/// `TABLE_ZERO` in cuda/matrix.cuh.
+const TABLE_ZERO: u8 = 128;
+
 /// One row of a matrix, for the caller to fill. Fields that the layout does not use are empty.
 #[derive(Default)]
 pub struct Row {
@@ -21,12 +25,16 @@ pub struct Row {
     pub values: Vec<f32>,
     /// Quantized weights, one to a column.
     pub codes: Vec<u8>,
-    /// One to a group, for integer and FP8 codes.
+    /// One to a group, for all codes but NVFP4's.
     pub scales: Vec<f32>,
-    /// One to a group, for integer codes.
+    /// One to a group, for [`Codes::Int`](crate::Codes).
     pub zeros: Vec<u8>,
+    /// One to a group, for [`Codes::Affine`](crate::Codes).
+    pub offsets: Vec<f32>,
     /// One to a group, for NVFP4.
     pub e4m3_scales: Vec<u8>,
+    /// For NVFP4. It goes by row, because stacked matrices each have their own.
+    pub global_scale: f32,
 }
 
 /// A weight matrix on the device.
@@ -34,8 +42,10 @@ pub struct Matrix {
     pub(crate) layout: Layout,
     codes: Array<u32>,
     scales: Option<Array<f32>>,
-    bytes: Option<Array<u8>>,
+    extras: Option<Array<u8>>,
+    global_scales: Option<Array<f32>>,
     pub(crate) sources: Option<Array<i32>>,
+    pub(crate) column_scales: Option<Array<f32>>,
 }
 
 /// `Matrix` in cuda/matrix.cuh.
@@ -44,13 +54,15 @@ pub struct Matrix {
 pub(crate) struct RawMatrix {
     codes: u64,
     scales: u64,
-    bytes: u64,
+    extras: u64,
+    global_scales: u64,
     encoding: u32,
     tiles: u32,
     steps: u32,
+    columns: u32,
     groups: u32,
     group_shift: u32,
-    global_scale: f32,
+    table: [u8; 16],
 }
 
 impl Matrix {
@@ -60,10 +72,9 @@ impl Matrix {
         layout: Layout,
         read_row: impl Fn(usize, &mut Row) + Sync,
     ) -> Result<Self> {
-        let (tiles, encoding) = (layout.tiles(), layout.encoding);
-        let tile_words = layout.tile_words();
+        let (tiles, tile_words) = (layout.tiles(), layout.tile_words());
         let codes = Array::new(gpu, tiles * tile_words)?;
-        let (mut scales, mut bytes) = (Vec::new(), Vec::new());
+        let mut all = TileGroups::default();
 
         let batch = (BATCH_BYTES / (4 * tile_words)).clamp(1, tiles);
         let mut words = vec![0u32; batch * tile_words];
@@ -79,39 +90,65 @@ impl Matrix {
                 .collect::<Result<_>>()?;
             codes.write(first * tile_words, words)?;
             for tile in groups {
-                scales.extend(tile.scales);
-                bytes.extend(tile.bytes);
+                all.scales.extend(tile.scales);
+                all.extras.extend(tile.extras);
+                all.global_scales.extend(tile.global_scales);
             }
         }
         Ok(Self {
             codes,
-            scales: encoding.has_scales().then(|| Array::upload(gpu, &scales)).transpose()?,
-            bytes: encoding.has_bytes().then(|| Array::upload(gpu, &bytes)).transpose()?,
-            sources: layout.sources.as_ref().map(|map| Array::upload(gpu, map)).transpose()?,
+            scales: upload_any(gpu, &all.scales)?,
+            extras: upload_any(gpu, &all.extras)?,
+            global_scales: upload_any(gpu, &all.global_scales)?,
+            sources: upload_any(gpu, layout.sources.as_deref().unwrap_or_default())?,
+            column_scales: upload_any(gpu, layout.column_scales.as_deref().unwrap_or_default())?,
             layout,
         })
     }
 
-    pub(crate) fn raw(&self, launch: &mut Launch) -> RawMatrix {
+    /// Makes `launch` keep the memory that [`Matrix::raw`] and [`Matrix::input`] point to.
+    pub(crate) fn lend(&self, launch: &mut Launch) {
+        let floats = [&self.scales, &self.global_scales, &self.column_scales].map(buffer);
+        let others = [Some(&self.codes.buffer), buffer(&self.extras), buffer(&self.sources)];
+        launch.buffers.extend(floats.into_iter().chain(others).flatten().cloned());
+    }
+
+    pub(crate) fn raw(&self) -> RawMatrix {
         let layout = &self.layout;
         RawMatrix {
-            codes: launch.array(&self.codes),
-            scales: launch.array(&self.scales),
-            bytes: launch.array(&self.bytes),
+            codes: self.codes.buffer.address(),
+            scales: address(&self.scales),
+            extras: address(&self.extras),
+            global_scales: address(&self.global_scales),
             encoding: layout.encoding as u32,
             tiles: layout.tiles() as u32,
             steps: layout.steps() as u32,
+            columns: layout.device_cols() as u32,
             groups: layout.groups.len() as u32,
             group_shift: (layout.group_size / FRAGMENT_COLUMNS).trailing_zeros(),
-            global_scale: layout.global_scale,
+            table: layout.table.map(|value| TABLE_ZERO.wrapping_add_signed(value)),
         }
     }
 }
 
-/// A tile's scales and bytes, as `[group][g][rows g and g + 8]`.
+fn upload_any<T: Pod>(gpu: &Gpu, values: &[T]) -> Result<Option<Array<T>>> {
+    (!values.is_empty()).then(|| Array::upload(gpu, values)).transpose()
+}
+
+fn buffer<T>(array: &Option<Array<T>>) -> Option<&Buffer> {
+    array.as_ref().map(|array| &array.buffer)
+}
+
+pub(crate) fn address<T>(array: &Option<Array<T>>) -> u64 {
+    buffer(array).map_or(0, Buffer::address)
+}
+
+/// What a tile has besides its codes. A part that the encoding lacks is empty.
+#[derive(Default)]
 struct TileGroups {
     scales: Vec<f32>,
-    bytes: Vec<u8>,
+    extras: Vec<u8>,
+    global_scales: Vec<f32>,
 }
 
 /// One thread's buffers.
@@ -131,7 +168,8 @@ impl<'a> Packer<'a> {
             Encoding::F32 | Encoding::F16 | Encoding::BF16 => row.values.resize(cols, 0.0),
             Encoding::Int4 | Encoding::Int8 => row.zeros.resize(groups, 0),
             Encoding::Nvfp4 => row.e4m3_scales.resize(groups, 0),
-            Encoding::Fp8 => {}
+            Encoding::Affine4 | Encoding::Affine8 => row.offsets.resize(groups, 0.0),
+            Encoding::Fp8 | Encoding::Table4 => {}
         }
         if encoding.dense().is_none() {
             row.codes.resize(cols, 0);
@@ -148,8 +186,12 @@ impl<'a> Packer<'a> {
         words: &mut [u32],
         read_row: impl Fn(usize, &mut Row),
     ) -> Result<TileGroups> {
-        let count = TILE_ROWS * self.layout.groups.len();
-        let mut groups = TileGroups { scales: vec![0.0; count], bytes: vec![0; count] };
+        let (count, encoding) = (TILE_ROWS * self.layout.groups.len(), self.layout.encoding);
+        let mut groups = TileGroups {
+            scales: vec![0.0; if encoding.has_scales() { count } else { 0 }],
+            extras: vec![0; count * encoding.extra_bytes()],
+            global_scales: vec![0.0; if encoding == Encoding::Nvfp4 { TILE_ROWS } else { 0 }],
+        };
         words.fill(0);
         for row in 0..TILE_ROWS {
             let Some(source) = self.layout.source_row(tile, row) else { continue };
@@ -195,17 +237,26 @@ impl<'a> Packer<'a> {
             let finite = !from.e4m3_scales.iter().any(|&scale| is_e4m3_nan(scale.into()));
             require!(finite, "row {source} has a scale that is NaN");
         }
+        if layout.encoding == Encoding::Nvfp4 {
+            tile.global_scales[row] = from.global_scale;
+        }
         let device_groups = layout.groups.iter().zip(self.codes.chunks(layout.group_size));
         for (index, (&group, codes)) in device_groups.enumerate() {
             let at = index * TILE_ROWS + row % 8 * 2 + row / 8;
+            if layout.encoding.has_scales() {
+                tile.scales[at] = from.scales[group];
+            }
             match layout.encoding {
-                Encoding::Nvfp4 => tile.bytes[at] = from.e4m3_scales[group],
+                Encoding::Int4 | Encoding::Int8 => tile.extras[at] = from.zeros[group],
+                Encoding::Nvfp4 => tile.extras[at] = from.e4m3_scales[group],
+                Encoding::Affine4 | Encoding::Affine8 => {
+                    tile.extras.as_chunks_mut().0[at] = from.offsets[group].to_le_bytes();
+                }
                 // The kernels would read a NaN code as 480, so its scale carries the NaN.
                 Encoding::Fp8 if codes.iter().any(|&code| is_e4m3_nan(code)) => {
                     tile.scales[at] = f32::NAN;
                 }
-                Encoding::Fp8 => tile.scales[at] = from.scales[group],
-                _ => (tile.scales[at], tile.bytes[at]) = (from.scales[group], from.zeros[group]),
+                _ => {}
             }
         }
         Ok(())

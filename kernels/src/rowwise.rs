@@ -30,17 +30,9 @@ struct Embed {
     out: RawView,
     ids: u64,
     sources: u64,
+    column_scales: u64,
     rows: u32,
-    columns: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Gather {
-    x: RawView,
-    out: RawView,
-    sources: u64,
-    columns: u64,
+    scale: f32,
 }
 
 #[repr(C)]
@@ -59,16 +51,25 @@ struct Elementwise {
     a: RawView,
     b: RawView,
     out: RawView,
-    bias: u64,
+    by_column: u64,
     width: u64,
     operation: u32,
     activation: u32,
 }
 
-enum Operation<'a> {
-    Add(&'a View),
-    AddBias(&'a Array<f32>),
-    Gate(Activation, &'a View),
+/// `Operation` in cuda/rowwise.cu.
+enum Operation {
+    Add,
+    Multiply,
+    /// Multiplies the activation of the first operand.
+    Activate(Activation),
+}
+
+/// The second operand of an elementwise operation.
+enum By<'a> {
+    Value(&'a View),
+    Column(&'a Array<f32>),
+    One,
 }
 
 #[repr(C)]
@@ -79,57 +80,45 @@ struct Argmax {
     limit: u64,
 }
 
-/// A launch with a thread for each of `columns` in each row of `view`, `parts` times over.
-pub(crate) fn per_column(name: &str, view: &View, columns: usize, parts: usize) -> Launch {
-    let grid = [view.rows, columns.div_ceil(256), parts];
-    Launch::new(Source::Rowwise, view.dtype, name).grid(grid, 256)
-}
+/// The most heads in a row, which lie on a grid's second axis.
+const MAX_RUNS: usize = 65535;
 
 impl Program {
-    /// Row `t` of `out` becomes row `ids[t]` of `w`, or NaN if there is no such row.
-    pub fn embed(&mut self, ids: &Array<u32>, w: &Matrix, out: &View) -> Result<()> {
+    /// Row `t` of `out` becomes row `ids[t]` of `w` times `scale`, or NaN if there is no such row.
+    pub fn embed(&mut self, ids: &Array<u32>, w: &Matrix, scale: f32, out: &View) -> Result<()> {
         let layout = &w.layout;
         require!(!layout.paired, "a paired matrix is not an embedding");
         require!(out.rows <= ids.len, "{} ids for {} tokens", ids.len, out.rows);
         out.require_shape("an embedding's output", out.dtype, out.rows, layout.cols)?;
-        let mut launch = per_column("embed", out, layout.device_cols(), 1);
+        let mut launch = Launch::per_column(Source::Rowwise, "embed", out, layout.device_cols());
+        w.lend(&mut launch);
         let params = Embed {
-            w: w.raw(&mut launch),
+            w: w.raw(),
             out: launch.view(out),
             ids: launch.array(ids),
             sources: launch.array(&w.sources),
+            column_scales: launch.array(&w.column_scales),
             rows: layout.rows as u32,
-            columns: layout.device_cols() as u32,
+            scale,
         };
         launch.finish(params, self);
         Ok(())
     }
 
-    /// `sources` must be the column map of a matrix as wide as `x`.
-    pub(crate) fn gather(&mut self, x: &View, sources: &Array<i32>, out: &View) -> Result<()> {
-        out.require_shape("a product's scratch", x.dtype, x.rows, sources.len)?;
-        let mut launch = per_column("gather", out, out.cols, 1);
-        let params = Gather {
-            x: launch.view(x),
-            out: launch.view(out),
-            sources: launch.array(sources),
-            columns: out.cols as u64,
-        };
-        launch.finish(params, self);
-        Ok(())
-    }
-
+    /// Normalises each run of columns as wide as `weight`: the whole row, or each head.
     pub fn rms_norm(&mut self, x: &View, weight: &Array<f32>, eps: f32, out: &View) -> Result<()> {
         out.require_like("a norm's output", x)?;
-        require!(weight.len == x.cols, "a norm weight of {} for {} columns", weight.len, x.cols);
-        let threads = x.cols.div_ceil(8).next_multiple_of(32).min(1024);
+        let (width, runs) = (weight.len, x.cols / weight.len);
+        let divides = runs * width == x.cols && runs <= MAX_RUNS;
+        require!(divides, "a norm weight of {width} for {} columns", x.cols);
+        let threads = width.div_ceil(8).next_multiple_of(32).min(1024);
         let launch = Launch::new(Source::Rowwise, x.dtype, "rms_norm");
-        let mut launch = launch.grid([x.rows, 1, 1], threads).shared(32 * size_of::<f32>());
+        let mut launch = launch.grid([x.rows, runs, 1], threads).shared(32 * size_of::<f32>());
         let params = RmsNorm {
             x: launch.view(x),
             out: launch.view(out),
             weight: launch.array(weight),
-            width: x.cols as u32,
+            width: width as u32,
             eps,
         };
         launch.finish(params, self);
@@ -137,33 +126,53 @@ impl Program {
     }
 
     pub fn add(&mut self, a: &View, b: &View, out: &View) -> Result<()> {
-        self.elementwise(a, Operation::Add(b), out)
+        self.elementwise(a, Operation::Add, By::Value(b), out)
     }
 
     pub fn add_bias(&mut self, x: &View, bias: &Array<f32>, out: &View) -> Result<()> {
-        require!(bias.len == x.cols, "a bias of {} for {} columns", bias.len, x.cols);
-        self.elementwise(x, Operation::AddBias(bias), out)
+        self.elementwise(x, Operation::Add, By::Column(bias), out)
+    }
+
+    /// Multiplies each column by its scale.
+    pub fn scale(&mut self, x: &View, scales: &Array<f32>, out: &View) -> Result<()> {
+        self.elementwise(x, Operation::Multiply, By::Column(scales), out)
+    }
+
+    pub fn copy(&mut self, x: &View, out: &View) -> Result<()> {
+        self.elementwise(x, Operation::Multiply, By::One, out)
+    }
+
+    pub fn activate(&mut self, act: Activation, x: &View, out: &View) -> Result<()> {
+        self.elementwise(x, Operation::Activate(act), By::One, out)
     }
 
     /// `out = act(gate) * up`.
     pub fn gate(&mut self, act: Activation, gate: &View, up: &View, out: &View) -> Result<()> {
-        self.elementwise(gate, Operation::Gate(act, up), out)
+        self.elementwise(gate, Operation::Activate(act), By::Value(up), out)
     }
 
-    fn elementwise(&mut self, a: &View, operation: Operation, out: &View) -> Result<()> {
-        let (operation, activation, b, bias) = match operation {
-            Operation::Add(b) => (0, 0, Some(b), None),
-            Operation::AddBias(bias) => (1, 0, None, Some(bias)),
-            Operation::Gate(activation, up) => (2, activation as u32, Some(up), None),
+    fn elementwise(&mut self, a: &View, operation: Operation, by: By, out: &View) -> Result<()> {
+        let (operation, activation) = match operation {
+            Operation::Add => (0, 0),
+            Operation::Multiply => (1, 0),
+            Operation::Activate(activation) => (2, activation as u32),
+        };
+        let (b, by_column) = match by {
+            By::Value(b) => (Some(b), None),
+            By::Column(values) => {
+                require!(values.len == a.cols, "{} values for {} columns", values.len, a.cols);
+                (None, Some(values))
+            }
+            By::One => (None, None),
         };
         out.require_like("an elementwise output", a)?;
         b.map_or(Ok(()), |b| b.require_like("an elementwise operand", a))?;
-        let mut launch = per_column("elementwise", a, a.cols, 1);
+        let mut launch = Launch::per_column(Source::Rowwise, "elementwise", a, a.cols);
         let params = Elementwise {
             a: launch.view(a),
             b: launch.view(b),
             out: launch.view(out),
-            bias: launch.array(bias),
+            by_column: launch.array(by_column),
             width: a.cols as u64,
             operation,
             activation,

@@ -54,7 +54,7 @@ impl<'a> Session<'a> {
         let backend: Box<dyn Backend> = match options.device {
             Device::Reference => Box::new(Host::new(loader, &graph, reference::eval, dtype)),
             Device::Cpu => Box::new(Host::new(loader, &graph, cpu::eval, dtype)),
-            Device::Cuda => Box::new(Cuda::new(&loader, &graph, dtype, capacity, record)?),
+            Device::Cuda => Box::new(Cuda::new(&loader, &graph, dtype, capacity, image, record)?),
         };
         let empty = || graph.stages.iter().map(|stage| Matrix::zeros(0, stage.width)).collect();
         Ok(Self {

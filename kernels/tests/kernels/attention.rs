@@ -1,10 +1,13 @@
 //! Rope with the cache write, and attention for prefill and decode.
 
-use bloomery_kernels::{Array, Attention, Cache, DType, Gpu, Position, Program, RopePart, View};
+use bloomery_kernels::{
+    Array, Attention, Cache, DType, Gpu, Position, Program, RopePart, Rotation, View,
+};
 use fastrand::Rng;
 
-use crate::rowwise::strided;
-use crate::support::{DTYPES, Expected, Guarded, assert_close, gpu, random, rounding, run};
+use crate::support::{
+    DTYPES, Expected, Guarded, assert_close, gpu, random, rounding, run, strided,
+};
 
 /// The error of a softmax weight. Scores here stay below 16, so their f32 rounding moves a weight
 /// by a few parts in a million.
@@ -16,13 +19,23 @@ fn position(gpu: &Gpu, past: usize) -> Position {
     position
 }
 
-fn rotate(x: &[f32], width: usize, inv_freq: &[f32], past: usize) -> Vec<Expected> {
+const AMPLITUDE: f32 = 1.19;
+
+fn rotate(
+    x: &[f32],
+    [width, head_dim]: [usize; 2],
+    inv_freq: &[f32],
+    past: usize,
+) -> Vec<Expected> {
     let half = inv_freq.len();
     let rotated = (0..x.len()).map(|i| {
-        let j = i % (2 * half);
+        let j = i % head_dim;
+        if j >= 2 * half {
+            return Expected::exact(x[i]);
+        }
         let angle = f64::from((past + i / width) as f32 * inv_freq[j % half]);
         let partner = if j < half { -x[i + half] } else { x[i - half] };
-        let (x, partner) = (f64::from(x[i]), f64::from(partner));
+        let [x, partner] = [x[i], partner].map(|x| f64::from(x) * f64::from(AMPLITUDE));
         // A sine near zero is only as good as one near one.
         let Expected { slack, .. } = Expected::sum([x, partner]);
         Expected { value: x * angle.cos() + partner * angle.sin(), slack }
@@ -35,9 +48,17 @@ fn rope_rotates_q_and_k_and_caches_k_and_v() {
     let Some(gpu) = gpu() else { return };
     let rng = &mut Rng::with_seed(5);
     for dtype in DTYPES {
-        for (head_dim, tokens, past) in [(2, 1, 0), (22, 5, 3), (128, 3, 70), (4, 2, 200_000)] {
+        // The last two rotate a part of each head.
+        for (head_dim, pairs, tokens, past) in [
+            (2, 1, 1, 0),
+            (22, 11, 5, 3),
+            (128, 64, 3, 70),
+            (4, 2, 2, 200_000),
+            (128, 48, 3, 70),
+            (22, 3, 5, 3),
+        ] {
             let inv_freq: Vec<_> =
-                (0..head_dim / 2).map(|j| 1e4f32.powf(-2.0 * j as f32 / head_dim as f32)).collect();
+                (0..pairs).map(|j| 1e4f32.powf(-2.0 * j as f32 / head_dim as f32)).collect();
             let widths = [6 * head_dim, 2 * head_dim, 2 * head_dim];
             let [q, k, v] = widths.map(|width| random(rng, dtype, tokens * width, 2.0));
             let [q_in, k_in, v_in] =
@@ -45,8 +66,11 @@ fn rope_rotates_q_and_k_and_caches_k_and_v() {
             let [q_out, k_out, _] = widths.map(|width| Guarded::new(&gpu, dtype, tokens, width));
             let [keys, values] =
                 [(); 2].map(|()| Cache::new(&gpu, dtype, past + tokens, 2, head_dim).unwrap());
-            let table = Array::upload(&gpu, &inv_freq).unwrap();
-            let part = |x, inv_freq, out, cache| RopePart { x, inv_freq, out, cache };
+            let table = Rotation {
+                inv_freq: Array::upload(&gpu, &inv_freq).unwrap(),
+                amplitude: AMPLITUDE,
+            };
+            let part = |x, rotation, out, cache| RopePart { x, rotation, out, cache };
             let parts = [
                 part(&q_in, Some(&table), Some(&q_out.view), None),
                 part(&k_in, Some(&table), Some(&k_out.view), Some(&keys)),
@@ -58,13 +82,13 @@ fn rope_rotates_q_and_k_and_caches_k_and_v() {
                 ("q", head_dim),
                 dtype,
                 &q_out.read(),
-                &rotate(&q, widths[0], &inv_freq, past),
+                &rotate(&q, [widths[0], head_dim], &inv_freq, past),
             );
             assert_close(
                 ("k", head_dim),
                 dtype,
                 &k_out.read(),
-                &rotate(&k, widths[1], &inv_freq, past),
+                &rotate(&k, [widths[1], head_dim], &inv_freq, past),
             );
             assert_eq!(keys.read(past + tokens).unwrap()[past * widths[1]..], k_out.read());
             assert_eq!(values.read(past + tokens).unwrap()[past * widths[2]..], v);
@@ -80,12 +104,21 @@ struct Case {
     past: usize,
     tokens: usize,
     window: Option<usize>,
+    causal: bool,
     /// Cache positions that stay unwritten.
     spare: usize,
 }
 
-const BASE: Case =
-    Case { heads: 6, kv_heads: 2, head_dim: 32, past: 0, tokens: 1, window: None, spare: 0 };
+const BASE: Case = Case {
+    heads: 6,
+    kv_heads: 2,
+    head_dim: 32,
+    past: 0,
+    tokens: 1,
+    window: None,
+    causal: true,
+    spare: 0,
+};
 
 /// Filled caches and queries for a case.
 struct Scene {
@@ -104,7 +137,7 @@ impl Scene {
         let caches = kv.each_ref().map(|rows| {
             let cache = Cache::new(gpu, dtype, past + tokens + spare, kv_heads, head_dim).unwrap();
             let x = View::upload(gpu, dtype, kv_heads * head_dim, rows).unwrap();
-            let part = RopePart { x: &x, inv_freq: None, out: None, cache: Some(&cache) };
+            let part = RopePart { x: &x, rotation: None, out: None, cache: Some(&cache) };
             run(gpu, |program| program.rope(&[part], head_dim, &position(gpu, 0)));
             cache
         });
@@ -116,21 +149,24 @@ impl Scene {
     }
 
     fn program(&self, gpu: &Gpu, past: &Position) -> (Program, Guarded) {
-        let Case { heads, head_dim, tokens, window, .. } = self.case;
+        let Case { heads, head_dim, tokens, window, causal, .. } = self.case;
         let q = View::upload(gpu, self.dtype, heads * head_dim, &self.q).unwrap();
         let scratch = Array::new(gpu, Attention::scratch_len(heads, head_dim)).unwrap();
         let out = Guarded::new(gpu, self.dtype, tokens, heads * head_dim);
-        let settings = Attention { scale: self.scale(), window };
+        let settings = Attention { scale: self.scale(), window, causal };
         let mut program = Program::default();
         program.attention(settings, &q, self.caches.each_ref(), past, &scratch, &out.view).unwrap();
         (program, out)
     }
 
     fn expected(&self, past: usize) -> Vec<Expected> {
-        let Case { heads, kv_heads, head_dim, window, .. } = self.case;
+        let Case { heads, kv_heads, head_dim, tokens, window, causal, .. } = self.case;
         let mut expected = Vec::new();
         for (index, q) in self.q.chunks(head_dim).enumerate() {
-            let (end, kv_head) = (past + index / heads + 1, index % heads / (heads / kv_heads));
+            let (end, kv_head) = (
+                past + if causal { index / heads + 1 } else { tokens },
+                index % heads / (heads / kv_heads),
+            );
             let keys = end.saturating_sub(window.unwrap_or(end))..end;
             let at = |part: usize, key: usize, j: usize| {
                 f64::from(self.kv[part][(key * kv_heads + kv_head) * head_dim + j])
@@ -190,6 +226,17 @@ fn decode_attention_matches() {
 }
 
 #[test]
+fn a_tile_attends_to_all_of_itself() {
+    let tile = Case { causal: false, heads: 2, kv_heads: 2, ..BASE };
+    check(&[
+        Case { tokens: 5, head_dim: 22, ..tile },
+        Case { tokens: 65, ..tile },
+        // InternVL's tile, whose class token is alone in the last block of keys.
+        Case { tokens: 1025, heads: 1, kv_heads: 1, head_dim: 4, ..tile },
+    ]);
+}
+
+#[test]
 fn every_even_head_size_works() {
     for head_dim in [2, 22, 64, 80, 128, 130, 256] {
         let case = Case { head_dim, past: 70, spare: 3, ..BASE };
@@ -227,7 +274,7 @@ fn positions_beyond_the_cache_touch_nothing() {
     for dtype in DTYPES {
         let scene = Scene::new(&gpu, dtype, Case { past: 70, ..BASE });
         let x = View::upload(&gpu, dtype, 64, &[1.0; 64]).unwrap();
-        let part = RopePart { x: &x, inv_freq: None, out: None, cache: Some(&scene.caches[0]) };
+        let part = RopePart { x: &x, rotation: None, out: None, cache: Some(&scene.caches[0]) };
         for past in [71, 5000].map(|past| position(&gpu, past)) {
             run(&gpu, |program| program.rope(&[part], 32, &past));
             gpu.run(&scene.program(&gpu, &past).0).unwrap();

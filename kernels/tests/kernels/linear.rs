@@ -6,7 +6,7 @@ use bloomery_kernels::{
 use fastrand::Rng;
 
 use crate::support::{ACTIVATIONS, DTYPES, Expected, Guarded, assert_close, gpu, random, run};
-use crate::weights::{INT4, INT8, Kind, NVFP4, Weights};
+use crate::weights::{AFFINE4, INT4, INT8, Kind, NVFP4, TABLE, Weights};
 
 /// `[tokens, outputs, inputs]`: the least there is; ragged in every way; more steps than a GEMV
 /// block loads at once; more steps than GEMM has stages; and more than one GEMM block each way.
@@ -35,7 +35,7 @@ fn check(gpu: &Gpu, case: Case) {
     let rng = &mut Rng::with_seed((tokens * outputs + inputs) as u64);
     let paired = matches!(after, After::Halves(_));
     let rows = if paired { 2 * outputs } else { outputs };
-    let w = Weights::new(gpu, rng, kind, [rows, inputs], paired);
+    let w = Weights::with(gpu, rng, kind, [rows, inputs], if paired { Layout::paired } else { Ok });
     let x = random(rng, dtype, tokens * inputs, 1.0);
     let bias = random(rng, DType::F32, rows, if case.bias { 1.0 } else { 0.0 });
     let other = random(rng, dtype, tokens * outputs, 3.0);
@@ -43,8 +43,7 @@ fn check(gpu: &Gpu, case: Case) {
     let expected = (0..tokens * outputs).map(|index| {
         let (token, output) = (index / outputs, index % outputs);
         let product = |row: usize, plus: f32| {
-            let terms = w.values[row].iter().zip(&x[token * inputs..]);
-            let terms = terms.map(|(w, &x)| w * f64::from(x));
+            let terms = w.terms(row, x[token * inputs..].iter().copied());
             Expected::sum(terms.chain([bias[row].into(), plus.into()]))
         };
         match after {
@@ -59,7 +58,7 @@ fn check(gpu: &Gpu, case: Case) {
     let x = View::upload(gpu, dtype, inputs, &x).unwrap();
     let other = View::upload(gpu, dtype, outputs, &other).unwrap();
     let bias = case.bias.then(|| Array::upload(gpu, &bias).unwrap());
-    let scratch = w.scratch_cols.map(|cols| View::new(gpu, dtype, tokens, cols).unwrap());
+    let scratch = w.layout.scratch_cols().map(|cols| View::new(gpu, dtype, tokens, cols).unwrap());
     let combine = match after {
         After::Nothing => Combine::Nothing,
         After::Halves(act) => Combine::GatedHalves(act),
@@ -102,7 +101,7 @@ fn int8_products_apply_each_zero_point() {
 
 #[test]
 fn other_code_widths_match() {
-    check_shapes(&DTYPES, &[2, 3, 6].map(|bits| Kind::Grouped(Codes::Int { bits }, 64)));
+    check_shapes(&DTYPES, &[2, 3, 5, 6].map(|bits| Kind::Grouped(Codes::Int { bits }, 64)));
 }
 
 #[test]
@@ -113,6 +112,18 @@ fn fp8_products_match() {
 #[test]
 fn nvfp4_products_apply_both_scales() {
     check_shapes(&DTYPES, &[Kind::Grouped(NVFP4, 16)]);
+}
+
+#[test]
+fn table_products_look_up_each_code() {
+    check_shapes(&DTYPES, &[32, 128].map(|size| Kind::Grouped(TABLE, size)));
+}
+
+#[test]
+fn affine_products_add_each_offset() {
+    let [two, five, eight] = [2, 5, 8].map(|bits| Codes::Affine { bits });
+    let kinds = [(AFFINE4, 32), (two, 16), (five, 32), (eight, 128), (AFFINE4, 24)];
+    check_shapes(&DTYPES, &kinds.map(|(codes, size)| Kind::Grouped(codes, size)));
 }
 
 #[test]
@@ -168,7 +179,7 @@ fn a_matrix_larger_than_one_upload_arrives_whole() {
     });
     let ids = [0, 2047, 2048, 2099];
     let out = View::new(&gpu, DType::F32, ids.len(), cols).unwrap();
-    run(&gpu, |program| program.embed(&Array::upload(&gpu, &ids)?, &w?, &out));
+    run(&gpu, |program| program.embed(&Array::upload(&gpu, &ids)?, &w?, 1.0, &out));
     let expected =
         ids.iter().flat_map(|&id| (0..cols).map(move |column| value(id as usize, column)));
     assert!(out.read().unwrap().into_iter().eq(expected));

@@ -20,7 +20,7 @@ fn assert_refused<T>(result: Result<T>, reason: &str) {
 #[test]
 fn a_vector_load_on_a_misaligned_view_is_refused() {
     let Some(gpu) = gpu() else { return };
-    let w = Weights::new(&gpu, &mut Rng::with_seed(0), Kind::Dense(F16), [8, 8], false);
+    let w = Weights::new(&gpu, &mut Rng::with_seed(0), Kind::Dense(F16), [8, 8]);
     for tokens in [1, 3] {
         let wide = View::new(&gpu, F16, tokens, 24).unwrap();
         let product = |start: usize| {
@@ -35,7 +35,7 @@ fn a_vector_load_on_a_misaligned_view_is_refused() {
     let scratch = Array::new(&gpu, Attention::scratch_len(1, 8)).unwrap();
     let wide = View::new(&gpu, F16, 1, 24).unwrap();
     let (q, out) = (wide.columns(1..9).unwrap(), wide.columns(16..24).unwrap());
-    let settings = Attention { scale: 1.0, window: None };
+    let settings = Attention { scale: 1.0, window: None, causal: true };
     let result = Program::default().attention(settings, &q, [&cache; 2], &past, &scratch, &out);
     assert_refused(result, "attention's q is misaligned");
 }
@@ -44,8 +44,8 @@ fn a_vector_load_on_a_misaligned_view_is_refused() {
 fn products_of_the_wrong_shape_or_type_are_refused() {
     let Some(gpu) = gpu() else { return };
     let rng = &mut Rng::with_seed(0);
-    let dense = Weights::new(&gpu, rng, Kind::Dense(F16), [6, 8], false).matrix;
-    let gathered = Weights::new(&gpu, rng, Kind::Grouped(INT4, 3), [6, 8], false).matrix;
+    let dense = Weights::new(&gpu, rng, Kind::Dense(F16), [6, 8]).matrix;
+    let gathered = Weights::new(&gpu, rng, Kind::Grouped(INT4, 3), [6, 8]).matrix;
     let product = |w: &Matrix, dtype, inputs, outputs, epilogue| {
         let (x, out) = (View::new(&gpu, dtype, 2, inputs)?, View::new(&gpu, dtype, 2, outputs)?);
         Program::default().linear(&x, w, epilogue, None, &out)
@@ -70,6 +70,10 @@ fn sizes_out_of_range_are_refused() {
     assert_refused(View::new(&gpu, F16, 1, usize::MAX), "each size must be from 1");
     assert_refused(View::new(&gpu, F16, 2, 8).unwrap().rows(1..3), "no rows 1..3");
     assert_refused(View::new(&gpu, F16, 2, 8).unwrap().columns(4..9), "no columns 4..9");
+    assert_refused(
+        View::new(&gpu, F16, 1, 24).unwrap().columns(8..9).unwrap().write(&[0.0]),
+        "whole rows",
+    );
     assert_refused(Array::<u32>::new(&gpu, 2).unwrap().write(1, &[1, 2]), "exceed 2");
     assert_refused(Cache::new(&gpu, F16, 4, 1, 7), "head_dim is 7");
     assert_refused(Cache::new(&gpu, F16, 4, 1, 258), "head_dim is 258");

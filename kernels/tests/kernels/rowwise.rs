@@ -1,17 +1,12 @@
 //! Embedding, RMSNorm, the elementwise operations and argmax.
 
-use bloomery_kernels::{Array, Best, Codes, DType, Gpu, View};
+use bloomery_kernels::{Array, Best, Codes, DType, Gpu, Layout};
 use fastrand::Rng;
 
-use crate::support::{ACTIVATIONS, DTYPES, Expected, Guarded, assert_close, gpu, random, run};
-use crate::weights::{INT4, INT8, Kind, NVFP4, Weights};
-
-/// `values: [rows, cols]` as a view that starts at an odd column of a wider one.
-pub fn strided(gpu: &Gpu, dtype: DType, cols: usize, values: &[f32]) -> View {
-    let rows = values.chunks(cols).flat_map(|row| [f32::NAN].iter().chain(row).copied());
-    let whole = View::upload(gpu, dtype, cols + 1, &rows.collect::<Vec<_>>()).unwrap();
-    whole.columns(1..cols + 1).unwrap()
-}
+use crate::support::{
+    ACTIVATIONS, DTYPES, Expected, Guarded, assert_close, gpu, random, run, strided,
+};
+use crate::weights::{AFFINE4, INT4, INT8, Kind, NVFP4, TABLE, Weights};
 
 #[test]
 fn embeddings_of_every_encoding_match() {
@@ -21,16 +16,25 @@ fn embeddings_of_every_encoding_match() {
         Kind::Grouped(INT8, 7),
         Kind::Grouped(Codes::Fp8, 128),
         Kind::Grouped(NVFP4, 16),
+        Kind::Grouped(TABLE, 32),
+        Kind::Grouped(AFFINE4, 16),
+        Kind::Grouped(Codes::Affine { bits: 5 }, 32),
         Kind::Scattered(INT4, 5),
     ];
-    let (ids, cols) = ([36, 0, 8, 23, 36], 301);
+    let (ids, cols, scale, rng) = ([36, 0, 8, 23, 36], 301, 11.3, &mut Rng::with_seed(1));
+    let factors = random(rng, DType::F32, cols, 2.0);
     for dtype in DTYPES {
         for kind in quantized.into_iter().chain(DTYPES.map(Kind::Dense)) {
-            let w = Weights::new(&gpu, &mut Rng::with_seed(1), kind, [37, cols], false);
+            let scaled = |layout: Layout| layout.with_column_scales(&factors);
+            let w = Weights::with(&gpu, rng, kind, [37, cols], scaled);
             let out = Guarded::new(&gpu, dtype, ids.len(), cols);
-            run(&gpu, |program| program.embed(&Array::upload(&gpu, &ids)?, &w.matrix, &out.view));
-            let values = ids.iter().flat_map(|&id| &w.values[id as usize]);
-            let expected: Vec<_> = values.map(|&value| Expected::sum([value])).collect();
+            run(&gpu, |p| p.embed(&Array::upload(&gpu, &ids)?, &w.matrix, scale, &out.view));
+            let values = ids.iter().flat_map(|&id| w.values[id as usize].iter().zip(&factors));
+            let expected: Vec<_> = values
+                .map(|(parts, &factor)| {
+                    Expected::sum(parts.map(|x| x * f64::from(factor) * f64::from(scale)))
+                })
+                .collect();
             assert_close(kind, dtype, &out.read(), &expected);
         }
     }
@@ -39,9 +43,9 @@ fn embeddings_of_every_encoding_match() {
 #[test]
 fn an_id_beyond_the_vocabulary_embeds_as_nan() {
     let Some(gpu) = gpu() else { return };
-    let w = Weights::new(&gpu, &mut Rng::with_seed(1), Kind::Dense(DType::F16), [5, 9], false);
+    let w = Weights::new(&gpu, &mut Rng::with_seed(1), Kind::Dense(DType::F16), [5, 9]);
     let out = Guarded::new(&gpu, DType::F16, 2, 9);
-    run(&gpu, |p| p.embed(&Array::upload(&gpu, &[5, u32::MAX])?, &w.matrix, &out.view));
+    run(&gpu, |p| p.embed(&Array::upload(&gpu, &[5, u32::MAX])?, &w.matrix, 1.0, &out.view));
     assert!(out.read().iter().all(|x| x.is_nan()));
 }
 
@@ -51,8 +55,11 @@ fn rms_norm_matches() {
     let (rng, eps) = (&mut Rng::with_seed(2), 0.01);
     for dtype in DTYPES {
         // The squares of the large values overflow f16, and the small ones let eps matter.
-        for (width, spread) in [(1, 1.0), (37, 0.1), (577, 1000.0), (4096, 1.0), (9001, 1.0)] {
-            let x = random(rng, dtype, 3 * width, spread);
+        let whole = [(1, 1.0), (37, 0.1), (577, 1000.0), (4096, 1.0), (9001, 1.0)];
+        let by_head = (22, 1.0, 5);
+        for (width, spread, runs) in whole.map(|(w, s)| (w, s, 1)).into_iter().chain([by_head]) {
+            let cols = runs * width;
+            let x = random(rng, dtype, 3 * cols, spread);
             let weight = random(rng, DType::F32, width, 2.0);
             let mut expected = Vec::new();
             for row in x.chunks(width) {
@@ -61,7 +68,7 @@ fn rms_norm_matches() {
                 let scaled = row.iter().zip(&weight).map(|(&x, &w)| f64::from(x) * f64::from(w));
                 expected.extend(scaled.map(|x| Expected::sum([x / rms])));
             }
-            let (x, out) = (strided(&gpu, dtype, width, &x), Guarded::new(&gpu, dtype, 3, width));
+            let (x, out) = (strided(&gpu, dtype, cols, &x), Guarded::new(&gpu, dtype, 3, cols));
             run(&gpu, |p| p.rms_norm(&x, &Array::upload(&gpu, &weight)?, eps, &out.view));
             assert_close(width, dtype, &out.read(), &expected);
         }
@@ -69,7 +76,7 @@ fn rms_norm_matches() {
 }
 
 #[test]
-fn sums_match() {
+fn sums_scales_and_copies_match() {
     let Some(gpu) = gpu() else { return };
     let rng = &mut Rng::with_seed(3);
     for dtype in DTYPES {
@@ -86,6 +93,14 @@ fn sums_match() {
             run(&gpu, |p| p.add_bias(&a_view, &Array::upload(&gpu, &b[..width])?, &out.view));
             let expected: Vec<_> = (0..a.len()).map(|i| sum(i, i % width)).collect();
             assert_close(("bias", width), dtype, &out.read(), &expected);
+
+            run(&gpu, |p| p.scale(&a_view, &Array::upload(&gpu, &b[..width])?, &out.view));
+            let product = |i: usize| Expected::sum([f64::from(a[i]) * f64::from(b[i % width])]);
+            let expected: Vec<_> = (0..a.len()).map(product).collect();
+            assert_close(("scale", width), dtype, &out.read(), &expected);
+
+            run(&gpu, |program| program.copy(&a_view, &out.view));
+            assert_eq!(out.read(), a);
         }
     }
 }
@@ -100,10 +115,14 @@ fn gated_activations_match() {
             gate[..3].copy_from_slice(&[-4096.0, 0.0, 4096.0]);
             let product = |(&g, &u)| Expected::exact(g).gate(act, Expected::exact(u));
             let expected: Vec<_> = gate.iter().zip(&up).map(product).collect();
+            let alone: Vec<_> =
+                gate.iter().map(|&g| Expected::exact(g).gate(act, Expected::exact(1.0))).collect();
             let [gate, up] = [&gate, &up].map(|x| strided(&gpu, dtype, width, x));
             let out = Guarded::new(&gpu, dtype, 2, width);
             run(&gpu, |program| program.gate(act, &gate, &up, &out.view));
             assert_close(act, dtype, &out.read(), &expected);
+            run(&gpu, |program| program.activate(act, &gate, &out.view));
+            assert_close((act, "alone"), dtype, &out.read(), &alone);
         }
     }
 }

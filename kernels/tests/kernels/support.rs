@@ -85,6 +85,13 @@ impl Expected {
         Self { value, slack: size * F32_ARITHMETIC }
     }
 
+    /// Allows for a rounding to `dtype`. Below its normal range f16 rounds to multiples of 2^-24.
+    pub fn rounded(self, dtype: DType) -> Self {
+        let floor = if dtype == DType::F16 { 0.5f64.powi(25) } else { 0.0 };
+        let slack = self.slack + (self.value.abs() + self.slack) * rounding(dtype) + floor;
+        Self { slack, ..self }
+    }
+
     /// `act(self) * up`. No activation is steeper than 1.13.
     pub fn gate(self, activation: Activation, up: Self) -> Self {
         let gate = activate(activation, self.value);
@@ -97,15 +104,20 @@ impl Expected {
 #[track_caller]
 pub fn assert_close(case: impl Debug, dtype: DType, found: &[f32], expected: &[Expected]) {
     assert_eq!(found.len(), expected.len(), "{case:?}");
-    // Below its normal range f16 rounds to multiples of 2^-24.
-    let floor = if dtype == DType::F16 { 0.5f64.powi(25) } else { 0.0 };
-    for (index, (&found, Expected { value, slack })) in found.iter().zip(expected).enumerate() {
-        let limit = slack + (value.abs() + slack) * rounding(dtype) + floor;
+    for (index, (&found, expected)) in found.iter().zip(expected).enumerate() {
+        let Expected { value, slack: limit } = expected.rounded(dtype);
         assert!(
             (f64::from(found) - value).abs() <= limit,
             "wrong value in {case:?}, {dtype:?}: [{index}] is {found}, expected {value} ± {limit}"
         );
     }
+}
+
+/// `values: [rows, cols]` as a view that starts at an odd column of a wider one.
+pub fn strided(gpu: &Gpu, dtype: DType, cols: usize, values: &[f32]) -> View {
+    let rows = values.chunks(cols).flat_map(|row| [f32::NAN].iter().chain(row).copied());
+    let whole = View::upload(gpu, dtype, cols + 1, &rows.collect::<Vec<_>>()).unwrap();
+    whole.columns(1..cols + 1).unwrap()
 }
 
 /// An output in the middle of a larger view, whose edges must come back untouched.

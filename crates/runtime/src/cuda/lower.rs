@@ -1,116 +1,15 @@
-//! A plan's memory on the device, and the launches that compute each stage in it.
+//! The launches that compute each stage.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::{Activation, Rope};
-use bloomery_kernels::{
-    self as kernels, Array, Best, Cache, Combine, Gpu, Matrix, Position, Program, RopePart, View,
-};
+use bloomery_checkpoint::Activation;
+use bloomery_kernels::{self as kernels, Combine, Program, RopePart, Routing, View};
 
-use super::plan::{Plan, Slots};
-use super::weights;
-use crate::{Epilogue, Loader, Op, Result, StageId};
-
-pub struct Device {
-    pub plan: Plan,
-    pub caches: BTreeMap<StageId, Cache>,
-    pub best: Array<Best>,
-    matrices: BTreeMap<StageId, Matrix>,
-    /// Norm gains and biases.
-    vectors: BTreeMap<StageId, Array<f32>>,
-    frequencies: Vec<Frequencies>,
-    ids: Array<u32>,
-    past: Position,
-    decode: Vec<View>,
-    prefill: Vec<View>,
-    logits: Option<View>,
-    gather_scratch: Option<View>,
-    attention_scratch: Array<f32>,
-}
-
-/// One table serves every stage with the same rope.
-struct Frequencies {
-    rope: Rope,
-    head_dim: usize,
-    table: Array<f32>,
-}
+use super::device::Device;
+use crate::{Attention, Epilogue, Op, Result, StageId};
 
 impl Device {
-    pub fn new(gpu: &Gpu, loader: &Loader, plan: Plan) -> Result<Self> {
-        let (mut matrices, mut vectors) = (BTreeMap::new(), BTreeMap::new());
-        let mut frequencies: Vec<Frequencies> = Vec::new();
-        for (id, stage) in plan.graph.stages.iter().enumerate() {
-            let operands = loader.load(&stage.op)?;
-            if let Some(layout) = plan.matrices.get(&id) {
-                matrices.insert(id, weights::upload(gpu, layout, &operands.weights)?);
-            }
-            let vector = match stage.op {
-                Op::RmsNorm { .. } => operands.weights[0].to_f32(),
-                _ => operands.bias,
-            };
-            if !vector.is_empty() {
-                vectors.insert(id, Array::upload(gpu, &vector)?);
-            }
-            if let Op::Rope { ref rope, head_dim } = stage.op
-                && find_table(&frequencies, rope, head_dim).is_none()
-            {
-                let table = Array::new(gpu, head_dim / 2)?;
-                frequencies.push(Frequencies { rope: rope.clone(), head_dim, table });
-            }
-        }
-
-        let view = |rows, cols| View::new(gpu, plan.dtype, rows, cols);
-        let views = |rows, slots: &Slots| -> kernels::Result<Vec<View>> {
-            slots.widths.iter().map(|&width| view(rows, width)).collect()
-        };
-        let caches = plan.caches().map(|(id, heads, head_dim)| {
-            Ok((id, Cache::new(gpu, plan.dtype, plan.capacity, heads, head_dim)?))
-        });
-        Ok(Self {
-            caches: caches.collect::<Result<_>>()?,
-            best: Array::new(gpu, 1)?,
-            matrices,
-            vectors,
-            frequencies,
-            ids: Array::new(gpu, plan.chunk)?,
-            past: Position::new(gpu)?,
-            decode: views(1, &plan.decode)?,
-            prefill: views(plan.chunk, &plan.prefill)?,
-            logits: plan.logit_cols().map(|cols| view(plan.chunk, cols)).transpose()?,
-            gather_scratch: plan.gather_cols().map(|cols| view(plan.chunk, cols)).transpose()?,
-            attention_scratch: Array::new(gpu, plan.attention_scratch())?,
-            plan,
-        })
-    }
-
-    /// Sets what the next launches read: `ids` follow `past` tokens, in a sequence of `context`.
-    pub fn set_inputs(&self, ids: &[u32], past: usize, context: usize) -> Result<()> {
-        self.ids.write(0, ids)?;
-        self.past.set(past)?;
-        // Within a sequence the context only grows, so a stretched table never goes back.
-        for Frequencies { rope, head_dim, table } in &self.frequencies {
-            if past == 0 || rope.is_stretched(context) {
-                table.write(0, &rope.frequencies(*head_dim, context))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Where stage `id` puts its output when `tokens` run together.
-    pub fn output(&self, id: StageId, tokens: usize) -> Result<View> {
-        let stage = &self.plan.graph.stages[id];
-        Ok(match stage.op {
-            Op::Copy => self.output(stage.inputs[0], tokens)?,
-            Op::Slice { start } => {
-                self.output(stage.inputs[0], tokens)?.columns(start..start + stage.width)?
-            }
-            _ if tokens == 1 => self.decode[self.plan.decode.of_stage[&id]].clone(),
-            _ => self.prefill[self.plan.prefill.of_stage[&id]].rows(0..tokens)?,
-        })
-    }
-
-    /// Every step, and then the choice of a token.
+    /// Every step of the decoder, and then the choice of a token.
     pub fn whole(&self, tokens: usize, limit: usize) -> Result<Program> {
         let mut program = Program::default();
         for step in &self.plan.steps {
@@ -139,31 +38,56 @@ impl Device {
         Ok(logits)
     }
 
+    /// Adds the tower's output for one tile to the features of the image.
+    pub fn keep_features(&self, tile: usize) -> Result<Program> {
+        let (mut program, last) = (Program::default(), self.plan.tower.end - 1);
+        let rows = self.plan.graph.stages[last].per_tile.expect("a stage of the tower");
+        let features = self.features.as_ref().expect("planned with the tower");
+        program.copy(&self.output(last, 0)?, &features.rows(tile * rows..(tile + 1) * rows)?)?;
+        Ok(program)
+    }
+
     pub fn step(&self, stages: Range<StageId>, tokens: usize) -> Result<Program> {
         let (mut program, id) = (Program::default(), stages.start);
-        let stage = &self.plan.graph.stages[id];
+        let (stage, weights) = (&self.plan.graph.stages[id], &self.weights);
         let (input, out) = (|index| self.input(id, index, tokens), || self.output(id, tokens));
+        let vector = || &weights.vectors[&id];
         match stage.op {
-            Op::Embed { .. } => program.embed(&self.ids, &self.matrices[&id], &out()?)?,
-            Op::RmsNorm { eps, .. } => {
-                program.rms_norm(&input(0)?, &self.vectors[&id], eps, &out()?)?;
+            Op::Embed { scale, .. } => {
+                program.embed(&self.ids, &weights.matrices[&id], scale, &out()?)?
             }
+            Op::RmsNorm { eps, .. } => program.rms_norm(&input(0)?, vector(), eps, &out()?)?,
             Op::Linear { .. } => {
                 let other = (stage.inputs.len() > 1).then(|| input(1)).transpose()?;
                 self.linear(&mut program, id, &input(0)?, other.as_ref(), &out()?)?;
             }
-            Op::Bias { .. } => program.add_bias(&input(0)?, &self.vectors[&id], &out()?)?,
+            Op::Bias { .. } => program.add_bias(&input(0)?, &weights.biases[&id], &out()?)?,
             Op::Rope { .. } | Op::Cache => self.rope(&mut program, stages, tokens)?,
-            Op::Attention(shape) => {
-                let settings = kernels::Attention { scale: shape.scale, window: shape.window };
-                let caches = [1, 2].map(|index| &self.caches[&stage.inputs[index]]);
-                let scratch = &self.attention_scratch;
-                program.attention(settings, &input(0)?, caches, &self.past, scratch, &out()?)?;
-            }
+            Op::Attention(shape) => self.attention(&mut program, id, shape, tokens)?,
             Op::Gated(act) => program.gate(activation(act), &input(0)?, &input(1)?, &out()?)?,
+            Op::Experts(ref shape) => {
+                let routing = Routing { top_k: shape.top_k, normalize: shape.normalize };
+                let room =
+                    self.routes.as_ref().zip(self.scratch.as_ref()).expect("planned for experts");
+                let (act, inputs) = (activation(shape.activation), [&input(0)?, &input(1)?]);
+                program.experts(&weights.experts[&id], routing, act, inputs, room, &out()?)?;
+            }
             Op::Add => program.add(&input(0)?, &input(1)?, &out()?)?,
-            Op::Copy | Op::Slice { .. } => {}
-            _ => unreachable!("the plan refuses the other stages"),
+            Op::Positions { .. } => program.positions(&input(0)?, vector(), &out()?)?,
+            Op::LayerNorm { eps, .. } => {
+                program.layer_norm(&input(0)?, vector(), weights.biases.get(&id), eps, &out()?)?;
+            }
+            Op::Scale { .. } => program.scale(&input(0)?, vector(), &out()?)?,
+            Op::Activate(act) => program.activate(activation(act), &input(0)?, &out()?)?,
+            Op::PixelShuffle { .. } => {
+                program.move_rows([&input(0)?; 2], &self.sources[&id], &out()?)?
+            }
+            Op::Splice { .. } => {
+                let features = self.features.as_ref().expect("planned with the tower");
+                program.move_rows([&input(0)?, features], &self.sources[&id], &out()?)?;
+            }
+            // Patches are uploaded.
+            Op::Patches { .. } | Op::Copy | Op::Slice { .. } => {}
         }
         Ok(program)
     }
@@ -190,16 +114,40 @@ impl Device {
             Some(&Epilogue::GatedBy(act)) => Combine::GatedBy(activation(act), other()),
             Some(Epilogue::Residual) => Combine::Residual(other()),
         };
-        let epilogue = kernels::Epilogue { bias: self.vectors.get(&id), combine };
-        // The embedding is the first stage.
-        let owner = if self.plan.tied && id == self.plan.head() { 0 } else { id };
+        let epilogue = kernels::Epilogue { bias: self.weights.biases.get(&id), combine };
+        // The embedding is the decoder's first stage.
+        let owner = if self.plan.tied && id == self.plan.head() { self.plan.tower.end } else { id };
         Ok(program.linear(
             x,
-            &self.matrices[&owner],
+            &self.weights.matrices[&owner],
             epilogue,
-            self.gather_scratch.as_ref(),
+            self.scratch.as_ref(),
             out,
         )?)
+    }
+
+    fn attention(
+        &self,
+        program: &mut Program,
+        id: StageId,
+        shape: Attention,
+        tokens: usize,
+    ) -> Result<()> {
+        let Attention { scale, window, head_dim, tile, .. } = shape;
+        let (caches, past) = if tile.is_some() {
+            // The kernels read keys and values in a cache's layout.
+            let ([keys, values], start) = self.tile.as_ref().expect("planned with the tower");
+            let (k, v) = (self.input(id, 1, tokens)?, self.input(id, 2, tokens)?);
+            let part = |x, cache| RopePart { x, rotation: None, out: None, cache: Some(cache) };
+            program.rope(&[part(&k, keys), part(&v, values)], head_dim, start)?;
+            ([keys, values], start)
+        } else {
+            let inputs = &self.plan.graph.stages[id].inputs;
+            ([1, 2].map(|index| &self.caches[&inputs[index]]), &self.past)
+        };
+        let settings = kernels::Attention { scale, window, causal: tile.is_none() };
+        let (q, out) = (self.input(id, 0, tokens)?, self.output(id, tokens)?);
+        Ok(program.attention(settings, &q, caches, past, &self.attention_scratch, &out)?)
     }
 
     /// One launch for a run of rope and cache stages.
@@ -212,26 +160,20 @@ impl Device {
             let x = self.input(id, 0, tokens)?;
             operands.push(match stages[id].op {
                 Op::Rope { ref rope, head_dim } => {
-                    let table = find_table(&self.frequencies, rope, head_dim);
-                    (x, table, Some(self.output(id, tokens)?), cache_of(id))
+                    (x, self.rotation(rope, head_dim), Some(self.output(id, tokens)?), cache_of(id))
                 }
                 _ => (x, None, None, Some(id)),
             });
         }
-        let parts = operands.iter().map(|(x, inv_freq, out, cache)| RopePart {
+        let parts = operands.iter().map(|(x, rotation, out, cache)| RopePart {
             x,
-            inv_freq: *inv_freq,
+            rotation: *rotation,
             out: out.as_ref(),
             cache: cache.map(|id| &self.caches[&id]),
         });
         let head_dim = stages[run.start].head_dim.expect("rope and caches work on heads");
         Ok(program.rope(&parts.collect::<Vec<_>>(), head_dim, &self.past)?)
     }
-}
-
-fn find_table<'a>(all: &'a [Frequencies], rope: &Rope, head_dim: usize) -> Option<&'a Array<f32>> {
-    let found = all.iter().find(|known| (&known.rope, known.head_dim) == (rope, head_dim));
-    found.map(|known| &known.table)
 }
 
 fn activation(activation: Activation) -> kernels::Activation {

@@ -1,19 +1,22 @@
 //! The cuda backend. Weights and caches stay on the device.
 //!
-//! A prompt runs in chunks, launch by launch. A single token is one launch of a CUDA graph, which
-//! reads its id and position from device memory.
+//! An image runs a tile at a time and a prompt in chunks, launch by launch. A single token is one
+//! launch of a CUDA graph, which reads its id and position from device memory.
 
+mod device;
 mod lower;
 mod plan;
 mod weights;
 
+use std::ops::Range;
+
 use bloomery_checkpoint::FloatType;
 use bloomery_kernels::{Captured, DType, Error, Gpu, Program, View};
 
-use self::lower::Device;
+use self::device::Device;
 use self::plan::Plan;
 use crate::backend::{Backend, Recorded};
-use crate::{Graph, Loader, Matrix, Pass, Result, StageId};
+use crate::{Graph, Image, Loader, Matrix, Op, Pass, Result, StageId};
 
 pub struct Cuda {
     gpu: Gpu,
@@ -30,10 +33,12 @@ impl Cuda {
         graph: &Graph,
         dtype: FloatType,
         capacity: usize,
+        image: Option<&Image>,
         record: bool,
     ) -> Result<Self> {
         let gpu = Gpu::open()?;
-        let plan = Plan::new(loader, graph, device_type(dtype), capacity.max(1), record)?;
+        let tiles = image.map_or(0, |image| image.tiles);
+        let plan = Plan::new(loader, graph, device_type(dtype), capacity.max(1), tiles, record)?;
         gpu.require_memory(plan.bytes())?;
         let device = Device::new(&gpu, loader, plan)?;
         // The driver compiles kernels as they load. That should not count as the first pass.
@@ -50,8 +55,38 @@ impl Cuda {
         };
         self.decode.insert((limit, graph)).1.launch()?;
         // Each stage of a decode step has memory of its own, so all are still there.
-        let stages = 0..self.device.plan.graph.stages.len();
+        let stages = self.device.plan.tower.end..self.device.plan.graph.stages.len();
         recorded.map_or(Ok(()), |recorded| self.read(stages, 1, recorded))
+    }
+
+    /// Runs the tower on each tile of `image`, and keeps the features on the device.
+    fn see(&self, pass: Pass, image: &Image, mut recorded: Option<&mut Recorded>) -> Result<()> {
+        let device = &self.device;
+        let Op::Patches { size } = device.plan.graph.stages[0].op else {
+            unreachable!("a session checks that its model takes the image");
+        };
+        let patches = image.patches(size);
+        for (tile, patches) in
+            patches.values().chunks(patches.values().len() / image.tiles).enumerate()
+        {
+            device.set_tile(pass, patches)?;
+            for id in device.plan.tower.clone() {
+                self.run_step(id..id + 1, 0, recorded.as_deref_mut())?;
+            }
+            self.gpu.run(&device.keep_features(tile)?)?;
+        }
+        Ok(())
+    }
+
+    /// A later step may reuse the buffers, so they are read at once.
+    fn run_step(
+        &self,
+        stages: Range<StageId>,
+        tokens: usize,
+        recorded: Option<&mut Recorded>,
+    ) -> Result<()> {
+        self.gpu.run(&self.device.step(stages.clone(), tokens)?)?;
+        recorded.map_or(Ok(()), |recorded| self.read(stages, tokens, recorded))
     }
 
     fn prefill(
@@ -62,10 +97,7 @@ impl Cuda {
     ) -> Result<()> {
         let device = &self.device;
         for step in &device.plan.steps {
-            self.gpu.run(&device.step(step.clone(), tokens)?)?;
-            if let Some(recorded) = &mut recorded {
-                self.read(step.clone(), tokens, recorded)?;
-            }
+            self.run_step(step.clone(), tokens, recorded.as_deref_mut())?;
         }
         self.gpu.run(&device.choose(tokens, limit)?)?;
         let Some(recorded) = recorded else { return Ok(()) };
@@ -78,12 +110,7 @@ impl Cuda {
         self.read(head..head + 1, 1, recorded)
     }
 
-    fn read(
-        &self,
-        stages: std::ops::Range<StageId>,
-        tokens: usize,
-        recorded: &mut Recorded,
-    ) -> Result<()> {
+    fn read(&self, stages: Range<StageId>, tokens: usize, recorded: &mut Recorded) -> Result<()> {
         let device = &self.device;
         for id in stages.filter(|&id| device.plan.is_recorded(id)) {
             append(&mut recorded[id], &device.output(id, tokens)?)?;
@@ -99,8 +126,12 @@ impl Backend for Cuda {
         limit: usize,
         mut recorded: Option<&mut Recorded>,
     ) -> Result<Option<u32>> {
-        for ids in pass.ids.chunks(self.device.plan.chunk) {
-            self.device.set_inputs(ids, self.cached, pass.context(self.cached))?;
+        if let Some(image) = pass.image {
+            self.see(pass, image, recorded.as_deref_mut())?;
+        }
+        let chunk = self.device.plan.chunk;
+        for (index, ids) in pass.ids.chunks(chunk).enumerate() {
+            self.device.set_inputs(pass, index * chunk, ids.len())?;
             match ids.len() {
                 1 => self.decode(limit, recorded.as_deref_mut())?,
                 tokens => self.prefill(tokens, limit, recorded.as_deref_mut())?,

@@ -3,37 +3,46 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::{Code, Role, Scaling};
-use bloomery_kernels::{Attention, Cache, DType, Layout, View};
+use bloomery_checkpoint::Role;
+use bloomery_kernels::{Attention, Cache, DType, Experts, Layout, Routes, View};
 
 use super::weights;
-use crate::{Graph, Loader, Op, Result, StageId};
+use crate::{Graph, Loader, Op, Result, Stage, StageId};
 
 /// The most tokens that run together. It bounds activation memory, and fills an H100's SMs.
 const MAX_CHUNK: usize = 512;
+
+/// `[rows, cols]`.
+pub type Shape = [usize; 2];
 
 pub struct Plan {
     pub graph: Graph,
     pub dtype: DType,
     pub capacity: usize,
     pub chunk: usize,
-    pub record: bool,
-    /// Runs of stages that are launched together, up to but not including the head.
+    /// The stages of the vision tower, which take one tile of the image at a time.
+    pub tower: Range<StageId>,
+    /// The decoder's runs of stages that are launched together, up to but not including the head.
     pub steps: Vec<Range<StageId>>,
-    /// Where each stage's output lies in a decode step, and in a chunk of a prompt.
+    /// Where each stage's output lies in a decode step, and in a tile or a chunk of a prompt.
     pub decode: Slots,
     pub prefill: Slots,
-    /// By the stage that first reads the matrix.
-    pub matrices: BTreeMap<StageId, Layout>,
+    /// By the stage that first reads the matrices.
+    pub layouts: BTreeMap<StageId, Vec<Layout>>,
     /// Whether the head reads the embedding's matrix.
     pub tied: bool,
-    /// The f32 values of norm gains and biases.
+    /// The buffer for a chunk's logits, which only a trace needs.
+    pub logits: Option<Shape>,
+    /// The buffer for the tower's output on every tile.
+    pub features: Option<Shape>,
+    /// The f32 values of gains, biases and position tables.
     vectors: usize,
 }
 
 /// Activation buffers.
+#[derive(Default)]
 pub struct Slots {
-    pub widths: Vec<usize>,
+    pub shapes: Vec<Shape>,
     /// By stage. Caches, and stages that only rename columns, have none.
     pub of_stage: BTreeMap<StageId, usize>,
 }
@@ -44,42 +53,51 @@ impl Plan {
         graph: &Graph,
         dtype: DType,
         capacity: usize,
+        tiles: usize,
         record: bool,
     ) -> Result<Self> {
-        require_kernels(loader, graph)?;
         let (model, head) = (loader.model, graph.stages.len() - 1);
         let stored_as = |role| model.module(role).map(|module| &module.stored_as);
-        let tied = stored_as(Role::HEAD) == stored_as(Role::EMBEDDING);
-        let mut matrices = BTreeMap::new();
-        let mut vectors = 0;
+        // A quantizer is part of a layout, and the embedding has none.
+        let tied = stored_as(Role::HEAD) == stored_as(Role::EMBEDDING)
+            && loader.quantizer(Role::HEAD)?.is_none();
+        let shape = |role: &String| weights::module(model, role).role.shape;
+        let (mut layouts, mut vectors) = (BTreeMap::new(), 0);
         for (id, stage) in graph.stages.iter().enumerate() {
-            match stage.op {
-                Op::Linear { .. } if id == head && tied => {}
-                Op::Linear { .. } | Op::Embed { .. } => {
-                    matrices.insert(id, weights::layout(model, &stage.op, dtype)?);
-                }
-                Op::RmsNorm { .. } => vectors += stage.width,
-                _ => {}
+            if id != head || !tied {
+                layouts.insert(id, weights::layouts(loader, &stage.op, dtype)?);
             }
-            vectors += weights::stacked_rows(model, stage.op.biased_modules());
+            vectors += match &stage.op {
+                Op::RmsNorm { module, .. } => shape(module).iter().product(),
+                Op::LayerNorm { .. } => 2 * stage.width,
+                Op::Scale { .. } => stage.width,
+                Op::Positions { grid, .. } => (1 + grid * grid) * stage.width,
+                op => op.biased_modules().iter().map(|role| shape(role)[0]).sum(),
+            };
         }
 
+        let tower = 0..graph.stages.iter().take_while(|stage| stage.per_tile.is_some()).count();
+        let last = graph.stages[tower.clone()].last();
+        let features = last.and_then(|last| Some([tiles * last.per_tile?, last.width]));
         // Rope and the cache writes that follow it are one kernel.
         let rotates = |id: StageId| matches!(graph.stages[id].op, Op::Rope { .. } | Op::Cache);
         let ids: Vec<StageId> = (0..head).collect();
         let runs = ids.chunk_by(|&a, &b| rotates(a) && rotates(b));
         let steps: Vec<_> = runs.map(|run| run[0]..run[0] + run.len()).collect();
+        let chunk = capacity.min(MAX_CHUNK);
         Ok(Self {
             graph: graph.clone(),
             dtype,
             capacity,
-            chunk: capacity.min(MAX_CHUNK),
-            record,
+            chunk,
             decode: Slots::separate(graph),
-            prefill: Slots::reused(graph, &steps),
-            steps,
-            matrices,
+            prefill: Slots::reused(graph, &steps, chunk),
+            steps: steps[tower.end..].to_vec(),
+            tower,
+            layouts,
             tied,
+            logits: record.then_some([chunk, graph.stages[head].width]),
+            features,
             vectors,
         })
     }
@@ -93,23 +111,60 @@ impl Plan {
         stage.name.is_some() && stage.op != Op::Cache
     }
 
-    /// Each cache stage, with its heads and their size.
-    pub fn caches(&self) -> impl Iterator<Item = (StageId, usize, usize)> {
+    /// Each cache stage, with its positions, its heads and their size.
+    pub fn caches(&self) -> impl Iterator<Item = (StageId, [usize; 3])> {
         let stages = self.graph.stages.iter().enumerate();
         stages.filter(|(_, stage)| stage.op == Op::Cache).map(|(id, stage)| {
             let head_dim = stage.head_dim.expect("a cache holds heads");
-            (id, stage.width / head_dim, head_dim)
+            (id, [self.capacity, stage.width / head_dim, head_dim])
         })
     }
 
-    /// The width of the one buffer in which products gather their inputs, if any does.
-    pub fn gather_cols(&self) -> Option<usize> {
-        self.matrices.values().filter_map(Layout::scratch_cols).max()
+    /// The same sizes for the keys, and for the values, of one tile. The tower's layers share them.
+    pub fn tile_cache(&self) -> Option<[usize; 3]> {
+        self.graph.stages.iter().find_map(|stage| match stage.op {
+            Op::Attention(shape) => Some([shape.tile?, shape.kv_heads, shape.head_dim]),
+            _ => None,
+        })
     }
 
-    /// The width of the buffer for a chunk's logits, which only a trace needs.
-    pub fn logit_cols(&self) -> Option<usize> {
-        self.record.then(|| self.graph.stages[self.head()].width)
+    /// The most rows that the products of `stage` take at once.
+    fn product_rows(&self, stage: &Stage) -> usize {
+        match &stage.op {
+            Op::Experts(experts) => self.chunk * experts.top_k,
+            _ => stage.per_tile.unwrap_or(self.chunk),
+        }
+    }
+
+    /// The one buffer in which products prepare their inputs and experts work, if any does.
+    pub fn scratch(&self) -> Option<Shape> {
+        let needs = self.layouts.iter().filter_map(|(&id, layouts)| {
+            let stage = &self.graph.stages[id];
+            let cols = match stage.op {
+                Op::Experts(_) => Experts::scratch_cols(layouts),
+                _ => layouts.first()?.scratch_cols()?,
+            };
+            Some([self.product_rows(stage), cols])
+        });
+        needs.reduce(|[a, b], [rows, cols]| [a.max(rows), b.max(cols)])
+    }
+
+    fn mixtures(&self) -> impl Iterator<Item = &Stage> {
+        self.graph.stages.iter().filter(|stage| matches!(stage.op, Op::Experts(_)))
+    }
+
+    /// The most choices of an expert that a chunk makes, if the model has experts.
+    pub fn routes(&self) -> Option<usize> {
+        self.mixtures().map(|stage| self.product_rows(stage)).max()
+    }
+
+    /// Each stage that moves rows, with the most rows that it takes.
+    pub fn moves(&self) -> impl Iterator<Item = (StageId, usize)> {
+        self.graph.stages.iter().enumerate().filter_map(|(id, stage)| match stage.op {
+            Op::PixelShuffle { grid, .. } => Some((id, grid * grid)),
+            Op::Splice { .. } => Some((id, self.chunk)),
+            _ => None,
+        })
     }
 
     pub fn attention_scratch(&self) -> usize {
@@ -122,47 +177,23 @@ impl Plan {
 
     /// The device memory that running the graph takes.
     pub fn bytes(&self) -> usize {
-        /// The ids, position, rope frequencies and result.
+        /// The ids, positions, rope frequencies and result.
         const SMALL_ARRAYS: usize = 4096;
-        let view = |rows, cols| View::bytes(self.dtype, rows, cols);
-        let chunk_widths = self.prefill.widths.iter().copied();
-        let chunk_widths = chunk_widths.chain(self.gather_cols()).chain(self.logit_cols());
-        (self.matrices.values().map(Layout::bytes))
-            .chain(self.caches().map(|(_, n, d)| Cache::bytes(self.dtype, self.capacity, n, d)))
-            .chain(self.decode.widths.iter().map(|&width| view(1, width)))
-            .chain(chunk_widths.map(|width| view(self.chunk, width)))
+        let views = self.decode.shapes.iter().chain(&self.prefill.shapes).copied();
+        let views = views.chain(self.scratch()).chain(self.logits).chain(self.features);
+        let caches = self
+            .caches()
+            .map(|(_, sizes)| sizes)
+            .chain([self.tile_cache(); 2].into_iter().flatten());
+        (self.layouts.values().flatten().map(Layout::bytes))
+            .chain(self.mixtures().map(|stage| Experts::bytes(stage.op.modules().len())))
+            .chain(self.routes().map(Routes::bytes))
+            .chain(caches.map(|[rows, heads, size]| Cache::bytes(self.dtype, rows, heads, size)))
+            .chain(views.map(|[rows, cols]| View::bytes(self.dtype, rows, cols)))
+            .chain(self.moves().map(|(_, rows)| rows * size_of::<[u32; 2]>()))
             .chain([size_of::<f32>() * (self.vectors + self.attention_scratch()), SMALL_ARRAYS])
             .fold(0, usize::saturating_add)
     }
-}
-
-/// Refuses a graph with a stage that no kernel computes.
-fn require_kernels(loader: &Loader, graph: &Graph) -> Result<()> {
-    for stage in &graph.stages {
-        let mut lowered = stage.per_tile.is_none()
-            && match &stage.op {
-                Op::Embed { scale, .. } => *scale == 1.0,
-                Op::RmsNorm { .. } => stage.head_dim.is_none(),
-                Op::Rope { rope, .. } => rope.rotary_share == 1.0 && rope.amplitude == 1.0,
-                op => !matches!(op, Op::Experts(_)),
-            };
-        for module in stage.op.modules() {
-            let scheme = loader.model.module(module).and_then(|module| module.encoding.scheme());
-            lowered &= loader.quantizer(module)?.is_none()
-                && scheme.is_none_or(|scheme| {
-                    matches!(scheme.code, Code::Int(_) | Code::Fp8)
-                        && scheme.scaling == Scaling::Plain
-                        && !scheme.offset
-                        && scheme.column_scale.is_none()
-                });
-        }
-        if !lowered {
-            let name = stage.name.as_ref().or(stage.op.modules().first());
-            let problem = format!("no kernel computes `{}`", name.map_or("", String::as_str));
-            return Err(bloomery_kernels::Error::Invalid(problem).into());
-        }
-    }
-    Ok(())
 }
 
 fn has_buffer(op: &Op) -> bool {
@@ -170,31 +201,32 @@ fn has_buffer(op: &Op) -> bool {
 }
 
 impl Slots {
-    /// A buffer for each stage.
+    /// A buffer for each stage of the decoder.
     fn separate(graph: &Graph) -> Self {
-        let owners = graph.stages.iter().enumerate().filter(|(_, stage)| has_buffer(&stage.op));
-        let (of_stage, widths) =
-            owners.enumerate().map(|(slot, (id, stage))| ((id, slot), stage.width)).unzip();
-        Self { widths, of_stage }
+        let stages = graph.stages.iter().enumerate();
+        let owners = stages.filter(|(_, stage)| has_buffer(&stage.op) && stage.per_tile.is_none());
+        let (of_stage, shapes) =
+            owners.enumerate().map(|(slot, (id, stage))| ((id, slot), [1, stage.width])).unzip();
+        Self { shapes, of_stage }
     }
 
     /// Buffers that are reused once their last reader's step is over.
-    fn reused(graph: &Graph, steps: &[Range<StageId>]) -> Self {
+    fn reused(graph: &Graph, steps: &[Range<StageId>], chunk: usize) -> Self {
         let mut last_uses = graph.last_uses();
         for (id, stage) in graph.stages.iter().enumerate().rev() {
             if let Op::Copy | Op::Slice { .. } = stage.op {
                 last_uses[stage.inputs[0]] = last_uses[stage.inputs[0]].max(last_uses[id]);
             }
         }
-        let mut slots = Self { widths: Vec::new(), of_stage: BTreeMap::new() };
+        let mut slots = Self::default();
         let mut busy_until: Vec<StageId> = Vec::new();
         for step in steps {
             for id in step.clone().filter(|&id| has_buffer(&graph.stages[id].op)) {
-                let width = graph.stages[id].width;
+                let shape = [graph.stages[id].per_tile.unwrap_or(chunk), graph.stages[id].width];
                 let fits =
-                    |&slot: &usize| slots.widths[slot] == width && busy_until[slot] < step.start;
+                    |&slot: &usize| slots.shapes[slot] == shape && busy_until[slot] < step.start;
                 let slot = (0..busy_until.len()).find(fits).unwrap_or_else(|| {
-                    slots.widths.push(width);
+                    slots.shapes.push(shape);
                     busy_until.push(0);
                     busy_until.len() - 1
                 });

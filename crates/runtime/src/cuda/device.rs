@@ -1,0 +1,177 @@
+//! A plan's memory on the device.
+
+use std::collections::BTreeMap;
+
+use bloomery_checkpoint::Rope;
+use bloomery_kernels::{
+    self as kernels, Array, Best, Cache, Experts, Gpu, Matrix, Position, Rotation, Routes, View,
+};
+
+use super::plan::{Plan, Shape};
+use super::weights;
+use crate::{Loader, Op, Pass, Result, StageId};
+
+pub struct Device {
+    pub plan: Plan,
+    pub weights: Weights,
+    pub caches: BTreeMap<StageId, Cache>,
+    pub ids: Array<u32>,
+    pub past: Position,
+    /// For each stage that moves rows, where they come from.
+    pub sources: BTreeMap<StageId, Array<[u32; 2]>>,
+    pub best: Array<Best>,
+    pub logits: Option<View>,
+    pub features: Option<View>,
+    /// A tile's keys and values, and its position, which stays 0.
+    pub tile: Option<([Cache; 2], Position)>,
+    pub routes: Option<Routes>,
+    pub scratch: Option<View>,
+    pub attention_scratch: Array<f32>,
+    /// One serves every stage with the same rope and head size.
+    rotations: Vec<(Rope, usize, Rotation)>,
+    decode: Vec<View>,
+    prefill: Vec<View>,
+}
+
+/// By stage.
+#[derive(Default)]
+pub struct Weights {
+    pub matrices: BTreeMap<StageId, Matrix>,
+    pub experts: BTreeMap<StageId, Experts>,
+    /// Gains, column scales and position tables, all in f32.
+    pub vectors: BTreeMap<StageId, Array<f32>>,
+    pub biases: BTreeMap<StageId, Array<f32>>,
+}
+
+impl Weights {
+    fn upload(gpu: &Gpu, loader: &Loader, plan: &Plan) -> Result<Self> {
+        let mut all = Self::default();
+        for (id, stage) in plan.graph.stages.iter().enumerate() {
+            let operands = loader.load(&stage.op)?;
+            match (&stage.op, plan.layouts.get(&id).map(Vec::as_slice)) {
+                (Op::Experts(_), Some(layouts)) => {
+                    let parts = layouts.iter().zip(operands.weights.chunks(1));
+                    let matrices =
+                        parts.map(|(layout, weight)| weights::upload(gpu, layout, weight));
+                    all.experts.insert(id, Experts::new(gpu, matrices.collect::<Result<_>>()?)?);
+                }
+                (_, Some([layout])) => {
+                    all.matrices.insert(id, weights::upload(gpu, layout, &operands.weights)?);
+                }
+                (_, Some(_)) if !operands.weights.is_empty() => {
+                    all.vectors.insert(id, Array::upload(gpu, &operands.weights[0].to_f32())?);
+                }
+                // It has no weights, or is a tied head.
+                _ => {}
+            }
+            if !operands.bias.is_empty() {
+                all.biases.insert(id, Array::upload(gpu, &operands.bias)?);
+            }
+        }
+        Ok(all)
+    }
+}
+
+impl Device {
+    pub fn new(gpu: &Gpu, loader: &Loader, plan: Plan) -> Result<Self> {
+        let view = |[rows, cols]: Shape| View::new(gpu, plan.dtype, rows, cols);
+        let views = |shapes: &[Shape]| shapes.iter().copied().map(view).collect::<Result<_, _>>();
+        let cache =
+            |[rows, heads, size]: [usize; 3]| Cache::new(gpu, plan.dtype, rows, heads, size);
+        let caches = plan.caches().map(|(id, sizes)| Ok((id, cache(sizes)?)));
+        let tile = |sizes| -> kernels::Result<_> {
+            Ok(([cache(sizes)?, cache(sizes)?], Position::new(gpu)?))
+        };
+        let sources = plan.moves().map(|(id, rows)| Ok((id, Array::new(gpu, rows)?)));
+        let mut device = Self {
+            caches: caches.collect::<Result<_>>()?,
+            tile: plan.tile_cache().map(tile).transpose()?,
+            weights: Weights::upload(gpu, loader, &plan)?,
+            ids: Array::new(gpu, plan.chunk)?,
+            past: Position::new(gpu)?,
+            sources: sources.collect::<Result<_>>()?,
+            best: Array::new(gpu, 1)?,
+            logits: plan.logits.map(view).transpose()?,
+            features: plan.features.map(view).transpose()?,
+            routes: plan.routes().map(|rows| Routes::new(gpu, rows)).transpose()?,
+            scratch: plan.scratch().map(view).transpose()?,
+            attention_scratch: Array::new(gpu, plan.attention_scratch())?,
+            rotations: Vec::new(),
+            decode: views(&plan.decode.shapes)?,
+            prefill: views(&plan.prefill.shapes)?,
+            plan,
+        };
+        for stage in &device.plan.graph.stages {
+            if let Op::Rope { rope, head_dim } = &stage.op
+                && let pairs @ 1.. = rope.rotary_dim(*head_dim) / 2
+                && device.rotation(rope, *head_dim).is_none()
+            {
+                let rotation = Rotation {
+                    inv_freq: Array::new(gpu, pairs)?,
+                    amplitude: rope.amplitude as f32,
+                };
+                device.rotations.push((rope.clone(), *head_dim, rotation));
+            }
+        }
+        Ok(device)
+    }
+
+    /// `None` for a rope that rotates nothing.
+    pub fn rotation(&self, rope: &Rope, head_dim: usize) -> Option<&Rotation> {
+        let found = self.rotations.iter().find(|known| (&known.0, known.1) == (rope, head_dim));
+        found.map(|known| &known.2)
+    }
+
+    /// Sets what the launches read for the chunk of `pass` that starts at its token `first`.
+    pub fn set_inputs(&self, pass: Pass, first: usize, tokens: usize) -> Result<()> {
+        let (past, chunk) = (pass.start + first, first..first + tokens);
+        self.ids.write(0, &pass.ids[chunk.clone()])?;
+        self.past.set(past)?;
+        // Within a sequence the context only grows, so a stretched table never goes back.
+        let context = pass.context(past);
+        for (rope, head_dim, rotation) in &self.rotations {
+            if past == 0 || rope.is_stretched(context) {
+                rotation.inv_freq.write(0, &rope.frequencies(*head_dim, context))?;
+            }
+        }
+        for (&id, array) in self.sources.range(self.plan.tower.end..) {
+            // The features are all there, but the embeddings are only this chunk's.
+            let local = |&(input, row): &(usize, usize)| {
+                [input, if input == 0 { row - first } else { row }].map(|index| index as u32)
+            };
+            let sources = self.plan.graph.stages[id].op.sources(pass.ids.len(), pass);
+            array.write(0, &sources[chunk.clone()].iter().map(local).collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+
+    /// Sets what the tower's launches read for one tile of the image of `pass`.
+    pub fn set_tile(&self, pass: Pass, patches: &[f32]) -> Result<()> {
+        let stages = &self.plan.graph.stages;
+        self.output(self.plan.tower.start, 0)?.write(patches)?;
+        for (&id, array) in self.sources.range(self.plan.tower.clone()) {
+            let rows = stages[stages[id].inputs[0]].per_tile.expect("the tower reads the tower");
+            let sources = stages[id].op.sources(rows, pass).into_iter();
+            array.write(
+                0,
+                &sources.map(|(input, row)| [input as u32, row as u32]).collect::<Vec<_>>(),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Where stage `id` puts its output when `tokens` run together. The tower ignores `tokens`.
+    pub fn output(&self, id: StageId, tokens: usize) -> Result<View> {
+        let stage = &self.plan.graph.stages[id];
+        let prefill = || &self.prefill[self.plan.prefill.of_stage[&id]];
+        Ok(match stage.op {
+            Op::Copy => self.output(stage.inputs[0], tokens)?,
+            Op::Slice { start } => {
+                self.output(stage.inputs[0], tokens)?.columns(start..start + stage.width)?
+            }
+            _ if stage.per_tile.is_some() => prefill().clone(),
+            _ if tokens == 1 => self.decode[self.plan.decode.of_stage[&id]].clone(),
+            _ => prefill().rows(0..tokens)?,
+        })
+    }
+}

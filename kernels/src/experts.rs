@@ -1,0 +1,220 @@
+//! A mixture of experts. Routing stays on the device (cuda/experts.cu), so the launches are the
+//! same whichever experts are chosen, and only those experts' weights are read.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::error::require;
+use crate::input::{Preparation, RawInput};
+use crate::linear::{Operand, batch_size};
+use crate::memory::carved_cols;
+use crate::program::{Launch, RawView, Source};
+use crate::repack::RawMatrix;
+use crate::{Activation, Array, Combine, Epilogue, Gpu, Layout, Matrix, Program, Result, View};
+
+/// `MAX_EXPERTS` in cuda/experts.cu.
+const MAX_EXPERTS: usize = 1024;
+
+/// Each token takes the `top_k` experts with the highest logits, the first among equals, weighted
+/// by the softmax of the logits.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub top_k: usize,
+    /// Whether the softmax is over the chosen experts alone.
+    pub normalize: bool,
+}
+
+/// The gate, up and down projections of every expert. Their layouts may all differ.
+pub struct Experts([Projection; 3]);
+
+/// One projection of every expert, with the tables by which kernels find an expert's.
+pub(crate) struct Projection {
+    pub matrices: Vec<Matrix>,
+    pub table: Array<RawMatrix>,
+    pub inputs: Array<RawInput>,
+}
+
+impl Experts {
+    /// Takes the gate, up and down projections of each expert in turn.
+    pub fn new(gpu: &Gpu, matrices: Vec<Matrix>) -> Result<Self> {
+        let count = matrices.len();
+        require!(
+            count.is_multiple_of(3) && (1..=MAX_EXPERTS).contains(&(count / 3)),
+            "{count} matrices are not three for each of 1 to {MAX_EXPERTS} experts"
+        );
+        let Layout { rows, cols, .. } = matrices[0].layout;
+        let mut parts = [const { Vec::new() }; 3];
+        for (index, matrix) in matrices.into_iter().enumerate() {
+            let (layout, part) = (&matrix.layout, index % 3);
+            let expected = if part == 2 { [cols, rows] } else { [rows, cols] };
+            let found = [layout.rows, layout.cols];
+            require!(
+                found == expected,
+                "expert {} has a matrix {found:?}, expected {expected:?}",
+                index / 3
+            );
+            require!(!layout.paired, "an expert's matrices cannot be paired");
+            parts[part].push(matrix);
+        }
+        let [gate, up, down] = parts.map(|matrices| -> Result<_> {
+            let table: Vec<_> = matrices.iter().map(Matrix::raw).collect();
+            let inputs: Vec<_> = matrices.iter().map(Matrix::input).collect();
+            let (table, inputs) = (Array::upload(gpu, &table)?, Array::upload(gpu, &inputs)?);
+            Ok(Projection { matrices, table, inputs })
+        });
+        Ok(Self([gate?, up?, down?]))
+    }
+
+    /// The memory that [`Experts::new`] takes besides that of its `matrices`.
+    pub fn bytes(matrices: usize) -> usize {
+        matrices * (size_of::<RawMatrix>() + size_of::<RawInput>())
+    }
+
+    /// The width of the scratch view that experts of these layouts need, given in the order of
+    /// [`Experts::new`]. It needs `top_k` rows for each token.
+    pub fn scratch_cols(layouts: &[Layout]) -> usize {
+        let part = |part| layouts.iter().skip(part).step_by(3);
+        carved_cols(scratch_widths([0, 1, 2].map(part)))
+    }
+}
+
+/// For the prepared input, the gate, the gated up projection and the down projection.
+fn scratch_widths<'a>(parts: [impl Iterator<Item = &'a Layout> + Clone; 3]) -> [usize; 4] {
+    let [inner, outer] = parts[0].clone().next().map_or([0; 2], |gate| [gate.rows, gate.cols]);
+    let prepared = parts.map(|layouts| Preparation::of(layouts).copying(outer).scratch_cols());
+    [prepared.into_iter().fold(0, usize::max), inner, inner, outer]
+}
+
+/// Room for routing decisions, as the structs of cuda/routes.cuh. Layers can share it.
+pub struct Routes {
+    choices: Array<[u32; 3]>,
+    pub(crate) origins: Array<[u32; 2]>,
+    pub(crate) batches: Array<[u32; 3]>,
+}
+
+impl Routes {
+    /// For up to `rows` choices: `top_k` for each token.
+    pub fn new(gpu: &Gpu, rows: usize) -> Result<Self> {
+        let (choices, origins) = (Array::new(gpu, rows)?, Array::new(gpu, rows)?);
+        Ok(Self { choices, origins, batches: Array::new(gpu, rows)? })
+    }
+
+    /// The memory that [`Routes::new`] takes.
+    pub fn bytes(rows: usize) -> usize {
+        rows * size_of::<[u32; 3 + 2 + 3]>()
+    }
+}
+
+/// A projection, for rows that have been routed.
+#[derive(Clone, Copy)]
+pub(crate) struct Routed<'a> {
+    pub projection: &'a Projection,
+    pub routes: &'a Routes,
+    pub rows: usize,
+    pub batch_size: usize,
+    /// As many as any routing can fill.
+    pub batches: usize,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Route {
+    logits: RawView,
+    choices: u64,
+    origins: u64,
+    batches: u64,
+    tokens: u32,
+    experts: u32,
+    top_k: u32,
+    normalize: u32,
+    batch_size: u32,
+    batch_count: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Mix {
+    rows: RawView,
+    out: RawView,
+    choices: u64,
+    top_k: u32,
+    width: u32,
+}
+
+impl Program {
+    /// `out` becomes the weighted sum of `down(act(gate(x)) * up(x))` over each token's experts,
+    /// for `x: [tokens, cols]` and `logits: [tokens, experts]`.
+    pub fn experts(
+        &mut self,
+        experts: &Experts,
+        routing: Routing,
+        activation: Activation,
+        [x, logits]: [&View; 2],
+        (routes, scratch): (&Routes, &View),
+        out: &View,
+    ) -> Result<()> {
+        let (dtype, tokens, top_k) = (x.dtype, x.rows, routing.top_k);
+        let layouts = experts.0.each_ref().map(|part| part.matrices.iter().map(|w| &w.layout));
+        let (count, widths) = (layouts[0].len(), scratch_widths(layouts.clone()));
+        require!((1..=count).contains(&top_k), "a token cannot take {top_k} of {count} experts");
+        x.require_shape("the experts' input", scratch.dtype, tokens, widths[3])?;
+        logits.require_shape("the router's output", dtype, tokens, count)?;
+        out.require_like("the experts' output", x)?;
+        let (rows, room) = (tokens * top_k, routes.choices.len);
+        require!(rows <= room, "{rows} choices do not fit routes made for {room}");
+        let [prepared, gate_out, gated, down_out] = scratch.carve(rows, widths)?;
+
+        let batch_size = batch_size(dtype, tokens);
+        // Each expert leaves at most one batch short.
+        let batches = (rows / batch_size + count).min(rows);
+        let routed = experts.0.each_ref().map(|projection| Routed {
+            projection,
+            routes,
+            rows,
+            batch_size,
+            batches,
+        });
+        self.route(logits, routing, routed[0]);
+
+        let [gate, up, down] = routed.map(Operand::Routed);
+        let mut input = self.prepare(x, gate, true, Some(&prepared))?;
+        self.multiply(&input, gate, Epilogue::default(), &gate_out)?;
+        // A plain copy serves both.
+        if Preparation::of(layouts.into_iter().take(2).flatten()).scratch_cols() > 0 {
+            input = self.prepare(x, up, true, Some(&prepared))?;
+        }
+        let combine = Combine::GatedBy(activation, &gate_out);
+        self.multiply(&input, up, Epilogue { bias: None, combine }, &gated)?;
+        let input = self.prepare(&gated, down, false, Some(&prepared))?;
+        self.multiply(&input, down, Epilogue::default(), &down_out)?;
+
+        let mut launch = Launch::per_column(Source::Experts, "mix", out, out.cols);
+        let params = Mix {
+            rows: launch.view(&down_out),
+            out: launch.view(out),
+            choices: launch.array(&routes.choices),
+            top_k: top_k as u32,
+            width: out.cols as u32,
+        };
+        launch.finish(params, self);
+        Ok(())
+    }
+
+    fn route(&mut self, logits: &View, routing: Routing, routed: Routed) {
+        let threads = logits.cols.next_multiple_of(32).max(32 * logits.rows).min(MAX_EXPERTS);
+        let launch = Launch::new(Source::Experts, logits.dtype, "route");
+        let mut launch = launch.grid([1; 3], threads).shared(MAX_EXPERTS * size_of::<[u32; 2]>());
+        let params = Route {
+            logits: launch.view(logits),
+            choices: launch.array(&routed.routes.choices),
+            origins: launch.array(&routed.routes.origins),
+            batches: launch.array(&routed.routes.batches),
+            tokens: logits.rows as u32,
+            experts: logits.cols as u32,
+            top_k: routing.top_k as u32,
+            normalize: routing.normalize.into(),
+            batch_size: routed.batch_size as u32,
+            batch_count: routed.batches as u32,
+        };
+        launch.finish(params, self);
+    }
+}
