@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use bloomery_checkpoint::{FloatType, Model};
+use bloomery_checkpoint::{Encoding, FloatType, Model, Role};
 use serde::{Serialize, Serializer};
 
 use crate::{Error, Result};
@@ -139,10 +139,13 @@ impl Options {
 
     /// The type that `model`'s activations will have.
     pub fn dtype_for(&self, model: &Model) -> FloatType {
-        self.dtype.unwrap_or(if self.device == Device::Cuda {
-            model.float_type()
-        } else {
-            FloatType::F32
+        let embedding = model.module(Role::EMBEDDING).map(|module| module.encoding);
+        self.dtype.unwrap_or(match (model.float_type(), embedding) {
+            _ if self.device != Device::Cuda => FloatType::F32,
+            // GGUF keeps every norm in f32, which would keep the model off the tensor cores.
+            (FloatType::F32, Some(Encoding::Dense(stored))) => stored,
+            (FloatType::F32, Some(Encoding::Quantized(_))) => FloatType::Bf16,
+            (saved, _) => saved,
         })
     }
 }
