@@ -290,8 +290,10 @@ def checks(model: Path) -> Iterator[tuple[str, Callable[[Bloomery], str]]]:
         yield name, partial(check_chain, fixture, steps)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def run(
+    parser: argparse.ArgumentParser,
+    checks: Callable[[argparse.Namespace, Path], Iterator[tuple[str, Callable[[Bloomery], str]]]],
+) -> int:
     parser.add_argument("binary", help="the bloomery program")
     parser.add_argument("model", help="a float Llama model: a folder or hub id")
     parser.add_argument("work", type=Path, help="scratch space; a failed check's files stay there")
@@ -307,7 +309,7 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
 
     failures = 0
-    for number, (name, check) in enumerate(checks(model), start=1):
+    for number, (name, check) in enumerate(checks(args, model), start=1):
         if not re.search(args.only, name):
             continue
         scratch = fresh(args.work / f"check-{number}")
@@ -328,4 +330,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run(argparse.ArgumentParser(description=__doc__), lambda _, model: checks(model)))
