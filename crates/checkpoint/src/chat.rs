@@ -56,6 +56,31 @@ impl ChatTemplate {
         Ok(Self { path, source, special_tokens })
     }
 
+    /// The template that the file at `path` holds among other things.
+    pub fn within(path: &Path, source: Option<String>) -> Self {
+        Self { path: path.to_owned(), source, special_tokens: BTreeMap::new() }
+    }
+
+    pub fn source(&self) -> Option<&str> {
+        self.source.as_deref()
+    }
+
+    /// The folder or the GGUF file that it belongs to.
+    pub fn holder(&self) -> &Path {
+        self.path
+            .parent()
+            .filter(|_| self.path.ends_with("tokenizer_config.json"))
+            .unwrap_or(&self.path)
+    }
+
+    pub fn special_tokens(&self) -> &BTreeMap<String, String> {
+        &self.special_tokens
+    }
+
+    pub fn add_special_tokens(&mut self, tokens: impl Iterator<Item = (String, String)>) {
+        self.special_tokens.extend(tokens);
+    }
+
     pub fn special_token(&self, key: &str) -> Option<&str> {
         self.special_tokens.get(key).map(String::as_str)
     }

@@ -19,24 +19,29 @@ use sha2::{Digest, Sha256};
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::container::{NAMINGS, is_weights_file, shards};
+use crate::gguf::choices;
 use crate::{Error, Progress, Result, Unit};
 
 static HUB_ID: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*$").expect("valid pattern")
 });
 
-/// The folder that `name` stands for. Whatever exists on disk is taken as it is.
+/// The folder that `name` stands for or, for `owner/name:Q4_K_M`, the GGUF file. Whatever exists
+/// on disk is taken as it is.
 pub fn resolve(name: &Path, progress: &dyn Progress) -> Result<PathBuf> {
     if name.exists() {
         return Ok(name.to_owned());
     }
-    let id = name.to_str().filter(|id| HUB_ID.is_match(id) && !is_weights_file(id));
+    let text = name.to_str().unwrap_or_default();
+    let (id, tag) = text.split_once(':').map_or((text, None), |(id, tag)| (id, Some(tag)));
+    let id = Some(id).filter(|id| HUB_ID.is_match(id) && !is_weights_file(id));
     let missing = || {
-        let hint = "check the path; a model is a folder, or a hub id such as `owner/name`";
+        let hint =
+            "check the path; a model is a folder, a GGUF file, or a hub id such as `owner/name`";
         Error::file(name, "does not exist", hint)
     };
     let repo = Repo::new(id.ok_or_else(missing)?)?;
-    repo.snapshot(progress).map_err(|error| {
+    repo.snapshot(tag, progress).map_err(|error| {
         // `models/lama` beside a folder `models` is a typo, whatever the network says.
         let local = name.parent().is_some_and(Path::is_dir);
         if local && !repo.cache.exists() { missing() } else { error }
@@ -97,41 +102,64 @@ impl<'a> Repo<'a> {
         })
     }
 
-    fn snapshot(&self, progress: &dyn Progress) -> Result<PathBuf> {
+    fn snapshot(&self, tag: Option<&str>, progress: &dyn Progress) -> Result<PathBuf> {
         let offline = variable("HF_HUB_OFFLINE").is_some_and(|value| {
             ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str())
         });
-        if offline {
-            let missing = || {
-                failure(self.id, "it is not in the cache", "unset HF_HUB_OFFLINE to download it")
-            };
-            return self.cached().ok_or_else(missing);
-        }
-        let listing = match self.listing() {
+        let listing = match offline {
+            true => Err(failure(
+                self.id,
+                "it is not in the cache",
+                "unset HF_HUB_OFFLINE to download it",
+            )),
+            false => self.listing(),
+        };
+        let listing = match listing {
             Ok(listing) => listing,
-            Err(error) => return self.cached().ok_or(error),
+            Err(error) => return self.cached_choice(tag).ok_or(error),
         };
 
         let folder = self.cache.join("snapshots").join(&listing.sha);
         let names: Vec<_> = listing.siblings.iter().map(|file| file.rfilename.as_str()).collect();
         let fetch = |name: &str| self.fetch(&listing.sha, name, &folder.join(name), progress);
-        for name in names.iter().filter(|name| is_side_file(name)) {
-            fetch(name)?;
-        }
         let mut wanted = NAMINGS.iter().flat_map(|naming| [naming.single, naming.index]);
-        let weights = wanted.find(|name| names.contains(name)).ok_or_else(|| {
-            let problem = "it has no model*.safetensors and no pytorch_model*.bin";
-            failure(self.id, problem, "choose a repository that has")
-        })?;
-        fetch(weights)?;
-        if weights.ends_with(".index.json") {
-            shards(&folder.join(weights))?.iter().try_for_each(|shard| fetch(shard))?;
-        }
+        let weights = wanted.find(|name| names.contains(name));
+        let model = match weights.filter(|_| tag.is_none()) {
+            Some(weights) => {
+                names.iter().filter(|name| is_side_file(name)).try_for_each(|name| fetch(name))?;
+                fetch(weights)?;
+                if weights.ends_with(".index.json") {
+                    shards(&folder.join(weights))?.iter().try_for_each(|shard| fetch(shard))?;
+                }
+                folder.clone()
+            }
+            None => {
+                let files = choices::pick(self.id, &names, tag)?;
+                files.iter().try_for_each(|name| fetch(name))?;
+                folder.join(files[0])
+            }
+        };
         // Written last, so that offline use never finds half a snapshot of ours.
         let head = self.cache.join("refs/main");
         create_parent(&head)?;
         fs::write(&head, &listing.sha).map_err(Error::io("write", &head))?;
-        Ok(folder)
+        Ok(model)
+    }
+
+    fn cached_choice(&self, tag: Option<&str>) -> Option<PathBuf> {
+        let folder = self.cached()?;
+        if tag.is_none() {
+            return folder.join("config.json").exists().then_some(folder);
+        }
+        // Repositories keep a large model's splits in a folder of their own.
+        let list = |inner: &str| -> Vec<String> {
+            let entries = fs::read_dir(folder.join(inner)).into_iter().flatten().flatten();
+            entries.map(|entry| format!("{inner}{}", entry.file_name().display())).collect()
+        };
+        let nested = |name: String| list(&format!("{name}/")).into_iter().chain([name]);
+        let names: Vec<_> = list("").into_iter().flat_map(nested).collect();
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
+        Some(folder.join(choices::pick(self.id, &names, tag).ok()?[0]))
     }
 
     fn cached(&self) -> Option<PathBuf> {
@@ -238,6 +266,6 @@ fn create_parent(path: &Path) -> Result<()> {
     fs::create_dir_all(parent).map_err(Error::io("create", parent))
 }
 
-fn failure(id: &str, problem: impl Into<String>, hint: &str) -> Error {
+pub(crate) fn failure(id: &str, problem: impl Into<String>, hint: &str) -> Error {
     Error::Hub { id: id.into(), problem: problem.into(), hint: hint.into() }
 }

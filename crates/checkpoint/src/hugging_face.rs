@@ -101,7 +101,7 @@ pub fn open(path: &Path) -> Result<Model> {
         ledger,
         weight_files,
         modules: modules.into(),
-        source: Box::new(folder),
+        source: std::sync::Arc::new(folder),
     })
 }
 

@@ -100,6 +100,7 @@ impl Ledger {
                 unmatched,
                 empty: std::mem::take(&mut self.empty),
                 suggestion: fitting.map(|family| family.model_type),
+                gguf: None,
             })));
         }
         if !self.unexpectedly_dense.is_empty() {
@@ -138,6 +139,9 @@ pub struct Imbalance {
     pub empty: Vec<String>,
     /// A family whose names fit.
     pub suggestion: Option<&'static str>,
+    /// The file's name, if it is a GGUF file and not a config.json that describes the model.
+    #[serde(skip)]
+    pub gguf: Option<String>,
 }
 
 impl std::error::Error for Imbalance {}
@@ -146,8 +150,9 @@ impl fmt::Display for Imbalance {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(
             f,
-            "the tensors do not fit the `{}` model that config.json describes",
-            self.family
+            "the tensors do not fit the `{}` model that {} describes",
+            self.family,
+            self.gguf.as_deref().unwrap_or("config.json")
         )?;
         list(f, "unmatched keys (stored, but no role takes them)", &self.unmatched)?;
         list(f, "empty roles (needed, but not stored)", &self.empty)?;
@@ -155,6 +160,10 @@ impl fmt::Display for Imbalance {
             Some(family) => write!(
                 f,
                 "\nhint: the keys fit the family `{family}`; set \"model_type\": \"{family}\" in config.json"
+            ),
+            None if self.gguf.is_some() => write!(
+                f,
+                "\nhint: the file is damaged, or is a variant that bloomery does not know"
             ),
             None => write!(
                 f,

@@ -10,6 +10,7 @@ pub mod container;
 mod error;
 pub mod family;
 pub mod format;
+pub mod gguf;
 pub mod hub;
 mod hugging_face;
 pub mod json;

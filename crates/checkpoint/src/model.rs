@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -50,6 +51,7 @@ impl From<Vec<Module>> for Modules {
 pub struct Model {
     /// The path or hub id that it was asked for by.
     pub name: String,
+    /// Its folder, or its GGUF file.
     pub folder: PathBuf,
     pub naming: Naming,
     pub format: Format,
@@ -60,17 +62,33 @@ pub struct Model {
     /// The files that the weights came from.
     pub weight_files: Vec<PathBuf>,
     pub(crate) modules: Modules,
-    pub(crate) source: Box<dyn Source>,
+    pub(crate) source: Arc<dyn Source>,
 }
 
 impl Model {
-    /// Opens a folder, or downloads a hub id into the standard cache and opens that.
+    /// Opens a folder or a GGUF file, or downloads a hub id into the standard cache and opens that.
     pub fn fetch(name: &Path, progress: &dyn Progress) -> Result<Self> {
         Ok(Self { name: name.display().to_string(), ..Self::open(&hub::resolve(name, progress)?)? })
     }
 
-    pub fn open(folder: &Path) -> Result<Self> {
-        hugging_face::open(folder)
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_file() { crate::gguf::open(path) } else { hugging_face::open(path) }
+    }
+
+    /// The same weights under other settings, which must call for the same roles.
+    pub fn with_settings(&self, settings: Settings) -> Self {
+        let kept = |module: &&Module| settings.vision.is_some() || !Vision::owns(&module.role.name);
+        Self {
+            name: self.name.clone(),
+            folder: self.folder.clone(),
+            config: self.config.clone(),
+            ledger: Ledger::default(),
+            weight_files: self.weight_files.clone(),
+            modules: self.modules().iter().filter(kept).cloned().collect::<Vec<_>>().into(),
+            source: self.source.clone(),
+            settings,
+            ..*self
+        }
     }
 
     /// The decoder alone, without a vision tower.

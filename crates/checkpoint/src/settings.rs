@@ -191,6 +191,19 @@ impl Settings {
         self.windows.iter().find_map(|window| *window)
     }
 
+    /// These settings without what only a text longer than `max_position_embeddings` would meet.
+    pub fn within_context(mut self) -> Self {
+        if matches!(self.rope.scaling, crate::RopeScaling::Dynamic { .. }) {
+            self.rope.scaling = crate::RopeScaling::None;
+        }
+        // A window also chooses a layer's rope, where there are two.
+        if self.local_rope.is_none() && self.sliding_window() >= Some(self.max_position_embeddings)
+        {
+            self.windows.fill(None);
+        }
+        self
+    }
+
     /// Each setting that differs, as its name, this value and the other.
     pub fn differences(&self, other: &Self) -> Vec<(&'static str, String, String)> {
         let same_rope =

@@ -1,29 +1,102 @@
-//! Text to ids and back, from a folder's tokenizer.json.
+//! Text to ids and back, from a tokenizer.json, a SentencePiece model or a GGUF vocabulary.
 
+mod from_json;
+mod sentencepiece;
+pub(crate) mod splitter;
+mod to_json;
+pub(crate) mod vocabulary;
+
+use std::fs;
 use std::path::{Path, PathBuf};
 
+pub use self::from_json::Gaps;
+use self::vocabulary::Vocabulary;
 use crate::chat::ChatTemplate;
 use crate::{Error, Result, json};
+
+const FILE: &str = "tokenizer.json";
+const CONFIG: &str = "tokenizer_config.json";
 
 pub struct Tokenizer {
     path: PathBuf,
     inner: tokenizers::Tokenizer,
     chat: ChatTemplate,
+    /// What `inner` was built from, where that was not a tokenizer.json.
+    vocabulary: Option<Vocabulary>,
 }
 
 impl Tokenizer {
     pub(crate) fn open(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join("tokenizer.json");
-        if path.symlink_metadata().is_err() {
+        let mut files = [FILE, sentencepiece::FILE].into_iter().map(|name| folder.join(name));
+        let Some(path) = files.find(|path| path.symlink_metadata().is_ok()) else {
             return Ok(None);
+        };
+        let chat = ChatTemplate::open(folder)?;
+        if !path.ends_with(FILE) {
+            return Self::of(sentencepiece::read(folder, &chat)?, chat, &path).map(Some);
         }
-        let unreadable =
-            |cause| Error::file(&path, format!("is not a tokenizer: {cause}"), "fetch it again");
-        let mut inner: tokenizers::Tokenizer =
-            json::read_text(&path)?.parse().map_err(unreadable)?;
-        // Training settings are often saved along; they must never cut or pad a prompt.
-        inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
-        Ok(Some(Self { chat: ChatTemplate::open(folder)?, path, inner }))
+        let inner = parse(&json::read_text(&path)?, &path)?;
+        Ok(Some(Self { path, inner, chat, vocabulary: None }))
+    }
+
+    pub(crate) fn of(vocabulary: Vocabulary, mut chat: ChatTemplate, path: &Path) -> Result<Self> {
+        chat.add_special_tokens(vocabulary.special_tokens());
+        let inner = parse(&vocabulary.to_json().to_string(), path)?;
+        Ok(Self { path: path.to_owned(), inner, chat, vocabulary: Some(vocabulary) })
+    }
+
+    /// This tokenizer as a vocabulary, or why it cannot be one.
+    pub(crate) fn vocabulary(&self, gaps: &mut Gaps) -> Result<Vocabulary, String> {
+        if let Some(vocabulary) = &self.vocabulary {
+            return Ok(vocabulary.clone());
+        }
+        let file = serde_json::to_value(&self.inner).map_err(|cause| cause.to_string())?;
+        let mut vocabulary = Vocabulary::from_json(&file, gaps)?;
+        vocabulary.name_special_tokens(&self.chat);
+        // Post-processors come in many spellings, so ask this one what it puts around a word.
+        let word = self.inner.encode("a", true).map_err(|cause| cause.to_string())?;
+        let marks = word.get_special_tokens_mask().iter().zip(word.get_ids());
+        let added = |(&mark, &id): (&u32, &u32)| (mark == 1).then_some(id as usize);
+        let before: Vec<_> = marks.clone().map_while(added).collect();
+        let after: Vec<_> = marks.skip(before.len()).rev().map_while(added).collect();
+        (vocabulary.add_bos, vocabulary.add_eos) = (!before.is_empty(), !after.is_empty());
+        for (name, ids) in [("bos", before), ("eos", after)] {
+            vocabulary.special.extend(ids.first().map(|&id| (name, id)));
+            if ids.len() > 1 {
+                gaps.losses.push(format!("llama.cpp adds one {name} token, not {}", ids.len()));
+            }
+        }
+        Ok(vocabulary)
+    }
+
+    /// If this tokenizer did not come from a tokenizer.json, writes one into `folder`, and makes
+    /// the tokenizer_config.json there load it with no remote code.
+    pub fn write_json(&self, folder: &Path) -> Result<()> {
+        let Some(vocabulary) = &self.vocabulary else { return Ok(()) };
+        let path = folder.join(FILE);
+        fs::write(&path, vocabulary.to_json().to_string()).map_err(Error::io("write", &path))?;
+
+        let mut config = json::read_if_present(&folder.join(CONFIG))?.unwrap_or_default();
+        // These would make transformers rebuild steps that tokenizer.json already states.
+        let rebuilt = ["auto_map", "add_prefix_space", "legacy", "sp_model_kwargs"];
+        config.retain(|key, _| !rebuilt.contains(&key.as_str()));
+        config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+        config.insert("add_bos_token".into(), vocabulary.add_bos.into());
+        config.insert("add_eos_token".into(), vocabulary.add_eos.into());
+        config.entry("clean_up_tokenization_spaces").or_insert(false.into());
+        for (key, text) in vocabulary.special_tokens() {
+            config.insert(key, text.into());
+        }
+        if let (Some(template), false) =
+            (self.chat.source(), folder.join("chat_template.jinja").exists())
+        {
+            config.entry("chat_template").or_insert(template.into());
+        }
+        json::write(&folder.join(CONFIG), &config)
+    }
+
+    pub(crate) fn chat_template(&self) -> Option<&str> {
+        self.chat.source()
     }
 
     /// The ids of a plain prompt, with the special tokens that the tokenizer adds.
@@ -39,9 +112,8 @@ impl Tokenizer {
     /// The ids of [`Self::render_chat`]. The template places the special tokens itself.
     pub fn encode_chat(&self, message: &str) -> Result<Vec<u32>> {
         let text = self.render_chat(message)?.ok_or_else(|| {
-            let folder = self.path.parent().unwrap_or(&self.path);
             Error::file(
-                folder,
+                self.chat.holder(),
                 "has no chat template",
                 "leave out `--chat`, or add chat_template.jinja",
             )
@@ -70,7 +142,10 @@ impl Tokenizer {
 
     /// The id of the `eos_token` that tokenizer_config.json names.
     pub fn eos_id(&self) -> Option<u32> {
-        self.inner.token_to_id(self.chat.special_token("eos_token")?)
+        match &self.vocabulary {
+            Some(vocabulary) => vocabulary.special.get("eos").map(|&id| id as u32),
+            None => self.token_id(self.chat.special_token("eos_token")?),
+        }
     }
 
     fn failed(&self, cause: &tokenizers::Error) -> Error {
@@ -80,4 +155,13 @@ impl Tokenizer {
             "pass token ids with `--ids`",
         )
     }
+}
+
+fn parse(text: &str, path: &Path) -> Result<tokenizers::Tokenizer> {
+    let unreadable =
+        |cause| Error::file(path, format!("is not a tokenizer: {cause}"), "fetch it again");
+    let mut inner: tokenizers::Tokenizer = text.parse().map_err(unreadable)?;
+    // Training settings are often saved along; they must never cut or pad a prompt.
+    inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
+    Ok(inner)
 }

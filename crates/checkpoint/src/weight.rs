@@ -310,6 +310,12 @@ impl Weight {
         (0..rows).into_par_iter().map_init(|| vec![0.0; cols], one).collect()
     }
 
+    /// Each value plus `amount`, in f32.
+    pub fn shifted(&self, amount: f32) -> Self {
+        let values: Vec<_> = self.to_f32().into_iter().map(|x| x + amount).collect();
+        Self::Dense(Dense::from_f32(FloatType::F32, self.shape(), &values))
+    }
+
     /// The given rows, in order. Codes move as they are.
     pub(crate) fn select_rows(&self, ranges: &[Range<usize>]) -> Self {
         match self {

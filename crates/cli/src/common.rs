@@ -61,7 +61,7 @@ impl Input {
         let tokenizer = models.into_iter().find_map(|model| model.tokenizer().transpose());
         let missing = || {
             anyhow!(
-                "`--prompt` needs a model with a tokenizer.json\n\nhint: pass token ids with `--ids`"
+                "`--prompt` needs a model with a tokenizer\n\nhint: pass token ids with `--ids`"
             )
         };
         let tokenizer = tokenizer.ok_or_else(missing)??;

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{FloatType, Model, some_of};
 use bloomery_convert::{Method, ModuleRecord, Options, Plan, Preset, Record, convert};
@@ -23,14 +23,14 @@ use crate::console::Console;
   bloomery convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize W4A16_ASYM --group-size 64
   bloomery convert internlm2-awq out --to compressed-tensors")]
 pub struct Args {
-    /// A model folder or a hub id
+    /// A model folder, a GGUF file or a hub id
     #[arg(value_name = "SRC")]
     source: PathBuf,
 
-    /// The folder to write
+    /// The folder to write, or a file that ends in .gguf
     out: PathBuf,
 
-    /// dense, awq, gptq, compressed-tensors, modelopt or fp8 [default: the source's, or compressed-tensors when quantizing floats]
+    /// dense, awq, gptq, compressed-tensors, modelopt, fp8 or gguf [default: the source's, or compressed-tensors when quantizing floats]
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,
 
@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long)]
     dtype: Option<FloatType>,
 
-    /// Quantize to W4A16 or W4A16_ASYM
+    /// Quantize to W4A16 or W4A16_ASYM, or for GGUF to Q8_0 or Q4_0
     #[arg(long, value_name = "SCHEME")]
     quantize: Option<Preset>,
 
@@ -83,9 +83,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
-    if args.out.extension().is_some_and(|ending| ending == "gguf") {
-        bail!("writing GGUF is not supported\n\nhint: give OUT a folder's name");
-    }
     let mut options = Options::default();
     (options.to, options.dtype, options.allow_lossy) = (args.to, args.dtype, args.allow_lossy);
     (options.quantize, options.group_size, options.method) =
@@ -101,9 +98,13 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     };
 
     if args.dry_run {
-        let plan = Plan::new(&source, &options)?;
+        let plan = bloomery_convert::plan(&source, &args.out, &options)?;
         warn(&plan.warnings);
-        let modules: Vec<_> = plan.steps.iter().map(ModuleRecord::from).collect();
+        let modules: Vec<_> = plan
+            .steps
+            .iter()
+            .map(|step| ModuleRecord::new(step, source.format, plan.format))
+            .collect();
         console.result(
             describe_plan(&plan, &modules)?,
             &json!({"to": plan.format, "losses": plan.losses, "modules": modules}),
@@ -175,7 +176,8 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
         }
     }
     for (ModuleRecord { from, to, exact, .. }, count) in kinds {
-        let change = if from == to { from.clone() } else { format!("{from} to {to}") };
+        let change =
+            if from.eq_ignore_ascii_case(to) { from.clone() } else { format!("{from} to {to}") };
         let plural = if count == 1 { "" } else { "s" };
         writeln!(
             text,

@@ -18,11 +18,11 @@ use crate::console::Console;
   bloomery diff ref.safetensors out                     a trace against a checkpoint
   bloomery diff source engine.safetensors --model out   a checkpoint against an engine's trace")]
 pub struct Args {
-    /// What is right: a trace file, a model folder or a hub id
+    /// What is right: a trace file, a model folder, a GGUF file or a hub id
     #[arg(value_name = "REF")]
     reference: PathBuf,
 
-    /// What is in doubt: a trace file, a model folder or a hub id
+    /// What is in doubt: a trace file, a model folder, a GGUF file or a hub id
     engine: PathBuf,
 
     /// The checkpoint that the engine loaded, where ENGINE is a trace

@@ -20,7 +20,7 @@ use crate::console::Console;
   bloomery run out --chat --prompt \"What is a bloomery?\" -n 200
   bloomery run out --ids 1,2,3 -n 0 --trace ref.safetensors")]
 pub struct Args {
-    /// A model folder or a hub id
+    /// A model folder, a GGUF file or a hub id
     model: PathBuf,
 
     #[command(flatten)]

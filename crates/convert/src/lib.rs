@@ -4,6 +4,7 @@
 //! hidden folder, reopens that for the proof, and only then moves it into place.
 
 mod error;
+mod gguf;
 mod options;
 mod plan;
 mod proof;
@@ -17,32 +18,47 @@ mod write;
 
 use std::path::Path;
 
+use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{Model, Progress};
 use bloomery_verify::Trace;
 
 pub use error::{Error, Result};
+pub use gguf::is_exact as is_exact_as_gguf;
 pub use options::{Method, Options, Preset};
 pub use plan::{Action, Plan, Step};
 pub use proof::Proof;
 pub use record::{Checkpoint, ModuleRecord, Record, Source};
 use staging::Staging;
 
-/// Converts `source` into the folder `out`. If the record's proof has failed, nothing was written.
+/// What [`convert`] would do.
+pub fn plan(source: &Model, out: &Path, options: &Options) -> Result<Plan> {
+    Plan::new(source, &gguf::settle(source, out, options)?)
+}
+
+/// Converts `source` into `out`, a folder or a GGUF file. If the record's proof has failed, nothing
+/// was written.
 pub fn convert(
     source: &Model,
     out: &Path,
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Record> {
-    let plan = Plan::new(source, options)?;
+    let plan = plan(source, out, options)?;
     let reference = options.reference.as_deref().map(Trace::open).transpose()?;
-    let staging = Staging::new(&source.folder, out, options.force)?;
-    let written = write::weights(source, &plan, staging.path(), progress)?;
-    let files = side_files::carry(source, &plan, staging.path())?;
+    let (staging, written, files);
+    if plan.format == Format::Gguf {
+        staging = Staging::for_file(source, out, options.force)?;
+        written = gguf::write(source, &plan, &staging.model(), progress)?;
+        files = side_files::read_for_gguf(source);
+    } else {
+        staging = Staging::new(&source.folder, out, options.force)?;
+        written = write::weights(source, &plan, &staging.model(), progress)?;
+        files = side_files::carry(source, &plan, &staging.model())?;
+    }
 
     let mut record = Record::new(source, options, &plan, &written, files);
     if options.verify {
-        let mut output = Model::open(staging.path())?;
+        let mut output = Model::open(&staging.model())?;
         output.name = out.display().to_string();
         let proof = proof::prove(
             source,
@@ -58,7 +74,7 @@ pub fn convert(
             return Ok(record);
         }
     }
-    record.write(source, staging.path(), progress)?;
+    record.write(source, &staging.record(), progress)?;
     staging.commit()?;
     Ok(record)
 }

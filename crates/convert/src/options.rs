@@ -16,6 +16,10 @@ pub enum Preset {
     /// 4-bit integers in groups, each with a zero point.
     #[serde(rename = "W4A16_ASYM")]
     W4A16Asym,
+    /// GGUF's 8-bit integers, in blocks of 32.
+    Q8_0,
+    /// GGUF's 4-bit integers, in blocks of 32.
+    Q4_0,
 }
 
 impl FromStr for Preset {
@@ -25,7 +29,9 @@ impl FromStr for Preset {
         match name.to_uppercase().as_str() {
             "W4A16" => Ok(Self::W4A16),
             "W4A16_ASYM" => Ok(Self::W4A16Asym),
-            _ => Err("expected W4A16 or W4A16_ASYM"),
+            "Q8_0" => Ok(Self::Q8_0),
+            "Q4_0" => Ok(Self::Q4_0),
+            _ => Err("expected W4A16 or W4A16_ASYM, or for GGUF Q8_0 or Q4_0"),
         }
     }
 }

@@ -89,7 +89,10 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(source: &Model, options: &Options) -> Result<Self> {
-        let plan = Self::draft(source, options, false)?;
+        let plan = match options.to {
+            Some(Format::Gguf) => crate::gguf::plan(source, options)?,
+            _ => Self::draft(source, options, false)?,
+        };
         if plan.losses.is_empty() || options.allow_lossy {
             return Ok(plan);
         }
@@ -355,7 +358,10 @@ pub(crate) fn exact_targets(source: &Model, refused: Format) -> String {
     let is_exact = |&format: &Format| {
         let options = Options { to: Some(format), ..Options::default() };
         format != refused
-            && Plan::draft(source, &options, true).is_ok_and(|plan| plan.losses.is_empty())
+            && match format {
+                Format::Gguf => crate::gguf::is_exact(source),
+                _ => Plan::draft(source, &options, true).is_ok_and(|plan| plan.losses.is_empty()),
+            }
     };
     let exact: Vec<_> =
         Format::ALL.into_iter().filter(is_exact).map(|to| format!("`--to {to}`")).collect();

@@ -1,7 +1,13 @@
 //! Shows that the files as written equal the source, as bloomery reads both. A misreading would
 //! pass on both sides, which is what a reference trace is for.
 
-use bloomery_checkpoint::{Encoding, Model, Module, Progress, Scheme, Unit};
+use std::collections::BTreeSet;
+
+use bloomery_checkpoint::format::Format;
+use bloomery_checkpoint::gguf::Description;
+use bloomery_checkpoint::{
+    Class, Code, Encoding, Model, Module, Progress, Scheme, Tokenizer, Unit, Weight,
+};
 use bloomery_verify::{PROBE, Report, Request, Side, Trace, Verdict, diff};
 use serde::Serialize;
 
@@ -52,19 +58,26 @@ pub(crate) fn prove(
         probe: None,
         reference: None,
     };
+    let gguf = (plan.format == Format::Gguf).then(|| Description::new(source)).transpose()?;
+    let (restated, mut source, mut subject) =
+        (source.with_settings(plan.settings.clone()), source, "the source");
+    let mut shown = "settings are the same".to_owned();
+    // Each setting that GGUF changes is in the plan, as a loss or as exact within the context.
+    let planned: Vec<_> =
+        source.settings.differences(&plan.settings).iter().map(|change| change.0).collect();
+    if gguf.is_some() && !planned.is_empty() {
+        (source, subject) = (&restated, "the source's weights under the file's settings");
+        shown += &format!(", but for the planned change to {}", planned.join(" and "));
+    }
     // Untying changes no number, and the head's weights are compared like any other.
     let mut changes = source.settings.differences(&output.settings);
     changes.retain(|(name, ..)| *name != "tie_word_embeddings" || output.settings.tied);
-    let same = changes.is_empty() && source.eos_ids()? == output.eos_ids()?;
-    proof.claim(
-        same,
-        "settings and end-of-sequence ids are the same",
-        &format!("settings differ: {changes:?}"),
-    );
+    let same = changes.is_empty();
+    proof.claim(same, &shown, &format!("settings differ: {changes:?}"));
     if same {
         check_weights(source, output, plan, written, &mut proof, progress)?;
     }
-    check_tokenizer(source, output, &mut proof)?;
+    check_tokenizer(source, output, gguf.as_ref(), &mut proof)?;
 
     if proof.failures.is_empty() {
         let mut request = Request::default();
@@ -84,7 +97,7 @@ pub(crate) fn prove(
             }
             Ok(report)
         };
-        let probe = compare(Side::Model(source), "the source")?;
+        let probe = compare(Side::Model(source), subject)?;
         let reference = reference
             .map(|trace| compare(Side::Trace(trace), "the reference trace"))
             .transpose()?;
@@ -110,7 +123,8 @@ fn check_weights(
         let same_values = match written.chosen {
             Some(chosen) => digest(&weight, bias.as_ref()) == chosen,
             None => {
-                let pairs = [(source.weight(name)?, weight)]
+                let seen = |weight| as_computed(weight, &step.target, output);
+                let pairs = [(seen(source.weight(name)?), seen(weight))]
                     .into_iter()
                     .chain(source.bias(name)?.zip(bias));
                 pairs.into_iter().all(|(old, new)| {
@@ -151,6 +165,14 @@ fn check_weights(
         &shown,
         &format!("weights read back wrong: {}", bloomery_checkpoint::some_of(&wrong, 3)),
     );
+    if output.format == Format::Gguf && output.settings.gemma {
+        proof
+            .shown
+            .push("Gemma's norms count as the gain `1 + w`, which is what GGUF stores".into());
+    }
+    if output.modules().iter().any(|module| is_ggml_fp4(module, output)) {
+        proof.shown.push("MXFP4's negative zero counts as zero, as ggml reads it".into());
+    }
     let scales = output.activation_scales()?;
     if !(scales.is_empty() && plan.activation_scales.is_empty()) {
         proof.claim(
@@ -162,18 +184,60 @@ fn check_weights(
     Ok(())
 }
 
-fn check_tokenizer(source: &Model, output: &Model, proof: &mut Proof) -> Result<()> {
-    let Some(ours) = source.tokenizer()? else {
-        proof.skipped.push("token ids and chat template: the source has no tokenizer.json".into());
+fn is_ggml_fp4(module: &Module, output: &Model) -> bool {
+    output.format == Format::Gguf
+        && module.encoding.scheme().is_some_and(|scheme| scheme.code == Code::Fp4)
+}
+
+/// `weight` without the bits that GGUF does not keep, and that reach no result.
+fn as_computed(weight: Weight, module: &Module, output: &Model) -> Weight {
+    let is_gain =
+        output.format == Format::Gguf && output.settings.gemma && module.role.class == Class::Norm;
+    match (is_gain, is_ggml_fp4(module, output)) {
+        (true, _) => weight.shifted(1.0),
+        (_, true) => weight.shifted(0.0),
+        _ => weight,
+    }
+}
+
+fn check_tokenizer(
+    source: &Model,
+    output: &Model,
+    gguf: Option<&Description>,
+    proof: &mut Proof,
+) -> Result<()> {
+    let (ours, theirs) = (source.tokenizer()?, output.tokenizer()?);
+    let stops = |model: &Model, tokenizer: &Option<Tokenizer>| -> Result<BTreeSet<u32>> {
+        Ok(model
+            .eos_ids()?
+            .into_iter()
+            .chain(tokenizer.as_ref().and_then(Tokenizer::eos_id))
+            .collect())
+    };
+    let [usual, unusual] = gguf.map_or([true; 2], |gguf| gguf.same_ids);
+    if !usual {
+        proof.skipped.push(
+            "token ids, end-of-sequence ids and chat template: their loss was allowed".into(),
+        );
+        return Ok(());
+    }
+    let same = stops(source, &ours)? == stops(output, &theirs)?;
+    proof.claim(same, "end-of-sequence ids are the same", "end-of-sequence ids differ");
+    let Some(ours) = ours else {
+        proof.skipped.push("token ids and chat template: the source has no tokenizer".into());
         return Ok(());
     };
-    let Some(theirs) = output.tokenizer()? else {
+    let Some(theirs) = theirs else {
         proof.failures.push("the tokenizer is missing".into());
         return Ok(());
     };
-    let mut same = ours.eos_id() == theirs.eos_id() && ours.id_limit() == theirs.id_limit();
-    for text in [PROBE, AWKWARD] {
-        same &= ours.encode(text)? == theirs.encode(text)?;
+    let mut same = ours.encode(PROBE)? == theirs.encode(PROBE)?;
+    let same_when_awkward =
+        ours.encode(AWKWARD)? == theirs.encode(AWKWARD)? && ours.id_limit() == theirs.id_limit();
+    if unusual || same_when_awkward {
+        same &= same_when_awkward;
+    } else {
+        proof.skipped.push("token ids of unusual text: they differ, as the warnings say".into());
     }
     proof.claim(same, "token ids are the same", "token ids differ");
     match ours.render_chat(AWKWARD) {

@@ -6,7 +6,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{self as checkpoint, Model, Progress, Unit};
+use bloomery_checkpoint::gguf::Type;
+use bloomery_checkpoint::{self as checkpoint, Encoding, Model, Progress, Unit};
 use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::Value;
@@ -76,13 +77,18 @@ pub struct ModuleRecord {
     pub error: Option<f64>,
 }
 
-impl From<&Step> for ModuleRecord {
-    fn from(step: &Step) -> Self {
+impl ModuleRecord {
+    /// What `step` is to do, on the way between these two formats.
+    pub fn new(step: &Step, from: Format, to: Format) -> Self {
+        let name = |encoding: Encoding, format| match Type::of(encoding) {
+            Some(kind) if format == Format::Gguf => kind.to_string(),
+            _ => encoding.to_string(),
+        };
         Self {
             name: step.target.role.name.clone(),
             source: step.source.stored_as.clone(),
-            from: step.source.encoding.to_string(),
-            to: step.target.encoding.to_string(),
+            from: name(step.source.encoding, from),
+            to: name(step.target.encoding, to),
             action: step.action,
             bytes: step.bytes,
             exact: step.action.is_exact(),
@@ -102,7 +108,7 @@ impl Record {
         let module = |(step, written): (&Step, &Written)| ModuleRecord {
             exact: written.changed == 0,
             error: Some(written.error),
-            ..step.into()
+            ..ModuleRecord::new(step, source.format, plan.format)
         };
         let modules: Vec<_> = plan.steps.iter().zip(written).map(module).collect();
         Self {
@@ -135,16 +141,25 @@ impl Record {
         }
     }
 
-    /// Hashes the files of both sides, and writes the record into `folder`.
+    /// Hashes the files of both sides, and writes the record at `path`, beside the output's.
     pub(crate) fn write(
         &mut self,
         source: &Model,
-        folder: &Path,
+        path: &Path,
         progress: &dyn Progress,
     ) -> Result<()> {
+        let folder = path.parent().unwrap_or(path);
+        let source_folder = source
+            .folder
+            .parent()
+            .filter(|_| source.format == Format::Gguf)
+            .unwrap_or(&source.folder);
         let small = self.source.carried.iter().map(String::as_str).chain(["config.json"]);
-        let sources: Vec<_> =
-            small.map(|name| source.folder.join(name)).chain(source.weight_files.clone()).collect();
+        let sources: Vec<_> = small
+            .map(|name| source.folder.join(name))
+            .filter(|path| path.is_file())
+            .chain(source.weight_files.clone())
+            .collect();
         let names = list(folder)?.into_iter().chain(self.source.carried.clone());
         let mut outputs: Vec<_> =
             names.map(|name| folder.join(name)).filter(|path| path.is_file()).collect();
@@ -154,14 +169,13 @@ impl Record {
             sources.iter().chain(&outputs).filter_map(|path| Some(path.metadata().ok()?.len()));
         progress.start("hashing", sizes.sum(), Unit::Bytes);
         let (sources, outputs) = rayon::join(
-            || hash_all(&source.folder, &sources, progress),
+            || hash_all(source_folder, &sources, progress),
             || hash_all(folder, &outputs, progress),
         );
         (self.source.checkpoint.files, self.output.files) = (sources?, outputs?);
 
         let text = serde_json::to_string_pretty(self).expect("a record always serializes") + "\n";
-        Ok(fs::write(folder.join(RECORD), text)
-            .map_err(checkpoint::Error::io("write in", folder))?)
+        Ok(fs::write(path, text).map_err(checkpoint::Error::io("write in", folder))?)
     }
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use bloomery_checkpoint::container::is_weights_file;
+use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{self as checkpoint, Model, json};
 
 use crate::record::RECORD;
@@ -18,6 +19,16 @@ const QUANTIZATION_FILES: [&str; 4] = [
 ];
 /// Files that tell how the source's codes were chosen.
 const QUANTIZER_NOTES: [&str; 2] = ["recipe.yaml", "quant_log.csv"];
+/// Files whose contents go into a GGUF file's metadata.
+const TOKENIZER_FILES: [&str; 7] = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+];
 /// The one folder that belongs to a tokenizer.
 const TEMPLATES: &str = "additional_chat_templates";
 
@@ -29,11 +40,38 @@ pub struct SideFiles {
     pub warnings: Vec<String>,
 }
 
+pub fn read_for_gguf(source: &Model) -> SideFiles {
+    let names = list(&source.folder).unwrap_or_default().into_iter();
+    let (carried, left) = names
+        .filter(|name| is_side_file(source, name))
+        .partition(|name| TOKENIZER_FILES.contains(&name.as_str()));
+    SideFiles { carried, left, warnings: Vec::new() }
+}
+
+fn is_side_file(source: &Model, name: &str) -> bool {
+    let is_weights = source.weight_files.contains(&source.folder.join(name));
+    !(name.starts_with('.')
+        || name == "config.json"
+        || name == RECORD
+        || QUANTIZATION_FILES.contains(&name)
+        || is_weights)
+}
+
 pub fn carry(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
+    let files =
+        if source.format == Format::Gguf { SideFiles::default() } else { copy(source, plan, out)? };
+    if !out.join("tokenizer.json").exists() {
+        source.tokenizer()?.map(|tokenizer| tokenizer.write_json(out)).transpose()?;
+    }
+    Ok(files)
+}
+
+fn copy(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
     let same_codes = plan.format == source.format
         && plan.steps.iter().all(|step| step.action != Action::Quantize);
     let relaid = plan.naming.model_type() != source.naming.model_type();
     let has_tokenizer = source.folder.join("tokenizer.json").exists();
+    let gets_tokenizer = !has_tokenizer && source.folder.join("tokenizer.model").exists();
     let mut names = list(&source.folder)?;
     if source.folder.join(TEMPLATES).is_dir() {
         names.retain(|name| name != TEMPLATES);
@@ -44,17 +82,10 @@ pub fn carry(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
     }
 
     let mut files = SideFiles::default();
-    for name in names {
+    for name in names.into_iter().filter(|name| is_side_file(source, name)) {
         let path = source.folder.join(&name);
-        if name.starts_with('.')
-            || name == "config.json"
-            || name == RECORD
-            || QUANTIZATION_FILES.contains(&name.as_str())
-            || source.weight_files.contains(&path)
-        {
-            continue;
-        }
-        let tokenizer_code = name.starts_with("tokenization_") && !(relaid && has_tokenizer);
+        let tokenizer_code =
+            name.starts_with("tokenization_") && !(relaid && has_tokenizer || gets_tokenizer);
         let stale = !same_codes && QUANTIZER_NOTES.contains(&name.as_str());
         if path.is_dir()
             || is_weights_file(&name)
@@ -80,7 +111,7 @@ pub fn carry(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
             config.shift_remove("auto_map");
             config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
             json::write(&path, &config)?;
-        } else {
+        } else if !gets_tokenizer {
             files.warnings.push(
                 "there is no tokenizer.json, so the tokenizer still needs its remote code".into(),
             );

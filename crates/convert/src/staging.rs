@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint as checkpoint;
+use bloomery_checkpoint::{self as checkpoint, Model, gguf};
 use tempfile::TempDir;
 
+use crate::record::RECORD;
 use crate::side_files::list;
 use crate::{Error, Result};
 
@@ -15,8 +16,11 @@ const PREFIX: &str = ".bloomery-partial-";
 pub struct Staging {
     scratch: TempDir,
     new: PathBuf,
+    /// The folder that receives what `new` holds.
     out: PathBuf,
-    /// What the output held before, or `None` if it did not exist.
+    /// The name of the model's file, if it is one file.
+    file: Option<String>,
+    /// What is to be replaced in `out`, or `None` if that does not exist.
     old: Option<Vec<String>>,
 }
 
@@ -51,18 +55,60 @@ impl Staging {
                 ));
             }
         }
+        Self::create(out, None, old)
+    }
 
+    /// For a GGUF file and its record. Whatever else is in their folder stays.
+    pub fn for_file(source: &Model, out: &Path, force: bool) -> Result<Self> {
+        let refuse =
+            |problem: &str, hint| Error::refused(format!("{} {problem}", out.display()), hint);
+        let name = out.file_name().and_then(|name| name.to_str()).filter(|_| !out.is_dir());
+        let name = name.ok_or_else(|| {
+            refuse("is not a file's name", "GGUF is one file; name it, such as model.gguf")
+        })?;
+        let resolved = resolve(out)?;
+        if source.weight_files.iter().any(|file| resolve(file).is_ok_and(|file| file == resolved)) {
+            return Err(refuse("is the source", "write to a file of its own"));
+        }
+        if out.exists() && !gguf::is_gguf(out) {
+            return Err(refuse(
+                "exists, and is not a GGUF file",
+                "choose another name; even `--force` replaces only a model",
+            ));
+        }
+        if out.exists() && !force {
+            return Err(refuse(
+                "already holds a model",
+                "choose another name, or replace it with `--force`",
+            ));
+        }
+        // The name itself is not resolved, so that a link into a cache is replaced and not followed.
+        let folder = resolve(&out.with_file_name("."))?;
+        let present = [name.to_owned(), format!("{name}.{RECORD}")]
+            .into_iter()
+            .filter(|name| folder.join(name).is_file());
+        let old = folder.exists().then(|| present.collect());
+        Self::create(folder, Some(name.into()), old)
+    }
+
+    fn create(out: PathBuf, file: Option<String>, old: Option<Vec<String>>) -> Result<Self> {
         // An existing folder may be a mount point, which cannot be renamed over, so work inside it.
         let beside = out.ancestors().find(|folder| folder.exists()).unwrap_or(&out);
         let scratch = tempfile::Builder::new().prefix(PREFIX).tempdir_in(beside);
         let scratch = scratch.map_err(checkpoint::Error::io("write in", beside))?;
         let new = scratch.path().join("new");
         fs::create_dir(&new).map_err(checkpoint::Error::io("write in", beside))?;
-        Ok(Self { scratch, new, out, old })
+        Ok(Self { scratch, new, out, file, old })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.new
+    /// Where to write the model: a folder that exists, or a file that does not.
+    pub fn model(&self) -> PathBuf {
+        self.file.as_ref().map_or_else(|| self.new.clone(), |name| self.new.join(name))
+    }
+
+    /// Where to write its record.
+    pub fn record(&self) -> PathBuf {
+        self.new.join(self.file.as_ref().map_or(RECORD.into(), |name| format!("{name}.{RECORD}")))
     }
 
     pub fn commit(self) -> Result<()> {
@@ -85,7 +131,7 @@ impl Staging {
         // repository's history is not part of the model.
         old.retain(|name| !name.starts_with(".git"));
         old.sort_by_key(|name| name != "config.json");
-        names.sort_by_key(|name| name == "config.json");
+        names.sort_by_key(|name| name == self.file.as_deref().unwrap_or("config.json"));
         let aside = self.scratch.path().join("old");
         fs::create_dir(&aside).map_err(failed())?;
         let leaving = old.iter().map(|name| (self.out.join(name), aside.join(name)));

@@ -61,7 +61,7 @@ pub fn weights(
         for stored in *modules {
             let mut parts = (Vec::new(), Vec::new());
             for step in &plan.steps[stored.steps.clone()] {
-                let (weight, bias, outcome) = carry_out(source, step)?;
+                let (weight, bias, outcome) = carry_out(source, step, recode)?;
                 parts.0.push(weight);
                 parts.1.extend(bias);
                 written.push(outcome);
@@ -143,7 +143,11 @@ pub fn recode(old: &Weight, step: &Step) -> Weight {
 }
 
 /// One role's weight and bias as the output will hold them.
-fn carry_out(source: &Model, step: &Step) -> Result<(Weight, Option<Weight>, Written)> {
+pub fn carry_out(
+    source: &Model,
+    step: &Step,
+    recode: fn(&Weight, &Step) -> Weight,
+) -> Result<(Weight, Option<Weight>, Written)> {
     let (target, name) = (&step.target, &step.target.role.name);
     let (old, old_bias) = read_finite(source, &step.source)?;
     let new = recode(&old, step);
@@ -171,7 +175,7 @@ fn carry_out(source: &Model, step: &Step) -> Result<(Weight, Option<Weight>, Wri
     Ok((new, new_bias, written))
 }
 
-fn cast(weight: &Weight, dtype: FloatType) -> Weight {
+pub fn cast(weight: &Weight, dtype: FloatType) -> Weight {
     if weight.encoding() == Encoding::Dense(dtype) {
         return weight.clone();
     }

@@ -23,9 +23,10 @@ pub enum Subject {
 }
 
 impl Subject {
-    /// A file is a trace. Anything else is a model's folder or hub id.
+    /// A file is a trace, unless it is GGUF. Anything else is a model's folder or hub id.
     pub fn open(name: &Path, progress: &dyn Progress) -> Result<Self> {
-        if name.is_file() {
+        let named_gguf = name.extension().is_some_and(|ending| ending == "gguf");
+        if name.is_file() && !named_gguf && !bloomery_checkpoint::gguf::is_gguf(name) {
             Ok(Self::Trace(Trace::open(name)?))
         } else {
             Ok(Self::Model(Box::new(Model::fetch(name, progress)?)))

@@ -53,7 +53,12 @@ impl<'a> Inquiry<'a> {
         engine: &Model,
         weights: Comparison,
     ) -> HashMap<String, Allowance> {
-        let changes = reference.settings.differences(&engine.settings).into_iter();
+        // GGUF states a model only for texts within its context.
+        let mut expected = reference.settings.clone();
+        if engine.format == bloomery_checkpoint::format::Format::Gguf {
+            expected = expected.within_context();
+        }
+        let changes = expected.differences(&engine.settings).into_iter();
         self.report.settings = changes
             .map(|(name, reference, engine)| SettingChange { name, reference, engine })
             .collect();
@@ -64,7 +69,7 @@ impl<'a> Inquiry<'a> {
         ));
 
         // A setting may matter only to longer prompts than this one, so it counts by itself.
-        let reference_graph = Graph::new(&reference.settings, true);
+        let reference_graph = Graph::new(&expected, true);
         let mut differing = weights.divergences;
         let reference_ops: HashMap<_, _> =
             reference_graph.stages.iter().map(|stage| (stage.label(), &stage.op)).collect();

@@ -31,6 +31,12 @@ pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Re
     progress.start("comparing weights", roles.len() as u64, Unit::Steps);
     for role in roles {
         let mut pairs = vec![(reference.weight(&role.name)?, engine.weight(&role.name)?)];
+        // Gemma computes with `1 + w`, which is all that GGUF keeps of a norm.
+        let is_gain =
+            role.class == Class::Norm && reference.settings.gemma && engine.settings.gemma;
+        pairs.retain(|(reference, engine)| {
+            !is_gain || reference.shifted(1.0) != engine.shifted(1.0)
+        });
         let biases = [reference.bias(&role.name)?, engine.bias(&role.name)?];
         if biases.iter().any(Option::is_some) {
             let [reference, engine] = biases.map(|bias| as_row(bias, role.outputs()));
@@ -46,8 +52,9 @@ pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Re
                 continue;
             }
             identical = false;
-            allowance.rounding = allowance.rounding.or(rounding);
-            let same_grid = transcoded && reference.quantized().is_some();
+            allowance.rounding =
+                allowance.rounding.or(rounding).or(narrowed_scales(reference, engine));
+            let same_grid = transcoded && could_move(reference, engine);
             if !measure.test.passes() && engine.quantized().is_some() && !same_grid {
                 allowance = Allowance {
                     rounding: Some(engine.encoding().float_type()),
@@ -108,6 +115,23 @@ fn is_transcoding(reference: &Model, engine: &Model, roles: &[&Role]) -> Result<
     Ok(votes >= 0)
 }
 
+/// Whether the reference has codes of a kind that the engine could have kept.
+fn could_move(reference: &Weight, engine: &Weight) -> bool {
+    let kind = |weight: &Weight| {
+        weight
+            .encoding()
+            .scheme()
+            .map(|scheme| (std::mem::discriminant(&scheme.code), scheme.column_scale.is_some()))
+    };
+    kind(reference) == kind(engine)
+}
+
+/// The type that scales may have been narrowed to where the codes were kept.
+fn narrowed_scales(reference: &Weight, engine: &Weight) -> Option<FloatType> {
+    let types = [reference, engine].map(|weight| weight.encoding().float_type());
+    (reference.quantized().is_some() && types[0] != types[1]).then_some(types[1])
+}
+
 /// A bias as one row. An absent one is zero.
 fn as_row(bias: Option<Weight>, width: usize) -> Weight {
     let dtype = bias.as_ref().map_or(FloatType::F32, |bias| bias.encoding().float_type());
@@ -132,8 +156,7 @@ fn precision_of(weight: &Weight) -> FloatType {
 fn judge(reference: &Weight, engine: &Weight, allowance: Allowance) -> Measure {
     let ([rows, cols], other_rows) = (reference.shape(), engine.shape()[0]);
     let types = [reference, engine].map(|weight| weight.encoding().float_type());
-    // Scales may have been narrowed where the codes were kept.
-    let scales = (reference.quantized().is_some() && types[0] != types[1]).then_some(types[1]);
+    let scales = narrowed_scales(reference, engine);
     let dtype =
         [allowance.rounding, scales].into_iter().flatten().fold(FloatType::F32, precision::coarser);
     let roundoff = ROUNDINGS * precision::roundoff(dtype);

@@ -37,18 +37,18 @@ impl Spec {
     }
 }
 
-struct Source {
+pub(crate) struct Source {
     path: PathBuf,
     file: File,
 }
 
 impl Source {
-    fn open(path: &Path) -> Result<Arc<Self>> {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
         let file = File::open(path).map_err(Error::io("read", path))?;
         Ok(Arc::new(Self { path: path.to_owned(), file }))
     }
 
-    fn map(&self, options: &MmapOptions) -> Result<Mmap> {
+    pub fn map(&self, options: &MmapOptions) -> Result<Mmap> {
         // SAFETY: the map is read-only and its bytes are only ever read as plain numbers. As with
         // every loader that maps weights, the file must not be rewritten while it is in use.
         unsafe { options.map(&self.file) }.map_err(Error::io("read", &self.path))

@@ -45,11 +45,20 @@ pub enum Format {
     #[serde(rename = "modelopt")]
     ModelOpt,
     Fp8,
+    /// A container too, which [`crate::gguf`] reads and writes.
+    Gguf,
 }
 
 impl Format {
-    pub const ALL: [Self; 6] =
-        [Self::Awq, Self::Gptq, Self::CompressedTensors, Self::ModelOpt, Self::Fp8, Self::Dense];
+    pub const ALL: [Self; 7] = [
+        Self::Awq,
+        Self::Gptq,
+        Self::CompressedTensors,
+        Self::ModelOpt,
+        Self::Fp8,
+        Self::Gguf,
+        Self::Dense,
+    ];
 }
 
 impl fmt::Display for Format {
@@ -61,6 +70,7 @@ impl fmt::Display for Format {
             Self::CompressedTensors => "compressed-tensors",
             Self::ModelOpt => "modelopt",
             Self::Fp8 => "fp8",
+            Self::Gguf => "gguf",
         })
     }
 }

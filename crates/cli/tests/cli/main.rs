@@ -2,4 +2,6 @@
 
 mod cuda;
 mod expectations;
+mod gguf;
+mod sentencepiece;
 mod support;

@@ -1,0 +1,155 @@
+//! The metadata that describes a model to llama.cpp, and what it leaves unsaid.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::layout::{Architecture, Layout};
+use super::open::ARCHITECTURE;
+use super::settings::{self, Evidence};
+use super::{rope, vocabulary};
+use crate::config::Config;
+use crate::json::Object;
+use crate::tokenizer::Gaps;
+use crate::{Error, Ledger, Model, Result, RopeScaling, Settings};
+
+#[non_exhaustive]
+pub struct Description {
+    pub metadata: Object,
+    /// The settings that the file will have.
+    pub settings: Settings,
+    /// What changes the numbers, or the ids of ordinary text.
+    pub losses: Vec<String>,
+    pub warnings: Vec<String>,
+    /// Whether llama.cpp gives the source's ids for ordinary text, and for unusual text too.
+    pub same_ids: [bool; 2],
+}
+
+impl Layout {
+    /// The layout in which a model is written that has `model`'s family and these settings.
+    pub fn new(model: &Model, settings: &Settings) -> Result<Self> {
+        let family = model.naming.family;
+        let refuse = |what: &str| {
+            Error::unsupported(
+                format!("writing {what} as GGUF"),
+                "llama.cpp could not load it; choose another `--to`",
+            )
+        };
+        let architecture =
+            Architecture::for_family(family).ok_or_else(|| refuse(family.model_type))?;
+        let square = settings.heads * settings.head_dim == settings.hidden_size;
+        let obstacle = match architecture {
+            Architecture::Llama => None,
+            _ if settings.o_bias => Some("a bias on `o_proj`"),
+            _ if settings.moe.as_ref().is_some_and(|moe| !moe.dense_layers.is_empty()) => {
+                Some("dense layers among the sparse")
+            }
+            Architecture::Qwen2 | Architecture::Phi3 if !square => {
+                Some("heads that do not add up to `hidden_size`")
+            }
+            _ => None,
+        };
+        match obstacle {
+            Some(obstacle) => {
+                Err(refuse(&format!("a {} model with {obstacle}", family.model_type)))
+            }
+            None => Ok(Self {
+                architecture,
+                settings: settings.clone(),
+                fused_qkv: architecture == Architecture::Phi3,
+            }),
+        }
+    }
+}
+
+impl Description {
+    /// Describes `model`'s text decoder.
+    pub fn new(model: &Model) -> Result<Self> {
+        let source = model.settings.clone();
+        let architecture = Layout::new(model, &source)?.architecture;
+        let name = Path::new(&model.name).file_name().unwrap_or_default().to_string_lossy();
+        let mut metadata = Object::new();
+        crate::json::state(
+            &mut metadata,
+            json!({ARCHITECTURE: architecture.name(), "general.type": "model", vocabulary::NAME: name.trim_end_matches(".gguf")}),
+        );
+        settings::write(architecture, &source, &mut metadata);
+
+        let Settings { vocab_size, tied, qkv_bias, o_bias, mlp_bias, .. } = source;
+        let evidence = Evidence {
+            vocab_size,
+            tied,
+            qkv_bias,
+            o_bias,
+            mlp_bias,
+            rope: rope::factors(architecture, &source),
+        };
+        let keys = Config::new(&metadata, "the output");
+        let (_, settings, _) =
+            settings::read(&keys, architecture, &evidence, "the output", &mut Ledger::default())?;
+        let mut this = Self {
+            metadata,
+            settings,
+            losses: Vec::new(),
+            warnings: Vec::new(),
+            same_ids: [true; 2],
+        };
+        this.compare(source);
+        this.add_tokenizer(model)?;
+        Ok(this)
+    }
+
+    /// Finds what reading the metadata back has changed, within the context that it allows.
+    fn compare(&mut self, mut source: Settings) {
+        let context = source.max_position_embeddings;
+        match &source.rope.scaling {
+            RopeScaling::Dynamic { .. } => {
+                self.warnings.push(format!("GGUF has no dynamic rope: it is written unscaled, with the context capped at {context} tokens, within which that is exact"));
+            }
+            RopeScaling::Factors { short, long, trained }
+                if short != long && *trained < context =>
+            {
+                self.warnings.push(format!("llama.cpp takes LongRoPE's long factors whenever `-c` is over {trained}, however short the text"));
+            }
+            _ => {}
+        }
+        if source.vision.take().is_some() {
+            self.losses.push("the vision tower is left out, which `--text-only` asks for".into());
+        }
+        for (name, ours, theirs) in source.within_context().differences(&self.settings) {
+            self.losses.push(format!("llama.cpp would take {name} to be {theirs}, not {ours}"));
+        }
+    }
+
+    fn add_tokenizer(&mut self, model: &Model) -> Result<()> {
+        let (tokenizer, mut gaps) = (model.tokenizer()?, Gaps::default());
+        let written = tokenizer.as_ref().map(|tokenizer| {
+            vocabulary::write(tokenizer, self.settings.vocab_size, &mut self.metadata, &mut gaps)
+        });
+        match &written {
+            Some(Ok(())) => {}
+            Some(Err(why)) => gaps.losses = vec![format!("the tokenizer is left out, as {why}")],
+            None => self.warnings.push("the source has no tokenizer, so no vocabulary is written: the file takes token ids only".into()),
+        }
+        if written != Some(Ok(())) {
+            vocabulary::write_none(&mut self.metadata);
+        }
+
+        // The tokenizer's own comes first, as chat templates print it.
+        let own = tokenizer.and_then(|tokenizer| tokenizer.eos_id());
+        let others = model.eos_ids()?.into_iter().filter(|&id| Some(id) != own);
+        let mut ends = own.into_iter().chain(others);
+        for (key, id) in vocabulary::ENDS.into_iter().zip(&mut ends) {
+            self.metadata.insert(key.into(), id.into());
+        }
+        let left: Vec<_> = ends.collect();
+        if !left.is_empty() {
+            gaps.losses
+                .push(format!("GGUF holds three end-of-sequence ids, so {left:?} are left out"));
+        }
+        self.same_ids = [gaps.losses.is_empty(), gaps.losses.is_empty() && gaps.corners.is_empty()];
+        self.losses.extend(gaps.losses);
+        self.warnings.extend(gaps.corners);
+        Ok(())
+    }
+}

@@ -1,0 +1,32 @@
+//! GGUF, llama.cpp's container. A file is read as llama.cpp reads it, and presented as the Hugging
+//! Face model with the same numbers.
+
+mod blocks;
+pub(crate) mod choices;
+mod codec;
+mod describe;
+mod file;
+mod header;
+mod layout;
+mod open;
+mod rope;
+mod settings;
+mod types;
+mod vocabulary;
+mod writer;
+
+use std::io::Read;
+use std::path::Path;
+
+pub use self::describe::Description;
+pub use self::layout::Layout;
+pub(crate) use self::open::open;
+pub use self::types::Type;
+pub use self::writer::Writer;
+
+/// Whether the file at `path` starts as a GGUF file does.
+pub fn is_gguf(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    let read = std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic));
+    read.is_ok() && magic == *header::MAGIC
+}

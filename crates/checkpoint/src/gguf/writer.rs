@@ -1,0 +1,173 @@
+//! Writes a GGUF file of version 3, whose modules are announced first and arrive one at a time.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::header::{DEFAULT_ALIGNMENT, MAGIC, TensorInfo, code};
+use super::{Layout, Type, codec, rope};
+use crate::json::Object;
+use crate::{Error, FloatType, Module, Result, Role, Weight};
+
+pub struct Writer {
+    path: PathBuf,
+    file: File,
+    layout: Layout,
+    /// Each tensor and its offset in the file.
+    tensors: HashMap<String, (TensorInfo, usize)>,
+    unwritten: usize,
+}
+
+impl Writer {
+    /// # Panics
+    /// If a module's encoding is no GGUF type.
+    pub fn create(
+        path: &Path,
+        layout: Layout,
+        metadata: &Object,
+        modules: &[&Module],
+    ) -> Result<Self> {
+        let factors = rope::factors(layout.architecture, &layout.settings);
+        let vector = |length| TensorInfo { kind: Type::F32, shape: vec![length] };
+        let mut listed: Vec<_> =
+            factors.iter().map(|(&name, list)| (name.to_owned(), vector(list.len()))).collect();
+        for module in modules {
+            let slot = layout.slot(&module.role);
+            if slot.rows.start > 0 || (layout.settings.tied && module.role.name == Role::HEAD) {
+                continue;
+            }
+            let kind = Type::of(module.encoding).expect("a module of a GGUF type");
+            let bias =
+                module.role.bias.then(|| (format!("{}.bias", slot.stem), vector(slot.shape[0])));
+            listed.push((format!("{}.weight", slot.stem), TensorInfo { kind, shape: slot.shape }));
+            listed.extend(bias);
+        }
+        let mut metadata = metadata.clone();
+        metadata.insert("general.file_type".into(), usual_type(&listed).file_type().into());
+        metadata.insert("general.quantization_version".into(), 2.into());
+
+        let mut writer = Self::announce(path, layout, &metadata, &listed)?;
+        for (name, list) in &factors {
+            writer.put(name, 0, &FloatType::F32.encode(list))?;
+        }
+        Ok(writer)
+    }
+
+    /// Writes one module as it was announced, with its bias in f32. A tied head is passed over.
+    pub fn write(&mut self, role: &Role, weight: &Weight, bias: Option<&Weight>) -> Result<()> {
+        if self.layout.settings.tied && role.name == Role::HEAD {
+            return Ok(());
+        }
+        let slot = self.layout.slot(role);
+        for (ending, values) in [("weight", Some(weight)), ("bias", bias)] {
+            let Some(values) = values else { continue };
+            let bytes = codec::encode(&slot.stored(values));
+            let start = bytes.len() / slot.rows.len() * slot.rows.start;
+            self.put(&format!("{}.{ending}", slot.stem), start, &bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Integers are written as u32 or, in arrays, as i32, and floats as f32: the types that
+    /// llama.cpp insists on.
+    fn announce(
+        path: &Path,
+        layout: Layout,
+        metadata: &Object,
+        listed: &[(String, TensorInfo)],
+    ) -> Result<Self> {
+        let mut header = MAGIC.to_vec();
+        header.extend(3u32.to_le_bytes());
+        put_size(&mut header, listed.len());
+        put_size(&mut header, metadata.len());
+        for (key, value) in metadata {
+            put_string(&mut header, key);
+            header.extend(code_of(value, code::U32).to_le_bytes());
+            put_value(&mut header, value);
+        }
+        let (mut tensors, mut end) = (HashMap::new(), 0);
+        for (name, info) in listed {
+            put_string(&mut header, name);
+            header.extend((info.shape.len() as u32).to_le_bytes());
+            info.shape.iter().rev().for_each(|&length| put_size(&mut header, length));
+            header.extend(info.kind.id().to_le_bytes());
+            put_size(&mut header, end);
+            tensors.insert(name.clone(), (info.clone(), end));
+            end += info.bytes().next_multiple_of(DEFAULT_ALIGNMENT);
+        }
+        let data = header.len().next_multiple_of(DEFAULT_ALIGNMENT);
+        tensors.values_mut().for_each(|(_, offset)| *offset += data);
+
+        let mut file = File::create(path).map_err(Error::io("create", path))?;
+        file.write_all(&header)
+            .and_then(|()| file.set_len((data + end) as u64))
+            .map_err(Error::io("write", path))?;
+        let unwritten = listed.iter().map(|(_, info)| info.bytes()).sum();
+        Ok(Self { path: path.to_owned(), file, layout, tensors, unwritten })
+    }
+
+    fn put(&mut self, name: &str, start: usize, rows: &[u8]) -> Result<()> {
+        let (info, offset) = &self.tensors[name];
+        assert!(start + rows.len() <= info.bytes(), "{name} is larger than announced");
+        self.unwritten -= rows.len();
+        self.file
+            .seek(SeekFrom::Start((offset + start) as u64))
+            .and_then(|_| self.file.write_all(rows))
+            .map_err(Error::io("write", &self.path))
+    }
+
+    /// # Panics
+    /// If an announced module was not written.
+    pub fn finish(self) -> Result<()> {
+        assert_eq!(self.unwritten, 0, "some tensors were not written");
+        self.file.sync_all().map_err(Error::io("write", &self.path))
+    }
+}
+
+/// The type of most of the matrices.
+fn usual_type(listed: &[(String, TensorInfo)]) -> Type {
+    let count =
+        |kind| listed.iter().filter(|(_, info)| info.kind == kind && info.shape.len() > 1).count();
+    Type::all().max_by_key(|&kind| count(kind)).unwrap_or(Type::F32)
+}
+
+fn put_size(out: &mut Vec<u8>, size: usize) {
+    out.extend((size as u64).to_le_bytes());
+}
+
+fn put_string(out: &mut Vec<u8>, text: &str) {
+    put_size(out, text.len());
+    out.extend(text.as_bytes());
+}
+
+fn code_of(value: &Value, integer: u32) -> u32 {
+    match value {
+        Value::Bool(_) => code::BOOL,
+        Value::Number(number) if number.is_f64() => code::F32,
+        Value::Number(_) => integer,
+        Value::Array(_) => code::ARRAY,
+        _ => code::STRING,
+    }
+}
+
+fn put_value(out: &mut Vec<u8>, value: &Value) {
+    match value {
+        Value::Bool(flag) => out.push(u8::from(*flag)),
+        Value::Number(number) => match number.as_i64() {
+            Some(integer) => out.extend((integer as u32).to_le_bytes()),
+            None => out.extend((number.as_f64().unwrap_or(f64::NAN) as f32).to_le_bytes()),
+        },
+        Value::String(text) => put_string(out, text),
+        Value::Array(items) => {
+            // The one list that can be empty is the merges.
+            let kind = items.first().map_or(code::STRING, |item| code_of(item, code::I32));
+            out.extend(kind.to_le_bytes());
+            put_size(out, items.len());
+            items.iter().for_each(|item| put_value(out, item));
+        }
+        Value::Null | Value::Object(_) => unreachable!("GGUF has no such value"),
+    }
+}

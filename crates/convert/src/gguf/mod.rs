@@ -1,0 +1,40 @@
+//! Conversion to GGUF: one file, in which each tensor has a type of its own.
+
+mod codes;
+mod plan;
+mod write;
+
+use std::path::Path;
+
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::format::Format;
+
+use crate::{Error, Options, Preset, Result};
+
+pub use plan::{is_exact, plan};
+pub use write::write;
+
+/// `options` with the format stated, where GGUF on either side has a say in it.
+pub fn settle(source: &Model, out: &Path, options: &Options) -> Result<Options> {
+    let named = out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
+    let implied = named || matches!(options.quantize, Some(Preset::Q8_0 | Preset::Q4_0));
+    let is_quantized = source.modules().iter().any(|module| module.encoding.scheme().is_some());
+    let to = match options.to {
+        Some(format) if implied && format != Format::Gguf => {
+            let asking = if named { "a name ending in .gguf" } else { "that `--quantize` scheme" };
+            return Err(Error::refused(
+                format!("{asking} asks for GGUF, and `--to` for {format}"),
+                "leave one of them out",
+            ));
+        }
+        None if implied => Some(Format::Gguf),
+        None if source.format != Format::Gguf => None,
+        None if options.quantize.is_some() => Some(Format::CompressedTensors),
+        None if is_quantized => {
+            let hint = "end OUT in .gguf to keep them, or choose the folder's format: `--to dense` is always exact";
+            return Err(Error::refused("a folder cannot keep GGUF's quantized blocks", hint));
+        }
+        to => to.or(Some(Format::Dense)),
+    };
+    Ok(Options { to, ..options.clone() })
+}
