@@ -25,6 +25,7 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 from safetensors.torch import load_file as load_torch
 
+from make_fixtures import WITH_TOKENIZER, shape
 from make_traces import PROMPT
 from make_variants import write_variant
 from oracle import internlm2, tiny_llama
@@ -155,7 +156,8 @@ def check_reconverted(source: Path, ids: list[int], bloomery: Bloomery) -> str:
 
 
 def check_dense(source: Path, ids: list[int], bloomery: Bloomery) -> str:
-    dense = bloomery.convert(source, "dense", "--to", "dense")
+    # Dropping activation scales is a loss, though no weight changes.
+    dense = bloomery.convert(source, "dense", "--to", "dense", "--allow-lossy")
     require(not quantization(dense), "--to dense left a quantization_config")
     expected = load_file(f"{source}.expect/trace.safetensors")["lm_head"]
     return close("logits vs expected", logits(load_model(dense), ids), expected, FLOAT_LIMIT)
@@ -219,7 +221,17 @@ CONSUMERS = {
 }
 SYMMETRIC = "--quantize W4A16 --group-size 32"
 ASYMMETRIC = "--quantize W4A16_ASYM --group-size 32"
-# A fixture, then the `--to` of each conversion in turn. The last output goes to its consumer.
+CHAIN_IDS = [1, *((37 * n * n + 11 * n + 5) % 64 for n in range(15))]
+# Families whose outputs fuse or rename modules. Their float sources are made here.
+FAMILIES: dict[str, Json] = {
+    "phi3": {},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+FAMILY_SIZES = (
+    shape(64, 4, 2, 16, 96) | WITH_TOKENIZER | {"pad_token_id": 0, "initializer_range": 0.1}
+)
+# A fixture or a family, then the `--to` of each conversion. The last output goes to its consumer.
 CHAINS = (
     ("llama", f"gptq {SYMMETRIC}"),
     ("llama", f"gptq {ASYMMETRIC}"),
@@ -247,12 +259,22 @@ CHAINS = (
     ("fp8-ue8m0", "fp8"),
     ("fp8-ue8m0", "compressed-tensors"),
     ("fp8-ue8m0", "compressed-tensors", "fp8"),
+    *(
+        (family, f"{to} {SYMMETRIC}")
+        for family in FAMILIES
+        for to in ("compressed-tensors", "gptq", "awq")
+    ),
 )
 
 
-def check_chain(fixture: str, steps: list[str], bloomery: Bloomery) -> str:
-    ids = load_file(FIXTURES / f"{fixture}.expect/trace.safetensors")["input_ids"].tolist()
-    out = FIXTURES / fixture
+def check_chain(source: str, steps: list[str], bloomery: Bloomery) -> str:
+    out, ids = FIXTURES / source, CHAIN_IDS
+    if source in FAMILIES:
+        out = bloomery.scratch / "source"
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(source, **FAMILY_SIZES, **FAMILIES[source])
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+        model.save_pretrained(out)
     for number, step in enumerate(steps):
         out = bloomery.convert(out, f"step-{number}", "--to", *step.split())
     method = steps[-1].split()[0]

@@ -79,7 +79,9 @@ def expect_decoded(folder: Path, decoded: Tensors) -> None:
 
 def make_gptq(block: Json, folder: Path) -> None:
     model = tiny_llama.seeded(SMALL, "f32", seed=20)
-    packed = gptq.quantize(Checkpoint(model.config.to_dict(), tiny_llama.weights_of(model)), block, 0)
+    packed = gptq.quantize(
+        Checkpoint(model.config.to_dict(), tiny_llama.weights_of(model)), block, 0
+    )
     packed.write(folder)
     write_json(folder / "quantize_config.json", block)
     expect_decoded(folder, gptq.decode(packed))
@@ -177,7 +179,9 @@ def make_pickled(folder: Path) -> None:
 def make_stacked(folder: Path) -> None:
     torch.manual_seed(24)
     sizes = shape(32, 4, 2, 8, 24) | {"vocab_size": 64, "initializer_range": 0.2}
-    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, num_local_experts=3))
+    model = transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**sizes, num_local_experts=3)
+    )
     model.to(torch.bfloat16).save_pretrained(folder, save_original_format=False)
     expect(folder, load(folder, "f32"), {})
 

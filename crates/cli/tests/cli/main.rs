@@ -4,4 +4,6 @@ mod cuda;
 mod expectations;
 mod gguf;
 mod sentencepiece;
+mod formats;
+mod real_files;
 mod support;
