@@ -187,9 +187,16 @@ def check_awq(source: Path, options: tuple[str, ...], bloomery: Bloomery) -> str
     return f"{len(projections)} weights equal --to dense exactly"
 
 
+def widen(module: Any, _inputs: object) -> None:
+    module.float()
+
+
 def through_transformers(folder: Path) -> Any:
     model = load_model(folder)
     model.apply(disable_quantization)  # bloomery's logits are weight-only.
+    for module in model.modules():  # FP4 and FP8 decode to bf16, whatever dtype was asked for.
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            module.register_forward_pre_hook(widen)
     return model
 
 
@@ -210,6 +217,20 @@ def through_modelopt(folder: Path) -> Any:
     names = tiny_llama.empty(config, "f32").state_dict()
     floats = {name: stored[name].float().numpy() for name in names if name not in decoded}
     return tiny_llama.with_weights(config, floats | decoded)
+
+
+def respell_for_gptqmodel(folder: Path) -> None:
+    """GPTQModel 7.7 splits Phi3's `gate_up_proj`, and gives Mixtral's experts Llama's names."""
+    checkpoint, tensors = Checkpoint.read(folder), {}
+    llama = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+    for stored, tensor in checkpoint.tensors.items():
+        name = ".".join(llama.get(part, part) for part in stored.split("."))
+        if "gate_up" not in name:
+            tensors[name] = tensor
+            continue
+        halves = [tensor, tensor] if name.endswith("g_idx") else np.split(tensor, 2, axis=1)
+        tensors[name.replace("gate_up", "gate")], tensors[name.replace("gate_up", "up")] = halves
+    Checkpoint(checkpoint.config, tensors).write(folder)
 
 
 CONSUMERS = {
@@ -280,8 +301,12 @@ def check_chain(source: str, steps: list[str], bloomery: Bloomery) -> str:
     method = steps[-1].split()[0]
     require(quantization(out).get("quant_method") == method, f"the output is not {method}")
     ours = bloomery.logits(out, ids)
-    theirs = logits(CONSUMERS[method][1](out), ids)
-    return close("logits vs bloomery", theirs, ours, QUANTIZED_LIMIT)
+    what = "logits vs bloomery"
+    if "names of its own" in str(read_json(out / "bloomery.json")["warnings"]):
+        respell_for_gptqmodel(out)
+        require(np.array_equal(bloomery.logits(out, ids), ours), "bloomery misreads its names")
+        what = f"convert warns that it does not load as written; once renamed, {what}"
+    return close(what, logits(CONSUMERS[method][1](out), ids), ours, QUANTIZED_LIMIT)
 
 
 def checks(model: Path) -> Iterator[tuple[str, Callable[[Bloomery], str]]]:

@@ -129,7 +129,14 @@ impl Folder {
                 }
                 _ => role.clone(),
             };
-            let (stored, part) = naming.locate(&holder, settings);
+            let (mut stored, mut part) = naming.locate(&holder, settings);
+            // GPTQModel 7 splits Phi3's `gate_up_proj` before it quantizes.
+            let alone = naming.spell(&holder.name);
+            if stored.name.ends_with("gate_up_proj")
+                && self.store.spec(&format!("{alone}.qweight")).is_some()
+            {
+                (stored, part) = (Role { name: alone, ..holder.clone() }, None);
+            }
             let loaded = naming.loaded().locate(&holder, settings).0.name;
             let bare =
                 part.as_ref().map_or_else(|| holder.name.clone(), |part| part.beside(&holder.name));

@@ -1,7 +1,7 @@
 //! Brings stored names to the form that families expect: without the prefixes that training
 //! wrappers leave, and with each expert's matrices on their own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::{Entry, Spec, Store};
@@ -43,15 +43,15 @@ impl Store {
 
     /// Splits `mlp.experts.gate_up_proj: [experts, 2·inner, hidden]` and `mlp.experts.down_proj:
     /// [experts, hidden, inner]`, as transformers 5 holds them, into views. `spell` gives the
-    /// family's name for a role.
+    /// family's name for a role, which also replaces the names that GPTQModel gives experts.
     pub(crate) fn split_experts(&mut self, spell: impl Fn(&str) -> String) -> Result<()> {
-        let blocks = self.entries.values().filter_map(|entry| Some(stacked(entry)?.0));
-        let routers: Vec<_> = blocks.map(|block| format!("{block}.gate.weight")).collect();
+        let blocks = self.names().filter_map(|name| Some(name.split_once(".experts.")?.0));
+        let routers: BTreeSet<_> = blocks.map(|block| format!("{block}.gate.weight")).collect();
         self.rebuild(|entry| {
             let name = &entry.spec.name;
             let Some((block, parts, suffix)) = stacked(entry) else {
-                let is_router = routers.contains(name);
-                return Ok(vec![entry.renamed(if is_router { spell(name) } else { name.clone() })]);
+                let is_sparse = routers.contains(name) || name.contains(".experts.");
+                return Ok(vec![entry.renamed(if is_sparse { spell(name) } else { name.clone() })]);
             };
             let [experts, rows, cols] = entry.spec.shape[..] else { unreachable!("it is stacked") };
             let width = entry.spec.dtype.bitsize() / 8;

@@ -9,8 +9,8 @@
 use serde_json::{Value, json};
 
 use super::output::{
-    NO_GROUP_INDEX, Writer, asymmetric, caveat, float_linears, gcd, group_size, integer_obstacle,
-    whole_group,
+    NO_GROUP_INDEX, Writer, asymmetric, caveat, float_linears, gcd, gptqmodel_caveat, group_size,
+    integer_obstacle, whole_group,
 };
 use super::skip_list::{SkipList, is_usually_quantized};
 use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object};
@@ -121,9 +121,10 @@ impl Writer for Shared {
         block
     }
 
-    fn caveats(&self, _: &[Module]) -> Vec<String> {
+    fn caveats(&self, modules: &[Module]) -> Vec<String> {
         let usual = group_size(self.0).is_none_or(|size| [16, 32, 64, 128].contains(&size));
-        caveat(!usual, "AWQ's loaders take only groups of 16, 32, 64 or 128").into_iter().collect()
+        let size = caveat(!usual, "AWQ's loaders take only groups of 16, 32, 64 or 128");
+        size.into_iter().chain(gptqmodel_caveat(modules)).collect()
     }
 }
 

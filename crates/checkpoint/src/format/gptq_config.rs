@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::gptq::{Gptq, Version};
 use super::output::{
-    Writer, asymmetric, caveat, commonest, group_size, integer_obstacle, quantized, whole_group,
+    Writer, asymmetric, caveat, commonest, gptqmodel_caveat, group_size, integer_obstacle,
+    quantized, whole_group,
 };
 use super::skip_list::is_usually_quantized;
 use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, object};
@@ -269,6 +270,7 @@ impl Writer for Shared {
         };
         let asymmetric = quantized(modules).any(|(_, scheme)| scheme.zero_point);
         let all = [
+            gptqmodel_caveat(modules),
             caveat(
                 self.version == Version::V2,
                 "the zero points call for GPTQ v2; a loader that ignores `checkpoint_format` reads \

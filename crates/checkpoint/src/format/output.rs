@@ -203,6 +203,15 @@ pub(super) fn float_linears(modules: &[Module]) -> Vec<&str> {
     names
 }
 
+/// AWQ and GPTQ keep a family's usual names, which GPTQModel 7.7 does not always look for.
+pub(super) fn gptqmodel_caveat(modules: &[Module]) -> Option<String> {
+    let differs = |name: &str| name.ends_with("gate_up_proj") || name.contains("block_sparse_moe");
+    let text = "GPTQModel 7.7 looks for Phi3's and Mixtral's MLPs under names of its own: it \
+                refuses this as GPTQ, and runs it with unloaded weights as AWQ; transformers loads \
+                `--to compressed-tensors`";
+    caveat(quantized(modules).any(|(role, _)| differs(&role.name)), text)
+}
+
 /// `text`, if `applies`.
 pub(super) fn caveat(applies: bool, text: &str) -> Option<String> {
     applies.then(|| text.into())

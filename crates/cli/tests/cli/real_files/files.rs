@@ -36,6 +36,28 @@ fn stacked_experts_are_split() {
 }
 
 #[test]
+fn mixtral_experts_may_have_the_names_that_gptqmodel_gives_them() {
+    let model = Scratch::new();
+    let run = bloomery!(
+        "convert",
+        fixture("mixtral-stacked"),
+        model,
+        "--to=gptq",
+        "--quantize=W4A16",
+        "--group-size=8"
+    );
+    assert!(run.exits(0).stderr.contains("names of its own"));
+    let clean = logits(&model).0;
+    let pairs =
+        [("block_sparse_moe", "mlp"), ("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")];
+    let rename = |name| pairs.iter().fold(name, |name: String, (from, to)| name.replace(from, to));
+    let model = model.with_weights(|tensors| {
+        *tensors = std::mem::take(tensors).into_iter().map(|(name, t)| (rename(name), t)).collect();
+    });
+    assert!(logits(&model).0 == clean);
+}
+
+#[test]
 fn data_may_lie_at_an_unaligned_offset() {
     for name in ["llama-bias-linear", "gptq-v2-act-order", "ct-w4a16-asym"] {
         let model = edit_file(name, "model.safetensors", |bytes| {
