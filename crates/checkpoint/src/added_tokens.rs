@@ -20,7 +20,9 @@ struct Added {
 pub fn keep_ids(tokenizer: Tokenizer, text: &str) -> Tokenizer {
     let repaired = || {
         let File { added_tokens } = serde_json::from_str(text).ok()?;
-        added_tokens.iter().find(|token| tokenizer.token_to_id(&token.content) != Some(token.id))?;
+        added_tokens
+            .iter()
+            .find(|token| tokenizer.token_to_id(&token.content) != Some(token.id))?;
         // The library does keep the id of a token that the model's own vocabulary has.
         let mut file: Value = serde_json::from_str(text).ok()?;
         let vocab = file.get_mut("model")?.get_mut("vocab")?.as_object_mut()?;

@@ -3,6 +3,7 @@
 //! [`Model::open`] accounts for every stored tensor and every role, or fails. Weights are then
 //! decoded on demand into one [`Weight`] type, whatever family and format spelled them.
 
+mod added_tokens;
 mod bits;
 mod chat;
 mod config;

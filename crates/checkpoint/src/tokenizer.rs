@@ -160,7 +160,7 @@ impl Tokenizer {
 fn parse(text: &str, path: &Path) -> Result<tokenizers::Tokenizer> {
     let unreadable =
         |cause| Error::file(path, format!("is not a tokenizer: {cause}"), "fetch it again");
-    let mut inner: tokenizers::Tokenizer = text.parse().map_err(unreadable)?;
+    let mut inner = crate::added_tokens::keep_ids(text.parse().map_err(unreadable)?, text);
     // Training settings are often saved along; they must never cut or pad a prompt.
     inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
     Ok(inner)

@@ -90,6 +90,8 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     (options.targets, options.ignore) = (args.targets.clone(), args.ignore.clone());
     (options.verify, options.reference, options.force) =
         (!args.no_verify, args.reference.clone(), args.force);
+    // A dry run shows its plan before it refuses, unless stdout is for one JSON value.
+    options.allow_lossy |= args.dry_run && !args.common.json;
     options.run = args.common.options(None)?;
     let source = Model::fetch(&args.source, console)?;
     console.opened(&source);
@@ -109,6 +111,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
             describe_plan(&plan, &modules)?,
             &json!({"to": plan.format, "losses": plan.losses, "modules": modules}),
         )?;
+        if !plan.losses.is_empty() && !args.allow_lossy {
+            return Err(plan.refusal(&source).into());
+        }
         return Ok(Outcome::Passed);
     }
     let record = convert(&source, &args.out, &options, console)?;

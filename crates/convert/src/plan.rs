@@ -96,10 +96,15 @@ impl Plan {
         if plan.losses.is_empty() || options.allow_lossy {
             return Ok(plan);
         }
-        let losses: Vec<_> = plan.losses.iter().map(|loss| format!("\n  {loss}")).collect();
+        Err(plan.refusal(source))
+    }
+
+    /// The error that this plan's losses earn without `allow_lossy`.
+    pub fn refusal(&self, source: &Model) -> Error {
+        let losses: Vec<_> = self.losses.iter().map(|loss| format!("\n  {loss}")).collect();
         let losses = losses.concat().replace(" weights change", " weights would change");
-        let problem = format!("converting to {} would not be exact:{losses}", plan.format);
-        Err(Error::refused(problem, exact_targets(source, plan.format)))
+        let problem = format!("converting to {} would not be exact:{losses}", self.format);
+        Error::refused(problem, exact_targets(source, self.format))
     }
 
     /// The plan, whatever it loses. With `first_only`, its losses are not all counted.

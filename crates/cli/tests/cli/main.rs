@@ -2,8 +2,8 @@
 
 mod cuda;
 mod expectations;
-mod gguf;
-mod sentencepiece;
 mod formats;
+mod gguf;
 mod real_files;
+mod sentencepiece;
 mod support;
