@@ -48,6 +48,21 @@ pub struct Tiling {
 
 impl Vision {
     pub const EMBEDDINGS: &str = "vision_model.embeddings";
+    /// The tokens around an image in a prompt, and the one that stands for each of its features.
+    pub const START: &str = "<img>";
+    pub const END: &str = "</img>";
+    pub const CONTEXT: &str = "<IMG_CONTEXT>";
+
+    /// `prompt` with an image of `tiles` tiles where it says `<image>`, or else before it.
+    pub fn prompt(&self, prompt: &str, tiles: usize) -> String {
+        let image = [Self::START, &Self::CONTEXT.repeat(tiles * self.tokens_per_tile()), Self::END]
+            .concat();
+        if prompt.contains("<image>") {
+            prompt.replacen("<image>", &image, 1)
+        } else {
+            format!("{image}\n{prompt}")
+        }
+    }
 
     /// The patches along a tile's side.
     pub fn grid(&self) -> usize {

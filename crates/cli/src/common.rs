@@ -1,8 +1,10 @@
 //! Arguments that several verbs share.
 
-use anyhow::{Context, Result, anyhow};
-use bloomery_checkpoint::{FloatType, Model};
-use bloomery_runtime::{Decisions, Device, Options};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bloomery_checkpoint::{FloatType, Model, Tiling};
+use bloomery_runtime::{Decisions, Device, Image, Options};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Running")]
@@ -50,25 +52,55 @@ pub struct Input {
     /// The token ids to run, such as 1,2,3
     #[arg(long, value_delimiter = ',', conflicts_with = "prompt", value_parser = |id: &str| id.trim().parse::<u32>())]
     ids: Vec<u32>,
+
+    /// A PNG, JPEG or WebP picture for an InternVL model. It goes where the prompt says <image>, or else first
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+}
+
+/// What a model is run on.
+pub struct Prompt {
+    pub ids: Vec<u32>,
+    pub image: Option<Image>,
 }
 
 impl Input {
-    /// The ids that were asked for, if any. A prompt takes the first tokenizer among `models`.
-    pub fn ids<'a>(&self, models: impl IntoIterator<Item = &'a Model>) -> Result<Option<Vec<u32>>> {
-        let Some(prompt) = &self.prompt else {
-            return Ok(Some(self.ids.clone()).filter(|ids| !ids.is_empty()));
+    /// What was asked for, if anything. The first of `models` that has a tokenizer, or a vision
+    /// tower, prepares it.
+    pub fn prompt(&self, models: &[&Model]) -> Result<Option<Prompt>> {
+        let (mut text, mut image) = (self.prompt.clone(), None);
+        if let Some(path) = &self.image {
+            let vision = models.iter().find_map(|model| model.settings.vision.as_ref());
+            let vision = vision.context(
+                "`--image` needs an InternVL model\n\nhint: other families run text only",
+            )?;
+            ensure!(
+                text.is_some() || !self.ids.is_empty(),
+                "`--image` needs `--prompt` or `--ids` too"
+            );
+            let tiles = image.insert(read_image(path, &vision.tiling)?).tiles;
+            text = text.map(|text| vision.prompt(&text, tiles));
+        }
+        let Some(text) = text else {
+            return Ok(Some(Prompt { ids: self.ids.clone(), image })
+                .filter(|prompt| !prompt.ids.is_empty()));
         };
-        let tokenizer = models.into_iter().find_map(|model| model.tokenizer().transpose());
+        let tokenizer = models.iter().find_map(|model| model.tokenizer().transpose());
         let missing = || {
             anyhow!(
                 "`--prompt` needs a model with a tokenizer\n\nhint: pass token ids with `--ids`"
             )
         };
         let tokenizer = tokenizer.ok_or_else(missing)??;
-        Ok(Some(if self.chat {
-            tokenizer.encode_chat(prompt)?
-        } else {
-            tokenizer.encode(prompt)?
-        }))
+        let ids =
+            if self.chat { tokenizer.encode_chat(&text)? } else { tokenizer.encode(&text)? };
+        Ok(Some(Prompt { ids, image }))
     }
+}
+
+fn read_image(path: &Path, tiling: &Tiling) -> Result<Image> {
+    let decode =
+        || anyhow::Ok(image::ImageReader::open(path)?.with_guessed_format()?.decode()?.into_rgb8());
+    let rgb = decode().with_context(|| format!("cannot read the picture {}", path.display()))?;
+    Ok(Image::from_rgb(&rgb, rgb.width() as usize, rgb.height() as usize, tiling))
 }

@@ -58,6 +58,10 @@ pub struct Args {
     #[arg(long, value_name = "TARGET", requires = "quantize")]
     ignore: Vec<String>,
 
+    /// Write only the decoder of a model that has a vision tower
+    #[arg(long)]
+    text_only: bool,
+
     /// Also prove the output against this trace from another implementation
     #[arg(long, value_name = "TRACE", conflicts_with = "no_verify")]
     reference: Option<PathBuf>,
@@ -94,6 +98,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     options.allow_lossy |= args.dry_run && !args.common.json;
     options.run = args.common.options(None)?;
     let source = Model::fetch(&args.source, console)?;
+    let source = if args.text_only { source.into_text_only() } else { source };
     console.opened(&source);
     let warn = |warnings: &[String]| {
         warnings.iter().for_each(|warning| console.say(format_args!("warning: {warning}")))

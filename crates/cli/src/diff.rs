@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_verify::{Request, Subject, Verdict, diff};
 
@@ -46,10 +46,17 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let mut sides =
         [Subject::open(&args.reference, console)?, Subject::open(&args.engine, console)?];
     let model = args.model.as_deref().map(|name| Model::fetch(name, console)).transpose()?;
-    let models = || sides.iter().filter_map(|subject| subject.side().model()).chain(&model);
-    models().for_each(|model| console.opened(model));
+    let models: Vec<_> =
+        sides.iter().filter_map(|subject| subject.side().model()).chain(&model).collect();
+    models.iter().for_each(|model| console.opened(model));
 
-    request.ids = args.input.ids(models())?;
+    if let Some(prompt) = args.input.prompt(&models)? {
+        ensure!(
+            prompt.image.is_none() || sides.iter().all(|subject| subject.side().model().is_some()),
+            "a trace holds its own `pixel_values`\n\nhint: leave `--image` out"
+        );
+        (request.ids, request.image) = (Some(prompt.ids), prompt.image);
+    }
     for subject in &mut sides {
         if let (Subject::Trace(trace), Some(ids)) = (subject, &request.ids) {
             trace.set_ids(ids)?;

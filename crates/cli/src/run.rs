@@ -10,7 +10,7 @@ use bloomery_verify::Trace;
 use serde::Serialize;
 
 use crate::Outcome;
-use crate::common::{Common, Input};
+use crate::common::{Common, Input, Prompt};
 use crate::console::Console;
 
 /// Generate text greedily, or record a trace
@@ -60,9 +60,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let model = Model::fetch(&args.model, console)?;
     console.opened(&model);
     options.dtype = Some(options.dtype_for(&model));
-    let prompt_ids = args
+    let Prompt { ids: prompt_ids, image } = args
         .input
-        .ids([&model])?
+        .prompt(&[&model])?
         .context("there is nothing to run\n\nhint: pass `--prompt TEXT` or `--ids 1,2,3`")?;
     let mut generation = Generation {
         prompt_ids,
@@ -76,13 +76,20 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
 
     let prompt = &generation.prompt_ids;
     let (recording, generated) = if args.tokens == 0 {
-        (Some(Session::record(&model, &options, Pass::together(prompt, 0))?), Ok(()))
+        (
+            Some(Session::record(
+                &model,
+                &options,
+                Pass { image: image.as_ref(), ..Pass::together(prompt, 0) },
+            )?),
+            Ok(()),
+        )
     } else {
         let mut session = Session::new(
             &model,
             &options,
             prompt.len() + args.tokens as usize,
-            None,
+            image.as_ref(),
             args.trace.is_some(),
         )?;
         let generated =

@@ -7,6 +7,7 @@ mod error;
 mod gguf;
 mod options;
 mod plan;
+mod processor;
 mod proof;
 mod record;
 mod rtn;
@@ -55,6 +56,8 @@ pub fn convert(
         written = write::weights(source, &plan, &staging.model(), progress)?;
         files = side_files::carry(source, &plan, &staging.model())?;
     }
+
+    plan.settings.vision.iter().try_for_each(|vision| processor::write(vision, staging.path()))?;
 
     let mut record = Record::new(source, options, &plan, &written, files);
     if options.verify {

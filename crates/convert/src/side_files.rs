@@ -90,6 +90,7 @@ fn copy(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
         if path.is_dir()
             || is_weights_file(&name)
             || stale
+            || crate::processor::is_stale(&name, source, plan)
             || (name.ends_with(".py") && !tokenizer_code)
         {
             files.left.push(name);

@@ -17,6 +17,7 @@ mod options;
 mod quantizer;
 pub mod reference;
 mod session;
+mod tiling;
 
 pub use error::{Error, Result};
 pub use graph::{Attention, Epilogue, Experts, Graph, Op, Stage, StageId};

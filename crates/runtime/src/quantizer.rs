@@ -148,3 +148,39 @@ fn round_float(x: f32, mantissa: i32, min_exponent: i32) -> f32 {
     let step = 2f32.powi(exponent - mantissa);
     (x / step).round_ties_even() * step
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use approx::assert_relative_eq;
+    use bloomery_checkpoint::container::Store;
+    use bloomery_checkpoint::{Model, json};
+
+    use super::*;
+
+    /// A scale is a quotient here and a product with a reciprocal there.
+    const ONE_ROUNDING: f32 = 1e-6;
+
+    #[test]
+    fn each_preset_gives_what_compressed_tensors_gives() {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures");
+        let (store, _) =
+            Store::open_safetensors(&fixtures.join("activations.safetensors")).unwrap();
+        let tensors: BTreeMap<_, _> =
+            store.names().map(|name| (name.to_owned(), store.load(name).unwrap())).collect();
+        let x = Matrix::new(256, tensors["input"].to_f32().unwrap());
+        let mut module = Model::open(&fixtures.join("llama")).unwrap().modules()[0].clone();
+        module.role.shape[1] = x.width();
+        for (preset, settings) in json::read(&fixtures.join("activations.json")).unwrap() {
+            (module.role.name, module.activations.input) = (preset.clone(), Some(settings));
+            let found = Quantizer::of(&module, &tensors).unwrap().unwrap().apply(&x);
+            println!("{preset}");
+            assert_relative_eq!(
+                found.values(),
+                &tensors[&preset].to_f32().unwrap()[..],
+                max_relative = ONE_ROUNDING
+            );
+        }
+    }
+}

@@ -11,7 +11,7 @@ use crate::probe::probe_image;
 use crate::replay::Replay;
 use crate::report::{Check, Finding, Report, StageReport, Status, Verdict};
 use crate::taps::Taps;
-use crate::{Error, Result, Trace, drift, findings, probe_ids};
+use crate::{Error, Result, Trace, drift, findings, input, probe_ids};
 
 /// The last tokens of an engine's run are decoded one at a time, to exercise its cache.
 const DECODE_STEPS: usize = 4;
@@ -248,12 +248,10 @@ fn two_traces(
     request: &Request,
     progress: &dyn Progress,
 ) -> Result<Report> {
-    if reference.ids != engine.ids {
-        return Ok(different_ids(reference, engine));
-    }
-    if reference.image.is_some() != engine.image.is_some() {
-        let problem = "only one of the traces has `pixel_values`".into();
-        return Err(Error::Incomparable { problem, hint: "record the image in both" });
+    if let Some(finding) = input::difference(reference, engine) {
+        let mut report = Report::new(reference.name.clone(), engine.name.clone(), engine.ids.len());
+        (report.checks, report.findings) = (vec![Check::Input], vec![finding]);
+        return Ok(report);
     }
     let Some(model) = request.model else { return drift_alone(reference, engine) };
     let graph = Graph::new(&model.settings, engine.image.is_some());
@@ -309,19 +307,6 @@ fn drift_alone(reference: &Trace, engine: &Trace) -> Result<Report> {
             .into(),
     );
     Ok(report)
-}
-
-fn different_ids(reference: &Trace, engine: &Trace) -> Report {
-    let at = reference.ids.iter().zip(&engine.ids).take_while(|(a, b)| a == b).count();
-    let [ours, theirs] = [reference, engine].map(|trace| {
-        let id = trace.ids.get(at).map_or("nothing".into(), u32::to_string);
-        format!("{id} (of {} ids)", trace.ids.len())
-    });
-    let evidence = format!("at position {at} the reference has {ours} and the engine {theirs}");
-    let mut report = Report::new(reference.name.clone(), engine.name.clone(), engine.ids.len());
-    report.checks.push(Check::Input);
-    report.findings.push(Finding::bare("input_ids", Check::Input, evidence));
-    report
 }
 
 fn replay_reference<'a>(model: &'a Model, graph: &'a Graph, taps: &'a Taps) -> Replay<'a> {

@@ -7,6 +7,7 @@ mod diff;
 mod drift;
 mod error;
 mod findings;
+mod input;
 mod inquiry;
 mod measure;
 mod noise;

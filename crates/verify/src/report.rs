@@ -53,7 +53,7 @@ pub struct Logits {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Check {
-    /// The two traces' token ids.
+    /// The two traces' token ids and pixels.
     Input,
     /// Two models' settings.
     Settings,

@@ -112,7 +112,7 @@ impl fmt::Display for Report {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let place = match self.check {
-            Check::Input => "the runs were given different tokens",
+            Check::Input => "the runs were given different inputs",
             Check::Settings => "the engine's config differs",
             Check::Weights => "the engine's weights differ",
             Check::Export => "the engine's checkpoint does not reproduce the reference",

@@ -130,7 +130,7 @@ pub(crate) fn read(
             && config.get::<String>("ps_version")?.is_none_or(|version| version == "v1"),
         image_token: match chat {
             true => {
-                Tokenizer::open(folder)?.and_then(|tokenizer| tokenizer.token_id("<IMG_CONTEXT>"))
+                Tokenizer::open(folder)?.and_then(|tokenizer| tokenizer.token_id(Vision::CONTEXT))
             }
             false => Some(config.get("image_token_id")?.unwrap_or(151_667)),
         },

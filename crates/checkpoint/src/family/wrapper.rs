@@ -87,6 +87,8 @@ impl Levels {
         for (key, value) in &inner {
             match merged.get(key).filter(|outer| !outer.is_null()) {
                 Some(_) if value.is_null() => continue,
+                // A wrapper that ties stores no head, whatever its decoder's config says.
+                Some(Value::Bool(true)) if key == "tie_word_embeddings" => continue,
                 Some(outer) if outer != value && !LEVEL_KEYS.contains(&key.as_str()) => {
                     warnings.push(format!("`{key}` is {outer} in config.json but {value} in its `{level}`: using the inner"));
                 }

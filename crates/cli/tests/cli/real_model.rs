@@ -1,0 +1,113 @@
+//! The real SmolLM2-135M-Instruct. `BLOOMERY_SMOLLM2` names a folder that holds it as `source`,
+//! beside what tools/make_variants.py made of it. `BLOOMERY_TRACES` names the output of
+//! tools/make_traces.py; without it the reference is bloomery's own trace.
+
+use std::path::{Path, PathBuf};
+
+use crate::support::{Scratch, bloomery, folder_from, read_json, read_tensors};
+
+const PROMPT: &str = "The harbour froze in 1709, and for eleven weeks no ship could leave. Merchants kept ledgers of what spoiled first.";
+const FIRST_PROJECTION: [&str; 1] = ["model.layers.0.self_attn.q_proj"];
+
+fn record(model: &Path, to: PathBuf) -> PathBuf {
+    bloomery!("run", model, "--prompt", PROMPT, "-n0", "--trace", to).exits(0);
+    to
+}
+
+fn float_trace(models: &Path, scratch: &Scratch) -> PathBuf {
+    let given = std::env::var_os("BLOOMERY_TRACES")
+        .map(|traces| Path::new(&traces).join("f32.safetensors"));
+    given.unwrap_or_else(|| record(&models.join("source"), scratch.path("float")))
+}
+
+#[test]
+fn the_main_job() {
+    let (Some(models), out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+    bloomery!("convert", models.join("source"), out, "--quantize=W4A16_ASYM", "--group-size=64")
+        .exits(0);
+    let text = bloomery!("run", out, "--prompt=Monday, Tuesday, Wednesday,", "-n4").exits(0).stdout;
+    assert_eq!(text, " Thursday, Friday,\n");
+    bloomery!("diff", float_trace(&models, &out), out).exits(0);
+}
+
+#[test]
+fn relaid_as_internlm2_it_converts_back_bit_for_bit() {
+    let (Some(models), out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+    bloomery!("convert", models.join("internlm2"), out, "--reference", float_trace(&models, &out))
+        .exits(0);
+    let (mut written, source) = (
+        read_tensors(&out.file("model.safetensors")),
+        read_tensors(&models.join("source/model.safetensors")),
+    );
+    assert!(written.remove("lm_head.weight").unwrap() == source["model.embed_tokens.weight"]);
+    assert!(written == source);
+}
+
+#[test]
+fn each_broken_export_is_one_finding_at_its_first_stage() {
+    let (Some(models), scratch) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+    let reference = float_trace(&models, &scratch);
+    for (variant, stage) in [
+        ("rope-theta", "model.layers.0.self_attn.q_rope"),
+        ("swapped-gate-up", "model.layers.17.mlp.gate_proj"),
+        ("halved-projection", "model.layers.9.mlp.down_proj"),
+        ("norm-offset", "model.layers.5.post_attention_layernorm"),
+        ("random-head", "lm_head"),
+    ] {
+        assert_eq!(
+            bloomery!("diff", reference, models.join(format!("broken-{variant}")), "--json")
+                .findings(),
+            [stage]
+        );
+    }
+}
+
+#[test]
+fn clamped_zero_points_are_caught_in_every_pairing() {
+    let (Some(models), scratch) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+    let (honest, clamped, float) =
+        (models.join("awq"), models.join("awq-clamped"), float_trace(&models, &scratch));
+    bloomery!("diff", float, honest).exits(0);
+    let pairs = [
+        (honest.clone(), clamped.clone()),
+        (honest.clone(), record(&clamped, scratch.path("clamped"))),
+        (record(&honest, scratch.path("honest")), clamped.clone()),
+        (float, clamped),
+    ];
+    for (reference, engine) in pairs {
+        assert_eq!(bloomery!("diff", reference, engine, "--json").findings(), FIRST_PROJECTION);
+    }
+}
+
+#[test]
+fn transformers_agrees_in_every_precision() {
+    let (Some(models), Some(traces)) =
+        (folder_from("BLOOMERY_SMOLLM2"), folder_from("BLOOMERY_TRACES"))
+    else {
+        return;
+    };
+    let source = models.join("source");
+    for name in
+        ["f32", "f16", "bf16", "f16-eager", "bf16-eager", "bf16-decode", "hooks-f32", "hooks-bf16"]
+    {
+        let trace = traces.join(format!("{name}.safetensors"));
+        bloomery!("diff", source, trace).exits(0);
+        bloomery!("diff", traces.join("f32.safetensors"), trace).exits(0);
+    }
+    let text = read_json(&traces.join("text.json"));
+    let generate = |flag| {
+        bloomery!(
+            "run",
+            source,
+            "--prompt",
+            text["prompt"].as_str().unwrap(),
+            "-n12",
+            "--json",
+            flag
+        )
+        .exits(0)
+        .json()
+    };
+    assert_eq!(generate("--device=cpu")["ids"], text["greedy"]);
+    assert_eq!(generate("--chat")["prompt_ids"], text["chat_ids"]);
+}
