@@ -57,7 +57,10 @@ pub fn convert(
         files = side_files::carry(source, &plan, &staging.model())?;
     }
 
-    plan.settings.vision.iter().try_for_each(|vision| processor::write(vision, staging.path()))?;
+    plan.settings
+        .vision
+        .iter()
+        .try_for_each(|vision| processor::write(vision, &staging.model()))?;
 
     let mut record = Record::new(source, options, &plan, &written, files);
     if options.verify {

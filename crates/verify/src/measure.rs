@@ -5,7 +5,7 @@
 
 use bloomery_runtime::Matrix;
 
-/// Predicted noise is an RMS, and is measured over a stage to be 0.3 to 1.2 of the real one.
+/// Over a whole stage, healthy noise comes close to its predicted RMS.
 const STAGE_MARGIN: f64 = 2.0;
 /// One token or head may hang on one large element, whose rounding can be the worst possible.
 const PART_MARGIN: f64 = 4.0;
