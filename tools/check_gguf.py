@@ -28,6 +28,7 @@ from oracle.llama_cpp import AWKWARD, LlamaCpp
 
 PROMPT = "The first three planets from the Sun are Mercury,"
 NEW_TOKENS = 24
+PRE_TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o")
 TINY_PROMPT = "The café in the harbour serves tea to the user."
 # llama.cpp looks GELU up in a table of f16, and is otherwise as exact as any f32 engine.
 GELU_LIMIT = 2e-3
@@ -141,22 +142,47 @@ class Checks:
             f"{said}; llama.cpp: {self.same_ids(bloomery.scratch / 'tiny.gguf', usual)}, {logits}"
         )
 
+    def pre_tokenizers(self, model: Path, bloomery: Bloomery) -> str:
+        """Tiny `internlm2` files from `gguf`'s writer, with the model's tokens under each name."""
+        tokenizer = read_json(model / "tokenizer.json")
+        bpe, special = tokenizer["model"], {token["id"] for token in tokenizer["added_tokens"]}
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]]
+        config = TINY | {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": len(bpe["vocab"])}
+        settings: Json = config | {"rms_norm_eps": 1e-5, "rope_theta": 1e4}
+        tiny = Checkpoint(settings, tiny_llama.weights_of(tiny_llama.seeded(settings, "f32", 0)))
+        text = " ".join(AWKWARD) + " camelCaseHTML a/b/\n/c"
+        for name in PRE_TOKENIZERS:
+            file = bloomery.scratch / f"{name}.gguf"
+            writer = llama_cpp.llama_writer(file, "internlm2", tiny)
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre(name)
+            writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+            writer.add_token_types([3 if n in special else 1 for n in range(len(bpe["vocab"]))])
+            writer.add_token_merges(merges)
+            writer.add_bos_token_id(1)
+            llama_cpp.save(writer)
+            expected = {text: generate(bloomery, file, text, 0)["prompt_ids"]}
+            self.same_ids(file, expected)
+            folder = bloomery.convert(file, name, "--no-verify")
+            self.same_ids(bloomery.convert(folder, f"{name}-again.gguf", "--no-verify"), expected)
+        ids, found = self.llama.logits(file, TINY_PROMPT)
+        logits = close("logits", found, bloomery.logits(file, ids), FLOAT_LIMIT)
+        return f"ids under {len(PRE_TOKENIZERS)} names, read and written again, {logits}"
+
     def same_continuation(self, file: Path, bloomery: Bloomery) -> str:
-        run = [
-            str(bloomery.binary),
-            "run",
-            str(file),
-            "--prompt",
-            PROMPT,
-            "-n",
-            str(NEW_TOKENS),
-            "--json",
-        ]
-        ours = json.loads(subprocess.run(run, capture_output=True, check=True).stdout)
-        theirs = self.llama.greedy(file, PROMPT, NEW_TOKENS).replace(" [end of text]", "")
-        same = theirs.strip() == ours["text"].strip()
-        require(same, f"llama.cpp continues {theirs!r}, bloomery {ours['text']!r}")
-        return f"{len(ours['ids'])} greedy tokens"
+        ours = generate(bloomery, file, PROMPT, NEW_TOKENS)
+        text, said = ours["text"].strip(), f"{len(ours['ids'])} greedy tokens"
+        direct = self.llama.greedy(file, PROMPT, NEW_TOKENS)
+        if direct == text:
+            return said
+        # Against blocks llama.cpp rounds activations to 8 bits, which can flip a close choice. On
+        # its own expansion of the file it does not, and there it must agree.
+        expanded = file.with_suffix(".f32")
+        self.llama.call("quantize", "--allow-requantize", file, expanded, "F32", "1")
+        theirs = self.llama.greedy(expanded, PROMPT, NEW_TOKENS)
+        require(theirs == text, f"llama.cpp continues {theirs!r}, bloomery {text!r}")
+        shared = max(n for n in range(len(text) + 1) if direct.startswith(text[:n]))
+        return f"{said} once expanded to F32 ({shared} of {len(text)} characters on the blocks)"
 
     def written(self, source: Path, options: tuple[str, ...], bloomery: Bloomery) -> str:
         file = bloomery.convert(source, "model.gguf", *options)
@@ -180,6 +206,11 @@ class Checks:
         said = [same_bits(file, file, bloomery), self.same_continuation(file, bloomery)]
         bloomery.call("diff", model, file)
         return ", ".join([*said, "diff agrees"])
+
+
+def generate(bloomery: Bloomery, model: Path, prompt: str, tokens: int) -> Json:
+    run = [str(bloomery.binary), "run", str(model), "--prompt", prompt, "-n", str(tokens), "--json"]
+    return dict(json.loads(subprocess.run(run, capture_output=True, check=True).stdout))
 
 
 def same_bits(file: Path, model: Path, bloomery: Bloomery) -> str:
@@ -206,6 +237,7 @@ def checks(llama: LlamaCpp, model: Path) -> Iterator[tuple[str, Callable[[Bloome
     yield "tiny InternLM2, biases", partial(check.same_logits, FIXTURES / "internlm2")
     for name in ("internlm2", "prefixed", "normalized", "unigram"):
         yield f"tiny SentencePiece, {name}", partial(check.sentencepiece, name)
+    yield "tiny internlm2 files, pre-tokenizers", partial(check.pre_tokenizers, model)
     yield "the model in floats", partial(check.written, model, ())
     for kind in ("Q8_0", "Q4_0"):
         yield f"the model as {kind}", partial(check.written, model, ("--quantize", kind))

@@ -123,13 +123,6 @@ def write_sentencepiece(root: Path) -> None:
     internlm2.relay(Checkpoint(config, weights)).write(root / "internlm2")
 
 
-def save(writer: Any) -> None:
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def digest(values: Array) -> str:
     return hashlib.sha256(values.astype("<f4").tobytes()).hexdigest()
 
@@ -146,7 +139,7 @@ def write_blocks(root: Path) -> None:
             finite = np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)
         rows = blocks[finite][: 1024 // length].reshape(2, -1)
         writer.add_tensor(name, rows, raw_dtype=kind)
-    save(writer)
+    llama_cpp.save(writer)
     expected = llama_cpp.decoded(root / "blocks.gguf")
     write_json(root / "blocks.json", {name: digest(values) for name, values in expected.items()})
 
@@ -163,23 +156,13 @@ def write_quantized_digests(root: Path) -> None:
 
 def write_float_model(path: Path, config: Json, weights: dict[str, Array]) -> None:
     processor = train(model_type="bpe", allow_whitespace_only_pieces=True, **VERBATIM)
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(1)
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer = llama_cpp.llama_writer(path, "llama", Checkpoint(config, weights))
     writer.add_tokenizer_model("llama")
     writer.add_token_list([processor.id_to_piece(n) for n in range(PIECES)])
     writer.add_token_scores([processor.get_score(n) for n in range(PIECES)])
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (PIECES - 259))
     writer.add_chat_template(CHAT_TEMPLATE)
-    for key, tensor in weights.items():
-        writer.add_tensor(llama_cpp.llama_name(key, 1), llama_cpp.paired(key, tensor, head_dim=64))
-    save(writer)
+    llama_cpp.save(writer)
 
 
 def write_quantized_model(root: Path, llama: LlamaCpp) -> None:

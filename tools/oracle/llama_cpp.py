@@ -5,11 +5,12 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 
-from oracle.folder import Array, Tensors
+from oracle.folder import Array, Checkpoint, Tensors
 
 # Text on which tokenizers tend to differ.
 AWKWARD = (
@@ -61,9 +62,10 @@ class LlamaCpp:
 
     def greedy(self, model: Path, prompt: str, tokens: int) -> str:
         options = ("--temp", "0", "-no-cnv", "--no-display-prompt", "--no-warmup", "-c", "256")
-        return self.call(
+        text = self.call(
             "completion", "-m", model, "-p", prompt, "-n", str(tokens), *options, *EXACT
         )
+        return text.replace(" [end of text]", "").strip()
 
 
 def decoded(*splits: Path) -> Tensors:
@@ -84,3 +86,28 @@ def paired(key: str, tensor: Array, head_dim: int, back: bool = False) -> Array:
         return tensor
     halves = (head_dim // 2, 2) if back else (2, head_dim // 2)
     return tensor.reshape(-1, *halves, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
+
+
+def llama_writer(path: Path, architecture: str, model: Checkpoint) -> Any:
+    """A writer that holds a one-layer Llama, and still needs a vocabulary."""
+    config = model.config
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(1)
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    for key, tensor in model.tensors.items():
+        writer.add_tensor(llama_name(key, 1), paired(key, tensor, head_dim))
+    return writer
+
+
+def save(writer: Any) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
