@@ -2,74 +2,45 @@
 
 mod emulated;
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
 use std::sync::LazyLock;
 
-use bloomery_checkpoint::FloatType;
-use safetensors::SafeTensors;
+use bloomery_checkpoint::Model;
 use serde_json::{Value, json};
 
-/// The relative error allowed in each token's logits, against transformers in f32. That for f32
-/// is the cpu backend's, that for f16 is the project's bar, and bf16 has three bits fewer.
-const LOGIT_LIMITS: [(&str, f64); 3] = [("f32", 1e-4), ("f16", 2e-2), ("bf16", 8.0 * 2e-2)];
+use crate::expectations::{LOGITS, check_each, check_written_logits};
+use crate::support::{
+    Scratch, bloomery, command, fixture, folder_from, ids_argument, read_json, read_tensors, run,
+    skip, trace_of,
+};
+
+/// The activations' type, and the relative error allowed in each token's logits against
+/// transformers in f32.
+type Precision = (&'static str, f64);
+
+const F32: Precision = ("--dtype=f32", LOGITS);
+/// The project's bar.
+const F16: Precision = ("--dtype=f16", 2e-2);
+/// It has three bits fewer than f16.
+const BF16: Precision = ("--dtype=bf16", 8.0 * F16.1);
 
 const FUSED: &[&str] = &["--set=fuse.qkv=on", "--set=fuse.gate_up=on", "--set=fuse.epilogues=2"];
 const UNFUSED: &[&str] =
     &["--set=fuse.qkv=off", "--set=fuse.gate_up=off", "--set=fuse.epilogues=0"];
 
-/// `tools/gpu-check` runs these tests away from the checkout, in the folder that it staged.
-fn staged(name: &str, in_checkout: &str) -> PathBuf {
-    let staging = std::env::var_os("BLOOMERY_STAGING");
-    staging.map_or(in_checkout.into(), |staging| Path::new(&staging).join(name))
-}
-
-fn fixtures() -> PathBuf {
-    staged("fixtures", concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures"))
-}
-
-fn bloomery(verb: &str) -> Command {
-    let mut command = Command::new(staged("bloomery", env!("CARGO_BIN_EXE_bloomery")));
-    command.args([verb, "--json", "--threads=2"]);
+fn on_cuda(verb: &str, paths: &[impl AsRef<OsStr>]) -> Command {
+    let mut command = command(&[verb.as_ref()]);
+    command.args(["--json", "--threads=2", "--device=cuda"]).args(paths);
     command
-}
-
-fn on_cuda(verb: &str, paths: &[&Path]) -> Command {
-    let mut command = bloomery(verb);
-    command.arg("--device=cuda").args(paths);
-    command
-}
-
-fn stderr(output: &Output) -> String {
-    String::from_utf8_lossy(&output.stderr).into()
-}
-
-/// The JSON result of a command that must exit with `status`.
-#[track_caller]
-fn result(command: &mut Command, status: i32) -> Value {
-    let output = command.output().unwrap();
-    let printed: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
-    let (findings, stderr) = (&printed["findings"], stderr(&output));
-    assert_eq!(output.status.code(), Some(status), "{command:?}\n{findings:#}\n{stderr}");
-    printed
-}
-
-fn ids_argument(ids: impl IntoIterator<Item = impl ToString>) -> String {
-    format!("--ids={}", ids.into_iter().map(|id| id.to_string()).collect::<Vec<_>>().join(","))
-}
-
-/// Says that a test did not run. It goes round the harness, which hides a passing test's output.
-fn skip(reason: &str) {
-    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Whether to go on. With `BLOOMERY_REQUIRE_GPU` set, a test runs and fails where it would skip.
 fn has_gpu() -> bool {
     static MISSING: LazyLock<bool> = LazyLock::new(|| {
-        let output = on_cuda("run", &[&fixtures().join("llama")]).args(["--ids=1", "-n1"]).output();
-        let said = stderr(&output.unwrap());
+        let said = run(on_cuda("run", &[fixture("llama")]).args(["--ids=1", "-n1"])).stderr;
         ["no CUDA driver", "no device", "too old"].iter().any(|reason| said.contains(reason))
     });
     let present = std::env::var_os("BLOOMERY_REQUIRE_GPU").is_some() || !*MISSING;
@@ -79,116 +50,72 @@ fn has_gpu() -> bool {
     present
 }
 
-/// The first pass of a trace.
-struct Prefill {
-    ids: Vec<i64>,
-    logits: Vec<Vec<f32>>,
-}
-
-impl Prefill {
-    fn read(trace: &Path) -> Self {
-        let bytes = std::fs::read(trace).unwrap();
-        let tensors = SafeTensors::deserialize(&bytes).unwrap();
-        let (_, header) = SafeTensors::read_metadata(&bytes).unwrap();
-        let stated = header.metadata().as_ref().and_then(|metadata| metadata.get("prefill"));
-        let tokens = stated.map_or(usize::MAX, |tokens| tokens.parse().unwrap());
-
-        let ids = tensors.tensor("input_ids").unwrap().data().as_chunks().0.iter().take(tokens);
-        let head = tensors.tensor("lm_head").unwrap();
-        let mut logits = vec![0.0; head.shape().iter().product()];
-        FloatType::of(head.dtype()).unwrap().decode(head.data(), &mut logits);
-        let rows = logits.chunks(*head.shape().last().unwrap()).take(tokens);
-        Self {
-            ids: ids.map(|&id| i64::from_le_bytes(id)).collect(),
-            logits: rows.map(<[f32]>::to_vec).collect(),
-        }
-    }
-}
-
-fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
-    let error = found.iter().zip(expected).map(|(&x, &y)| f64::from(x - y).powi(2));
-    (error.sum::<f64>() / expected.iter().map(|&y| f64::from(y).powi(2)).sum::<f64>()).sqrt()
-}
-
-/// `diff` must agree. Its run of `model` ends in decode steps, and its logits must be within `limit`.
+/// The report of a `diff` that must agree. Its run of `model` ends in decode steps.
 #[track_caller]
-fn assert_agrees(reference: &Path, model: &Path, options: &[&str], limit: f64) {
-    let report = result(on_cuda("diff", &[reference, model]).args(options), 0);
+fn agreement(reference: &Path, model: &Path, options: &[&str]) -> Value {
+    let diff = run(on_cuda("diff", &[reference, model]).args(options));
+    if diff.status == Some(1) {
+        panic!("{model:?} {options:?}: {:#}", diff.json()["findings"]);
+    }
+    let report = diff.exits(0).json();
     assert_eq!(report["execution"]["device"], "cuda");
+    report
+}
+
+#[track_caller]
+fn assert_agrees(reference: &Path, model: &Path, (dtype, limit): Precision, options: &[&str]) {
+    let report = agreement(reference, model, &[&[dtype], options].concat());
     let head = report["stages"].as_array().unwrap().iter().find(|stage| stage["name"] == "lm_head");
     let drift = head.unwrap()["drift"].as_f64().unwrap();
-    assert!(drift <= limit, "{model:?} {options:?}: the logits are off by {drift}");
+    assert!(drift <= limit, "{model:?} {dtype} {options:?}: the logits are off by {drift}");
 }
 
-/// Checks `model` against the trace from transformers that lies beside it.
-fn check_model(model: &Path, (dtype, limit): (&str, f64), fusions: &[&str]) {
-    let reference = model.with_extension("expect").join("trace.safetensors");
-    let options = [&["--dtype", dtype], fusions].concat();
-    let expected = Prefill::read(&reference);
+/// Checks `model` against a trace from transformers.
+fn check_trace(model: &Path, trace: &Path, precision: Precision, fusions: &[&str]) {
+    let options = [&["--device=cuda", precision.0], fusions].concat();
+    check_written_logits(model, trace, &options, precision.1);
+    assert_agrees(trace, model, precision, fusions);
+}
 
-    let scratch = tempfile::tempdir().unwrap();
-    let trace = scratch.path().join("trace.safetensors");
-    let mut run = on_cuda("run", &[model]);
-    result(
-        run.args(&options).args([&ids_argument(&expected.ids), "-n0", "--trace"]).arg(&trace),
-        0,
-    );
-    let found = Prefill::read(&trace);
-    assert_eq!(found.logits.len(), expected.logits.len());
-    for (token, (found, expected)) in found.logits.iter().zip(&expected.logits).enumerate() {
-        let error = relative_error(found, expected);
-        assert!(error <= limit, "{model:?} {options:?}: token {token}'s logits are off by {error}");
+fn check_folder(folder: &Path, precision: Precision, fusions: &[&str]) {
+    if !has_gpu() {
+        return;
     }
-    assert_agrees(&reference, model, &options, limit);
-}
-
-/// The checkpoints in `folder` that have an expectation.
-fn models_in(folder: &Path) -> Vec<PathBuf> {
-    let entries = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let has_expectation = |path: &PathBuf| path.with_extension("expect").is_dir();
-    let mut models: Vec<_> =
-        entries.filter(|path| path.join("config.json").exists()).filter(has_expectation).collect();
-    models.sort();
-    assert!(!models.is_empty(), "{folder:?} holds no checkpoints");
-    models
-}
-
-fn check_fixtures(dtype: usize, fusions: &[&str]) {
-    if has_gpu() {
-        for model in models_in(&fixtures()) {
-            check_model(&model, LOGIT_LIMITS[dtype], fusions);
+    check_each(folder, |model, expect| {
+        check_trace(model, &expect.join("trace.safetensors"), precision, fusions);
+        let vision = expect.join("vision-trace.safetensors");
+        if vision.exists() {
+            assert_agrees(&vision, model, precision, fusions);
         }
-    }
+    });
 }
 
-#[test]
-fn fixtures_match_in_f32_fused() {
-    check_fixtures(0, FUSED);
+/// For each setting, a test of the fixtures and one of the corpus.
+macro_rules! check_folders {
+    ($($name:ident: $precision:expr, $fusions:expr;)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn every_fixture_matches() {
+                check_folder(&fixture(""), $precision, $fusions);
+            }
+
+            #[test]
+            fn every_corpus_checkpoint_matches() {
+                folder_from("BLOOMERY_CORPUS").inspect(|corpus| check_folder(corpus, $precision, $fusions));
+            }
+        }
+    )*};
 }
 
-#[test]
-fn fixtures_match_in_f32_unfused() {
-    check_fixtures(0, UNFUSED);
-}
-
-#[test]
-fn fixtures_match_in_f16_fused() {
-    check_fixtures(1, FUSED);
-}
-
-#[test]
-fn fixtures_match_in_f16_unfused() {
-    check_fixtures(1, UNFUSED);
-}
-
-#[test]
-fn fixtures_match_in_bf16_fused() {
-    check_fixtures(2, FUSED);
-}
-
-#[test]
-fn fixtures_match_in_bf16_unfused() {
-    check_fixtures(2, UNFUSED);
+check_folders! {
+    f32_fused: F32, FUSED;
+    f32_unfused: F32, UNFUSED;
+    f16_fused: F16, FUSED;
+    f16_unfused: F16, UNFUSED;
+    bf16_fused: BF16, FUSED;
+    bf16_unfused: BF16, UNFUSED;
 }
 
 #[test]
@@ -198,38 +125,101 @@ fn each_fusion_can_be_switched_alone() {
     }
     for name in ["llama-bias-linear", "awq-llama"] {
         for setting in ["qkv=off", "gate_up=off", "epilogues=0", "epilogues=1"] {
-            let setting = format!("--set=fuse.{setting}");
-            check_model(&fixtures().join(name), LOGIT_LIMITS[1], &[&setting]);
+            check_trace(&fixture(name), &trace_of(name), F16, &[&format!("--set=fuse.{setting}")]);
+        }
+    }
+}
+
+/// The fixture `name` as a GGUF file in `scratch`.
+fn as_gguf(name: &str, scratch: &Scratch) -> std::path::PathBuf {
+    let file = scratch.path(&format!("{name}.gguf"));
+    bloomery!("convert", fixture(name), file, "--no-verify").exits(0);
+    file
+}
+
+#[test]
+fn gguf_files_match() {
+    if !has_gpu() {
+        return;
+    }
+    let scratch = Scratch::new();
+    // These give Q5_0, MXFP4 and experts. Q4_K_M has offsets, and six bits in groups of 16.
+    let converted =
+        ["awq-llama", "ct-mxfp4", "mixtral"].map(|name| (as_gguf(name, &scratch), trace_of(name)));
+    let k_quants = ["-00001-of-00002.gguf", ".trace.safetensors"]
+        .map(|end| fixture(&format!("gguf/llama-Q4_K_M{end}")));
+    for (file, trace) in converted.into_iter().chain([k_quants.into()]) {
+        for (precision, fusions) in [(F32, FUSED), (F32, UNFUSED), (F16, FUSED), (F16, UNFUSED)] {
+            check_trace(&file, &trace, precision, fusions);
         }
     }
 }
 
 #[test]
-fn every_supported_corpus_checkpoint_matches() {
-    let Some(corpus) = std::env::var_os("BLOOMERY_CORPUS") else {
-        return skip("BLOOMERY_CORPUS is not set");
-    };
+fn iq4_codes_agree() {
+    const Q4_0: u8 = 2;
+    const IQ4_NL: u8 = 20;
     if !has_gpu() {
         return;
     }
-    let runs_on_cpu = |model: &PathBuf| {
-        bloomery("run").arg(model).args(["--ids=1", "-n1"]).output().unwrap().status.success()
-    };
-    let (supported, others): (Vec<_>, _) =
-        models_in(Path::new(&corpus)).into_iter().partition(runs_on_cpu);
-    assert!(!supported.is_empty(), "no checkpoint of the corpus is supported");
-    for model in &supported {
-        for limit in LOGIT_LIMITS {
-            check_model(model, limit, FUSED);
-            check_model(model, limit, UNFUSED);
+    // The two types have blocks of one shape, so a tensor only needs relabelling.
+    let scratch = Scratch::new();
+    let (file, name) = (as_gguf("awq-llama-clamped", &scratch), b"blk.1.ffn_down.weight");
+    let mut bytes = fs::read(&file).unwrap();
+    let shape = bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len();
+    let kind = shape + size_of::<u32>() + 2 * size_of::<u64>();
+    assert_eq!(std::mem::replace(&mut bytes[kind], IQ4_NL), Q4_0);
+    fs::write(&file, bytes).unwrap();
+    for precision in [F32, F16] {
+        assert_agrees(&file, &file, precision, &["--ids=5,9,2,7,1,8"]);
+    }
+}
+
+#[test]
+fn a_quantized_gguf_file_takes_the_tensor_cores_by_default() {
+    if has_gpu() {
+        let file = fixture("gguf/llama-Q4_K_M-00001-of-00002.gguf");
+        assert_eq!(agreement(&file, &file, &["--ids=1,2"])["execution"]["dtype"], "bf16");
+    }
+}
+
+fn check_quantized_activations(folder: &Path) {
+    const ON: &str = "--set=quantize.activations=on";
+    if !has_gpu() {
+        return;
+    }
+    check_each(folder, |model, _| {
+        if Model::open(model)
+            .unwrap()
+            .modules()
+            .iter()
+            .all(|module| module.activations.input.is_none())
+        {
+            return;
         }
-    }
-    if !others.is_empty() {
-        let (checked, left) = (supported.len(), others.len());
-        skip(&format!(
-            "{left} checkpoints that the cpu backend refuses too; {checked} were checked"
-        ));
-    }
+        let ids = "--ids=5,9,2,7,1,8,30,41";
+        for options in [[F32.0, ON, ids], [F16.0, ON, ids]] {
+            agreement(model, model, &options);
+        }
+        let scratch = Scratch::new();
+        let logits = |setting: &str| {
+            let trace = scratch.path(setting);
+            run(on_cuda("run", &[model]).args([setting, ids, "-n0", "--trace"]).arg(&trace))
+                .exits(0);
+            read_tensors(&trace)["lm_head"].floats()
+        };
+        assert!(logits(ON) != logits("--set=quantize.activations=off"), "nothing was quantized");
+    });
+}
+
+#[test]
+fn quantized_activations_agree_in_every_fixture() {
+    check_quantized_activations(&fixture(""));
+}
+
+#[test]
+fn quantized_activations_agree_in_every_corpus_checkpoint() {
+    folder_from("BLOOMERY_CORPUS").inspect(|corpus| check_quantized_activations(corpus));
 }
 
 #[test]
@@ -237,38 +227,51 @@ fn greedy_generation_gives_the_tokens_of_transformers() {
     if !has_gpu() {
         return;
     }
-    let text = std::fs::read(fixtures().join("llama.expect/text.json")).unwrap();
-    let text: Value = serde_json::from_slice(&text).unwrap();
+    let text = read_json(&fixture("llama.expect/text.json"));
     let ids = ids_argument(text["ids"].as_array().unwrap());
-    let mut run = on_cuda("run", &[&fixtures().join("llama")]);
-    assert_eq!(result(run.args([&ids, "-n12", "--dtype=f32"]), 0)["ids"], text["greedy"]);
+    let generated = run(on_cuda("run", &[fixture("llama")]).args([&ids, "-n12", F32.0]));
+    assert_eq!(generated.exits(0).json()["ids"], text["greedy"]);
 }
 
-/// Checks a prompt of `tokens` in f16 against the reference backend.
-fn check_long_prompt(model: &Path, tokens: usize) {
-    let ids = ids_argument((0..tokens).map(|index| index * index % 101));
-    assert_agrees(model, model, &[&ids, "--dtype=f16"], LOGIT_LIMITS[1].1);
+fn long_prompt(tokens: usize) -> impl Iterator<Item = usize> {
+    (0..tokens).map(|index| index * index % 89)
+}
+
+/// Checks a prompt of `tokens` against the reference backend.
+fn check_long_prompt(model: &Path, tokens: usize, precision: Precision) {
+    assert_agrees(model, model, precision, &[&ids_argument(long_prompt(tokens))]);
 }
 
 #[test]
 fn a_prompt_longer_than_a_chunk_agrees() {
     if has_gpu() {
         // diff decodes the last four, so the second chunk has one token and then 20.
-        check_long_prompt(&fixtures().join("llama-dynamic"), 517);
-        check_long_prompt(&fixtures().join("llama-dynamic"), 536);
+        check_long_prompt(&fixture("llama-dynamic"), 517, F16);
+        check_long_prompt(&fixture("llama-dynamic"), 536, F16);
+        // In f32, since among so many tokens f16 would flip a nearly tied router.
+        check_long_prompt(&fixture("mixtral"), 536, F32);
     }
 }
 
-/// A copy of the `llama` fixture, with its config and its weights' bytes edited.
-fn edited_llama(edit: impl FnOnce(&mut Value, &mut [u8])) -> tempfile::TempDir {
-    let read = |name| std::fs::read(fixtures().join("llama").join(name)).unwrap();
-    let mut config = serde_json::from_slice(&read("config.json")).unwrap();
-    let mut weights = read("model.safetensors");
-    edit(&mut config, &mut weights);
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    std::fs::write(folder.path().join("model.safetensors"), weights).unwrap();
-    folder
+#[test]
+fn image_tokens_may_straddle_chunks() {
+    if !has_gpu() {
+        return;
+    }
+    let (model, expect) = (fixture("internvl-chat"), fixture("internvl-chat.expect"));
+    let token = Model::open(&model).unwrap().settings.vision.unwrap().image_token.unwrap();
+    let prompt = read_tensors(&expect.join("vision-trace.safetensors"))["input_ids"].ids();
+    let image = vec![token as usize; prompt.iter().filter(|&&id| id == i64::from(token)).count()];
+    // The image's last token runs alone, as a decode step does, and then with two others.
+    for tokens in [513, 515] {
+        let scratch = Scratch::new();
+        let ids = ids_argument(long_prompt(tokens - image.len()).chain(image.iter().copied()));
+        let mut command = on_cuda("run", &[&model]);
+        command.args([&ids, F16.0, "-n2", "--image"]).arg(expect.join("picture.png"));
+        run(command.arg("--trace").arg(scratch.path("trace"))).exits(0);
+        let report = bloomery!("diff", model, scratch.path("trace"), "--json").exits(0).json();
+        assert_eq!(report["coverage"], 1.0);
+    }
 }
 
 #[test]
@@ -277,39 +280,35 @@ fn a_sliding_window_and_gelu_agree() {
         return;
     }
     for activation in ["gelu", "gelu_pytorch_tanh"] {
-        let model = edited_llama(|config, _| {
+        let model = Scratch::copy_of("llama").with_config(|config| {
             config["model_type"] = json!("mistral");
             config["architectures"] = json!(["MistralForCausalLM"]);
             config["sliding_window"] = json!(70);
             config["hidden_act"] = json!(activation);
         });
-        check_long_prompt(model.path(), 100);
+        check_long_prompt(Path::new(&model), 100, F16);
     }
 }
 
 #[test]
 fn nan_logits_stop_a_run() {
-    if !has_gpu() {
-        return;
+    if has_gpu() {
+        let model = Scratch::copy_of("llama").with_weights(|tensors| {
+            let head = tensors.get_mut("lm_head.weight").unwrap();
+            head.edit(|index, x| if index == 999 { f32::NAN } else { x });
+        });
+        run(on_cuda("run", &[model]).args(["--ids=1,2", "-n2"])).refuses(&["NaN"]);
     }
-    let model = edited_llama(|_, weights| {
-        let (header_bytes, header) = SafeTensors::read_metadata(weights).unwrap();
-        let end = 8 + header_bytes + header.info("lm_head.weight").unwrap().data_offsets.1;
-        weights[end - 2..end].fill(0xff);
-    });
-    let refusal = result(on_cuda("run", &[model.path()]).args(["--ids=1,2", "-n2"]), 2);
-    assert!(refusal["error"].as_str().unwrap().contains("NaN"), "{refusal}");
 }
 
 #[test]
 fn with_no_driver_cuda_is_refused() {
-    let mut run = on_cuda("run", &[&fixtures().join("llama")]);
-    run.args(["--ids=1", "-n1"]).env_remove("LD_LIBRARY_PATH");
     let ldconfig = Command::new("/sbin/ldconfig").arg("-p").output();
     if !ldconfig.is_ok_and(|listed| !String::from_utf8_lossy(&listed.stdout).contains("libcuda.so"))
     {
         return skip("this machine may have a driver");
     }
-    let refusal = result(&mut run, 2);
-    assert!(refusal["error"].as_str().unwrap().contains("no CUDA driver"), "{refusal}");
+    let mut command = on_cuda("run", &[fixture("llama")]);
+    run(command.args(["--ids=1", "-n1"]).env_remove("LD_LIBRARY_PATH"))
+        .refuses(&["no CUDA driver"]);
 }

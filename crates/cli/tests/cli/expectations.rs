@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use approx::assert_abs_diff_eq;
 use bloomery_checkpoint::Model;
 
-use crate::support::{Scratch, bloomery, fixture, folder_from, read_json, read_tensors};
+use crate::support::{Scratch, fixture, folder_from, read_json, read_tensors};
 
 /// The bar for f32 logits: relative L2, for the worst token as well as for all.
-const LOGITS: f64 = 1e-4;
+pub const LOGITS: f64 = 1e-4;
 
 /// Each checkpoint in `folder` with its expectations.
 pub fn cases(folder: &Path) -> Vec<(PathBuf, PathBuf)> {
@@ -73,15 +73,16 @@ pub fn check_runs(checkpoint: &Path, expect: &Path, options: &[&str]) {
     }
 }
 
-/// The same bar, measured here on the trace that `run` writes, and not by `diff`.
-fn check_written_logits(checkpoint: &Path, expect: &Path) {
-    let (scratch, trace) = (Scratch::new(), expect.join("trace.safetensors"));
-    let expected = read_tensors(&trace);
-    let prefill = crate::support::read_metadata(&trace)
+/// The bar `limit`, measured here on the trace that `run` writes, and not by `diff`.
+pub fn check_written_logits(checkpoint: &Path, trace: &Path, options: &[&str], limit: f64) {
+    let (scratch, expected) = (Scratch::new(), read_tensors(trace));
+    let prefill = crate::support::read_metadata(trace)
         .get("prefill")
         .map_or(usize::MAX, |n| n.parse().unwrap());
     let ids = crate::support::ids_argument(expected["input_ids"].ids().into_iter().take(prefill));
-    bloomery!("run", checkpoint, ids, "-n0", "--trace", scratch.path("trace")).exits(0);
+    let mut command = crate::support::command(&["run".as_ref(), checkpoint.as_ref(), ids.as_ref()]);
+    crate::support::run(command.args(options).args(["-n0", "--trace"]).arg(scratch.path("trace")))
+        .exits(0);
     let (found, width) =
         (read_tensors(&scratch.path("trace"))["lm_head"].floats(), expected["lm_head"].shape[1]);
     for (found, expected) in found.chunks(width).zip(expected["lm_head"].floats().chunks(width)) {
@@ -90,7 +91,7 @@ fn check_written_logits(checkpoint: &Path, expect: &Path) {
         };
         let error = norm(&mut found.iter().zip(expected).map(|(a, b)| a - b))
             / norm(&mut expected.iter().copied());
-        assert_abs_diff_eq!(error, 0.0, epsilon = LOGITS);
+        assert_abs_diff_eq!(error, 0.0, epsilon = limit);
     }
 }
 
@@ -98,7 +99,7 @@ fn check_folder(folder: &Path) {
     let check = |checkpoint: &Path, expect: &Path| {
         check_weights(checkpoint, expect);
         check_groups(checkpoint, expect);
-        check_written_logits(checkpoint, expect);
+        check_written_logits(checkpoint, &expect.join("trace.safetensors"), &[], LOGITS);
         check_runs(checkpoint, expect, &["--device=reference"]);
         check_runs(checkpoint, expect, &["--device=cpu"]);
         check_runs(checkpoint, expect, &["--set=fuse.epilogues=2"]);
@@ -121,6 +122,11 @@ fn check_folder(folder: &Path) {
             check_runs(&scratch.file(""), expect, &[]);
         }
     };
+    check_each(folder, check);
+}
+
+/// Checks every case in `folder`, and then names all that failed.
+pub fn check_each(folder: &Path, check: impl Fn(&Path, &Path) + std::panic::RefUnwindSafe) {
     let mut failed = cases(folder);
     failed.retain(|(checkpoint, expect)| {
         std::panic::catch_unwind(|| check(checkpoint, expect)).is_err()

@@ -21,8 +21,14 @@ macro_rules! bloomery {
 }
 pub(crate) use bloomery;
 
+/// `tools/gpu-check` runs tests away from the checkout, in the folder that it staged.
+fn staged(name: &str, in_checkout: &str) -> PathBuf {
+    let staging = std::env::var_os("BLOOMERY_STAGING");
+    staging.map_or(in_checkout.into(), |staging| Path::new(&staging).join(name))
+}
+
 pub fn command(arguments: &[&OsStr]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_bloomery"));
+    let mut command = Command::new(staged("bloomery", env!("CARGO_BIN_EXE_bloomery")));
     // A test that wants a hub starts one of its own.
     command.args(arguments).env("HF_HUB_OFFLINE", "1");
     command
@@ -82,7 +88,7 @@ impl Run {
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures").join(name)
+    staged("fixtures", concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures")).join(name)
 }
 
 /// The trace that transformers gave for a fixture.
@@ -90,16 +96,18 @@ pub fn trace_of(name: &str) -> PathBuf {
     fixture(&format!("{name}.expect/trace.safetensors"))
 }
 
+/// Says that a test did not run. It goes round the harness, which hides a passing test's output.
+pub fn skip(reason: &str) {
+    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
 /// The folder that the environment variable `name` gives, or `None` after saying that the test
-/// is skipped. That goes round the harness, which hides a passing test's output.
+/// is skipped.
 pub fn folder_from(name: &str) -> Option<PathBuf> {
     let folder = std::env::var_os(name).map(PathBuf::from);
     if folder.is_none() {
-        let line = format!(
-            "SKIPPED {}: {name} is not set\n",
-            std::thread::current().name().unwrap_or("a test")
-        );
-        std::io::stderr().write_all(line.as_bytes()).unwrap();
+        skip(&format!("{name} is not set"));
     }
     folder
 }

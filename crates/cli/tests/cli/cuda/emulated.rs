@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::process::Command;
 
-use super::{fixtures, ids_argument, on_cuda, result, skip};
+use super::on_cuda;
+use crate::support::{Scratch, fixture, ids_argument, run, skip, trace_of};
 
 fn emulator() -> Option<OsString> {
     let tool = std::env::var_os("BLOOMERY_EMULATOR");
@@ -13,8 +14,8 @@ fn emulator() -> Option<OsString> {
     tool
 }
 
-fn run(model: &str, prompt_tokens: usize, new_tokens: usize) -> Command {
-    let mut command = on_cuda("run", &[&fixtures().join(model)]);
+fn generate(model: &str, prompt_tokens: usize, new_tokens: usize) -> Command {
+    let mut command = on_cuda("run", &[fixture(model)]);
     let ids = (0..prompt_tokens).map(|index| 3 + index % 90);
     command.args([ids_argument(ids), format!("-n{new_tokens}")]);
     command
@@ -23,7 +24,7 @@ fn run(model: &str, prompt_tokens: usize, new_tokens: usize) -> Command {
 /// The driver calls that `command` makes, as a name and the rest of the line.
 fn calls(command: &mut Command) -> Vec<(String, String)> {
     let log = tempfile::NamedTempFile::new().unwrap();
-    result(command.env("BLOOMERY_EMULATOR_LOG", log.path()), 0);
+    run(command.env("BLOOMERY_EMULATOR_LOG", log.path())).exits(0);
     let text = std::fs::read_to_string(log.path()).unwrap();
     let lines = text.lines().map(|line| line.split_once(' ').unwrap());
     lines.map(|(name, rest)| (name.into(), rest.into())).collect()
@@ -40,7 +41,7 @@ fn total_bytes(calls: &[(String, String)], name: &str) -> usize {
 #[test]
 fn a_decode_step_is_one_graph_launch_and_moves_16_bytes() {
     let Some(_) = emulator() else { return };
-    let [short, long] = [2, 7].map(|tokens| calls(&mut run("llama", 70, tokens)));
+    let [short, long] = [2, 7].map(|tokens| calls(&mut generate("llama", 70, tokens)));
     // Two layers of nine kernels, the embedding, the last norm, the head and argmax.
     assert_eq!(named(&long, "graph"), ["22"; 6]);
     assert_eq!(named(&long, "capture").len(), 22);
@@ -52,12 +53,22 @@ fn a_decode_step_is_one_graph_launch_and_moves_16_bytes() {
 }
 
 #[test]
+fn experts_are_routed_within_that_one_launch() {
+    let Some(_) = emulator() else { return };
+    let [short, long] = [2, 7].map(|tokens| calls(&mut generate("mixtral", 9, tokens)));
+    // In a layer, the router, routing, a copy, three products and two sums replace two products.
+    assert_eq!(named(&long, "graph"), ["34"; 6]);
+    assert_eq!(named(&long, "launch"), named(&short, "launch"));
+    assert_eq!(total_bytes(&long, "download") - total_bytes(&short, "download"), 5 * 8);
+}
+
+#[test]
 fn recording_changes_no_kernel() {
     let Some(_) = emulator() else { return };
-    let scratch = tempfile::tempdir().unwrap();
-    let trace = scratch.path().join("trace.safetensors");
-    let plain = calls(&mut run("awq-llama", 9, 4));
-    let recorded = calls(run("awq-llama", 9, 4).arg("--trace").arg(&trace));
+    let scratch = Scratch::new();
+    let trace = scratch.path("trace.safetensors");
+    let plain = calls(&mut generate("awq-llama", 9, 4));
+    let recorded = calls(generate("awq-llama", 9, 4).arg("--trace").arg(&trace));
     assert_eq!(named(&recorded, "graph").len(), 3);
     assert_eq!(named(&recorded, "capture"), named(&plain, "capture"));
     // The one further launch gives the logits of the prompt's earlier tokens.
@@ -71,7 +82,7 @@ fn recording_changes_no_kernel() {
 fn each_fusion_saves_launches() {
     let Some(_) = emulator() else { return };
     let kernels = |setting: &str| {
-        named(&calls(run("llama", 1, 1).arg("--set").arg(setting)), "capture").len()
+        named(&calls(generate("llama", 1, 1).arg("--set").arg(setting)), "capture").len()
     };
     let fused = kernels("fuse.epilogues=2");
     // In each of two layers: two more products; one more; the gate and two sums.
@@ -85,27 +96,26 @@ fn a_tied_head_is_uploaded_once() {
     let Some(_) = emulator() else { return };
     // 101 rows of 36 in f16, padded to whole tiles.
     let embedding = (112 * 64 * 2).to_string();
-    let calls = calls(&mut run("llama-tied-rope3", 1, 1));
+    let calls = calls(&mut generate("llama-tied-rope3", 1, 1));
     assert_eq!(named(&calls, "upload").iter().filter(|&&bytes| bytes == embedding).count(), 1);
 }
 
 fn refusal(command: &mut Command, variable: &str, value: &str) -> String {
-    let refusal = result(command.env(format!("BLOOMERY_EMULATOR_{variable}"), value), 2);
-    refusal["error"].as_str().unwrap().into()
+    let refusal = run(command.env(format!("BLOOMERY_EMULATOR_{variable}"), value));
+    refusal.exits(2).json()["error"].as_str().unwrap().into()
 }
 
 #[test]
 fn an_unusable_device_is_refused_with_the_reason() {
     let Some(_) = emulator() else { return };
-    let (model, trace) =
-        (fixtures().join("llama"), fixtures().join("llama.expect/trace.safetensors"));
+    let (model, trace) = (fixture("llama"), trace_of("llama"));
     for (variable, value, reason) in [
         ("DEVICES", "0", "found no device"),
         ("CAPABILITY", "75", "has compute capability 7.5, and the kernels need 8.0"),
         ("DRIVER", "11080", "supports CUDA 11.8, and the kernels need 12.1"),
         ("MEMORY", "5000", "and 5000 bytes are free"),
     ] {
-        for mut command in [run("llama", 2, 1), on_cuda("diff", &[&trace, &model])] {
+        for mut command in [generate("llama", 2, 1), on_cuda("diff", &[&trace, &model])] {
             let message = refusal(&mut command, variable, value);
             assert!(message.contains(reason) && message.contains("hint:"), "{message}");
         }
@@ -121,20 +131,30 @@ fn bytes_needed(command: &mut Command) -> usize {
 #[test]
 fn the_bytes_said_to_be_needed_are_enough_and_hardly_more() {
     let Some(_) = emulator() else { return };
-    let scratch = tempfile::tempdir().unwrap();
-    for model in ["llama-bias-linear", "llama-tied-rope3", "ct-mixed"] {
-        let mut command = run(model, 30, 3);
-        let needed = bytes_needed(command.arg("--trace").arg(scratch.path().join("trace")));
+    let scratch = Scratch::new();
+    let models = [
+        "llama-bias-linear",
+        "llama-tied-rope3",
+        "ct-mixed",
+        "qwen3-moe",
+        "modelopt-int4-awq",
+        "ct-nvfp4",
+    ];
+    let mut vision = on_cuda("run", &[fixture("internvl-chat")]);
+    vision.args(["--prompt=a", "-n2", "--image"]).arg(fixture("internvl-chat.expect/picture.png"));
+    for mut command in models.map(|model| generate(model, 30, 3)).into_iter().chain([vision]) {
+        command.arg("--set=quantize.activations=on");
+        let needed = bytes_needed(command.arg("--trace").arg(scratch.path("trace")));
         let calls = calls(command.env("BLOOMERY_EMULATOR_MEMORY", needed.to_string()));
         let spare = needed - total_bytes(&calls, "allocate");
-        assert!(spare < 4096, "{model} was refused for {spare} bytes that it does not use");
+        assert!(spare < 4096, "{command:?} was refused for {spare} bytes that it does not use");
     }
 }
 
 #[test]
 fn beyond_a_chunk_only_the_cache_grows() {
     let Some(_) = emulator() else { return };
-    let [short, long] = [600, 5600].map(|tokens| bytes_needed(&mut run("llama", tokens, 1)));
+    let [short, long] = [600, 5600].map(|tokens| bytes_needed(&mut generate("llama", tokens, 1)));
     // Keys and values, in two layers, of two heads of 16 in bf16.
     assert_eq!(long - short, 5000 * 2 * 2 * 2 * 16 * 2);
 }
@@ -146,11 +166,11 @@ fn diff_blames_a_planted_kernel_bug_on_the_execution() {
         ("dropped-zero-point", "model.layers.0.self_attn.q_proj"),
         ("missing-wait", "model.layers.0.self_attn.o_proj.input"),
     ] {
-        let trace = fixtures().join("awq-llama.expect/trace.safetensors");
-        let diff = on_cuda("diff", &[&trace, &fixtures().join("awq-llama")]);
+        let trace = trace_of("awq-llama");
+        let diff = on_cuda("diff", &[trace, fixture("awq-llama")]);
         let mut planted = Command::new(&emulator);
         planted.args(["--plant", bug]).arg(diff.get_program()).args(diff.get_args());
-        let finding = &result(&mut planted, 1)["findings"][0];
+        let finding = &run(&mut planted).exits(1).json()["findings"][0];
         assert!(finding["stage"] == stage && finding["check"] == "execution", "{bug}: {finding:#}");
     }
 }
@@ -158,12 +178,12 @@ fn diff_blames_a_planted_kernel_bug_on_the_execution() {
 #[test]
 fn bench_warms_up_and_times_three_runs_on_one_upload() {
     let Some(_) = emulator() else { return };
-    let mut bench = on_cuda("bench", &[&fixtures().join("llama")]);
-    let timing = result(bench.args(["-p5", "-n2"]), 0);
+    let mut bench = on_cuda("bench", &[fixture("llama")]);
+    let timing = run(bench.args(["-p5", "-n2"])).exits(0).json();
     for rate in ["prefill_tokens_per_s", "decode_tokens_per_s"] {
         assert!(timing[rate].as_f64().unwrap() > 0.0, "{timing}");
     }
-    let (calls, once) = (calls(&mut bench), calls(&mut run("llama", 5, 2)));
+    let (calls, once) = (calls(&mut bench), calls(&mut generate("llama", 5, 2)));
     assert_eq!(named(&calls, "graph").len(), 4 * 2);
     assert_eq!(named(&calls, "allocate"), named(&once, "allocate"));
 }
