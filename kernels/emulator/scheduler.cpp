@@ -91,10 +91,18 @@ void enter_kernel() {
     stop(EXITED, 0, nullptr);
 }
 
+// Whole pages with a guard page on either side. The host backs each only once it is touched.
+char* map_pages(size_t size) {
+    void* mapping = mmap(nullptr, size + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char* first = static_cast<char*>(mapping) + PAGE;
+    if (mapping == MAP_FAILED || mprotect(first, size, PROT_READ | PROT_WRITE) != 0)
+        fail("the host cannot map %zu bytes", size);
+    return first;
+}
+
 void reset(Fiber& fiber, unsigned index) {
     // Staggered tops keep the stacks of a warp out of each other's cache sets.
-    if (!fiber.stack_top)
-        fiber.stack_top = static_cast<char*>(map_guarded(STACK)) + STACK - index % 32 * 320;
+    if (!fiber.stack_top) fiber.stack_top = map_pages(STACK) + STACK - index % 32 * 320;
     // Six registers, then where `ret` goes, then the slot that a call would have filled.
     void** frame = reinterpret_cast<void**>(fiber.stack_top) - 8;
     frame[6] = reinterpret_cast<void*>(enter_kernel);
@@ -152,10 +160,7 @@ void fail(const char* format, ...) {
 
 void* map_guarded(size_t size) {
     const size_t padded = round_up(size, 16), open = round_up(size, PAGE);
-    void* mapping = mmap(nullptr, open + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    char* first = static_cast<char*>(mapping) + PAGE;
-    if (mapping == MAP_FAILED || mprotect(first, open, PROT_READ | PROT_WRITE) != 0)
-        fail("the host cannot map %zu bytes", size);
+    char* first = map_pages(open);
     memset(first, NAN_BYTE, open);
     return first + open - padded;
 }
