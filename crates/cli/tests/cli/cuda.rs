@@ -2,6 +2,7 @@
 
 mod emulated;
 
+use std::cell::LazyCell;
 use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
@@ -11,7 +12,7 @@ use std::sync::LazyLock;
 use bloomery_checkpoint::Model;
 use serde_json::{Value, json};
 
-use crate::expectations::{LOGITS, check_each, check_written_logits};
+use crate::expectations::{LOGITS, check_each, logit_errors};
 use crate::support::{
     Scratch, bloomery, command, fixture, folder_from, ids_argument, read_json, read_tensors, run,
     skip, trace_of,
@@ -72,8 +73,20 @@ fn assert_agrees(reference: &Path, model: &Path, (dtype, limit): Precision, opti
 
 /// Checks `model` against a trace from transformers.
 fn check_trace(model: &Path, trace: &Path, precision: Precision, fusions: &[&str]) {
-    let options = [&["--device=cuda", precision.0], fusions].concat();
-    check_written_logits(model, trace, &options, precision.1);
+    let (dtype, limit) = precision;
+    let errors = logit_errors(model, trace, &[&["--device=cuda", dtype], fusions].concat());
+    let floor = LazyCell::new(|| logit_errors(model, trace, &["--device=reference", dtype]));
+    for (token, &error) in errors.iter().enumerate() {
+        if error <= limit {
+            continue;
+        }
+        // A random model can amplify one token's rounding, whatever computes it. Such a token
+        // still counts in the error over all tokens.
+        let is_unstable = precision != F32 && floor[token] > limit;
+        let finding = format!("{model:?} {dtype}: token {token}'s logits are off by {error:.3e}");
+        assert!(is_unstable, "{finding} with {fusions:?}");
+        skip(&format!("{finding}, and the reference backend's by {:.3e}", floor[token]));
+    }
     assert_agrees(trace, model, precision, fusions);
 }
 

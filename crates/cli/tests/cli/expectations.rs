@@ -73,8 +73,8 @@ pub fn check_runs(checkpoint: &Path, expect: &Path, options: &[&str]) {
     }
 }
 
-/// The bar `limit`, measured here on the trace that `run` writes, and not by `diff`.
-pub fn check_written_logits(checkpoint: &Path, trace: &Path, options: &[&str], limit: f64) {
+/// Each token's error in the logits, measured here on the trace that `run` writes, and not by `diff`.
+pub fn logit_errors(checkpoint: &Path, trace: &Path, options: &[&str]) -> Vec<f64> {
     let (scratch, expected) = (Scratch::new(), read_tensors(trace));
     let prefill = crate::support::read_metadata(trace)
         .get("prefill")
@@ -85,21 +85,23 @@ pub fn check_written_logits(checkpoint: &Path, trace: &Path, options: &[&str], l
         .exits(0);
     let (found, width) =
         (read_tensors(&scratch.path("trace"))["lm_head"].floats(), expected["lm_head"].shape[1]);
-    for (found, expected) in found.chunks(width).zip(expected["lm_head"].floats().chunks(width)) {
-        let norm = |values: &mut dyn Iterator<Item = f32>| {
-            values.map(|x| f64::from(x).powi(2)).sum::<f64>().sqrt()
-        };
-        let error = norm(&mut found.iter().zip(expected).map(|(a, b)| a - b))
-            / norm(&mut expected.iter().copied());
-        assert_abs_diff_eq!(error, 0.0, epsilon = limit);
-    }
+    let norm = |values: &mut dyn Iterator<Item = f32>| {
+        values.map(|x| f64::from(x).powi(2)).sum::<f64>().sqrt()
+    };
+    let error = |(found, expected): (&[f32], &[f32])| {
+        norm(&mut found.iter().zip(expected).map(|(a, b)| a - b))
+            / norm(&mut expected.iter().copied())
+    };
+    found.chunks(width).zip(expected["lm_head"].floats().chunks(width)).map(error).collect()
 }
 
 fn check_folder(folder: &Path) {
     let check = |checkpoint: &Path, expect: &Path| {
         check_weights(checkpoint, expect);
         check_groups(checkpoint, expect);
-        check_written_logits(checkpoint, &expect.join("trace.safetensors"), &[], LOGITS);
+        for error in logit_errors(checkpoint, &expect.join("trace.safetensors"), &[]) {
+            assert_abs_diff_eq!(error, 0.0, epsilon = LOGITS);
+        }
         check_runs(checkpoint, expect, &["--device=reference"]);
         check_runs(checkpoint, expect, &["--device=cpu"]);
         check_runs(checkpoint, expect, &["--set=fuse.epilogues=2"]);

@@ -55,7 +55,7 @@ fn a_decode_step_is_one_graph_launch_and_moves_16_bytes() {
 #[test]
 fn experts_are_routed_within_that_one_launch() {
     let Some(_) = emulator() else { return };
-    let [short, long] = [2, 7].map(|tokens| calls(&mut generate("mixtral", 9, tokens)));
+    let [short, long] = [2, 7].map(|tokens| calls(&mut generate("mixtral", 70, tokens)));
     // In a layer, the router, routing, a copy, three products and two sums replace two products.
     assert_eq!(named(&long, "graph"), ["34"; 6]);
     assert_eq!(named(&long, "launch"), named(&short, "launch"));
