@@ -6,6 +6,7 @@ transformers are compared with the source's expected ones.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,16 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from oracle.folder import read_json
+from oracle.folder import Checkpoint, fresh, read_json, write_json
 
 # The bar for f32 logits: relative L2, for the worst token.
 LOGITS = 1e-4
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 
 
 def load(folder: Path) -> Any:
@@ -57,7 +60,10 @@ def processor_matches(folder: Path, expect: Path) -> bool:
     processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
     text = "<IMG_CONTEXT>\n" + read_json(expect / "text.json")["prompt"]
     inputs = processor(images=Image.open(expect / "picture.png"), text=text, return_tensors="pt")
-    return all(torch.equal(inputs[name], trace[name]) for name in ("input_ids", "pixel_values"))
+    return all(
+        torch.equal(inputs[name].flatten(), trace[name].flatten())
+        for name in ("input_ids", "pixel_values")
+    )
 
 
 def check(binary: Path, expect: Path, work: Path) -> Iterator[tuple[bool, str]]:
@@ -81,6 +87,48 @@ def check(binary: Path, expect: Path, work: Path) -> Iterator[tuple[bool, str]]:
             yield processor_matches(out, expect), "AutoProcessor gives the same ids and tiles"
 
 
+def like_internvl3(binary: Path, work: Path) -> Path:
+    """The InternVL fixture with only a SentencePiece model, as InternVL3-9B has. Returns its
+    expectations: bloomery's own runs of it, which the converted folder must give in transformers.
+    """
+    source, expect = (
+        fresh(work / "internvl-sentencepiece"),
+        fresh(work / "internvl-sentencepiece.expect"),
+    )
+    pieces = FIXTURES / "sentencepiece/internlm2"
+    shutil.copyfile(pieces / "tokenizer.model", source / "tokenizer.model")
+    settings = read_json(pieces / "tokenizer_config.json")
+    for token_id, token in (("401", "<img>"), ("402", "</img>")):
+        settings["added_tokens_decoder"][token_id] = {"content": token, "special": True}
+    write_json(source / "tokenizer_config.json", settings)
+
+    chat, vocabulary = Checkpoint.read(FIXTURES / "internvl-chat"), 403
+    by_token = ("language_model.model.tok_embeddings.weight", "language_model.output.weight")
+    grown = {
+        name: np.resize(chat.tensors[name], (vocabulary, chat.tensors[name].shape[1]))
+        for name in by_token
+    }
+    chat.edited(
+        {"llm_config": chat.config["llm_config"] | {"vocab_size": vocabulary}}, grown
+    ).write(source)
+
+    for name in ("picture.png", "text.json"):
+        shutil.copyfile(FIXTURES / "internvl-chat.expect" / name, expect / name)
+    run = [
+        str(binary),
+        "run",
+        str(source),
+        "-n0",
+        "--prompt",
+        read_json(expect / "text.json")["prompt"],
+    ]
+    for trace, flags in (("trace", []), ("vision-trace", [f"--image={expect / 'picture.png'}"])):
+        subprocess.run(
+            [*run, *flags, f"--trace={expect / trace}.safetensors"], check=True, capture_output=True
+        )
+    return expect
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="the bloomery program")
@@ -89,7 +137,9 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
 
     counts = {True: 0, False: 0}
-    for expect in sorted(path for folder in args.folders for path in folder.glob("*.expect")):
+    made = tempfile.TemporaryDirectory()
+    found = sorted(path for folder in args.folders for path in folder.glob("*.expect"))
+    for expect in (like_internvl3(args.binary, Path(made.name)), *found):
         source = expect.with_suffix("")
         if not source.is_dir() or (source / "hf_quant_config.json").exists():
             continue

@@ -1,5 +1,7 @@
 //! InternVL: pictures, the tower's stages, and conversion to the layout of transformers.
 
+use std::fs;
+
 use serde_json::json;
 
 use crate::support::{Scratch, bloomery, edit_tensors, fixture, read_json, read_tensors};
@@ -94,6 +96,30 @@ fn convert_writes_the_native_layout_with_a_llama_decoder() {
         ["vision_tower.encoder.layer.2.lambda_1", "language_model.lm_head.weight"]
             .iter()
             .all(|&name| tensors.contains_key(name))
+    );
+}
+
+#[test]
+fn a_sentencepiece_model_gives_the_image_token_and_becomes_tokenizer_json() {
+    let source = Scratch::copy_of(MODEL)
+        .with_config(|config| config["llm_config"]["vocab_size"] = json!(403))
+        .with_weights(|tensors| {
+            for tensor in tensors.values_mut().filter(|tensor| tensor.shape[0] == 283) {
+                tensor.data = tensor.data.repeat(2)[..tensor.data.len() / 283 * 403].to_vec();
+                tensor.shape[0] = 403;
+            }
+        });
+    fs::remove_file(source.file("tokenizer.json")).unwrap();
+    for name in ["tokenizer.model", "tokenizer_config.json"] {
+        fs::copy(fixture("sentencepiece/internlm2").join(name), source.file(name)).unwrap();
+    }
+    let out = source.path("out");
+    bloomery!("convert", source, out).exits(0);
+    assert_eq!(read_json(&out.join("config.json"))["image_token_id"], 400);
+    assert!(out.join("tokenizer.json").exists());
+    let settings = read_json(&out.join("tokenizer_config.json"));
+    assert!(
+        settings.get("auto_map").is_none() && settings["context_image_token"] == "<IMG_CONTEXT>"
     );
 }
 
