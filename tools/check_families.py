@@ -57,7 +57,11 @@ def error_of(model: Any, path: Path) -> float:
 def processor_matches(folder: Path, expect: Path) -> bool:
     """The written processor must give the ids and tiles that the expected trace was made from."""
     trace = load_file(expect / "vision-trace.safetensors")
-    processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    # The default resamples with torchvision, which is not quite what InternVL's own code does.
+    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+        folder, backend="pil"
+    )
     text = "<IMG_CONTEXT>\n" + read_json(expect / "text.json")["prompt"]
     inputs = processor(images=Image.open(expect / "picture.png"), text=text, return_tensors="pt")
     return all(

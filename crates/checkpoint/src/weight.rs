@@ -10,6 +10,7 @@ use crate::{Code, Encoding, FloatType, Granularity, Scaling, Scheme, bits};
 
 /// A matrix `[out, in]`. A norm's gain or a bias is one row.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "few are alive at once, beside megabytes of data")]
 pub enum Weight {
     Dense(Dense),
     Quantized(Quantized),

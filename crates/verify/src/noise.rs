@@ -23,6 +23,9 @@ pub struct Allowance {
     pub rounding: Option<FloatType>,
     /// They may be a quantization of the others.
     pub quantization: bool,
+    /// The others were quantized too. Their few distinct values then round the same way again and
+    /// again, which can look like a gain.
+    pub from_codes: bool,
 }
 
 /// The healthy noise of one stage.

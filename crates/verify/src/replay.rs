@@ -83,7 +83,11 @@ impl Replay<'_> {
             let rounding = Some(module.encoding.float_type());
             (
                 module.role.name.clone(),
-                Allowance { rounding, quantization: module.encoding.scheme().is_some() },
+                Allowance {
+                    rounding,
+                    quantization: module.encoding.scheme().is_some(),
+                    from_codes: false,
+                },
             )
         };
         self.allowances = self.model.modules().iter().map(allow).collect();
@@ -214,7 +218,9 @@ impl Replay<'_> {
             if !has_formula || needs_twins {
                 return (measure, None);
             }
-            measure.also(Some(measure::gain_test(reference, engine, variance, measure.floor)));
+            if !self.allowances(id)[0].from_codes {
+                measure.also(Some(measure::gain_test(reference, engine, variance, measure.floor)));
+            }
             (measure, measure::tail_test(reference, engine, variance))
         };
         let (mut measure, mut tail) = judge(&variance);

@@ -3,7 +3,9 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{Class, Dense, FloatType, Model, Progress, Role, Unit, Weight};
+use bloomery_checkpoint::{
+    Class, Dense, FloatType, Model, Progress, Quantized, Role, Unit, Weight,
+};
 use rayon::prelude::*;
 
 use crate::measure::{Measure, Scope, Sums, Test, is_padding};
@@ -47,7 +49,8 @@ pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Re
         for (reference, engine) in pairs.iter().filter(|(reference, engine)| reference != engine) {
             let types = [reference, engine].map(precision_of);
             let rounding = (types[0] != types[1]).then(|| precision::coarser(types[0], types[1]));
-            let mut measure = judge(reference, engine, Allowance { rounding, quantization: false });
+            let mut measure =
+                judge(reference, engine, Allowance { rounding, ..Allowance::default() });
             if measure.error == 0.0 {
                 continue;
             }
@@ -59,6 +62,7 @@ pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Re
                 allowance = Allowance {
                     rounding: Some(engine.encoding().float_type()),
                     quantization: true,
+                    from_codes: reference.quantized().is_some(),
                 };
                 measure = judge(reference, engine, allowance);
             }
@@ -106,13 +110,26 @@ fn is_transcoding(reference: &Model, engine: &Model, roles: &[&Role]) -> Result<
             continue;
         }
         let (reference, engine) = (reference.weight(&role.name)?, engine.weight(&role.name)?);
-        let [a, b] =
-            [&reference, &engine].map(|weight| weight.quantized().map_or(&[][..], |w| w.scales()));
-        let alike =
-            |(a, b): (&f32, &f32)| (a - b).abs() <= FloatType::Bf16.unit_roundoff() * a.abs();
-        votes += if a.len() == b.len() && a.iter().zip(b).all(alike) { 1 } else { -1 };
+        let same =
+            reference.quantized().zip(engine.quantized()).is_some_and(|(a, b)| same_scales(a, b));
+        votes += if same { 1 } else { -1 };
     }
     Ok(votes >= 0)
+}
+
+/// Whether each weight has the same scale in both, though one may repeat it in smaller groups.
+fn same_scales(a: &Quantized, b: &Quantized) -> bool {
+    let scale = |weight: &Quantized, row, column: usize| {
+        weight.row_scales(row)
+            [weight.g_idx().map_or(column / weight.group_size(), |g_idx| g_idx[column] as usize)]
+    };
+    let columns = (0..a.shape[1]).step_by(a.group_size().min(b.group_size()));
+    (0..a.shape[0].min(b.shape[0]))
+        .flat_map(|row| columns.clone().map(move |column| (row, column)))
+        .all(|(row, column)| {
+            let (a, b) = (scale(a, row, column), scale(b, row, column));
+            (a - b).abs() <= FloatType::Bf16.unit_roundoff() * a.abs()
+        })
 }
 
 /// Whether the reference has codes of a kind that the engine could have kept.

@@ -210,6 +210,18 @@ fn a_gain_below_the_quantization_noise_is_found() {
 }
 
 #[test]
+fn codes_that_moved_into_smaller_groups_get_no_allowance() {
+    let (wide, gguf) = (Scratch::new(), Scratch::new());
+    let flags = ["--quantize=W4A16", "--group-size=64", "--ignore=re:.*down_proj"];
+    bloomery!("convert", fixture("llama"), wide, flags[0], flags[1], flags[2]).exits(0);
+    bloomery!("convert", wide, gguf.path("model.gguf")).exits(0);
+    let wide = wide.with_weights(|tensors| {
+        tensors.get_mut(&format!("{FIRST_PROJECTION}.weight_packed")).unwrap().data[0] ^= 1
+    });
+    assert_eq!(findings(wide, gguf.path("model.gguf")), [FIRST_PROJECTION]);
+}
+
+#[test]
 fn an_unnamed_quantization_is_suspected_and_a_named_one_agrees() {
     let report =
         bloomery!("diff", fixture("llama"), trace_of("awq-llama"), "--json").exits(1).json();

@@ -29,7 +29,7 @@ pub fn cases(folder: &Path) -> Vec<(PathBuf, PathBuf)> {
 pub fn check_weights(checkpoint: &Path, expect: &Path) {
     let model = Model::open(checkpoint).unwrap_or_else(|error| panic!("{checkpoint:?}: {error}"));
     let weights = expect.join("weights.safetensors");
-    for (name, expected) in weights.exists().then(|| read_tensors(&weights)).unwrap_or_default() {
+    for (name, expected) in weights.exists().then(|| read_tensors(&weights)).into_iter().flatten() {
         let found = match name.rsplit_once('.').unwrap() {
             (role, "bias") => model.bias(role).unwrap().unwrap(),
             (role, _) => model.weight(role).unwrap(),

@@ -94,8 +94,7 @@ fn a_refusal_counts_the_weights_that_allow_lossy_then_changes() {
         let counts = refusal.stderr.lines().filter(|line| line.contains("weights would change"));
         let counts =
             counts.map(|line| line.split_whitespace().next().unwrap().parse::<usize>().unwrap());
-        bloomery!("convert", fixture(name), out, "--to", format, "--allow-lossy", "--no-verify")
-            .exits(0);
+        bloomery!("convert", fixture(name), out, "--to", format, "--allow-lossy").exits(0);
         let pairs = weights(&fixture(name)).into_iter().zip(weights(&out.file("")));
         assert_eq!(counts.sum::<usize>(), pairs.filter(|(a, b)| a != b).count(), "{name}");
         let record = read_json(&out.file("bloomery.json"));
