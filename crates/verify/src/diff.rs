@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{Model, Progress, Role, Unit};
 use bloomery_runtime::{Device, Graph, Image, Options, Pass, Session, check_ids};
 
@@ -151,6 +152,10 @@ fn two_models(
         None => {
             let mut ids = probe_ids(reference)?;
             ids.retain(|&id| (id as usize) < engine.settings.vocab_size);
+            // GGUF states a model only within its context.
+            if engine.format == Format::Gguf {
+                ids.truncate(engine.settings.max_position_embeddings);
+            }
             let image = engine
                 .settings
                 .vision

@@ -1,5 +1,7 @@
 //! Drift: how far two whole runs are apart at each stage, with all earlier error carried along.
 
+use std::collections::BTreeSet;
+
 use bloomery_checkpoint::{FloatType, Role};
 use bloomery_runtime::Matrix;
 
@@ -133,7 +135,13 @@ pub fn alone(reference: &Trace, engine: &Trace) -> Result<Alone> {
             32 * LAYER_ORDER.len()
         };
         let deviation = GROWTH * precision::roundoff(dtype) * (depth as f32 + 1.0).sqrt();
-        let measure = Measure::of(&ours, &theirs, &ours.map(|x| (deviation * x).powi(2)), None);
+        let measure = Measure::of(
+            &ours,
+            &theirs,
+            &ours.map(|x| (deviation * x).powi(2)),
+            None,
+            &BTreeSet::new(),
+        );
         stages.push((name.to_owned(), measure, measure::distance(&ours, &theirs).1));
         if name == Role::HEAD {
             found_logits = Some(logits(&ours, &theirs));

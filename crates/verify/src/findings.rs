@@ -62,8 +62,8 @@ pub fn kinds(graph: &Graph, span: &[StageId]) -> Kinds {
     if kinds.contains(EXPERTS) {
         kinds.insert(PROJECTION);
     }
-    // What only moves values counts where it is all there is.
-    for passive in ["copy", "cache", "residual"] {
+    // What only moves or looks up values counts where it is all there is.
+    for passive in ["copy", "cache", "residual", "embedding"] {
         if kinds.len() > 1 {
             kinds.remove(passive);
         }

@@ -63,6 +63,7 @@ impl<'a> Inquiry<'a> {
             .map(|(name, reference, engine)| SettingChange { name, reference, engine })
             .collect();
         self.report.checks.extend([Check::Settings, Check::Weights]);
+        self.report.notes.extend(weights.notes);
         self.report.notes.push(format!(
             "{} of {} modules have identical weights",
             weights.identical, weights.compared
@@ -116,6 +117,7 @@ impl<'a> Inquiry<'a> {
                 ..Finding::bare(name, Check::Weights, findings::describe(measure))
             });
         }
+        self.report.findings.extend(weights.findings);
         weights.allowances
     }
 
@@ -323,12 +325,25 @@ fn changed_setting(reference: &Op, engine: &Op) -> Option<String> {
             let window =
                 shape.window.map_or("no window".into(), |window| format!("a window of {window}"));
             format!(
-                "{} heads over {}, scale {}, {window}",
+                "{} heads over {}; a score scale of {}; {window}",
                 shape.heads, shape.kv_heads, shape.scale
             )
         }
         _ => String::new(),
     };
     let (reference, engine) = (settings(reference), settings(engine));
-    (reference != engine).then(|| format!("the engine has {engine}, the reference {reference}"))
+    // Only what differs is said, so that one fault reads the same in every layer.
+    let own = |text: &str, other: &str| {
+        text.split("; ")
+            .filter(|part| !other.split("; ").any(|p| p == *part))
+            .collect::<Vec<_>>()
+            .join(" and ")
+    };
+    (reference != engine).then(|| {
+        format!(
+            "the engine has {}, the reference {}",
+            own(&engine, &reference),
+            own(&reference, &engine)
+        )
+    })
 }

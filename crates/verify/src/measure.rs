@@ -3,6 +3,8 @@
 //! Errors are relative L2, taken for each token and then averaged: the first token's huge
 //! activations would swamp a norm over the whole tensor.
 
+use std::collections::BTreeSet;
+
 use bloomery_runtime::Matrix;
 
 /// Over a whole stage, healthy noise comes close to its predicted RMS.
@@ -17,6 +19,12 @@ const GAIN_MARGIN: f64 = 4.0;
 const TAIL_MARGIN: f64 = 6.0;
 /// A gain explains a divergence if dividing it out removes this share of the excess error.
 const EXPLAINED: f64 = 0.8;
+
+/// No noise, however well predicted, excuses a stage that is further from the reference than zero is.
+const MEANINGLESS: f64 = 1.0;
+/// Noise is predicted from the engine's scales, so scales that are too large would excuse
+/// themselves. It counts for an output of at most this many times the reference's size.
+const LOUDEST: f64 = 2.0;
 
 /// Where an error was measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -101,6 +109,9 @@ impl Sums {
             sums.variance += v;
             sums.cross_variance += v * r * r;
         }
+        if sums.reference > 0.0 {
+            sums.variance *= (LOUDEST * LOUDEST * sums.reference / sums.engine).min(1.0);
+        }
         sums
     }
 
@@ -144,15 +155,29 @@ pub fn is_padding(a: usize, b: usize) -> bool {
 }
 
 impl Measure {
-    /// Judges a stage whole, by token and by head. `variance` is that of each element.
+    /// Judges a stage whole, by token and by head. `variance` is that of each element. The `excused`
+    /// tokens may have taken other experts, so each is judged alone, and loosens no other's limit.
     pub fn of(
         reference: &Matrix,
         engine: &Matrix,
         variance: &Matrix,
         head_dim: Option<usize>,
+        excused: &BTreeSet<usize>,
     ) -> Self {
         let rows = row_sums(reference, engine, variance);
         let mut measure = Self::of_rows(&rows, Scope::Token);
+        let plain: Vec<_> = (0..rows.len()).filter(|token| !excused.contains(token)).collect();
+        if !excused.is_empty() && !plain.is_empty() && measure.error.is_finite() {
+            let all = measure.test;
+            measure =
+                Self::of_rows(&plain.iter().map(|&token| rows[token]).collect::<Vec<_>>(), |at| {
+                    Scope::Token(plain[at])
+                });
+            measure.also(Some(all));
+        }
+        if measure.test.scope == Scope::Stage {
+            measure.test.limit = measure.test.limit.min(MEANINGLESS);
+        }
         if let (Some(d), true) = (head_dim, measure.test.passes()) {
             let head = |head: usize| {
                 let [r, e, v] = [reference, engine, variance].map(|x| x.slice(head * d, d));
@@ -172,7 +197,7 @@ impl Measure {
     }
 
     /// Judges rows together, and each alone.
-    pub fn of_rows(rows: &[Sums], scope: fn(usize) -> Scope) -> Self {
+    pub fn of_rows(rows: &[Sums], scope: impl Fn(usize) -> Scope) -> Self {
         let error = mean(rows, |row| row.error / row.norm()).sqrt();
         let floor = mean(rows, |row| row.variance / row.norm()).sqrt();
         let margin = STAGE_MARGIN + (PART_MARGIN - STAGE_MARGIN) / (rows.len() as f64).sqrt();
@@ -255,7 +280,13 @@ mod tests {
         let faulty =
             reference.values().iter().enumerate().map(|(at, &x)| fault(at / 256, at % 256, x));
         let variance = reference.map(|x| (0.01 * x).powi(2));
-        Measure::of(&reference, &Matrix::new(256, faulty.collect()), &variance, Some(8))
+        Measure::of(
+            &reference,
+            &Matrix::new(256, faulty.collect()),
+            &variance,
+            Some(8),
+            &BTreeSet::new(),
+        )
     }
 
     #[test]

@@ -69,6 +69,8 @@ pub struct Replay<'a> {
 struct Value {
     clean: Matrix,
     twins: Vec<Matrix>,
+    /// The tokens that met a near-tied router since the last recorded stage.
+    near_tied: BTreeSet<usize>,
 }
 
 impl Replay<'_> {
@@ -193,13 +195,18 @@ impl Replay<'_> {
                 replayed = replay(&routes[0]);
             }
         }
+        let mut near_tied: BTreeSet<_> =
+            inputs.iter().flat_map(|input| &input.near_tied).copied().collect();
+        if let [first, second, ..] = &routes[..] {
+            near_tied.extend((0..first.len()).filter(|&token| first[token] != second[token]));
+        }
         // Where no record shows which way a near tie went, the twins take the other ways.
         let routes_of = |twin: usize| routes.get((twin + 1) % routes.len().max(1));
         let Some(recorded) = recorded else {
             let twins = (0..TWINS)
                 .map(|twin| noise.carried_twin(&twin_inputs(twin), routes_of(twin), rng))
                 .collect();
-            return Ok((Value { clean: replayed, twins }, Outcome::Spanned));
+            return Ok((Value { clean: replayed, twins, near_tied }, Outcome::Spanned));
         };
         let (reference, engine) =
             if self.trace_is_reference { (&recorded, &replayed) } else { (&replayed, &recorded) };
@@ -214,7 +221,7 @@ impl Replay<'_> {
             variance = variance.zip(&quantization, |a, b| a + b);
         }
         let judge = |variance: &Matrix| {
-            let mut measure = Measure::of(reference, engine, variance, stage.head_dim);
+            let mut measure = Measure::of(reference, engine, variance, stage.head_dim, &near_tied);
             if !has_formula || needs_twins {
                 return (measure, None);
             }
@@ -235,7 +242,7 @@ impl Replay<'_> {
             (measure, tail) = judge(&variance);
         }
         Ok((
-            Value { clean: recorded, twins: Vec::new() },
+            Value { clean: recorded, twins: Vec::new(), near_tied: BTreeSet::new() },
             Outcome::Judged(Judgement { measure, span, tail }),
         ))
     }

@@ -113,8 +113,17 @@ impl Trace {
         })
     }
 
-    /// Writes the trace, whole or not at all.
+    /// Writes the trace, whole or not at all. It replaces only another trace, or an empty file.
     pub fn save(&self, path: &Path) -> Result<()> {
+        let is_trace = || Self::open(path).is_ok_and(|old| !old.ids.is_empty());
+        if path.metadata().is_ok_and(|old| !old.is_file() || (old.len() > 0 && !is_trace())) {
+            return Err(checkpoint::Error::file(
+                path,
+                "exists and is not a trace",
+                "choose another path, or remove it",
+            )
+            .into());
+        }
         let ids = Tensor::from_i64(&self.ids.iter().map(|&id| id.into()).collect::<Vec<_>>());
         let pixels = |image: &Image| {
             (

@@ -4,12 +4,14 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::{
-    Class, Dense, FloatType, Model, Progress, Quantized, Role, Unit, Weight,
+    Class, Code, Dense, FloatType, Granularity, Model, Progress, Quantized, Role, Unit, Weight,
+    some_of,
 };
 use rayon::prelude::*;
 
 use crate::measure::{Measure, Scope, Sums, Test, is_padding};
 use crate::noise::Allowance;
+use crate::report::{Check, Finding};
 use crate::{Error, Result, precision};
 
 /// A weight may be rounded twice on its way, or cut off instead of rounded.
@@ -22,6 +24,9 @@ pub struct Comparison {
     /// By module, where it differs by more than it may.
     pub divergences: HashMap<String, Measure>,
     pub allowances: HashMap<String, Allowance>,
+    /// Faults that belong to no one weight.
+    pub findings: Vec<Finding>,
+    pub notes: Vec<String>,
     pub identical: usize,
     pub compared: usize,
 }
@@ -57,7 +62,8 @@ pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Re
             identical = false;
             allowance.rounding =
                 allowance.rounding.or(rounding).or(narrowed_scales(reference, engine));
-            let same_grid = transcoded && could_move(reference, engine);
+            let same_grid = kept_codes(reference, engine)
+                || (transcoded && layout(reference) == layout(engine));
             if !measure.test.passes() && engine.quantized().is_some() && !same_grid {
                 allowance = Allowance {
                     rounding: Some(engine.encoding().float_type()),
@@ -74,7 +80,58 @@ pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Re
         comparison.allowances.insert(role.name.clone(), allowance);
         progress.advance(1);
     }
+    compare_activation_scales(reference, engine, &mut comparison)?;
+    comparison.findings.extend(lost_tokens(reference, engine)?);
     Ok(comparison)
+}
+
+/// Calibrated scales change an engine's numbers, though they are no part of any weight.
+fn compare_activation_scales(
+    reference: &Model,
+    engine: &Model,
+    comparison: &mut Comparison,
+) -> Result<()> {
+    let (ours, theirs) = (reference.activation_scales()?, engine.activation_scales()?);
+    let (mut differing, mut absent) = (Vec::new(), Vec::new());
+    for (name, tensor) in &ours {
+        let Some(other) = theirs.get(name) else {
+            absent.push(name);
+            continue;
+        };
+        let same = match (tensor.to_f32(), other.to_f32()) {
+            (Some(a), Some(b)) => {
+                a.len() == b.len() && a.iter().zip(b).all(|(&a, b)| same_scale(a, b))
+            }
+            _ => tensor.data == other.data,
+        };
+        differing.extend((!same).then(|| name.clone()));
+    }
+    if !absent.is_empty() {
+        comparison.notes.push(format!(
+            "not compared, as the engine has no scale of that name: {}",
+            some_of(&absent, 2)
+        ));
+    }
+    if let [first, also @ ..] = &differing[..] {
+        let finding = Finding::bare(
+            first,
+            Check::Weights,
+            "this calibrated scale differs by more than rounding".into(),
+        );
+        comparison.findings.push(Finding { also: also.to_vec(), ..finding });
+    }
+    Ok(())
+}
+
+/// A smaller vocabulary may drop padding, but no token of the reference's.
+fn lost_tokens(reference: &Model, engine: &Model) -> Result<Option<Finding>> {
+    let (ours, theirs) = (reference.settings.vocab_size, engine.settings.vocab_size);
+    if theirs >= ours {
+        return Ok(None);
+    }
+    let tokens = reference.tokenizer()?.map_or(ours, |tokenizer| tokenizer.id_limit().min(ours));
+    let evidence = format!("the engine has rows for {theirs} of the reference's {tokens} tokens");
+    Ok((theirs < tokens).then(|| Finding::bare(Role::EMBEDDING, Check::Weights, evidence)))
 }
 
 fn shared_roles<'a>(reference: &'a Model, engine: &Model) -> Result<Vec<&'a Role>> {
@@ -100,7 +157,7 @@ fn shared_roles<'a>(reference: &'a Model, engine: &Model) -> Result<Vec<&'a Role
     Ok(roles)
 }
 
-/// Whether the engine took its scales from the reference. Then its codes must be the same too.
+/// Whether most of the engine's codes came from the reference. Then the rest should have too.
 fn is_transcoding(reference: &Model, engine: &Model, roles: &[&Role]) -> Result<bool> {
     let mut votes = 0;
     for role in roles {
@@ -109,38 +166,51 @@ fn is_transcoding(reference: &Model, engine: &Model, roles: &[&Role]) -> Result<
         if quantized(reference).is_none() || quantized(engine).is_none() {
             continue;
         }
-        let (reference, engine) = (reference.weight(&role.name)?, engine.weight(&role.name)?);
-        let same =
-            reference.quantized().zip(engine.quantized()).is_some_and(|(a, b)| same_scales(a, b));
-        votes += if same { 1 } else { -1 };
+        votes += if kept_codes(&reference.weight(&role.name)?, &engine.weight(&role.name)?) {
+            1
+        } else {
+            -1
+        };
     }
     Ok(votes >= 0)
 }
 
-/// Whether each weight has the same scale in both, though one may repeat it in smaller groups.
-fn same_scales(a: &Quantized, b: &Quantized) -> bool {
+/// Whether the engine's codes were meant to be the reference's: they have its scales, perhaps
+/// repeated in smaller groups, or they are its codes with one factor on every scale.
+fn kept_codes(reference: &Weight, engine: &Weight) -> bool {
+    let Some((a, b)) = reference.quantized().zip(engine.quantized()) else { return false };
+    let kind = |weight: &Quantized| {
+        (std::mem::discriminant(&weight.scheme.code), weight.scheme.column_scale.is_some())
+    };
     let scale = |weight: &Quantized, row, column: usize| {
         weight.row_scales(row)
             [weight.g_idx().map_or(column / weight.group_size(), |g_idx| g_idx[column] as usize)]
     };
-    let columns = (0..a.shape[1]).step_by(a.group_size().min(b.group_size()));
-    (0..a.shape[0].min(b.shape[0]))
-        .flat_map(|row| columns.clone().map(move |column| (row, column)))
-        .all(|(row, column)| {
-            let (a, b) = (scale(a, row, column), scale(b, row, column));
-            (a - b).abs() <= FloatType::Bf16.unit_roundoff() * a.abs()
+    let (rows, columns) = (
+        0..a.shape[0].min(b.shape[0]),
+        (0..a.shape[1]).step_by(a.group_size().min(b.group_size())),
+    );
+    let scaled_by = |factor: f32| {
+        rows.clone().all(|row| {
+            columns
+                .clone()
+                .all(|column| same_scale(factor * scale(a, row, column), scale(b, row, column)))
         })
+    };
+    let same_codes = || rows.clone().all(|row| a.packed_row(row) == b.packed_row(row));
+    kind(a) == kind(b)
+        && (scaled_by(1.0) || (same_codes() && scaled_by(scale(b, 0, 0) / scale(a, 0, 0))))
 }
 
-/// Whether the reference has codes of a kind that the engine could have kept.
-fn could_move(reference: &Weight, engine: &Weight) -> bool {
-    let kind = |weight: &Weight| {
-        weight
-            .encoding()
-            .scheme()
-            .map(|scheme| (std::mem::discriminant(&scheme.code), scheme.column_scale.is_some()))
-    };
-    kind(reference) == kind(engine)
+/// Either may have been rounded to bf16.
+fn same_scale(a: f32, b: f32) -> bool {
+    (a - b).abs() <= ROUNDINGS * FloatType::Bf16.unit_roundoff() * a.abs()
+}
+
+/// What a conversion that keeps a weight's codes has no reason to change.
+fn layout(weight: &Weight) -> Option<(Code, Granularity, bool, bool)> {
+    let scheme = weight.encoding().scheme()?;
+    Some((scheme.code, scheme.granularity, scheme.group_index, scheme.column_scale.is_some()))
 }
 
 /// The type that scales may have been narrowed to where the codes were kept.

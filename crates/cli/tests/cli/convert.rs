@@ -102,6 +102,21 @@ fn each_scheme_in_each_format_agrees_with_the_float_trace() {
 }
 
 #[test]
+fn quantizing_a_quantized_model_again_is_proved() {
+    let (once, twice) = (Scratch::new(), Scratch::new());
+    bloomery!("convert", fixture("llama"), once, "--quantize=W4A16", ASYM[1]).exits(0);
+    for (source, scheme) in [
+        (once.file(""), "W4A16"),
+        (fixture("awq-llama"), "W4A16_ASYM"),
+        (fixture("ct-w4a16-asym"), "W4A16"),
+    ] {
+        let run =
+            bloomery!("convert", source, twice, "--quantize", scheme, ASYM[1], "--force").exits(0);
+        assert!(run.stderr.contains("already quantized"));
+    }
+}
+
+#[test]
 fn targets_and_ignore_follow_the_library_s_rules() {
     let chosen = |flags: [&str; 2]| {
         let out = Scratch::new();

@@ -429,6 +429,71 @@ fn a_near_tied_router_may_go_either_way_and_a_clear_one_may_not() {
 }
 
 #[test]
+fn one_token_s_near_tie_loosens_no_other_s_limit() {
+    let scratch = Scratch::new();
+    let trace = scratch.path("trace");
+    bloomery!("run", fixture("mixtral"), ids_argument(1..100), "-n0", "--trace", trace).exits(0);
+    edit_tensors(&trace, &trace, |tensors| tensors.retain(|name, _| is_layer_output(name)));
+    assert_eq!(findings(&trace, fixture("mixtral")), NONE);
+    let quiet = Scratch::copy_of("mixtral").with_weights(|t| {
+        edit(t, "model.layers.1.block_sparse_moe.experts.0.w2.weight", |_, x| 0.8 * x)
+    });
+    assert_eq!(findings(&trace, quiet), ["model.layers.1"]);
+}
+
+#[test]
+fn a_fault_in_every_layer_is_one_finding_from_layer_outputs_alone() {
+    let (_scratch, sparse) =
+        edited_trace(&trace_of("llama"), |t| t.retain(|name, _| is_layer_output(name)));
+    assert_eq!(findings(&sparse, wrong_theta()), ["model.layers.0"]);
+    let scalar =
+        Scratch::copy_of("gemma3").with_config(|config| config["query_pre_attn_scalar"] = json!(8));
+    assert_eq!(findings(fixture("gemma3"), scalar), ["model.layers.0.self_attn.o_proj.input"]);
+}
+
+#[test]
+fn wrong_scales_do_not_excuse_themselves() {
+    let scaled = |gain| {
+        let scale_all = |t: &mut Tensors| {
+            t.iter_mut()
+                .filter(|(name, _)| name.ends_with("scales"))
+                .for_each(|(_, t)| t.edit(|_, x| x * gain))
+        };
+        Scratch::copy_of("awq-llama").with_weights(scale_all)
+    };
+    let (_scratch, sparse) =
+        edited_trace(&trace_of("llama"), |t| t.retain(|name, _| is_layer_output(name)));
+    assert_eq!(findings(sparse, scaled(8.0))[0], "model.layers.0");
+    assert_eq!(findings(fixture("awq-llama"), scaled(1.03)), [FIRST_PROJECTION]);
+}
+
+#[test]
+fn calibrated_scales_and_lost_tokens_are_findings() {
+    let scale = "model.layers.1.self_attn.k_scale";
+    let broken = Scratch::copy_of("ct-fp8-static").with_weights(|t| edit(t, scale, |_, x| 2.0 * x));
+    assert_eq!(findings(fixture("ct-fp8-static"), broken), [scale]);
+    let cut = |rows: usize| {
+        Scratch::copy_of("llama")
+            .with_config(|config| config["vocab_size"] = json!(rows))
+            .with_weights(|tensors| {
+                for tensor in tensors.values_mut().filter(|tensor| tensor.shape[0] == 283) {
+                    tensor.data.truncate(rows * 64 * 2);
+                    tensor.shape[0] = rows;
+                }
+            })
+    };
+    assert_eq!(findings(fixture("llama"), cut(280)), NONE);
+    assert_eq!(findings(fixture("llama"), cut(279)), ["model.embed_tokens"]);
+}
+
+#[test]
+fn the_probe_stays_within_a_gguf_s_context() {
+    let scratch = Scratch::new();
+    bloomery!("convert", fixture("llama-dynamic"), scratch.path("model.gguf")).exits(0);
+    assert_eq!(findings(fixture("llama-dynamic"), scratch.path("model.gguf")), NONE);
+}
+
+#[test]
 fn quantized_activations_are_allowed_for_only_with_their_switch() {
     let (scratch, model, on) =
         (Scratch::new(), fixture("ct-fp8-static"), "--set=quantize.activations=on");

@@ -145,6 +145,15 @@ fn decisions_are_listed_reported_and_checked() {
 }
 
 #[test]
+fn a_trace_replaces_only_a_trace() {
+    let model = Scratch::copy_of("llama");
+    let record = |to| bloomery!("run", model, "--ids=1,2", "-n0", "--trace", to);
+    record(model.file("model.safetensors")).refuses(&["is not a trace"]);
+    record(model.path("trace")).exits(0);
+    record(model.path("trace")).exits(0);
+}
+
+#[test]
 fn nan_logits_are_an_error_and_their_trace_is_kept() {
     let model = Scratch::copy_of("llama")
         .with_weights(|t| t.get_mut("model.norm.weight").unwrap().edit(|_, _| f32::NAN));
