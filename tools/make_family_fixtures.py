@@ -75,7 +75,9 @@ def seed_weights(model: Any, seed: int) -> Any:
     rng = np.random.default_rng(seed)
     for name, tensor in sorted(model.named_parameters()):
         if tensor.ndim == 1 and not name.endswith(".bias"):
-            values = rng.uniform(0.4, 1.6, tuple(tensor.shape))
+            # Gemma adds 1 to what it stores, so this gives every family the same gains.
+            offset = 1.0 if model.config.model_type.startswith("gemma") else 0.0
+            values = rng.uniform(0.4, 1.6, tuple(tensor.shape)) - offset
         elif tensor.ndim <= 2:
             values = tiny_llama.parameter(rng, name, tuple(tensor.shape))
         else:

@@ -12,7 +12,7 @@ use bloomery_verify::{PROBE, Report, Request, Side, Trace, Verdict, diff};
 use serde::Serialize;
 
 use crate::write::{Written, differences, digest};
-use crate::{Plan, Result};
+use crate::{Action, Plan, Result};
 
 /// Text on which tokenizers tend to differ.
 const AWKWARD: &str = "  Naïve café\t1234567 — 你好 🙂\n\nit's <s> done ";
@@ -82,6 +82,10 @@ pub(crate) fn prove(
     if proof.failures.is_empty() {
         let mut request = Request::default();
         request.options = *run;
+        request.requantized = plan
+            .steps
+            .iter()
+            .any(|step| step.action == Action::Quantize && step.source.encoding.scheme().is_some());
         let mut compare = |reference, what: &str| -> Result<Report> {
             let mut report = diff(reference, Side::Model(output), &request, progress)?;
             let logits = report.logits.map(|logits| format!(": {logits}")).unwrap_or_default();

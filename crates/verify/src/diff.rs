@@ -67,6 +67,9 @@ pub struct Request<'a> {
     pub ids: Option<Vec<u32>>,
     /// The image that goes with `ids`.
     pub image: Option<Image>,
+    /// Whether the engine is known to be the reference quantized again. Its codes may then differ
+    /// even where its scales are the same.
+    pub requantized: bool,
     /// How to run an engine given as a model.
     pub options: Options,
 }
@@ -165,7 +168,7 @@ fn two_models(
         }
     };
     check_ids(&ids, engine.settings.vocab_size)?;
-    let weights = crate::weights::compare(reference, engine, progress)?;
+    let weights = crate::weights::compare(reference, engine, request.requantized, progress)?;
     let graph = Graph::new(&engine.settings, image.is_some());
     let pass = Pass { image: image.as_ref(), ..Pass::together(&ids, 0) };
     let trace = run(reference, &Options::new(Device::Reference), pass, progress)?;
@@ -227,7 +230,7 @@ fn model_and_trace(
     let taps = Taps::new(engine, &graph, &loaded.settings)?;
     let weights = request
         .model
-        .map(|loaded| crate::weights::compare(reference, loaded, progress))
+        .map(|loaded| crate::weights::compare(reference, loaded, request.requantized, progress))
         .transpose()?;
     let trace = run(reference, &Options::new(Device::Reference), engine.pass(), progress)?;
     let reference_taps = Taps::new(&trace, &graph, &loaded.settings)?;

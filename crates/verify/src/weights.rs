@@ -31,7 +31,12 @@ pub struct Comparison {
     pub compared: usize,
 }
 
-pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Result<Comparison> {
+pub fn compare(
+    reference: &Model,
+    engine: &Model,
+    requantized: bool,
+    progress: &dyn Progress,
+) -> Result<Comparison> {
     let roles = shared_roles(reference, engine)?;
     let transcoded = is_transcoding(reference, engine, &roles)?;
     let mut comparison = Comparison { compared: roles.len(), ..Comparison::default() };
@@ -64,7 +69,8 @@ pub fn compare(reference: &Model, engine: &Model, progress: &dyn Progress) -> Re
                 allowance.rounding.or(rounding).or(narrowed_scales(reference, engine));
             let same_grid = kept_codes(reference, engine)
                 || (transcoded && layout(reference) == layout(engine));
-            if !measure.test.passes() && engine.quantized().is_some() && !same_grid {
+            if !measure.test.passes() && engine.quantized().is_some() && (requantized || !same_grid)
+            {
                 allowance = Allowance {
                     rounding: Some(engine.encoding().float_type()),
                     quantization: true,

@@ -2,7 +2,6 @@
 
 mod emulated;
 
-use std::cell::LazyCell;
 use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
@@ -75,17 +74,11 @@ fn assert_agrees(reference: &Path, model: &Path, (dtype, limit): Precision, opti
 fn check_trace(model: &Path, trace: &Path, precision: Precision, fusions: &[&str]) {
     let (dtype, limit) = precision;
     let errors = logit_errors(model, trace, &[&["--device=cuda", dtype], fusions].concat());
-    let floor = LazyCell::new(|| logit_errors(model, trace, &["--device=reference", dtype]));
     for (token, &error) in errors.iter().enumerate() {
-        if error <= limit {
-            continue;
-        }
-        // A random model can amplify one token's rounding, whatever computes it. Such a token
-        // still counts in the error over all tokens.
-        let is_unstable = precision != F32 && floor[token] > limit;
-        let finding = format!("{model:?} {dtype}: token {token}'s logits are off by {error:.3e}");
-        assert!(is_unstable, "{finding} with {fusions:?}");
-        skip(&format!("{finding}, and the reference backend's by {:.3e}", floor[token]));
+        assert!(
+            error <= limit,
+            "{model:?} {dtype} {fusions:?}: token {token}'s logits are off by {error:.3e}"
+        );
     }
     assert_agrees(trace, model, precision, fusions);
 }

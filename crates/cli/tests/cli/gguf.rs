@@ -125,6 +125,9 @@ fn check_folder(folder: &Path) {
             check_runs(&file, &expect, &[]);
         }
     }
+    // llama.cpp could not load these: heads that do not add up, a bias on `o_proj`, a dense layer.
+    let unloadable = ["qwen2-yarn-window", "qwen3-bias", "qwen3-moe"].map(fixture);
+    found.retain(|name| !unloadable.contains(&folder.join(name)));
     found.retain(|name| !INEXACT.iter().any(|word| name.contains(word)));
     assert!(found.is_empty(), "refused: {found:?}");
 }
