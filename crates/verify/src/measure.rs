@@ -20,7 +20,8 @@ const TAIL_MARGIN: f64 = 6.0;
 /// A gain explains a divergence if dividing it out removes this share of the excess error.
 const EXPLAINED: f64 = 0.8;
 
-/// No noise, however well predicted, excuses a stage that is further from the reference than zero is.
+/// Noise that is carried through a span compounds, but never excuses an output that is further
+/// from the reference than zero is.
 const MEANINGLESS: f64 = 1.0;
 /// Noise is predicted from the engine's scales, so scales that are too large would excuse
 /// themselves. It counts for an output of at most this many times the reference's size.
@@ -175,9 +176,6 @@ impl Measure {
                 });
             measure.also(Some(all));
         }
-        if measure.test.scope == Scope::Stage {
-            measure.test.limit = measure.test.limit.min(MEANINGLESS);
-        }
         if let (Some(d), true) = (head_dim, measure.test.passes()) {
             let head = |head: usize| {
                 let [r, e, v] = [reference, engine, variance].map(|x| x.slice(head * d, d));
@@ -214,7 +212,7 @@ impl Measure {
         let explained = error * error - residual >= EXPLAINED * (error * error - floor * floor);
         let signature = if !gain_test.passes()
             && explained
-            && residual.sqrt() <= whole.limit * gain.abs().max(1.0)
+            && residual.sqrt() <= STAGE_MARGIN * floor * gain.abs().max(1.0)
         {
             Signature::Gain(gain)
         } else {
@@ -228,6 +226,11 @@ impl Measure {
             limit: PART_MARGIN * (row.variance / row.norm()).sqrt().hypot(floor),
         })));
         measure
+    }
+
+    /// Holds a span to the most that its noise can excuse.
+    pub fn cap(&mut self) {
+        self.also(Some(Test { scope: Scope::Stage, error: self.error, limit: MEANINGLESS }));
     }
 
     /// Applies one more test.
@@ -251,8 +254,16 @@ fn fit_gain(rows: &[Sums], floor: f64) -> (f64, Test) {
 }
 
 /// Quantization noise hardly correlates with the output, so a gain shows far below it.
-pub fn gain_test(reference: &Matrix, engine: &Matrix, variance: &Matrix, floor: f64) -> Test {
-    fit_gain(&row_sums(reference, engine, variance), floor).1
+/// `clipping` is the gain that the quantizer itself may have caused.
+pub fn gain_test(
+    reference: &Matrix,
+    engine: &Matrix,
+    variance: &Matrix,
+    floor: f64,
+    clipping: f64,
+) -> Test {
+    let test = fit_gain(&row_sums(reference, engine, variance), floor).1;
+    Test { limit: test.limit + clipping, ..test }
 }
 
 /// The element that lies the most deviations out, relative to its token's RMS.

@@ -4,7 +4,7 @@
 //! deviation of its rounding. Nudging, unlike real rounding, never happens to be zero, and does
 //! not depend on where an engine rounds. It needs no rule for each operation.
 
-use bloomery_checkpoint::{FloatType, Quantized};
+use bloomery_checkpoint::{Code, FloatType, Quantized, Scaling};
 use bloomery_runtime::{Matrix, Op, Operands, Pass, Quantizer, Stage, reference};
 use fastrand::Rng;
 
@@ -81,6 +81,27 @@ impl<'a> Noise<'a> {
     /// The codes of a stage that is one quantized product or lookup, whose noise has a formula.
     pub fn single_quantized(&self) -> Option<&'a Quantized> {
         if let [weight] = self.quantized[..] { weight } else { None }
+    }
+
+    /// The share by which a healthy quantizer may shrink the largest weight of every group. Where
+    /// those weights carry the output, that is a gain and not noise.
+    pub fn clipping(&self) -> f64 {
+        let Some(weight) = self.single_quantized() else { return 0.0 };
+        let code = weight.scheme.code;
+        let symmetric = || {
+            weight
+                .row_zeros(0)
+                .is_none_or(|zeros| zeros.iter().all(|&zero| zero == code.midpoint()))
+        };
+        match code {
+            // The usual symmetric scale puts it half a step past the top code: 7.5 for INT4.
+            Code::Int(bits) if !weight.scheme.offset && symmetric() => {
+                1.0 / f64::from((1u16 << bits) - 1)
+            }
+            // A power of two can leave it just under 8, where the top code is 6.
+            Code::Fp4 if weight.scheme.scaling == Scaling::PowerOfTwo => 0.25,
+            _ => 0.0,
+        }
     }
 
     /// The variance that rounding `output` itself adds.

@@ -222,11 +222,21 @@ impl Replay<'_> {
         }
         let judge = |variance: &Matrix| {
             let mut measure = Measure::of(reference, engine, variance, stage.head_dim, &near_tied);
+            if needs_twins && span.len() > 1 {
+                measure.cap();
+            }
             if !has_formula || needs_twins {
                 return (measure, None);
             }
-            if !self.allowances(id)[0].from_codes {
-                measure.also(Some(measure::gain_test(reference, engine, variance, measure.floor)));
+            // A head's rows are much alike, so their errors are too, and add up to a gain.
+            if !self.allowances(id)[0].from_codes && stage.label() != Role::HEAD {
+                measure.also(Some(measure::gain_test(
+                    reference,
+                    engine,
+                    variance,
+                    measure.floor,
+                    noise.clipping(),
+                )));
             }
             (measure, measure::tail_test(reference, engine, variance))
         };

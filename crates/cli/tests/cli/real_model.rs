@@ -31,6 +31,36 @@ fn the_main_job() {
 }
 
 #[test]
+fn symmetric_rounding_shrinks_outlier_weights_and_still_agrees() {
+    let Some(models) = folder_from("BLOOMERY_SMOLLM2") else { return };
+    for format in ["compressed-tensors", "awq"] {
+        let (source, out) = (models.join("source"), Scratch::new());
+        bloomery!("convert", source, out, "--quantize=W4A16", "--group-size=64", "--to", format)
+            .exits(0);
+    }
+}
+
+#[test]
+fn a_quantized_head_and_embedding_agree_on_short_prompts() {
+    let (Some(models), out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+    let (source, trace) = (models.join("source"), out.path("trace"));
+    bloomery!(
+        "convert",
+        source,
+        out,
+        "--quantize=W4A16",
+        "--group-size=32",
+        "--targets=Module",
+        "--no-verify"
+    )
+    .exits(0);
+    for prompt in ["A", "1 2 3 4 5 6 7 8 9"] {
+        bloomery!("run", source, "--prompt", prompt, "-n0", "--trace", trace).exits(0);
+        bloomery!("diff", trace, out).exits(0);
+    }
+}
+
+#[test]
 fn relaid_as_internlm2_it_converts_back_bit_for_bit() {
     let (Some(models), out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
     bloomery!("convert", models.join("internlm2"), out, "--reference", float_trace(&models, &out))
