@@ -1,0 +1,121 @@
+//! Quantization noise is allowed for, and a fault within it is not.
+
+use super::*;
+
+#[test]
+fn healthy_quantizations_agree_with_the_float_model() {
+    let (_scratch, sparse) =
+        edited_trace(&trace_of("llama"), |tensors| tensors.retain(|name, _| is_layer_output(name)));
+    for engine in ["awq-llama", "ct-w4a16-asym", "ct-mixed", "ct-fp8-static"] {
+        for reference in [trace_of("llama"), llama_trace("hooks"), sparse.clone(), fixture("llama")]
+        {
+            assert_eq!(
+                findings(&reference, fixture(engine)),
+                NONE,
+                "{engine} against {reference:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn clamped_zero_points_are_one_finding_however_they_are_met() {
+    let (honest, clamped) = ("awq-llama", "awq-llama-clamped");
+    assert_eq!(findings(fixture(honest), fixture(clamped)), [FIRST_PROJECTION]);
+    assert_eq!(findings(fixture(honest), trace_of(clamped)), [FIRST_PROJECTION]);
+    assert_eq!(findings(trace_of(honest), fixture(clamped)), [FIRST_PROJECTION]);
+    for float in [trace_of("llama"), llama_trace("hooks"), fixture("llama")] {
+        assert_eq!(findings(float, fixture(clamped)), [FIRST_PROJECTION]);
+    }
+}
+
+#[test]
+fn a_gain_below_the_quantization_noise_is_found() {
+    let scaled = |gain| {
+        Scratch::copy_of("awq-llama")
+            .with_weights(|t| edit(t, "model.layers.1.mlp.up_proj.scales", |_, x| x * gain))
+    };
+    assert_eq!(findings(trace_of("llama"), scaled(1.12)), ["model.layers.1.mlp.up_proj"]);
+    // This trace shows that it came from the same codes, so no noise is allowed for.
+    assert_eq!(findings(trace_of("awq-llama"), scaled(1.01)), ["model.layers.1.mlp.up_proj"]);
+}
+
+#[test]
+fn codes_that_moved_into_smaller_groups_get_no_allowance() {
+    let (wide, gguf) = (Scratch::new(), Scratch::new());
+    let flags = ["--quantize=W4A16", "--group-size=64", "--ignore=re:.*down_proj"];
+    bloomery!("convert", fixture("llama"), wide, flags[0], flags[1], flags[2]).exits(0);
+    bloomery!("convert", wide, gguf.path("model.gguf")).exits(0);
+    let wide = wide.with_weights(|tensors| {
+        tensors.get_mut(&format!("{FIRST_PROJECTION}.weight_packed")).unwrap().data[0] ^= 1
+    });
+    assert_eq!(findings(wide, gguf.path("model.gguf")), [FIRST_PROJECTION]);
+}
+
+#[test]
+fn an_unnamed_quantization_is_suspected_and_a_named_one_agrees() {
+    let report =
+        bloomery!("diff", fixture("llama"), trace_of("awq-llama"), "--json").exits(1).json();
+    assert!(report["findings"][0]["hint"].as_str().unwrap().contains("--model"));
+    bloomery!("diff", fixture("llama"), trace_of("awq-llama"), "--model", fixture("awq-llama"))
+        .exits(0);
+}
+
+#[test]
+fn the_loaded_checkpoint_splits_export_from_execution() {
+    let check_of = |engine, model| {
+        bloomery!("diff", fixture("llama"), trace_of(engine), "--model", fixture(model), "--json")
+            .exits(1)
+            .json()["findings"][0]["check"]
+            .clone()
+    };
+    assert_eq!(check_of("awq-llama-clamped", "awq-llama"), "execution");
+    assert_ne!(check_of("awq-llama-clamped", "awq-llama-clamped"), "execution");
+}
+
+#[test]
+fn wrong_scales_do_not_excuse_themselves() {
+    let scaled = |gain| {
+        let scale_all = |t: &mut Tensors| {
+            t.iter_mut()
+                .filter(|(name, _)| name.ends_with("scales"))
+                .for_each(|(_, t)| t.edit(|_, x| x * gain))
+        };
+        Scratch::copy_of("awq-llama").with_weights(scale_all)
+    };
+    let (_scratch, sparse) =
+        edited_trace(&trace_of("llama"), |t| t.retain(|name, _| is_layer_output(name)));
+    assert_eq!(findings(sparse, scaled(8.0))[0], "model.layers.0");
+    assert_eq!(findings(fixture("awq-llama"), scaled(1.03)), [FIRST_PROJECTION]);
+}
+
+#[test]
+fn calibrated_scales_and_lost_tokens_are_findings() {
+    let scale = "model.layers.1.self_attn.k_scale";
+    let broken = Scratch::copy_of("ct-fp8-static").with_weights(|t| edit(t, scale, |_, x| 2.0 * x));
+    assert_eq!(findings(fixture("ct-fp8-static"), broken), [scale]);
+    let cut = |rows: usize| {
+        Scratch::copy_of("llama")
+            .with_config(|config| config["vocab_size"] = json!(rows))
+            .with_weights(|tensors| {
+                for tensor in tensors.values_mut().filter(|tensor| tensor.shape[0] == 283) {
+                    tensor.data.truncate(rows * 64 * 2);
+                    tensor.shape[0] = rows;
+                }
+            })
+    };
+    assert_eq!(findings(fixture("llama"), cut(280)), NONE);
+    assert_eq!(findings(fixture("llama"), cut(279)), ["model.embed_tokens"]);
+}
+
+#[test]
+fn quantized_activations_are_allowed_for_only_with_their_switch() {
+    let (scratch, model, on) =
+        (Scratch::new(), fixture("ct-fp8-static"), "--set=quantize.activations=on");
+    bloomery!("run", model, ids_argument(1..20), "-n3", "--trace", scratch.path("t"), on).exits(0);
+    let run = bloomery!("diff", model, scratch.path("t"), "--json");
+    assert!(run.stdout.contains("quantize.activations=on` simulates"));
+    assert_eq!(run.findings(), [FIRST_PROJECTION]);
+    bloomery!("diff", model, scratch.path("t"), on).exits(0);
+    bloomery!("diff", trace_of("llama"), model, on).exits(0);
+}
