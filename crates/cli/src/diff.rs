@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use bloomery_checkpoint::{FloatType, Model};
-use bloomery_verify::{Request, Subject, Verdict, diff};
+use bloomery_verify::{Request, Subject, Verdict, diff, write_whole};
 
 use crate::Outcome;
 use crate::common::{Common, Input};
@@ -36,6 +36,14 @@ pub struct Args {
     #[arg(long)]
     dtype: Option<FloatType>,
 
+    /// Also write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    /// Also write the report as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+
     #[command(flatten)]
     pub common: Common,
 }
@@ -64,6 +72,12 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     }
     request.model = model.as_ref();
     let report = diff(sides[0].side(), sides[1].side(), &request, console)?;
+    if let Some(path) = &args.html {
+        write_whole(path, &report.to_html())?;
+    }
+    if let Some(path) = &args.junit {
+        write_whole(path, &report.to_junit())?;
+    }
     console.result(&report, &report)?;
     Ok(if report.verdict == Verdict::Agree { Outcome::Passed } else { Outcome::Failed })
 }

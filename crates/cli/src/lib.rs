@@ -1,10 +1,13 @@
 //! The command line: parses arguments, calls the libraries and prints.
 
 mod bench;
+mod bisect;
+mod check;
 mod common;
 mod console;
 mod convert;
 mod diff;
+mod inspect;
 mod run;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,6 +26,9 @@ enum Verb {
     Convert(convert::Args),
     Diff(diff::Args),
     Run(run::Args),
+    Inspect(inspect::Args),
+    Bisect(bisect::Args),
+    Check(check::Args),
     Bench(bench::Args),
 }
 
@@ -58,6 +64,9 @@ fn execute(verb: &Verb) -> ExitCode {
         Verb::Convert(args) => &args.common,
         Verb::Diff(args) => &args.common,
         Verb::Run(args) => &args.common,
+        Verb::Inspect(args) => &args.common,
+        Verb::Bisect(args) => &args.common,
+        Verb::Check(args) => &args.common,
         Verb::Bench(args) => &args.common,
     };
     let console = Console::new(common.json);
@@ -67,6 +76,9 @@ fn execute(verb: &Verb) -> ExitCode {
             Verb::Convert(args) => convert::run(args, &console),
             Verb::Diff(args) => diff::run(args, &console),
             Verb::Run(args) => run::run(args, &console),
+            Verb::Inspect(args) => inspect::run(args, &console),
+            Verb::Bisect(args) => bisect::run(args, &console),
+            Verb::Check(args) => check::run(args, &console),
             Verb::Bench(args) => bench::run(args, &console),
         }
     };

@@ -82,6 +82,7 @@ pub(crate) fn prove(
     if proof.failures.is_empty() {
         let mut request = Request::default();
         request.options = *run;
+        request.tensors_only = true;
         request.requantized = plan
             .steps
             .iter()

@@ -25,5 +25,5 @@ pub use image::Image;
 pub use matrix::Matrix;
 pub use operands::{Loader, Operands, Pass};
 pub use options::{Decisions, Device, Options};
-pub use quantizer::Quantizer;
+pub use quantizer::{Quantizer, Scale};
 pub use session::{Recording, Session, check_ids};

@@ -1,7 +1,6 @@
 //! Chooses the checks for each pairing of traces and models.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{Model, Progress, Role, Unit};
@@ -12,35 +11,10 @@ use crate::probe::probe_image;
 use crate::replay::Replay;
 use crate::report::{Check, Finding, Report, StageReport, Status, Verdict};
 use crate::taps::Taps;
-use crate::{Error, Result, Trace, drift, findings, input, probe_ids};
+use crate::{Error, Result, Trace, drift, dump, findings, input, probe_ids, text_io};
 
 /// The last tokens of an engine's run are decoded one at a time, to exercise its cache.
 const DECODE_STEPS: usize = 4;
-
-/// A model or a trace, opened from a name that a user gave.
-pub enum Subject {
-    Model(Box<Model>),
-    Trace(Trace),
-}
-
-impl Subject {
-    /// A file is a trace, unless it is GGUF. Anything else is a model's folder or hub id.
-    pub fn open(name: &Path, progress: &dyn Progress) -> Result<Self> {
-        let named_gguf = name.extension().is_some_and(|ending| ending == "gguf");
-        if name.is_file() && !named_gguf && !bloomery_checkpoint::gguf::is_gguf(name) {
-            Ok(Self::Trace(Trace::open(name)?))
-        } else {
-            Ok(Self::Model(Box::new(Model::fetch(name, progress)?)))
-        }
-    }
-
-    pub fn side(&self) -> Side<'_> {
-        match self {
-            Self::Model(model) => Side::Model(model),
-            Self::Trace(trace) => Side::Trace(trace),
-        }
-    }
-}
 
 /// One side of a diff.
 #[derive(Clone, Copy)]
@@ -70,6 +44,8 @@ pub struct Request<'a> {
     /// Whether the engine is known to be the reference quantized again. Its codes may then differ
     /// even where its scales are the same.
     pub requantized: bool,
+    /// Whether to leave two models' tokenizers and stop tokens out of the comparison.
+    pub tensors_only: bool,
     /// How to run an engine given as a model.
     pub options: Options,
 }
@@ -120,6 +96,17 @@ pub fn diff(
         report.notes.push(
             "a checkpoint asks for quantized activations, which only `--set quantize.activations=on` simulates and allows for".into(),
         );
+    }
+    for side in [reference, engine] {
+        if let Side::Trace(trace) = side {
+            trace.annotate(&mut report);
+        }
+    }
+    let loaded = engine.model().or(request.model).filter(|_| !request.tensors_only);
+    if let Some((reference, loaded)) = reference.model().zip(loaded) {
+        let (changes, findings) = text_io::compare(reference, loaded)?;
+        report.settings.extend(changes);
+        report.findings.splice(..0, findings);
     }
     if !report.findings.is_empty() {
         report.verdict = Verdict::Diverge;
@@ -225,7 +212,12 @@ fn model_and_trace(
     request: &Request,
     progress: &dyn Progress,
 ) -> Result<Report> {
-    let loaded = request.model.unwrap_or(reference);
+    let shown = match request.model {
+        Some(_) => None,
+        None => dump::loaded_model(reference, engine, progress)?,
+    };
+    let (shown, healthy) = shown.unzip();
+    let loaded = request.model.or(shown.as_ref()).unwrap_or(reference);
     let graph = Graph::new(&loaded.settings, engine.image.is_some());
     let taps = Taps::new(engine, &graph, &loaded.settings)?;
     let weights = request
@@ -247,6 +239,7 @@ fn model_and_trace(
     }
     inquiry.add_drift(&reference_taps, &taps)?;
     inquiry.check_drift(&[&execution])?;
+    inquiry.report.healthy.extend(healthy);
     Ok(inquiry.finish(request.model.is_none()))
 }
 

@@ -176,6 +176,7 @@ fn finding(graph: &Graph, members: &[&Divergence], suspected_quantization: bool)
             Evidence::Setting(setting) => setting.clone(),
         },
         hint: suspected_quantization.then(|| hint.into()),
+        heat_map: None,
     }
 }
 

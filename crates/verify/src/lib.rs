@@ -3,28 +3,40 @@
 //! [`diff`] feeds each stage its recorded inputs, recomputes it on the reference backend, and
 //! judges the local error against what the number formats allow.
 
+pub mod bisect;
+pub mod check;
 mod diff;
 mod drift;
+mod dump;
 mod error;
 mod findings;
+mod html;
 mod input;
 mod inquiry;
+pub mod inspect;
+mod junit;
 mod measure;
 mod noise;
+mod output;
 mod precision;
 mod probe;
 mod replay;
 mod report;
 mod routing;
+mod subject;
 mod taps;
 mod text;
+mod text_io;
 mod trace;
 mod weights;
 
-pub use diff::{Request, Side, Subject, diff};
+pub use diff::{Request, Side, diff};
 pub use error::{Error, Result};
+pub use output::write_whole;
 pub use probe::{PROBE, probe_ids};
 pub use report::{
-    Cause, Check, Finding, Logits, Report, SettingChange, StageReport, Status, Verdict,
+    Cause, Check, Finding, Healthy, HeatMap, Logits, Report, SettingChange, StageReport, Status,
+    Verdict,
 };
+pub use subject::*;
 pub use trace::Trace;

@@ -27,6 +27,8 @@ pub struct Report {
     /// Where and how bloomery ran the engine, if it did.
     pub execution: Option<Options>,
     pub settings: Vec<SettingChange>,
+    /// The differences that were seen, and that a right engine may have.
+    pub healthy: Vec<Healthy>,
     /// Tensors of a trace that record no known stage.
     pub unknown_tensors: Vec<String>,
     pub notes: Vec<String>,
@@ -91,6 +93,30 @@ pub struct Finding {
     pub span: Vec<String>,
     pub evidence: String,
     pub hint: Option<String>,
+    /// Where in `stage` the error lies.
+    #[serde(skip)]
+    pub heat_map: Option<HeatMap>,
+}
+
+/// One stage's error by token and by head or column, relative to each token's RMS.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HeatMap {
+    /// The tokens that one row stands for.
+    pub tokens_per_row: usize,
+    /// The columns that one cell stands for.
+    pub columns_per_cell: usize,
+    /// Whether each cell is one head.
+    pub heads: bool,
+    /// NaN where a value is not finite.
+    pub rows: Vec<Vec<f32>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Healthy {
+    pub id: &'static str,
+    pub detail: String,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -99,7 +125,12 @@ pub struct Cause {
     pub id: &'static str,
     /// Whether replay with this edit brings the error down to the floor.
     pub confirmed: bool,
+    /// What is wrong.
     pub detail: String,
+    /// What to change.
+    pub fix: String,
+    /// The ids of other causes that fit the recorded tensors as well.
+    pub alternatives: Vec<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -146,6 +177,7 @@ impl Report {
             checks: Vec::new(),
             execution: None,
             settings: Vec::new(),
+            healthy: Vec::new(),
             unknown_tensors: Vec::new(),
             notes: Vec::new(),
         }
@@ -156,6 +188,15 @@ impl Finding {
     /// A finding that no replay stands behind.
     pub(crate) fn bare(stage: &str, check: Check, evidence: String) -> Self {
         let (stage, span) = (stage.into(), Vec::new());
-        Self { stage, also: Vec::new(), cause: None, check, span, evidence, hint: None }
+        Self {
+            stage,
+            also: Vec::new(),
+            cause: None,
+            check,
+            span,
+            evidence,
+            hint: None,
+            heat_map: None,
+        }
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::family::{Part, fused_parts};
-use bloomery_checkpoint::{FloatType, Role, Settings, some_of};
-use bloomery_runtime::{Graph, Matrix, Op, Stage, StageId, check_ids};
+use bloomery_checkpoint::{FloatType, Module, Role, Settings, some_of};
+use bloomery_runtime::{Graph, Matrix, Op, Quantizer, Stage, StageId, check_ids};
 
 use crate::{Result, Trace, measure, precision};
 
@@ -93,6 +93,16 @@ impl<'a> Taps<'a> {
     pub fn storage_roundoff(&self, stage: StageId) -> Result<f32> {
         let Some(tap) = &self.taps[stage] else { return Ok(0.0) };
         Ok(precision::narrow_roundoff(self.trace.tensor(&tap.tensor)?.dtype))
+    }
+
+    /// How the engine is known to quantize the input of `module`, whatever its checkpoint asks.
+    pub fn input_quantizer(&self, _module: &Module) -> Option<Quantizer> {
+        None
+    }
+
+    /// The tokens that `stage` has rows for, if not all. Only the logits may lack some.
+    pub fn rows(&self, _stage: StageId) -> Option<&[usize]> {
+        None
     }
 
     /// The recorded output of `stage`. Of two readings, the one nearer to `expected` is taken.

@@ -1,7 +1,6 @@
 //! A trace: token ids, and the tensors that an engine produced for them. See docs/trace.md.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::Path;
 
 use bloomery_checkpoint::container::{Metadata, Spec, Store, Writer};
@@ -9,7 +8,8 @@ use bloomery_checkpoint::family::canonical_name;
 use bloomery_checkpoint::{self as checkpoint, FloatType, Tensor, Vision};
 use bloomery_runtime::{Image, Matrix, Pass, Recording};
 
-use crate::{Error, Result};
+use crate::report::Report;
+use crate::{Error, Result, output};
 
 const FORMAT: u32 = 1;
 const IDS: &str = "input_ids";
@@ -149,22 +149,15 @@ impl Trace {
         metadata.insert("prefill".into(), self.prefill().to_string());
         metadata.extend(self.producer.clone().map(|producer| ("producer".into(), producer)));
 
-        let folder =
-            path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let partial = tempfile::Builder::new()
-            .prefix(".trace")
-            .make_in(folder, |path| File::create_new(path));
-        let partial = partial.map_err(checkpoint::Error::io("write", path))?;
-        let mut writer = Writer::create(partial.path(), specs, &metadata)?;
-        inputs.iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
-        for stage in self.stages() {
-            writer.write(stage, &self.tensor(stage)?)?;
-        }
-        writer.finish()?;
-        partial
-            .persist(path)
-            .map_err(|failed| checkpoint::Error::io("write", path)(failed.error))?;
-        Ok(())
+        output::replace(path, |partial| {
+            let mut writer = Writer::create(partial.path(), specs, &metadata)?;
+            inputs.iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
+            for stage in self.stages() {
+                writer.write(stage, &self.tensor(stage)?)?;
+            }
+            writer.finish()?;
+            Ok(())
+        })
     }
 
     /// Gives the trace its token ids. Where it has its own, they must be the same.
@@ -261,6 +254,9 @@ impl Trace {
         }
         Ok(readings)
     }
+
+    /// Adds to `report` what reading the trace showed.
+    pub(crate) fn annotate(&self, _report: &mut Report) {}
 
     pub(crate) fn error(&self, problem: String, hint: &'static str) -> Error {
         Error::Trace { trace: self.name.clone(), problem, hint }

@@ -1,12 +1,18 @@
 //! The programs, tested as users run them. One binary, as each takes long to link.
 
+mod bisect;
+mod check;
 mod convert;
 mod cuda;
 mod diff;
+mod dumps;
 mod expectations;
 mod formats;
+mod gauntlet;
 mod gguf;
+mod html;
 mod hub;
+mod inspect;
 mod internvl;
 mod real_files;
 mod real_model;
@@ -14,3 +20,4 @@ mod refusals;
 mod run;
 mod sentencepiece;
 mod support;
+mod text_io;

@@ -1,0 +1,1 @@
+//! Faults that an independent engine planted.

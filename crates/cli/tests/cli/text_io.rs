@@ -1,0 +1,1 @@
+//! Tokenizers and stop tokens in a diff.

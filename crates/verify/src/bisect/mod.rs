@@ -1,0 +1,1 @@
+//! Finds the narrowest change of build decisions that restores agreement.

@@ -1,0 +1,9 @@
+//! The report as one self-contained page.
+
+use crate::Report;
+
+impl Report {
+    pub fn to_html(&self) -> String {
+        String::new()
+    }
+}

@@ -1,0 +1,1 @@
+//! What can be found in a model or a trace with no reference.
