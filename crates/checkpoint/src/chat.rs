@@ -87,13 +87,17 @@ impl ChatTemplate {
 
     /// One user turn, followed by the start of the assistant's.
     pub fn render(&self, message: &str) -> Result<Option<String>> {
+        self.render_turns(&[("user", message.trim_start_matches('\u{feff}'))])
+    }
+
+    pub fn render_turns(&self, turns: &[(&str, &str)]) -> Result<Option<String>> {
         let Some(source) = &self.source else { return Ok(None) };
         // Jinja reads every line ending as a line feed.
         let source = source.replace("\r\n", "\n");
         let source = GENERATION_TAG.replace_all(&source, "${1}${2}with${3}");
         let values = context! {
-            messages => [context! { role => "user", content => message.trim_start_matches('\u{feff}') }],
-            add_generation_prompt => true,
+            messages => turns.iter().map(|(role, content)| context! { role, content }).collect::<Vec<_>>(),
+            add_generation_prompt => turns.last().is_none_or(|(role, _)| *role != "assistant"),
             tools => (),
             documents => (),
             ..Value::from_serialize(&self.special_tokens)

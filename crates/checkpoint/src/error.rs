@@ -28,6 +28,10 @@ pub enum Error {
     #[error("`{name}` {problem}")]
     Tensor { name: String, problem: String },
 
+    /// Symmetric zero points that contradict the stated version of their format.
+    #[error("`{name}` {problem}\n\nhint: {hint}")]
+    ZeroPoints { name: String, problem: String, hint: String },
+
     #[error(transparent)]
     Ledger(Box<Imbalance>),
 

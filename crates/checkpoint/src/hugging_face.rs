@@ -1,6 +1,6 @@
 //! Opens a Hugging Face folder: fills each role from the stored tensors, through the ledger.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use crate::config::Config;
@@ -196,6 +196,13 @@ impl Folder {
         if let Some(dtype) = bias_type {
             ledger.claim(&self.store, &Spec::new(key("bias"), dtype.dtype(), &[stored.outputs()]));
         }
+        // GPTQ's reader may have claimed these two, and found that they say only the obvious.
+        let mut names = BTreeSet::from(["bias", "qzeros", "g_idx"].map(key));
+        names.extend(specs.iter().map(|spec| spec.name.clone()));
+        let whole: usize =
+            names.iter().filter_map(|name| self.store.spec(name)).map(Spec::bytes).sum();
+        let share = role.shape[0] as f64 / stored.shape[0] as f64;
+        ledger.bytes.insert(role.name.clone(), (whole as f64 * share).round() as usize);
         if !reading.activations.is_empty() {
             self.take_scales(&role.name, &stored.name, &ACTIVATION_SCALES, ledger);
         }

@@ -18,12 +18,15 @@ pub struct Ledger {
     /// Config keys that bloomery does not know. Conversions carry them along.
     pub unknown_keys: Vec<String>,
     pub warnings: Vec<String>,
+    /// By role, the stored bytes of its weight and bias. A tied head counts the embedding's again.
+    #[serde(skip)]
+    pub bytes: BTreeMap<String, usize>,
     #[serde(skip)]
     pub(crate) unexpectedly_dense: Vec<String>,
     #[serde(skip)]
     pub(crate) unexpectedly_quantized: Vec<String>,
     #[serde(skip)]
-    used: BTreeSet<String>,
+    pub(crate) used: BTreeSet<String>,
     #[serde(skip)]
     empty: Vec<String>,
     #[serde(skip)]
@@ -31,6 +34,11 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    /// The number of stored tensors that are read.
+    pub fn used(&self) -> usize {
+        self.used.len()
+    }
+
     pub(crate) fn ignore(&mut self, name: String, rule: &'static str) {
         self.ignored.insert(name, rule);
     }

@@ -156,20 +156,23 @@ impl Model {
 
     /// Every id that ends a reply, from the config and the generation config.
     pub fn eos_ids(&self) -> Result<Vec<u32>> {
-        let generation = json::read_if_present(&self.folder.join("generation_config.json"))?;
-        let mut ids = Vec::new();
-        for (object, file) in [
-            (&self.config, "config.json"),
-            (&generation.unwrap_or_default(), "generation_config.json"),
-        ] {
-            let config = Config::new(object, file);
-            match config.raw("eos_token_id") {
-                Some(Value::Array(_)) => ids.extend(config.required::<Vec<u32>>("eos_token_id")?),
-                _ => ids.extend(config.get::<u32>("eos_token_id")?),
-            }
-        }
+        let mut ids = self.stated_ids("eos_token_id")?.concat();
         ids.sort_unstable();
         ids.dedup();
         Ok(ids)
+    }
+
+    /// The id or ids under `key` in the config, and in the generation config.
+    pub fn stated_ids(&self, key: &str) -> Result<[Vec<u32>; 2]> {
+        let generation = json::read_if_present(&self.folder.join("generation_config.json"))?;
+        let read = |object, file| {
+            let config = Config::new(object, file);
+            match config.raw(key) {
+                Some(Value::Array(_)) => config.required(key),
+                _ => Ok(Vec::from_iter(config.get::<u32>(key)?)),
+            }
+        };
+        let generation = generation.unwrap_or_default();
+        Ok([read(&self.config, "config.json")?, read(&generation, "generation_config.json")?])
     }
 }

@@ -4,6 +4,7 @@ mod from_json;
 mod sentencepiece;
 pub(crate) mod splitter;
 mod to_json;
+mod tokens;
 pub(crate) mod vocabulary;
 
 use std::fs;
@@ -53,15 +54,10 @@ impl Tokenizer {
         let file = serde_json::to_value(&self.inner).map_err(|cause| cause.to_string())?;
         let mut vocabulary = Vocabulary::from_json(&file, gaps)?;
         vocabulary.name_special_tokens(&self.chat);
-        // Post-processors come in many spellings, so ask this one what it puts around a word.
-        let word = self.inner.encode("a", true).map_err(|cause| cause.to_string())?;
-        let marks = word.get_special_tokens_mask().iter().zip(word.get_ids());
-        let added = |(&mark, &id): (&u32, &u32)| (mark == 1).then_some(id as usize);
-        let before: Vec<_> = marks.clone().map_while(added).collect();
-        let after: Vec<_> = marks.skip(before.len()).rev().map_while(added).collect();
+        let [before, after] = self.around_prompt().map_err(|cause| cause.to_string())?;
         (vocabulary.add_bos, vocabulary.add_eos) = (!before.is_empty(), !after.is_empty());
         for (name, ids) in [("bos", before), ("eos", after)] {
-            vocabulary.special.extend(ids.first().map(|&id| (name, id)));
+            vocabulary.special.extend(ids.first().map(|&id| (name, id as usize)));
             if ids.len() > 1 {
                 gaps.losses.push(format!("llama.cpp adds one {name} token, not {}", ids.len()));
             }
@@ -107,6 +103,17 @@ impl Tokenizer {
     /// `message` as a user's turn in the model's chat template, if it has one.
     pub fn render_chat(&self, message: &str) -> Result<Option<String>> {
         self.chat.render(message)
+    }
+
+    /// `turns` of a role and its text in the chat template, if there is one. Unless the last is the
+    /// assistant's, the start of a reply follows.
+    pub fn render_turns(&self, turns: &[(&str, &str)]) -> Result<Option<String>> {
+        self.chat.render_turns(turns)
+    }
+
+    /// The ids of `text` alone, with nothing added.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, false)
     }
 
     /// The ids of [`Self::render_chat`]. The template places the special tokens itself.

@@ -122,15 +122,18 @@ impl Settings {
         };
         let other = if self.version == Version::V1 { Version::V2 } else { Version::V1 };
         match all_are_midpoints(self.version) {
-            false if all_are_midpoints(other) => Err(Error::Tensor {
+            false if all_are_midpoints(other) => Err(Error::ZeroPoints {
                 name: site.key("qzeros"),
                 problem: format!(
-                    "holds the symmetric zero points of `{other}`, but `checkpoint_format` is \
-                     `{}`: every weight would be off by one step\n\nhint: set \
-                     \"checkpoint_format\" and \"format\" to \"{other}\" in config.json and \
-                     quantize_config.json",
+                    "holds the symmetric zero points of `{}`, but `checkpoint_format` is `{}`: \
+                     every weight would be off by one step",
+                    other.name(),
                     self.version.name(),
-                    other = other.name(),
+                ),
+                hint: format!(
+                    "set \"checkpoint_format\" and \"format\" to \"{}\" in config.json and \
+                     quantize_config.json",
+                    other.name(),
                 ),
             }),
             symmetric => Ok(!symmetric),

@@ -66,8 +66,13 @@ pub fn open(path: &Path) -> Result<Model> {
             stored_as: slot.stem.clone(),
             group: None,
         });
+        let info = |suffix| file.info(&format!("{}.{suffix}", slot.stem));
+        let weight = info("weight").map_or(0, |info| info.row_bytes() * slot.rows.len());
+        let bias = info("bias").map_or(0, |info| info.kind.row_bytes(slot.rows.len()));
+        ledger.bytes.insert(role.name.clone(), weight + bias);
         slots.insert(role.name, slot);
     }
+    ledger.used.clone_from(&claims.used);
     claims.balance(architecture)?;
     Ok(Model {
         name: path.display().to_string(),

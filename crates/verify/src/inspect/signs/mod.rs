@@ -1,0 +1,41 @@
+//! Signs of damage that one weight shows by itself. Each gives its evidence in words.
+
+mod clamp;
+mod initialised;
+mod shift;
+
+pub(crate) use clamp::{Clamp, looks_clamped};
+pub(crate) use initialised::{Draw, looks_initialised};
+pub(crate) use shift::{Shift, zero_points_look_shifted};
+
+use bloomery_checkpoint::Quantized;
+
+/// How far from chance a statistic must lie. A model has thousands of modules, and a normal
+/// variable passes this once in three million.
+const DEVIATIONS: f64 = 5.0;
+
+/// At most `limit` of `count` rows, evenly spread.
+fn spread_rows(count: usize, limit: usize) -> impl ExactSizeIterator<Item = usize> {
+    let taken = count.min(limit);
+    (0..taken).map(move |index| index * count / taken)
+}
+
+/// The group of each column.
+fn groups_of(weight: &Quantized) -> Vec<usize> {
+    let size = weight.group_size();
+    let group =
+        |column: usize| weight.g_idx().map_or(column / size, |g_idx| g_idx[column] as usize);
+    (0..weight.shape[1]).map(group).collect()
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+fn variance(values: &[f64]) -> f64 {
+    let mean = mean(values);
+    values.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / (values.len() - 1).max(1) as f64
+}
+
+#[cfg(test)]
+mod tests;
