@@ -55,6 +55,11 @@ impl Source {
     }
 }
 
+/// Maps a whole file. The file itself is closed again, so that thousands can be held.
+pub fn map_file(path: &Path) -> Result<Bytes> {
+    Ok(Bytes::from_owner(Source::open(path)?.map(&MmapOptions::new())?))
+}
+
 #[derive(Clone)]
 struct Entry {
     spec: Spec,

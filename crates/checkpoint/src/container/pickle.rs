@@ -7,6 +7,7 @@ use crate::Dtype;
 
 /// A tensor takes about 30 opcodes, so this allows 250,000 of them and bounds the memory used.
 const MAX_OPCODES: usize = 1 << 23;
+const MAX_TENSORS: usize = 1 << 19;
 const MAX_RANK: usize = 8;
 const MAX_NAME_BYTES: usize = 1024;
 
@@ -50,6 +51,10 @@ type Result<T> = std::result::Result<T, String>;
 
 fn malformed() -> String {
     "has a malformed pickle".into()
+}
+
+fn too_large() -> String {
+    "has a pickle far larger than any state dict".into()
 }
 
 /// The allowlist.
@@ -96,7 +101,7 @@ struct Machine<'a> {
 }
 
 /// The tensors of a pickled state dict, or what is wrong with it.
-pub fn state_dict(pickle: &[u8]) -> Result<Vec<(&str, View<'_>)>> {
+pub fn state_dict(pickle: &[u8]) -> Result<Vec<(String, View<'_>)>> {
     let mut machine = Machine { input: pickle, ..Machine::default() };
     for _ in 0..MAX_OPCODES {
         match machine.take(1)?[0] {
@@ -104,7 +109,7 @@ pub fn state_dict(pickle: &[u8]) -> Result<Vec<(&str, View<'_>)>> {
             opcode => machine.step(opcode)?,
         }
     }
-    Err("has a pickle far larger than any state dict".into())
+    Err(too_large())
 }
 
 impl<'a> Machine<'a> {
@@ -226,21 +231,37 @@ impl<'a> Machine<'a> {
         }
     }
 
-    fn finish(mut self) -> Result<Vec<(&'a str, View<'a>)>> {
+    fn finish(mut self) -> Result<Vec<(String, View<'a>)>> {
         let top = self.pop(1)?[0];
         let Value::Dict(items) = &self.values[top] else {
             return Err("holds something other than a state dict".into());
         };
-        let entry = |&[key, value]: &[Id; 2]| match (&self.values[key], &self.values[value]) {
-            (Value::Text(name), _) if name.len() > MAX_NAME_BYTES => Err(malformed()),
-            (Value::Text(name), Value::Tensor(view)) => Ok((*name, (**view).clone())),
-            (Value::Text(name), _) => Err(format!("holds `{name}`, which is not a tensor")),
-            _ => Err(malformed()),
-        };
-        items.as_chunks().0.iter().map(entry).collect()
+        let mut tensors = Vec::new();
+        for &[key, value] in items.as_chunks().0 {
+            let name = match self.values[key] {
+                Value::Text(name) if name.len() <= MAX_NAME_BYTES => name,
+                _ => return Err(malformed()),
+            };
+            let view = |value: &Value<'a>| match value {
+                Value::Tensor(view) => Ok((**view).clone()),
+                _ => Err(format!("holds `{name}`, which is not a tensor")),
+            };
+            match self.items(value) {
+                Ok(list) => {
+                    for (index, item) in list.into_iter().enumerate() {
+                        tensors.push((format!("{name}.{index}"), view(item)?));
+                    }
+                }
+                Err(_) => tensors.push((name.into(), view(&self.values[value])?)),
+            }
+            if tensors.len() > MAX_TENSORS {
+                return Err(too_large());
+            }
+        }
+        Ok(tensors)
     }
 
-    /// The items of a short tuple: the arguments of a call, or a storage's id.
+    /// The items of a short tuple: the arguments of a call, a storage's id, or a module's outputs.
     fn items(&self, id: Id) -> Result<Vec<&Value<'a>>> {
         match &self.values[id] {
             Value::Sequence(ids) if ids.len() <= 8 => {
@@ -302,7 +323,7 @@ mod tests {
     fn a_tensor_is_read_as_a_view() {
         let (shape, strides) = (vec![2, 3], vec![1, 2]);
         let view = View { storage: "0", dtype: Dtype::F16, offset: 1, shape, strides };
-        assert_eq!(state_dict(ONE_TENSOR).unwrap(), [("w", view)]);
+        assert_eq!(state_dict(ONE_TENSOR).unwrap(), [("w".into(), view)]);
     }
 
     #[test]

@@ -15,7 +15,8 @@ use crate::{Error, Result};
 const RESAVE: &str = "if you trust the file, load it with torch and save it as safetensors";
 
 impl Store {
-    pub(crate) fn open_torch(path: &Path) -> Result<Self> {
+    /// Opens a saved dict of tensors. Those in a short list are named `KEY.0`, `KEY.1` and so on.
+    pub fn open_torch(path: &Path) -> Result<Self> {
         let source = Source::open(path)?;
         let bytes = source.map(&MmapOptions::new())?;
         refuse_lfs_pointer(path, &bytes)?;
@@ -42,9 +43,9 @@ impl Store {
             let storage = member(&format!("data/{}", view.storage))?;
             let start = first_byte(&view, storage.len())
                 .ok_or_else(|| refuse(&format!("gives `{name}` more than its storage holds")))?;
-            let spec = Spec::new(name, view.dtype, &view.shape);
+            let spec = Spec::new(&name, view.dtype, &view.shape);
             let entry = Entry::new(spec, &source, (storage.start + start) as u64);
-            store.entries.insert(name.into(), entry.with_strides(view.strides));
+            store.entries.insert(name, entry.with_strides(view.strides));
         }
         Ok(store)
     }

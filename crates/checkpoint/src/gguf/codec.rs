@@ -41,6 +41,7 @@ impl Type {
     }
 }
 
+/// The weight that `data` holds, which must be `shape` in whole blocks of `kind`.
 pub fn decode(kind: Type, shape @ [rows, columns]: [usize; 2], data: Bytes) -> Weight {
     let scheme = match kind.encoding() {
         Encoding::Dense(dtype) => return Weight::Dense(Dense { shape, dtype, data }),

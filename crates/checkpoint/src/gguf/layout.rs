@@ -47,10 +47,25 @@ impl Architecture {
         ARCHITECTURES[self as usize].2[0]
     }
 
+    fn pairs_rows(self) -> bool {
+        matches!(self, Llama | InternLm2)
+    }
+
     /// The full name of one of its metadata keys.
     pub fn key(self, name: &str) -> String {
         format!("{}.{name}", self.name())
     }
+}
+
+/// The architecture that llama.cpp runs a model of `family` as.
+pub fn architecture_of(family: &'static Family) -> Option<&'static str> {
+    Architecture::for_family(family).map(Architecture::name)
+}
+
+/// Whether, in q and k, the two rows that rope pairs lie side by side. `None` for an architecture
+/// that bloomery does not read.
+pub fn pairs_rows(architecture: &str) -> Option<bool> {
+    ARCHITECTURES.iter().find(|row| row.1 == architecture).map(|row| row.0.pairs_rows())
 }
 
 /// How one model's roles map to tensors.
@@ -119,7 +134,7 @@ impl Layout {
             // The ledger then reports it as missing.
             other => other,
         };
-        if matches!((self.architecture, module), (Llama | InternLm2, "q_proj" | "k_proj")) {
+        if self.architecture.pairs_rows() && matches!(module, "q_proj" | "k_proj") {
             slot.paired = Some(s.head_dim);
         }
         if let (["mlp", "experts", expert, _], Some(moe)) = (inner, &s.moe) {

@@ -9,6 +9,7 @@ mod file;
 mod header;
 mod layout;
 mod open;
+mod quantize;
 mod rope;
 mod settings;
 mod types;
@@ -18,9 +19,11 @@ mod writer;
 use std::io::Read;
 use std::path::Path;
 
+pub use self::codec::decode;
 pub use self::describe::Description;
-pub use self::layout::Layout;
+pub use self::layout::{Layout, architecture_of, pairs_rows};
 pub(crate) use self::open::open;
+pub use self::quantize::{quantize, quantized_model};
 pub use self::types::Type;
 pub use self::writer::Writer;
 

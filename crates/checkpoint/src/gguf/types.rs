@@ -74,7 +74,8 @@ impl Type {
         TYPES.iter().map(|row| row.0)
     }
 
-    pub(super) fn from_id(id: u32, tensor: &str) -> Result<Self> {
+    /// The type with ggml's number `id`. `tensor` is named if there is none.
+    pub fn from_id(id: u32, tensor: &str) -> Result<Self> {
         Self::all().find(|kind| kind.id() == id).ok_or_else(|| {
             let name =
                 UNREAD.iter().find(|row| row.0 == id).map_or(id.to_string(), |row| row.1.into());

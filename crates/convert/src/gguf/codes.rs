@@ -1,7 +1,7 @@
-//! Gets weights into GGUF's blocks of 32: by moving their codes, or by rounding their values.
+//! Gets weights into GGUF's blocks of 32 by moving their codes.
 
 use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{Code, FloatType, Quantized, Scaling, Scheme, Weight};
+use bloomery_checkpoint::{Code, Quantized, Scaling, Scheme, Weight};
 
 const BLOCK: usize = 32;
 /// The symmetric integer types, smallest first. Each holds the codes of those before it.
@@ -95,38 +95,9 @@ pub fn moved(weight: &Quantized, kind: Type) -> Weight {
     Weight::Quantized(Quantized::new(weight.shape, scheme, &codes, scales, None, None))
 }
 
-/// Rounds to Q8_0 or Q4_0, choosing the codes that llama-quantize chooses with no importance matrix.
-pub fn quantized(weight: &Weight, kind: Type) -> Weight {
-    let rows = weight.map_rows(|_, values| {
-        let (mut codes, mut scales) = (Vec::with_capacity(values.len()), Vec::new());
-        for block in values.chunks(BLOCK) {
-            let peak =
-                block.iter().fold(0f32, |peak, &x| if x.abs() > peak.abs() { x } else { peak });
-            // Q4_0 gives the peak the code −8, whatever its sign, and so uses all sixteen.
-            let scale = if kind == Type::Q4_0 { peak / -8.0 } else { peak.abs() / 127.0 };
-            let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-            codes.extend(block.iter().map(|x| match kind {
-                Type::Q4_0 => ((x * inverse + 8.5) as u8).min(15),
-                _ => ((x * inverse).round() + 128.0) as u8,
-            }));
-            scales.push(FloatType::F16.round(scale));
-        }
-        (codes, scales)
-    });
-    let (codes, scales): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
-    Weight::Quantized(Quantized::new(
-        weight.shape(),
-        scheme_of(kind),
-        &codes.concat(),
-        scales.concat(),
-        None,
-        None,
-    ))
-}
-
 #[cfg(test)]
 mod tests {
-    use bloomery_checkpoint::Granularity;
+    use bloomery_checkpoint::{FloatType, Granularity};
 
     use super::*;
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use bloomery_checkpoint::gguf::{Layout, Type, Writer};
+use bloomery_checkpoint::gguf::{Layout, Type, Writer, quantize};
 use bloomery_checkpoint::{Encoding, Model, Progress, Unit, Weight};
 
 use super::codes;
@@ -40,6 +40,6 @@ pub(super) fn recode(old: &Weight, step: &Step) -> Weight {
         (_, Weight::Quantized(weight)) if step.action != Action::Quantize => {
             codes::moved(weight, kind)
         }
-        _ => codes::quantized(old, kind),
+        _ => quantize(old, kind),
     }
 }
