@@ -1,4 +1,105 @@
-//! What can be found in a model or a trace with no reference.
+//! What can be found in a model or a trace with no reference. See docs/inspect.md.
 
+mod groups;
+pub(crate) mod place;
+mod report;
 #[allow(dead_code, unused_imports)]
 pub(crate) mod signs;
+mod text;
+mod tokens;
+mod trace;
+mod weights;
+
+use std::path::Path;
+
+use bloomery_checkpoint::{self as checkpoint, Imbalance, Model, Progress};
+
+pub use self::report::Inspection;
+use self::report::{Accounts, ModelSummary, Problem};
+use crate::{Error, Result, Subject};
+
+/// Inspects a model's folder, GGUF file or hub id, or a trace.
+///
+/// A checkpoint that contradicts its own config is a finding here, although no other verb opens it.
+pub fn inspect(name: &Path, progress: &dyn Progress) -> Result<Inspection> {
+    let mut inspection = Inspection::new(name.display().to_string());
+    match Subject::open(name, progress) {
+        Ok(Subject::Model(model)) => examine(&model, &mut inspection, progress)?,
+        Ok(Subject::Trace(trace)) => trace::examine(&trace, &mut inspection, progress)?,
+        Err(Error::Checkpoint(refusal)) => explain(refusal, &mut inspection)?,
+        Err(error) => return Err(error),
+    }
+    Ok(inspection)
+}
+
+fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progress) -> Result<()> {
+    let (settings, ledger) = (&model.settings, &model.ledger);
+    inspection.groups = groups::of(model);
+    inspection.model = Some(ModelSummary {
+        family: model.naming.model_type().into(),
+        format: model.format.to_string(),
+        layers: settings.layers,
+        hidden_size: settings.hidden_size,
+        heads: settings.heads,
+        kv_heads: settings.kv_heads,
+        experts: settings.moe.as_ref().map(|moe| moe.experts),
+        vocab_size: settings.vocab_size,
+        tied: settings.tied,
+        weights: inspection.groups.iter().map(|group| group.weights).sum(),
+        bytes: inspection.groups.iter().map(|group| group.bytes).sum(),
+    });
+    inspection.ledger = Some(Accounts {
+        balanced: true,
+        used: Some(ledger.used()),
+        roles: Some(model.modules().len()),
+        ignored: ledger.ignored.clone(),
+        unknown_keys: ledger.unknown_keys.clone(),
+        ..Accounts::default()
+    });
+    for warning in &ledger.warnings {
+        inspection.warn(Problem::new("ledger", "checkpoint", warning.clone()));
+    }
+    weights::examine(model, inspection, progress)?;
+    tokens::examine(model, inspection)
+}
+
+/// Turns a refusal that shows a fault in the checkpoint into a finding. Any other is trouble.
+fn explain(refusal: checkpoint::Error, inspection: &mut Inspection) -> Result<()> {
+    use checkpoint::Error::{Ledger, Shape, ZeroPoints};
+    let problem = match refusal {
+        Ledger(imbalance) => {
+            let Imbalance { family, unmatched, empty, suggestion, .. } = *imbalance;
+            let detail = format!(
+                "the tensors do not fit the `{family}` model that the checkpoint describes \
+                 (unmatched keys: {}, empty roles: {}); a lenient loader drops those keys and \
+                 leaves those roles random",
+                unmatched.len(),
+                empty.len()
+            );
+            let fix = match suggestion {
+                Some(family) => {
+                    format!("the keys fit the family `{family}`; set \"model_type\": \"{family}\"")
+                }
+                None => "check that the config belongs to these weights: its layer count, biases, \
+                         tied head and quantization"
+                    .into(),
+            };
+            let at = empty.first().or(unmatched.first()).cloned().unwrap_or_default();
+            let id = if empty.is_empty() { "ledger" } else { "unloaded-weight" };
+            inspection.ledger =
+                Some(Accounts { unmatched, empty, suggestion, ..Accounts::default() });
+            Problem::new(id, at, detail).fix(fix)
+        }
+        Shape { name, file, found, expected, hint } => {
+            let detail = format!("in {file} it is {found}, expected {expected}");
+            Problem::new("ledger", name, detail).fix(hint)
+        }
+        ZeroPoints { name, problem, hint } => {
+            Problem::new("zero-point-offset", name, format!("it {problem}")).fix(hint)
+        }
+        other => return Err(other.into()),
+    };
+    inspection.find(problem);
+    inspection.notes.push("the weights and the tokenizer are checked once this is mended".into());
+    Ok(())
+}

@@ -12,8 +12,8 @@ use bloomery_checkpoint::{Code, Granularity, Quantized};
 use super::{DEVIATIONS, groups_of, spread_rows};
 
 const SAMPLED_ROWS: usize = 4096;
-/// Over SmolLM2's projections, the odds ratio is at most 1.1 for honest quantizers, clipping or
-/// not, and 1.9 or more after the clamp.
+/// Pooled over SmolLM2's projections, the odds ratio is about 1 or less for honest quantizers,
+/// clipping or not, and 2 to 3 after the clamp.
 const LEAST_ODDS_RATIO: f64 = 1.5;
 /// Smaller counts are far from normally distributed.
 const LEAST_EXCESS: f64 = 10.0;

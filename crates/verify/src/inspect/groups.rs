@@ -1,0 +1,76 @@
+//! Sorts a model's modules into groups that are stored alike, and sizes each.
+
+use bloomery_checkpoint::format::Format;
+use bloomery_checkpoint::{Class, Model, Module, Role, Vision, gguf};
+
+use super::report::Group;
+
+/// The modules with tensors of their own: a tied head that is not stored is left out.
+pub fn stored(model: &Model) -> impl Iterator<Item = &Module> {
+    let embedding = model.module(Role::EMBEDDING).map(|module| &module.stored_as);
+    let is_tied = move |module: &Module| {
+        module.role.name == Role::HEAD && Some(&module.stored_as) == embedding
+    };
+    model.modules().iter().filter(move |module| !is_tied(module))
+}
+
+pub fn of(model: &Model) -> Vec<Group> {
+    let mut groups: Vec<Group> = Vec::new();
+    for module in stored(model) {
+        let role = &module.role;
+        let new = Group {
+            part: part(role),
+            encoding: encoding(model, module),
+            activations: activations(module),
+            config_group: module.group.clone(),
+            modules: 0,
+            weights: 0,
+            bytes: 0,
+            bits_per_weight: 0.0,
+        };
+        let alike = |old: &Group| {
+            (old.part, &old.encoding, &old.activations, &old.config_group)
+                == (new.part, &new.encoding, &new.activations, &new.config_group)
+        };
+        let index = groups.iter().position(alike).unwrap_or(groups.len());
+        groups.extend((index == groups.len()).then_some(new));
+        let group = &mut groups[index];
+        group.modules += 1;
+        group.weights += role.shape[0] * role.shape[1] + usize::from(role.bias) * role.outputs();
+        group.bytes += model.ledger.bytes.get(&role.name).unwrap_or(&0);
+        group.bits_per_weight = 8.0 * group.bytes as f64 / group.weights as f64;
+    }
+    groups.sort_by_key(|group| PARTS.iter().position(|&part| part == group.part));
+    groups
+}
+
+const PARTS: [&str; 8] =
+    ["vision", "embedding", "attention", "routers", "experts", "mlp", "norms", "head"];
+
+fn part(role: &Role) -> &'static str {
+    match role.name.as_str() {
+        name if Vision::owns(name) => "vision",
+        Role::EMBEDDING => "embedding",
+        Role::HEAD => "head",
+        _ if role.class == Class::Norm => "norms",
+        name if name.contains(".self_attn.") => "attention",
+        name if name.contains(".experts.") => "experts",
+        name if name.ends_with(".gate") => "routers",
+        _ => "mlp",
+    }
+}
+
+fn encoding(model: &Model, module: &Module) -> String {
+    match gguf::Type::of(module.encoding).filter(|_| model.format == Format::Gguf) {
+        Some(kind) => kind.to_string(),
+        None => module.encoding.to_string(),
+    }
+}
+
+fn activations(module: &Module) -> Option<String> {
+    let input = module.activations.input.as_ref()?;
+    let kind = if input["type"] == "float" { "fp" } else { "int" };
+    let fixed = input["dynamic"].is_null() || input["dynamic"] == false;
+    let bits = input["num_bits"].as_u64().unwrap_or(8);
+    Some(format!("{} {kind}{bits}", if fixed { "static" } else { "dynamic" }))
+}
