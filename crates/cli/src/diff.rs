@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use bloomery_checkpoint::{FloatType, Model};
-use bloomery_verify::{Request, Subject, Verdict, diff, write_whole};
+use bloomery_checkpoint::FloatType;
+use bloomery_verify::{Extras, Request, Sides, Verdict, write_whole};
 
 use crate::Outcome;
 use crate::common::{Common, Input};
@@ -16,18 +16,28 @@ use crate::console::Console;
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   bloomery diff ref.safetensors out                     a trace against a checkpoint
-  bloomery diff source engine.safetensors --model out   a checkpoint against an engine's trace")]
+  bloomery diff source engine.safetensors --model out   a checkpoint against an engine's trace
+  bloomery diff model.gguf run.session                  a GGUF against llama.cpp's KV cache
+  bloomery diff source outputs.json --map names.txt     a checkpoint against a Polygraphy run")]
 pub struct Args {
-    /// What is right: a trace file, a model folder, a GGUF file or a hub id
+    /// What is right: a trace, an engine's dump, a model folder, a GGUF file or a hub id
     #[arg(value_name = "REF")]
     reference: PathBuf,
 
-    /// What is in doubt: a trace file, a model folder, a GGUF file or a hub id
+    /// What is in doubt: a trace, an engine's dump, a model folder, a GGUF file or a hub id
     engine: PathBuf,
 
-    /// The checkpoint that the engine loaded, where ENGINE is a trace
+    /// The checkpoint that the engine loaded, where ENGINE is a trace or a dump
     #[arg(long)]
     model: Option<PathBuf>,
+
+    /// Rename unknown tensors by the rules in this file, one `REGEX -> STAGE` a line
+    #[arg(long, value_name = "FILE")]
+    map: Option<PathBuf>,
+
+    /// The layer ids of vLLM's hidden states, such as 2,18,33 [default: inferred]
+    #[arg(long, value_name = "IDS", value_delimiter = ',', value_parser = |id: &str| id.trim().parse::<usize>())]
+    layers: Vec<usize>,
 
     #[command(flatten)]
     input: Input,
@@ -51,27 +61,21 @@ pub struct Args {
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let mut request = Request::default();
     request.options = args.common.options(args.dtype)?;
-    let mut sides =
-        [Subject::open(&args.reference, console)?, Subject::open(&args.engine, console)?];
-    let model = args.model.as_deref().map(|name| Model::fetch(name, console)).transpose()?;
-    let models: Vec<_> =
-        sides.iter().filter_map(|subject| subject.side().model()).chain(&model).collect();
+    let mut extras = Extras::default();
+    (extras.model, extras.map, extras.layers) =
+        (args.model.clone(), args.map.clone(), args.layers.clone());
+    let sides = Sides::open(&args.reference, &args.engine, &extras, console)?;
+    let models = sides.models();
     models.iter().for_each(|model| console.opened(model));
 
     if let Some(prompt) = args.input.prompt(&models)? {
         ensure!(
-            prompt.image.is_none() || sides.iter().all(|subject| subject.side().model().is_some()),
+            prompt.image.is_none() || sides.sides().iter().all(|side| side.model().is_some()),
             "a trace holds its own `pixel_values`\n\nhint: leave `--image` out"
         );
         (request.ids, request.image) = (Some(prompt.ids), prompt.image);
     }
-    for subject in &mut sides {
-        if let (Subject::Trace(trace), Some(ids)) = (subject, &request.ids) {
-            trace.set_ids(ids)?;
-        }
-    }
-    request.model = model.as_ref();
-    let report = diff(sides[0].side(), sides[1].side(), &request, console)?;
+    let report = sides.diff(&request, console)?;
     if let Some(path) = &args.html {
         write_whole(path, &report.to_html())?;
     }

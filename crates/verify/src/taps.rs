@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::family::{Part, fused_parts};
-use bloomery_checkpoint::{FloatType, Module, Role, Settings, some_of};
+use bloomery_checkpoint::{FloatType, Module, Role, Settings};
 use bloomery_runtime::{Graph, Matrix, Op, Quantizer, Stage, StageId, check_ids};
 
-use crate::{Result, Trace, measure, precision};
+use crate::{Result, Trace, dump, measure, precision};
 
 #[derive(Clone)]
 struct Tap {
@@ -23,10 +23,13 @@ pub struct Taps<'a> {
     pub precision: FloatType,
     /// Tensors that record no stage.
     pub unknown: Vec<String>,
+    /// The tokens that have logits, if not all do.
+    logit_rows: Option<Vec<usize>>,
 }
 
 impl<'a> Taps<'a> {
     pub fn new(trace: &'a Trace, graph: &'a Graph, settings: &Settings) -> Result<Self> {
+        dump::check_bound(trace)?;
         check_ids(&trace.ids, settings.vocab_size)?;
         if let Some(image) = &trace.image {
             image.check(settings, &trace.ids[..trace.prefill()])?;
@@ -42,22 +45,16 @@ impl<'a> Taps<'a> {
             known.extend(found.iter().map(|tap| tap.tensor.clone()));
             taps.push(found.into_iter().next());
         }
-        // `generate` keeps only the last token's logits.
-        if trace.has(Role::HEAD) && trace.ids.len() > 1 {
-            let shape = trace.tensor(Role::HEAD)?.shape;
-            if shape.iter().rev().skip(1).all(|&n| n == 1) {
-                known.remove(Role::HEAD);
-                *taps.last_mut().expect("a graph has a head") = None;
-            }
+        let logit_rows = trace.has(Role::HEAD).then(|| trace.rows(Role::HEAD)).transpose()?;
+        let logit_rows = logit_rows.filter(|rows| rows.len() < trace.ids.len());
+        if logit_rows.is_some() {
+            known.remove(Role::HEAD);
+            *taps.last_mut().expect("a graph has a head") = None;
         }
         let unknown: Vec<_> =
             trace.stages().filter(|&name| !known.contains(name)).map(String::from).collect();
         if known.is_empty() {
-            let found = if unknown.is_empty() { "only ids".into() } else { some_of(&unknown, 4) };
-            return Err(trace.error(
-                format!("has nothing to compare: it holds {found}"),
-                "name stages by module path, such as `model.layers.0`; tools/trace_hf.py writes such a trace",
-            ));
+            return Err(trace.nothing_to_compare());
         }
         let tapped = taps.iter().flatten().map(|tap| tap.tensor.as_str());
         let copies =
@@ -70,7 +67,7 @@ impl<'a> Taps<'a> {
             .filter_map(|(_, tap)| Some(tap.as_ref()?.tensor.as_str()))
             .collect();
         let precision = precision::of_trace(trace, tapped, &lookups)?;
-        Ok(Self { trace, graph, taps, precision, unknown })
+        Ok(Self { trace, graph, taps, precision, unknown, logit_rows })
     }
 
     pub fn has(&self, stage: StageId) -> bool {
@@ -88,21 +85,24 @@ impl<'a> Taps<'a> {
         only
     }
 
-    /// The unit roundoff of the type that `stage` is stored in, which for an FP8 cache is far
-    /// above that of the trace.
+    /// The unit roundoff of the type that `stage` is stored in, which for an FP8 or a quantized
+    /// cache is far above that of the trace.
     pub fn storage_roundoff(&self, stage: StageId) -> Result<f32> {
+        if let Some(&stated) = self.trace.origin.roundoffs.get(self.graph.stages[stage].label()) {
+            return Ok(stated);
+        }
         let Some(tap) = &self.taps[stage] else { return Ok(0.0) };
         Ok(precision::narrow_roundoff(self.trace.tensor(&tap.tensor)?.dtype))
     }
 
     /// How the engine is known to quantize the input of `module`, whatever its checkpoint asks.
-    pub fn input_quantizer(&self, _module: &Module) -> Option<Quantizer> {
-        None
+    pub fn input_quantizer(&self, module: &Module) -> Option<Quantizer> {
+        self.trace.origin.input_quantizer(module)
     }
 
     /// The tokens that `stage` has rows for, if not all. Only the logits may lack some.
-    pub fn rows(&self, _stage: StageId) -> Option<&[usize]> {
-        None
+    pub fn rows(&self, stage: StageId) -> Option<&[usize]> {
+        self.logit_rows.as_deref().filter(|_| stage == self.taps.len() - 1)
     }
 
     /// The recorded output of `stage`. Of two readings, the one nearer to `expected` is taken.

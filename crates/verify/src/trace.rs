@@ -5,15 +5,16 @@ use std::path::Path;
 
 use bloomery_checkpoint::container::{Metadata, Spec, Store, Writer};
 use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{self as checkpoint, FloatType, Tensor, Vision};
+use bloomery_checkpoint::{self as checkpoint, FloatType, Role, Tensor, Vision, some_of};
 use bloomery_runtime::{Image, Matrix, Pass, Recording};
 
+use crate::dump::{self, Origin};
 use crate::report::Report;
 use crate::{Error, Result, output};
 
 const FORMAT: u32 = 1;
-const IDS: &str = "input_ids";
-const PIXELS: &str = "pixel_values";
+pub const IDS: &str = "input_ids";
+pub const PIXELS: &str = "pixel_values";
 
 enum Tensors {
     File(Store),
@@ -25,92 +26,206 @@ pub struct Trace {
     pub(crate) name: String,
     /// Empty if the file has none, until the caller supplies them.
     pub(crate) ids: Vec<u32>,
-    prefill: Option<usize>,
+    pub(crate) prefill: Option<usize>,
     pub(crate) image: Option<Image>,
     pub(crate) producer: Option<String>,
     /// Set where it need not be read off the values.
     pub(crate) dtype: Option<FloatType>,
+    pub(crate) origin: Origin,
     /// Stage names to the names that the tensors are stored under.
     names: BTreeMap<String, String>,
     tensors: Tensors,
+    /// The tokens that the tensors hold, where `ids` has been cut shorter.
+    stored_tokens: Option<usize>,
+    /// The token of each stored row of logits, where the shape does not tell.
+    stored_logits: Option<Vec<usize>>,
+    /// If set, only these tokens' logits are read.
+    kept_logits: Option<Vec<usize>>,
 }
 
 impl Trace {
+    /// Opens a trace file. Other engines' dumps are opened by [`crate::Sides`].
     pub fn open(path: &Path) -> Result<Self> {
         let (store, metadata) = Store::open_safetensors(path)?;
-        let name = path.display().to_string();
-        let refuse = |problem: String, hint| Error::Trace { trace: name.clone(), problem, hint };
+        let stored: Vec<_> = store.names().map(String::from).collect();
+        let mut trace = Self::new(path.display().to_string(), Tensors::File(store));
         // PyTorch's writers put "pt" under the same key.
         if let Some(version) = metadata.get("format").and_then(|v| v.parse::<u32>().ok())
             && version > FORMAT
         {
-            return Err(refuse(
-                format!("has trace format {version}, newer than {FORMAT}"),
-                "upgrade bloomery",
-            ));
+            let problem = format!("has trace format {version}, newer than {FORMAT}");
+            return Err(trace.error(problem, "upgrade bloomery"));
         }
-        let ids = match store.spec(IDS) {
-            Some(spec) => {
-                let one_sequence = spec.shape.iter().rev().skip(1).all(|&n| n == 1);
-                let ids = store.load(IDS)?.to_i64().filter(|ids| one_sequence && !ids.is_empty());
-                ids.and_then(|ids| ids.into_iter().map(|id| u32::try_from(id).ok()).collect())
-                    .ok_or_else(|| {
-                        let problem = format!(
-                            "has `{IDS}` ({} {:?}) that are not token ids",
-                            spec.dtype, spec.shape
-                        );
-                        refuse(problem, "save one sequence of ids, none negative, as I64 [T]")
-                    })?
-            }
-            None if store
-                .names()
-                .any(|name| name.ends_with(".weight") || name.ends_with(".qweight")) =>
-            {
-                return Err(refuse(
-                    "holds weights, not a trace".into(),
-                    "to use it as a model, pass its folder",
-                ));
-            }
-            None => Vec::new(),
-        };
         let prefill = metadata.get("prefill").map(|text| {
             let count = text.parse().ok().filter(|&count: &usize| count > 0);
             count.ok_or_else(|| {
-                refuse(format!("has `prefill` \"{text}\""), "give the first pass's token count")
+                trace
+                    .error(format!("has `prefill` \"{text}\""), "give the first pass's token count")
             })
         });
-        let prefill = prefill.transpose()?;
+        (trace.prefill, trace.producer) = (prefill.transpose()?, metadata.get("producer").cloned());
+        trace.name_stages(&stored, |name| Some(canonical_name(name)))?;
+        Ok(trace)
+    }
 
-        let read_image = |pixels: Tensor| match (pixels.to_f32(), &pixels.shape[..]) {
-            (Some(pixels), &[tiles @ (1..), 3, size @ (1..), width]) if width == size => {
-                Ok(Image { tiles, size, pixels })
-            }
-            _ => Err(refuse(
-                format!("has `{PIXELS}` of shape {:?}", pixels.shape),
-                "save them as floats [tiles, 3, size, size]",
-            )),
-        };
-        let image = store.spec(PIXELS).map(|_| read_image(store.load(PIXELS)?)).transpose()?;
+    /// A dump's tensors, under the dump's own names. `stage_of` knows the stages of some.
+    pub(crate) fn of_dump(
+        path: &Path,
+        producer: &str,
+        tensors: BTreeMap<String, Tensor>,
+        stage_of: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
+        let stored: Vec<_> = tensors.keys().cloned().collect();
+        let mut trace = Self::new(path.display().to_string(), Tensors::Memory(tensors));
+        (trace.producer, trace.origin.kind) = (Some(producer.into()), dump::Kind::Tensors);
+        trace.name_stages(&stored, stage_of)?;
+        Ok(trace)
+    }
 
-        let mut names = BTreeMap::new();
-        for stored in store.names().filter(|&stored| ![IDS, PIXELS].contains(&stored)) {
-            // A wrapper's output and its inner module's share a name; both stay listed.
-            let stage = canonical_name(stored);
-            let taken =
-                names.contains_key(&stage) || (stage != stored && store.spec(&stage).is_some());
-            names.insert(if taken { stored.to_owned() } else { stage }, stored.to_owned());
-        }
-        let producer = metadata.get("producer").cloned();
-        Ok(Self {
+    fn new(name: String, tensors: Tensors) -> Self {
+        Self {
             name,
-            ids,
-            prefill,
-            image,
-            producer,
+            ids: Vec::new(),
+            prefill: None,
+            image: None,
+            producer: None,
             dtype: None,
-            names,
-            tensors: Tensors::File(store),
-        })
+            origin: Origin::default(),
+            names: BTreeMap::new(),
+            tensors,
+            stored_tokens: None,
+            stored_logits: None,
+            kept_logits: None,
+        }
+    }
+
+    /// `stored` is sorted.
+    fn name_stages(
+        &mut self,
+        stored: &[String],
+        stage_of: impl Fn(&str) -> Option<String>,
+    ) -> Result<()> {
+        for name in stored {
+            // A wrapper's output and its inner module's share a name; both stay listed.
+            let free = |stage: &String| !self.has(stage) && stored.binary_search(stage).is_err();
+            let stage = stage_of(name).filter(free).unwrap_or_else(|| name.clone());
+            self.names.insert(stage, name.clone());
+        }
+        let is_weight = |name: &String| name.ends_with(".weight") || name.ends_with(".qweight");
+        let has_stage = self.stages().any(|name| dump::is_stage(name) && !Vision::owns(name));
+        if !self.has(IDS) && stored.iter().any(is_weight) && !has_stage {
+            let hint = "to use it as a model, pass its folder";
+            return Err(self.error("holds weights, not a trace".into(), hint));
+        }
+        self.take_inputs()
+    }
+
+    /// Reads the ids and the pixels, which are no stages.
+    fn take_inputs(&mut self) -> Result<()> {
+        if self.has(IDS) {
+            let tensor = self.tensor(IDS)?;
+            self.ids = dump::token_ids(&tensor).ok_or_else(|| {
+                let Tensor { dtype, shape, .. } = &tensor;
+                let problem = format!("has `{IDS}` ({dtype} {shape:?}) that are not token ids");
+                self.error(problem, "save one sequence of ids, none negative, as I64 [T]")
+            })?;
+        }
+        if self.has(PIXELS) {
+            let tensor = self.tensor(PIXELS)?;
+            self.image = match (tensor.to_f32(), &tensor.shape[..]) {
+                (Some(pixels), &[tiles @ (1..), 3, size @ (1..), width]) if width == size => {
+                    Some(Image { tiles, size, pixels })
+                }
+                _ => {
+                    let problem = format!("has `{PIXELS}` of shape {:?}", tensor.shape);
+                    return Err(self.error(problem, "save them as floats [tiles, 3, size, size]"));
+                }
+            };
+        }
+        self.names.retain(|name, _| name != IDS && name != PIXELS);
+        Ok(())
+    }
+
+    /// Each tensor's stage, or else its stored name again, and its stored name.
+    pub(crate) fn stored_names(&self) -> Vec<(String, String)> {
+        self.names.clone().into_iter().collect()
+    }
+
+    /// Calls some tensors by new names, given as stored name and stage. Whatever else had one of
+    /// those names is no longer compared.
+    pub(crate) fn rename(&mut self, renames: Vec<(String, String)>) -> Result<()> {
+        let renamed: BTreeMap<_, _> = renames.into_iter().collect();
+        self.names.retain(|_, stored| !renamed.contains_key(stored));
+        for (stored, stage) in renamed {
+            self.set_aside(&stage);
+            self.names.insert(stage, stored);
+        }
+        self.take_inputs()
+    }
+
+    /// Lists the tensor of `stage` as unknown, so that it is not compared.
+    pub(crate) fn set_aside(&mut self, stage: &str) {
+        if let Some(stored) = self.names.remove(stage) {
+            let listed =
+                if stored == stage { format!("{stored} (set aside)") } else { stored.clone() };
+            self.names.insert(listed, stored);
+        }
+    }
+
+    /// Replaces the values of one of a dump's stages.
+    pub(crate) fn replace(&mut self, stage: &str, tensor: Tensor) {
+        let Tensors::Memory(tensors) = &mut self.tensors else {
+            unreachable!("a dump is in memory")
+        };
+        tensors.insert(self.names[stage].clone(), tensor);
+    }
+
+    /// Keeps the first `tokens` tokens. No stage depends on a later one.
+    pub(crate) fn truncate(&mut self, tokens: usize) -> Result<()> {
+        self.stored_tokens.get_or_insert(self.ids.len());
+        self.ids.truncate(tokens);
+        self.forget_empty_logits()
+    }
+
+    /// Says which token each stored row of logits is for.
+    pub(crate) fn set_logit_rows(&mut self, tokens: Vec<usize>) {
+        self.stored_logits = Some(tokens);
+    }
+
+    /// Reads the logits of no other tokens than these, which are sorted.
+    pub(crate) fn keep_logits(&mut self, tokens: Vec<usize>) -> Result<()> {
+        self.kept_logits = Some(tokens);
+        self.forget_empty_logits()
+    }
+
+    fn forget_empty_logits(&mut self) -> Result<()> {
+        if self.has(Role::HEAD) && self.rows(Role::HEAD)?.is_empty() {
+            self.names.remove(Role::HEAD);
+            let note = format!("{} has no logits for the tokens that are compared", self.name);
+            self.origin.notes.push(note);
+        }
+        Ok(())
+    }
+
+    /// The tokens that [`Self::readings`] gives rows for. Only the logits may lack some.
+    pub(crate) fn rows(&self, stage: &str) -> Result<Vec<usize>> {
+        let mut rows = self.stored_rows(stage, &self.tensor(stage)?);
+        let kept = self.kept_logits.as_ref().filter(|_| stage == Role::HEAD);
+        rows.retain(|row| {
+            *row < self.ids.len() && kept.is_none_or(|kept| kept.binary_search(row).is_ok())
+        });
+        Ok(rows)
+    }
+
+    fn stored_rows(&self, stage: &str, tensor: &Tensor) -> Vec<usize> {
+        let tokens = self.stored_tokens.unwrap_or(self.ids.len());
+        let one_row = tensor.shape.iter().rev().skip(1).all(|&n| n == 1);
+        match &self.stored_logits {
+            Some(rows) if stage == Role::HEAD => rows.clone(),
+            // `generate` keeps only the last token's logits.
+            None if stage == Role::HEAD && one_row => (0..tokens).last().into_iter().collect(),
+            _ => (0..tokens).collect(),
+        }
     }
 
     /// Writes the trace, whole or not at all. It replaces only another trace, or an empty file.
@@ -194,14 +309,29 @@ impl Trace {
     pub(crate) fn tensor(&self, stage: &str) -> Result<Tensor> {
         match &self.tensors {
             Tensors::File(store) => Ok(store.load(&self.names[stage])?),
-            Tensors::Memory(tensors) => Ok(tensors[stage].clone()),
+            Tensors::Memory(tensors) => Ok(tensors[&self.names[stage]].clone()),
         }
     }
 
     /// One stage as `[tokens, width]`. With as many heads as tokens, a per-head tensor can be read
     /// in two ways, and both are returned.
     pub(crate) fn readings(&self, stage: &str) -> Result<Vec<Matrix>> {
-        let (tensor, tokens) = (self.tensor(stage)?, self.ids.len());
+        let tensor = self.tensor(stage)?;
+        let stored = self.stored_rows(stage, &tensor);
+        let (readings, rows) =
+            (self.stored_readings(stage, &tensor, stored.len())?, self.rows(stage)?);
+        if Vision::owns(stage) || rows == stored {
+            return Ok(readings);
+        }
+        let select = |whole: Matrix| {
+            let kept =
+                whole.rows().zip(&stored).filter(|(_, token)| rows.binary_search(token).is_ok());
+            Matrix::new(whole.width(), kept.flat_map(|(row, _)| row).copied().collect())
+        };
+        Ok(readings.into_iter().map(select).collect())
+    }
+
+    fn stored_readings(&self, stage: &str, tensor: &Tensor, tokens: usize) -> Result<Vec<Matrix>> {
         let misfit = |what: &str| {
             let problem = format!(
                 "has `{}` as {} {:?}, {what}",
@@ -256,7 +386,19 @@ impl Trace {
     }
 
     /// Adds to `report` what reading the trace showed.
-    pub(crate) fn annotate(&self, _report: &mut Report) {}
+    pub(crate) fn annotate(&self, report: &mut Report) {
+        self.origin.annotate(report);
+    }
+
+    pub(crate) fn nothing_to_compare(&self) -> Error {
+        let names: Vec<_> = self.stages().collect();
+        let found = if names.is_empty() { "only ids".into() } else { some_of(&names, 4) };
+        self.error(
+            format!("has nothing to compare: it holds {found}"),
+            "name stages by module path, such as `model.layers.0`, or rename them with `--map`; \
+             tools/trace_hf.py writes such a trace",
+        )
+    }
 
     pub(crate) fn error(&self, problem: String, hint: &'static str) -> Error {
         Error::Trace { trace: self.name.clone(), problem, hint }
@@ -272,7 +414,6 @@ impl From<Recording> for Trace {
         };
         let version = env!("CARGO_PKG_VERSION");
         Self {
-            name: "the recorded run".into(),
             ids,
             prefill: Some(prefill),
             image,
@@ -282,7 +423,10 @@ impl From<Recording> for Trace {
             )),
             dtype: Some(dtype),
             names,
-            tensors: Tensors::Memory(stages.into_iter().map(store).collect()),
+            ..Self::new(
+                "the recorded run".into(),
+                Tensors::Memory(stages.into_iter().map(store).collect()),
+            )
         }
     }
 }

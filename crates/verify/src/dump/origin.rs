@@ -1,0 +1,68 @@
+//! What is known of the engine behind a trace, and what reading its dump showed.
+
+use std::collections::HashMap;
+
+use bloomery_checkpoint::Module;
+use bloomery_runtime::Quantizer;
+
+use super::llama_cpp;
+use crate::report::{Finding, Healthy, Report};
+use crate::trace::IDS;
+
+#[derive(Clone, Default)]
+pub enum Kind {
+    /// A trace in bloomery's own format.
+    #[default]
+    Trace,
+    /// Named tensors, which need nothing but their ids.
+    Tensors,
+    LlamaState(llama_cpp::state::State),
+    LlamaLogits,
+    /// With the token that the engine sampled for each position, where it did.
+    EdgeLlm(Vec<Option<u32>>),
+    Vllm,
+}
+
+#[derive(Default)]
+pub struct Origin {
+    pub kind: Kind,
+    /// The unit roundoff of each stage that the engine holds in a narrower type than the rest.
+    pub roundoffs: HashMap<String, f32>,
+    /// How llama.cpp's weights were shown to have been made from the model's.
+    pub recipe: Option<llama_cpp::Recipe>,
+    pub notes: Vec<String>,
+    pub healthy: Vec<Healthy>,
+    /// Set where the engine ran other tokens than those given.
+    pub finding: Option<Finding>,
+    /// What to try for a finding whose cause was not confirmed.
+    pub hint: Option<&'static str>,
+}
+
+impl Origin {
+    pub fn is_dump(&self) -> bool {
+        !matches!(self.kind, Kind::Trace)
+    }
+
+    pub fn input_quantizer(&self, module: &Module) -> Option<Quantizer> {
+        let is_llama_cpp = matches!(self.kind, Kind::LlamaState(_) | Kind::LlamaLogits);
+        llama_cpp::input_quantizer(module).filter(|_| is_llama_cpp)
+    }
+
+    pub fn annotate(&self, report: &mut Report) {
+        report.notes.extend(self.notes.iter().cloned());
+        for healthy in &self.healthy {
+            if !report.healthy.contains(healthy) {
+                report.healthy.push(healthy.clone());
+            }
+        }
+        let unexplained = |finding: &&mut Finding| {
+            !finding.span.is_empty() && finding.cause.as_ref().is_none_or(|cause| !cause.confirmed)
+        };
+        if let Some((finding, hint)) = report.findings.iter_mut().find(unexplained).zip(self.hint) {
+            finding.hint = Some(hint.into());
+        }
+        if report.findings.iter().all(|finding| finding.stage != IDS) {
+            report.findings.splice(..0, self.finding.clone());
+        }
+    }
+}
