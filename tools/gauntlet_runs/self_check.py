@@ -10,6 +10,7 @@ from torch import Tensor
 
 import trace_hf
 from gauntlet_runs import codes
+from gauntlet_runs.cases import in_gguf_order
 from gauntlet_runs.engine import IDS, Engine
 from gauntlet_runs.library import FIRST_TOKEN, REAL, TRAITS, Library
 from gauntlet_runs.rounding import EXACT
@@ -41,6 +42,11 @@ def engines(library: Library, seed: int) -> Iterator[tuple[str, float, float]]:
         if name in ("llama", "gemma3"):
             folded = Engine(library.get(name, "folded", seed), EXACT, TOKENS - DECODE).run(ids)
             yield f"{name} folded", error(folded["lm_head"], ours["lm_head"]), FOLDING_DRIFT
+        if name == "llama":
+            engine = Engine(model.copy(), EXACT, TOKENS - DECODE)
+            in_gguf_order(engine)
+            logits = engine.run(ids)["lm_head"]
+            yield f"{name} in GGUF's order", error(logits, ours["lm_head"]), F32_DRIFT
 
 
 def read_back(format: str, group: int, stored: dict[str, Tensor]) -> Tensor:
