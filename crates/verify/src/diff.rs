@@ -164,6 +164,7 @@ fn two_models(
         Inquiry::new(&graph, describe_model(reference), describe_model(engine), &taps, progress);
     let export = Replay {
         allowances: inquiry.add_models(reference, engine, weights),
+        source: Some(reference),
         ..replay_reference(engine, &graph, &taps)
     };
     inquiry.add(Check::Export, export.run("checking the export", progress)?, &export);
@@ -234,7 +235,11 @@ fn model_and_trace(
     inquiry.add(check, execution.run("replaying the engine", progress)?, &execution);
     if let Some(weights) = weights {
         let allowances = inquiry.add_models(reference, loaded, weights);
-        let export = Replay { allowances, ..replay_reference(loaded, &graph, &reference_taps) };
+        let export = Replay {
+            allowances,
+            source: Some(reference),
+            ..replay_reference(loaded, &graph, &reference_taps)
+        };
         inquiry.add(Check::Export, export.run("checking the export", progress)?, &export);
     }
     inquiry.add_drift(&reference_taps, &taps)?;
@@ -316,8 +321,10 @@ fn replay_reference<'a>(model: &'a Model, graph: &'a Graph, taps: &'a Taps) -> R
         graph,
         taps,
         trace_is_reference: true,
+        source: None,
         allowances: HashMap::new(),
         quantized_activations: false,
+        diagnose: true,
     }
 }
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::{FloatType, Role};
-use bloomery_runtime::Matrix;
+use bloomery_runtime::{Matrix, StageId};
 
 use crate::measure::{self, Measure};
 use crate::report::Logits;
-use crate::{Error, Result, Trace, precision};
+use crate::taps::Taps;
+use crate::{Error, Result, Trace, columns, precision};
 
 /// A layer's stages in order, for traces that come with no model.
 const LAYER_ORDER: [&str; 27] = [
@@ -43,6 +44,28 @@ const LAYER_ORDER: [&str; 27] = [
 /// Healthy drift, in unit roundoffs, after `n` stages is taken to be this times √n. Roundings add
 /// like a random walk, and attention and the gated product amplify them.
 const GROWTH: f32 = 1.0;
+
+/// Stage `id` of both runs, for the tokens that both have.
+pub fn pair(reference: &Taps, engine: &Taps, id: StageId) -> Result<Option<[Matrix; 2]>> {
+    let Some(first) = reference.read(id, None)? else { return Ok(None) };
+    let Some(theirs) = engine.read(id, Some(&first))? else { return Ok(None) };
+    // Only a tensor with as many heads as tokens has a second reading.
+    let square = first.width().is_multiple_of(first.tokens());
+    let ours =
+        square.then(|| reference.read(id, Some(&theirs))).transpose()?.flatten().unwrap_or(first);
+    let tokens = [reference, engine].map(|taps| taps.rows(id));
+    if tokens == [None, None] {
+        return Ok(Some([ours, theirs]));
+    }
+    let row = |side: usize, token: usize| {
+        tokens[side].map_or(Some(token), |rows| rows.iter().position(|&row| row == token))
+    };
+    let shared = (0..engine.trace.ids.len()).filter_map(|token| row(0, token).zip(row(1, token)));
+    let (our_rows, their_rows): (Vec<_>, Vec<_>) = shared.unzip();
+    Ok((!our_rows.is_empty()).then(|| {
+        [columns::gather_rows(&ours, &our_rows), columns::gather_rows(&theirs, &their_rows)]
+    }))
+}
 
 /// The mean KL divergence of the engine's next-token distribution from the reference's, and the
 /// share of tokens for which both pick the same.

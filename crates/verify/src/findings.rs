@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 
 use bloomery_runtime::{Graph, Op, StageId};
 
+use crate::cause::{self, Explanation};
+use crate::evidence::Pattern;
 use crate::measure::{Measure, Scope, Signature};
-use crate::report::{Check, Finding};
+use crate::report::{Cause, Check, Finding};
 use crate::text::percent;
 
 /// Divergences whose cosines lie further apart than this, with none between, are unlike.
@@ -36,12 +38,16 @@ pub struct Divergence {
     pub stored_as: Option<String>,
     /// How many stages with the same kinds of operation this check judged.
     pub peers: usize,
+    pub cause: Option<Explanation>,
+    /// Whether the causes that were confirmed elsewhere are ruled out here.
+    pub distinct: bool,
+    pub pattern: Option<Pattern>,
 }
 
 pub enum Evidence {
     Measured(Measure),
-    /// The setting that differs, in words.
-    Setting(String),
+    /// The cause that a differing setting is, and that setting in words.
+    Setting(&'static str, String),
 }
 
 pub fn kinds(graph: &Graph, span: &[StageId]) -> Kinds {
@@ -85,17 +91,17 @@ pub fn group(graph: &Graph, divergences: &[Divergence], unnamed_engine: bool) ->
         })
         .collect();
 
-    let linked = |a: usize, b: usize| {
+    let looks_alike = |a: usize, b: usize| {
         let (first, second) = (&divergences[a], &divergences[b]);
         let (x, y) = match (&first.evidence, &second.evidence) {
             (Evidence::Measured(x), Evidence::Measured(y)) => (x, y),
-            (Evidence::Setting(x), Evidence::Setting(y)) => return x == y,
+            (Evidence::Setting(_, x), Evidence::Setting(_, y)) => return x == y,
             _ => return false,
         };
         if !comparable(a, b) {
             // A NaN in the weights is met again when they run.
-            let overlap = first.span.contains(&second.stage) || second.span.contains(&first.stage);
-            return overlap && [x.signature, y.signature] == [Signature::NonFinite; 2];
+            return first.overlaps(second)
+                && [x.signature, y.signature] == [Signature::NonFinite; 2];
         }
         let spread = widespread[a] || widespread[b];
         let related = kinds[a] == kinds[b] || (spread && !kinds[a].is_disjoint(&kinds[b]));
@@ -104,27 +110,69 @@ pub fn group(graph: &Graph, divergences: &[Divergence], unnamed_engine: bool) ->
             && first.stage != second.stage;
         (tied && kinds[a] != kinds[b]) || (related && alike(x, y, spread))
     };
+    // Attention read the cache before its last token, when it may have held other rows.
+    let reads_cache = |cache: usize, reader: usize| {
+        let (id, span) = (divergences[cache].stage, &divergences[reader].span);
+        comparable(cache, reader)
+            && graph.stages[id].op == Op::Cache
+            && span.iter().any(|&stage| graph.stages[stage].inputs.contains(&id))
+            && divergences[cache].cause.as_ref().is_some_and(|c| c.cause.id == "kv-cache-slot")
+    };
+    let settled = |n: usize| divergences[n].cause.as_ref().filter(|c| c.cause.confirmed);
+    let same_cause = |a: usize, b: usize| {
+        let (first, second) = (&divergences[a], &divergences[b]);
+        let both = first.cause.as_ref().zip(second.cause.as_ref());
+        both.is_some_and(|(x, y)| x.is_like(y)) && (comparable(a, b) || first.overlaps(second))
+    };
+    let one_setting = |a: usize, b: usize| {
+        matches!(divergences[a].evidence, Evidence::Setting(..)) && looks_alike(a, b)
+    };
+    let mut groups = components(all().collect(), |a, b| {
+        let unexplained = divergences[a].cause.is_none() && divergences[b].cause.is_none();
+        same_cause(a, b)
+            || one_setting(a, b)
+            || reads_cache(a, b)
+            || reads_cache(b, a)
+            || (unexplained && looks_alike(a, b))
+    });
+
+    // What was not explained belongs with an explained fault that looks like it, unless that
+    // fault's cause was tried there and ruled out.
+    let rank = |group: &[usize]| {
+        group
+            .iter()
+            .map(|&n| {
+                usize::from(divergences[n].cause.is_some()) + usize::from(settled(n).is_some())
+            })
+            .max()
+    };
+    groups.sort_by_key(|group| std::cmp::Reverse((rank(group), group.len())));
+    for at in (0..groups.len()).rev() {
+        let (group, distinct) = (&groups[at], groups[at].iter().all(|&n| divergences[n].distinct));
+        let takes = |other: &Vec<usize>| {
+            rank(other) > rank(group)
+                && !(distinct && rank(other) == Some(2))
+                && (rank(group) == Some(0) || other.iter().any(|&n| widespread[n]))
+                && other.iter().any(|&a| group.iter().any(|&b| looks_alike(a, b)))
+        };
+        if let Some(other) = groups[..at].iter().position(takes) {
+            let group = groups.remove(at);
+            groups[other].extend(group);
+        }
+    }
+    groups.iter_mut().for_each(|group| group.sort_unstable());
+    groups.sort();
 
     let mut findings = Vec::new();
-    let mut unplaced: BTreeSet<_> = all().collect();
-    while let Some(first) = unplaced.pop_first() {
-        let (mut members, mut next) = (vec![first], 0);
-        while let Some(&member) = members.get(next) {
-            unplaced.retain(|&other| {
-                !linked(member, other) || {
-                    members.push(other);
-                    false
-                }
-            });
-            next += 1;
-        }
-        members.sort_unstable();
+    for members in groups {
+        let first = members[0];
         let projections = members.iter().filter(|&&m| kinds[m].contains(PROJECTION));
         let rough = projections
             .filter(|&&m| divergences[m].cosine().is_some_and(|c| c > ROUGHLY_RIGHT))
             .count();
         let quantized = unnamed_engine
             && rough > 1
+            && members.iter().all(|&m| settled(m).is_none())
             && rough as f64 >= EVERYWHERE * divergences[first].peers as f64;
         let members: Vec<_> = members.into_iter().map(|member| &divergences[member]).collect();
         findings.push(finding(graph, &members, quantized));
@@ -132,11 +180,43 @@ pub fn group(graph: &Graph, divergences: &[Divergence], unnamed_engine: bool) ->
     findings
 }
 
+/// The sets that `linked` joins, directly or through others.
+fn components(
+    mut unplaced: BTreeSet<usize>,
+    linked: impl Fn(usize, usize) -> bool,
+) -> Vec<Vec<usize>> {
+    let mut groups = Vec::new();
+    while let Some(first) = unplaced.pop_first() {
+        let (mut members, mut next) = (vec![first], 0);
+        while let Some(&member) = members.get(next) {
+            let joined: Vec<_> =
+                unplaced.iter().copied().filter(|&other| linked(member, other)).collect();
+            unplaced.retain(|other| !joined.contains(other));
+            members.extend(joined);
+            next += 1;
+        }
+        groups.push(members);
+    }
+    groups
+}
+
+fn like_gains(a: f64, b: f64) -> bool {
+    (a - b).abs() <= GAIN_GAP * a.abs().max(b.abs())
+}
+
+impl Explanation {
+    fn is_like(&self, other: &Self) -> bool {
+        let named = |a: &Cause, b: &Cause| a.id == b.id || a.alternatives.contains(&b.id);
+        (named(&self.cause, &other.cause) || named(&other.cause, &self.cause))
+            && self.size.zip(other.size).is_none_or(|(a, b)| like_gains(a, b))
+    }
+}
+
 fn alike(a: &Measure, b: &Measure, widespread: bool) -> bool {
     use Signature::*;
     match (a.signature, b.signature) {
         (NonFinite, NonFinite) => true,
-        (Gain(a), Gain(b)) => (a - b).abs() <= GAIN_GAP * a.abs().max(b.abs()),
+        (Gain(a), Gain(b)) => like_gains(a, b),
         (Distorted { cosine: a }, Distorted { cosine: b }) => (a - b).abs() <= COSINE_GAP,
         // Among many distorted stages, a small error may happen to look like a gain.
         (Gain(gain), Distorted { .. }) | (Distorted { .. }, Gain(gain)) => {
@@ -147,6 +227,10 @@ fn alike(a: &Measure, b: &Measure, widespread: bool) -> bool {
 }
 
 impl Divergence {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.span.contains(&other.stage) || other.span.contains(&self.stage)
+    }
+
     fn cosine(&self) -> Option<f64> {
         match self.evidence {
             Evidence::Measured(Measure { signature: Signature::Distorted { cosine }, .. }) => {
@@ -165,18 +249,35 @@ fn finding(graph: &Graph, members: &[&Divergence], suspected_quantization: bool)
     also.dedup();
     let hint = "suspected quantization, as nearly every projection is a little off. If the engine loaded a \
                 quantized checkpoint, name it with `--model`";
+    let causes = || members.iter().filter_map(|member| Some(&member.cause.as_ref()?.cause));
+    let mut cause = causes().find(|cause| cause.confirmed).or(causes().next()).cloned();
+    let mut evidence = match &first.evidence {
+        Evidence::Measured(measure) => describe(measure),
+        Evidence::Setting(id, setting) => {
+            let (detail, fix) = (setting.clone(), cause::fix_for(id).into());
+            cause.get_or_insert(Cause {
+                id,
+                confirmed: false,
+                detail,
+                fix,
+                alternatives: Vec::new(),
+            });
+            setting.clone()
+        }
+    };
+    let confirmed = cause.as_ref().is_some_and(|cause| cause.confirmed);
+    for clue in first.pattern.iter().flat_map(|pattern| &pattern.clues).filter(|_| !confirmed) {
+        evidence += &format!("; {clue}");
+    }
     Finding {
         stage: name(first.stage),
         also: also.into_iter().map(name).collect(),
-        cause: None,
+        cause: cause.filter(|_| !suspected_quantization),
         check: first.check,
         span: first.span.iter().copied().map(name).collect(),
-        evidence: match &first.evidence {
-            Evidence::Measured(measure) => describe(measure),
-            Evidence::Setting(setting) => setting.clone(),
-        },
+        evidence,
         hint: suspected_quantization.then(|| hint.into()),
-        heat_map: None,
+        heat_map: first.pattern.as_ref().map(|pattern| pattern.heat_map.clone()),
     }
 }
 

@@ -2,19 +2,23 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{Model, Progress};
-use bloomery_runtime::{Graph, Op, StageId};
+use bloomery_checkpoint::{FloatType, Model, Progress};
+use bloomery_runtime::{Graph, StageId};
 
+use crate::basis::Kind;
+use crate::cause::Diagnosis;
 use crate::findings::{self, Divergence, Evidence, kinds};
 use crate::noise::Allowance;
 use crate::replay::{Outcome, Replay};
-use crate::report::{Check, Finding, Report, SettingChange, StageReport, Status};
+use crate::report::{Check, Finding, Healthy, Report, SettingChange, StageReport, Status};
 use crate::taps::Taps;
 use crate::weights::Comparison;
-use crate::{Result, drift, measure};
+use crate::{Result, drift, measure, settings};
 
 /// Error that is carried through a whole model is chaotic, so its limit is this much wider.
 const DRIFT_MARGIN: f64 = 3.0;
+
+const FOLDED: &str = "scales are folded into norms or projections, as AWQ and SmoothQuant do, and the next projections undo them";
 
 pub struct Inquiry<'a> {
     graph: &'a Graph,
@@ -25,6 +29,8 @@ pub struct Inquiry<'a> {
     divergences: Vec<Divergence>,
     /// By stage: drift and cosine.
     drift: HashMap<StageId, (f64, f64)>,
+    /// Findings in weights that no replayed stage stands behind.
+    unplaced: Vec<Finding>,
 }
 
 impl<'a> Inquiry<'a> {
@@ -43,6 +49,7 @@ impl<'a> Inquiry<'a> {
             replays: Vec::new(),
             divergences: Vec::new(),
             drift: HashMap::new(),
+            unplaced: Vec::new(),
         }
     }
 
@@ -53,17 +60,16 @@ impl<'a> Inquiry<'a> {
         engine: &Model,
         weights: Comparison,
     ) -> HashMap<String, Allowance> {
-        // GGUF states a model only for texts within its context.
-        let mut expected = reference.settings.clone();
-        if engine.format == bloomery_checkpoint::format::Format::Gguf {
-            expected = expected.within_context();
-        }
+        let expected = settings::expected(reference, engine);
         let changes = expected.differences(&engine.settings).into_iter();
         self.report.settings = changes
             .map(|(name, reference, engine)| SettingChange { name, reference, engine })
             .collect();
         self.report.checks.extend([Check::Settings, Check::Weights]);
         self.report.notes.extend(weights.notes);
+        if weights.folds > 0 {
+            self.healthy("folded-scales", FOLDED.into());
+        }
         self.report.notes.push(format!(
             "{} of {} modules have identical weights",
             weights.identical, weights.compared
@@ -77,7 +83,7 @@ impl<'a> Inquiry<'a> {
         for (id, stage) in self.graph.stages.iter().enumerate() {
             let stored_as = engine.module(stage.label()).map(|module| module.stored_as.clone());
             let setting =
-                reference_ops.get(stage.label()).and_then(|op| changed_setting(op, &stage.op));
+                reference_ops.get(stage.label()).and_then(|op| settings::difference(op, &stage.op));
             let weights = stage
                 .op
                 .modules()
@@ -87,7 +93,7 @@ impl<'a> Inquiry<'a> {
                 .into_iter()
                 .next();
             let found = [
-                (Check::Settings, setting.map(Evidence::Setting)),
+                (Check::Settings, setting.map(|(id, text)| Evidence::Setting(id, text))),
                 (Check::Weights, weights.map(Evidence::Measured)),
             ];
             for (check, evidence) in
@@ -104,6 +110,9 @@ impl<'a> Inquiry<'a> {
                     evidence,
                     stored_as: stored_as.clone(),
                     peers,
+                    cause: None,
+                    distinct: false,
+                    pattern: None,
                 });
             }
         }
@@ -112,12 +121,12 @@ impl<'a> Inquiry<'a> {
             engine.modules().iter().filter_map(|module| differing.get_key_value(&module.role.name));
         if let Some((name, measure)) = unreached.next() {
             let also = unreached.map(|(name, _)| name.clone()).collect();
-            self.report.findings.push(Finding {
+            self.unplaced.push(Finding {
                 also,
                 ..Finding::bare(name, Check::Weights, findings::describe(measure))
             });
         }
-        self.report.findings.extend(weights.findings);
+        self.unplaced.extend(weights.findings);
         weights.allowances
     }
 
@@ -131,25 +140,51 @@ impl<'a> Inquiry<'a> {
             .enumerate()
             .filter_map(|(id, outcome)| Some((id, outcome.divergence()?)))
         {
+            let Diagnosis { causes, distinct, .. } = &judgement.diagnosis;
             // What the settings or weights already show of a stage is the same fault.
-            if self
-                .divergences
-                .iter()
-                .any(|known| known.stage == stage && known.check.side() == check)
-            {
+            let mut known = self.divergences.iter_mut().filter(|known| known.stage == stage);
+            if let Some(known) = known.find(|known| known.check.side() == check) {
+                (known.cause, known.distinct) = (causes.first().cloned(), *distinct);
+                known.pattern.clone_from(&judgement.pattern);
                 continue;
             }
-            self.divergences.push(Divergence {
+            let module = replay.model.module(self.graph.stages[stage].label());
+            let each = (0..causes.len().max(1)).map(|n| Divergence {
                 stage,
                 check,
                 span: judgement.span.clone(),
                 evidence: Evidence::Measured(judgement.measure.clone()),
-                stored_as: replay
-                    .model
-                    .module(self.graph.stages[stage].label())
-                    .map(|module| module.stored_as.clone()),
+                stored_as: module.map(|module| module.stored_as.clone()),
                 peers: peers[&kinds(self.graph, &judgement.span)],
+                cause: causes.get(n).cloned(),
+                distinct: *distinct,
+                pattern: judgement.pattern.clone(),
             });
+            self.divergences.extend(each);
+        }
+        self.add_healthy(&outcomes, replay);
+        self.report.checks.push(check);
+        self.report.unknown_tensors.extend(replay.taps.unknown.iter().cloned());
+        self.replays.push(outcomes);
+    }
+
+    /// Names each difference that the replay saw and allowed.
+    fn add_healthy(&mut self, outcomes: &[Outcome], replay: &Replay) {
+        let judgements = || outcomes.iter().filter_map(Outcome::judgement);
+        let (trace, precision) = (replay.taps.trace, replay.taps.precision);
+        if precision != FloatType::F32 {
+            self.healthy("precision", format!("{} was computed in {precision}", trace.name));
+        }
+        if judgements().any(|judgement| judgement.basis == Some(Kind::Scaled)) {
+            self.healthy("folded-scales", FOLDED.into());
+        }
+        if judgements().any(|judgement| judgement.basis == Some(Kind::Interleaved)) {
+            let detail = "q and k are in GGUF's row order, and rope and attention match it";
+            self.healthy("gguf-row-order", detail.into());
+        }
+        if judgements().any(|judgement| judgement.near_tied) {
+            let detail = "some tokens took another expert, where two logits lie within the router's own error";
+            self.healthy("near-tied-router", detail.into());
         }
         let quantized = |id: &StageId| replay.is_quantized(*id);
         let mut judged = outcomes
@@ -158,27 +193,42 @@ impl<'a> Inquiry<'a> {
             .filter(|j| j.span.iter().any(quantized))
             .peekable();
         if judged.peek().is_some() {
-            let mut note =
-                "quantization noise is allowed for, as the engine's own scales predict it"
-                    .to_owned();
+            let detail =
+                "the engine's weights are quantized, and err no more than their scales predict";
+            self.healthy("quantization", detail.into());
             if judged.all(|judgement| judgement.span.iter().filter(|id| quantized(id)).count() > 1)
             {
-                note += "; with no projection recorded, a fault of the noise's size can pass";
+                let note = "with no projection recorded, a fault of the quantization noise's size can pass";
+                self.report.notes.push(note.into());
             }
-            self.report.notes.push(note);
         }
-        self.report.checks.push(check);
-        self.report.unknown_tensors.extend(replay.taps.unknown.iter().cloned());
-        self.replays.push(outcomes);
+    }
+
+    fn healthy(&mut self, id: &'static str, detail: String) {
+        let healthy = Healthy { id, detail };
+        if !self.report.healthy.contains(&healthy) {
+            self.report.healthy.push(healthy);
+        }
+    }
+
+    /// Whether stage `id` was compared just as it was recorded.
+    fn is_plainly_judged(&self, id: StageId) -> bool {
+        self.replays.iter().any(|outcomes| outcomes[id].judgement().is_some())
+            && !self.is_rebased(id)
+    }
+
+    fn is_rebased(&self, id: StageId) -> bool {
+        self.replays
+            .iter()
+            .filter_map(|outcomes| outcomes[id].judgement())
+            .any(|j| j.basis.is_some())
     }
 
     /// Where both traces fail alike, it is the model that they were replayed with that is wrong.
     pub fn blame_model_for_shared_failures(&mut self) {
-        let overlap =
-            |a: &Divergence, b: &Divergence| a.span.contains(&b.stage) || b.span.contains(&a.stage);
         let all = &self.divergences;
         let shared: Vec<_> =
-            all.iter().map(|a| all.iter().any(|b| a.check != b.check && overlap(a, b))).collect();
+            all.iter().map(|a| all.iter().any(|b| a.check != b.check && a.overlaps(b))).collect();
         for (divergence, _) in self.divergences.iter_mut().zip(shared).filter(|(_, shared)| *shared)
         {
             divergence.check = Check::Model;
@@ -188,12 +238,11 @@ impl<'a> Inquiry<'a> {
     /// Measures the distance between two whole runs, wherever both are recorded.
     pub fn add_drift(&mut self, reference: &Taps, engine: &Taps) -> Result<()> {
         for id in (0..self.graph.stages.len()).filter(|&id| reference.has(id) && engine.has(id)) {
-            let (Some(ours), Some(theirs)) = (reference.read(id, None)?, engine.read(id, None)?)
+            let Some([ours, theirs]) =
+                drift::pair(reference, engine, id)?.filter(|_| !self.is_rebased(id))
             else {
                 continue;
             };
-            let theirs = engine.read(id, Some(&ours))?.unwrap_or(theirs);
-            let ours = reference.read(id, Some(&theirs))?.unwrap_or(ours);
             self.drift.insert(id, measure::distance(&ours, &theirs));
             if id == self.graph.stages.len() - 1 {
                 self.report.logits = Some(drift::logits(&ours, &theirs));
@@ -214,11 +263,18 @@ impl<'a> Inquiry<'a> {
             return Ok(());
         }
         for replay in replays {
-            let Some(last) = (0..self.graph.stages.len()).rfind(|&id| replay.taps.has(id)) else {
+            let Some(last) = (0..self.graph.stages.len())
+                .rfind(|&id| replay.taps.has(id) && self.is_plainly_judged(id))
+            else {
                 continue;
             };
             let taps = replay.taps.only(last);
-            let whole = Replay { taps: &taps, allowances: replay.allowances.clone(), ..**replay };
+            let whole = Replay {
+                taps: &taps,
+                allowances: replay.allowances.clone(),
+                diagnose: false,
+                ..**replay
+            };
             let outcomes = whole.run("simulating the drift", self.progress)?;
             let Some(mut measure) = outcomes[last].divergence().map(|found| found.measure.clone())
             else {
@@ -257,8 +313,10 @@ impl<'a> Inquiry<'a> {
         self.report.coverage =
             covered.iter().filter(|&&covered| covered).count() as f64 / count as f64;
         self.divergences.sort_by_key(|divergence| divergence.stage);
+        self.report.findings.append(&mut self.unplaced);
         self.report.stages = (0..count).filter_map(|id| self.stage(id, covered[id])).collect();
         self.report.findings.extend(findings::group(self.graph, &self.divergences, unnamed_engine));
+        self.report.findings.sort_by_key(|finding| place(self.graph, &finding.stage));
         if self.replays.iter().flatten().any(|outcome| matches!(outcome, Outcome::Shadowed)) {
             self.report
                 .notes
@@ -293,57 +351,11 @@ impl<'a> Inquiry<'a> {
     }
 }
 
-/// How one stage's settings differ between the reference and the engine.
-fn changed_setting(reference: &Op, engine: &Op) -> Option<String> {
-    if let (Op::Rope { rope: a, head_dim }, Op::Rope { rope: b, head_dim: other }) =
-        (reference, engine)
-        && head_dim == other
-        && a.same_as(b, *head_dim, usize::MAX)
-    {
-        return None;
-    }
-    let settings = |op: &Op| match op {
-        Op::Embed { scale, .. } => format!("an embedding scale of {scale}"),
-        Op::RmsNorm { eps, plus_one: true, .. } => {
-            format!("norm gains of 1 + w and epsilon {eps:e}")
-        }
-        Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. } => format!("norm epsilon {eps:e}"),
-        Op::Experts(shape) => {
-            let weights = if shape.normalize { "renormalised" } else { "not renormalised" };
-            format!(
-                "the top {} of {} experts, {weights}, with {}",
-                shape.top_k,
-                shape.modules.len() / 3,
-                shape.activation.name()
-            )
-        }
-        Op::Rope { rope, head_dim } => format!("rope {rope} on heads of {head_dim}"),
-        Op::Gated(activation) | Op::Activate(activation) => {
-            format!("the activation {}", activation.name())
-        }
-        Op::Attention(shape) => {
-            let window =
-                shape.window.map_or("no window".into(), |window| format!("a window of {window}"));
-            format!(
-                "{} heads over {}; a score scale of {}; {window}",
-                shape.heads, shape.kv_heads, shape.scale
-            )
-        }
-        _ => String::new(),
+/// The first stage that is `name`, or else shares the most of its path.
+fn place(graph: &Graph, name: &str) -> Option<StageId> {
+    let shared = |id: &StageId| {
+        let parts = graph.stages[*id].label().split('.').zip(name.split('.'));
+        (graph.stages[*id].label() == name, parts.take_while(|(a, b)| a == b).count())
     };
-    let (reference, engine) = (settings(reference), settings(engine));
-    // Only what differs is said, so that one fault reads the same in every layer.
-    let own = |text: &str, other: &str| {
-        text.split("; ")
-            .filter(|part| !other.split("; ").any(|p| p == *part))
-            .collect::<Vec<_>>()
-            .join(" and ")
-    };
-    (reference != engine).then(|| {
-        format!(
-            "the engine has {}, the reference {}",
-            own(&engine, &reference),
-            own(&reference, &engine)
-        )
-    })
+    (0..graph.stages.len()).rev().max_by_key(shared)
 }

@@ -3,13 +3,18 @@
 //! [`diff`] feeds each stage its recorded inputs, recomputes it on the reference backend, and
 //! judges the local error against what the number formats allow.
 
+mod basis;
 pub mod bisect;
+mod cause;
 pub mod check;
+mod columns;
 mod diff;
 mod drift;
 mod dump;
 mod error;
+mod evidence;
 mod findings;
+mod folds;
 mod html;
 mod input;
 mod inquiry;
@@ -20,9 +25,13 @@ mod noise;
 mod output;
 mod precision;
 mod probe;
+mod reading;
 mod replay;
 mod report;
 mod routing;
+mod settings;
+mod span;
+mod step;
 mod subject;
 mod taps;
 mod text;

@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 
 use bloomery_runtime::Matrix;
 
+use crate::columns;
+
 /// Over a whole stage, healthy noise comes close to its predicted RMS.
 const STAGE_MARGIN: f64 = 2.0;
 /// One token or head may hang on one large element, whose rounding can be the worst possible.
@@ -19,6 +21,13 @@ const GAIN_MARGIN: f64 = 4.0;
 const TAIL_MARGIN: f64 = 6.0;
 /// A gain explains a divergence if dividing it out removes this share of the excess error.
 const EXPLAINED: f64 = 0.8;
+
+/// A stage whose error is this share of its floor, or less, gets no second look.
+const QUIET: f64 = 0.9;
+/// No edit with a few parameters can take noise down to this share of itself.
+const NOT_NOISE: f64 = 0.45;
+/// A constant such as the embedding's scale may be rounded once, and a fit of it is a little off.
+const ONE_CONSTANT: f64 = 1.05;
 
 /// Noise that is carried through a span compounds, but never excuses an output that is further
 /// from the reference than zero is.
@@ -40,6 +49,22 @@ pub enum Scope {
     },
     /// A row of a weight.
     Row(usize),
+}
+
+impl Scope {
+    /// The error within this scope.
+    pub fn error(self, reference: &Matrix, engine: &Matrix, head_dim: Option<usize>) -> f64 {
+        let part = |cut: &dyn Fn(&Matrix) -> Matrix| distance(&cut(reference), &cut(engine)).0;
+        match (self, head_dim) {
+            (Self::Token(token), _) => part(&|x| columns::gather_rows(x, &[token])),
+            (Self::Head(head), Some(d)) => part(&|x| x.slice(head * d, d)),
+            (Self::Element { token, column }, _) => {
+                f64::from(engine.row(token)[column] - reference.row(token)[column]).abs()
+            }
+            (Self::Gain, _) => fit_gain(&row_sums(reference, engine, reference), 0.0).1.error,
+            _ => distance(reference, engine).0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -226,6 +251,17 @@ impl Measure {
             limit: PART_MARGIN * (row.variance / row.norm()).sqrt().hypot(floor),
         })));
         measure
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.test.passes() && self.error <= QUIET * self.floor
+    }
+
+    /// The test that fails if the edit that left `after` has removed more than rounding could add.
+    pub fn slight_fault(&self, after: &Self, roundoff: f32) -> Option<Test> {
+        let limit =
+            after.error.hypot(ONE_CONSTANT * f64::from(roundoff)).max(after.error / NOT_NOISE);
+        Some(Test { scope: Scope::Stage, error: self.error, limit }).filter(|test| !test.passes())
     }
 
     /// Holds a span to the most that its noise can excuse.

@@ -5,11 +5,12 @@
 //! not depend on where an engine rounds. It needs no rule for each operation.
 
 use bloomery_checkpoint::{Code, FloatType, Quantized, Scaling};
-use bloomery_runtime::{Matrix, Op, Operands, Pass, Quantizer, Stage, reference};
+use bloomery_runtime::{Matrix, Op, Pass, reference};
 use fastrand::Rng;
 
 use crate::precision;
 use crate::routing::Routes;
+use crate::step::Step;
 
 pub const TWINS: usize = 4;
 
@@ -28,59 +29,33 @@ pub struct Allowance {
     pub from_codes: bool,
 }
 
-/// The healthy noise of one stage.
+/// The largest relative error of one rounding in `step`: of `dtype`, a weight or the stored output.
+pub fn roundoff(step: &Step, dtype: FloatType) -> f32 {
+    let weights = step.allowances.iter().filter_map(|allowance| allowance.rounding);
+    weights
+        .map(FloatType::unit_roundoff)
+        .fold(precision::roundoff(dtype).max(step.storage), f32::max)
+}
+
+/// The healthy noise of one step.
 pub struct Noise<'a> {
-    stage: &'a Stage,
-    operands: &'a Operands,
+    step: &'a Step,
     pass: Pass<'a>,
     /// The relative deviation of one rounding.
     deviation: f32,
     underflow: f32,
-    /// For each weight, its codes if their noise is allowed for.
-    quantized: Vec<Option<&'a Quantized>>,
-    /// How an engine quantizes each weight's input.
-    quantizers: Vec<Option<Quantizer>>,
 }
 
 impl<'a> Noise<'a> {
-    /// `storage` is the roundoff of a type narrower than `dtype` that the output is stored in.
-    /// `allowances` and `quantizers` go with the stage's modules.
-    pub fn new(
-        stage: &'a Stage,
-        operands: &'a Operands,
-        pass: Pass<'a>,
-        dtype: FloatType,
-        storage: f32,
-        allowances: &[Allowance],
-        quantizers: Vec<Option<Quantizer>>,
-    ) -> Self {
-        let weights = allowances
-            .iter()
-            .filter_map(|allowance| allowance.rounding)
-            .map(FloatType::unit_roundoff)
-            .fold(0.0, f32::max);
-        let roundoff = precision::roundoff(dtype).max(weights).max(storage);
-        let quantized = operands
-            .weights
-            .iter()
-            .zip(allowances)
-            .map(|(weight, allowed)| weight.quantized().filter(|_| allowed.quantization))
-            .collect();
+    pub fn new(step: &'a Step, pass: Pass<'a>, dtype: FloatType) -> Self {
         // A uniform error within ±u has deviation u/√3.
-        Self {
-            stage,
-            operands,
-            pass,
-            deviation: roundoff / 3f32.sqrt(),
-            underflow: precision::underflow(dtype),
-            quantized,
-            quantizers,
-        }
+        let deviation = roundoff(step, dtype) / 3f32.sqrt();
+        Self { step, pass, deviation, underflow: precision::underflow(dtype) }
     }
 
-    /// The codes of a stage that is one quantized product or lookup, whose noise has a formula.
-    pub fn single_quantized(&self) -> Option<&'a Quantized> {
-        if let [weight] = self.quantized[..] { weight } else { None }
+    /// The codes of a stage that is one quantized product or lookup.
+    fn single_quantized(&self) -> Option<&'a Quantized> {
+        (self.step.allowances.len() == 1).then(|| self.step.noisy(0))?
     }
 
     /// The share by which a healthy quantizer may shrink the largest weight of every group. Where
@@ -109,7 +84,7 @@ impl<'a> Noise<'a> {
         let mut variance = output.clone();
         for (position, row) in variance.rows_mut().enumerate() {
             // Engines round position × frequency in f32, so the angle's error grows with it.
-            let angle = if matches!(self.stage.op, Op::Rope { .. }) {
+            let angle = if matches!(self.step.stage.op, Op::Rope { .. }) {
                 position as f32 * f32::EPSILON
             } else {
                 0.0
@@ -120,9 +95,9 @@ impl<'a> Noise<'a> {
         variance
     }
 
-    /// The variance that quantizing the weights adds: `Σ x² · step² / 12`.
+    /// The variance that quantizing the weights adds: `Σ x² · step² / 12`. It holds for one plain product.
     pub fn quantization_variance(&self, inputs: &[&Matrix]) -> Option<Matrix> {
-        let weight = self.single_quantized()?;
+        let weight = self.single_quantized().filter(|_| self.step.is_plain())?;
         let gain = self.gain();
         let squares = inputs.first().map(|x| x.map(|x| x * x));
         Some(self.apply(weight, squares.as_ref(), |row, out| {
@@ -131,47 +106,51 @@ impl<'a> Noise<'a> {
         }))
     }
 
-    /// The stage's output with its inputs and inner values nudged. Nudging a product's input
+    /// The step's output with its inputs and inner values nudged. Nudging a product's input
     /// stands for rounding its weights too, which has the same variance. Experts keep `routes`.
-    pub fn twin(&self, inputs: &[&Matrix], routes: Option<&Routes>, rng: &mut Rng) -> Matrix {
-        if matches!(self.stage.op, Op::Cache | Op::Copy) {
-            return inputs[0].clone();
+    /// With `weight_errors`, a single product's quantization is simulated too.
+    pub fn twin(
+        &self,
+        inputs: &[&Matrix],
+        routes: Option<&Routes>,
+        weight_errors: bool,
+        rng: &mut Rng,
+    ) -> Matrix {
+        let step = self.step;
+        if matches!(step.stage.op, Op::Cache | Op::Copy) {
+            return step.eval(inputs, self.pass);
         }
         let nudged: Vec<_> = inputs.iter().map(|x| self.nudge(x, rng)).collect();
-        let nudged: Vec<_> = nudged.iter().collect();
         let as_quantized = |index: usize, x: &Matrix| {
-            self.quantizers[index].map_or_else(|| x.clone(), |quantizer| quantizer.apply(x))
+            step.quantizers[index].map_or_else(|| x.clone(), |quantizer| quantizer.apply(x))
         };
-        match (&self.stage.op, routes) {
-            (Op::Attention(shape), _) => {
-                // Eager attention rounds each score before and after scaling, and then each weight.
-                let seed = rng.u64(..);
-                reference::attend(shape, &nudged, self.pass, |[head, query, key], score| {
-                    let place = ((head as u64) << 48) ^ ((query as u64) << 24) ^ key as u64;
-                    let deviation = self.deviation * (ROUNDINGS * score * score + 1.0).sqrt();
-                    score + deviation * sign(Rng::with_seed(seed ^ place).u64(..))
-                })
+        step.around(&nudged.iter().collect::<Vec<_>>(), |nudged| {
+            let y = match (&step.stage.op, routes) {
+                (Op::Attention(shape), _) => {
+                    // Eager attention rounds each score before and after scaling, and then each weight.
+                    let seed = rng.u64(..);
+                    step.attend(shape, nudged, self.pass, |[head, query, key], score| {
+                        let place = ((head as u64) << 48) ^ ((query as u64) << 24) ^ key as u64;
+                        let deviation = self.deviation * (ROUNDINGS * score * score + 1.0).sqrt();
+                        score + deviation * sign(Rng::with_seed(seed ^ place).u64(..))
+                    })
+                }
+                (Op::Experts(shape), Some(routes)) => {
+                    step.mix(shape, nudged, routes, |index, x| {
+                        let x = as_quantized(index, &self.nudge(x, rng));
+                        let product = reference::project(&step.operands, index, &x);
+                        let product = self.with_weight_errors(product, index, Some(&x), rng);
+                        self.nudge(&product, rng)
+                    })
+                }
+                (Op::Linear { .. }, _) => step.operate(&[&as_quantized(0, nudged[0])], self.pass),
+                _ => step.operate(nudged, self.pass),
+            };
+            match self.single_quantized().filter(|_| weight_errors) {
+                Some(_) => self.with_weight_errors(y, 0, nudged.first().copied(), rng),
+                None => y,
             }
-            (Op::Experts(shape), Some(routes)) => {
-                reference::mix(shape, &nudged, routes, |index, x| {
-                    let x = as_quantized(index, &self.nudge(x, rng));
-                    let product = self.with_weight_errors(
-                        reference::project(self.operands, index, &x),
-                        index,
-                        Some(&x),
-                        rng,
-                    );
-                    self.nudge(&product, rng)
-                })
-            }
-            (Op::Linear { .. }, _) => reference::eval(
-                self.stage,
-                self.operands,
-                &[&as_quantized(0, nudged[0])],
-                self.pass,
-            ),
-            _ => reference::eval(self.stage, self.operands, &nudged, self.pass),
-        }
+        })
     }
 
     /// A twin that later stages will read: also nudged for its own rounding and its weights'.
@@ -181,11 +160,8 @@ impl<'a> Noise<'a> {
         routes: Option<&Routes>,
         rng: &mut Rng,
     ) -> Matrix {
-        let mut twin = self.twin(inputs, routes, rng);
-        if self.single_quantized().is_some() {
-            twin = self.with_weight_errors(twin, 0, inputs.first().copied(), rng);
-        }
-        if self.stage.op == Op::Copy {
+        let twin = self.twin(inputs, routes, true, rng);
+        if self.step.stage.op == Op::Copy {
             return twin;
         }
         let nudges =
@@ -222,7 +198,7 @@ impl<'a> Noise<'a> {
         x: Option<&Matrix>,
         rng: &mut Rng,
     ) -> Matrix {
-        let Some(weight) = self.quantized[index] else { return y };
+        let Some(weight) = self.step.noisy(index) else { return y };
         let (seed, deviation) = (rng.u64(..), self.gain() / 12f32.sqrt());
         let errors = self.apply(weight, x, |row, out| {
             let mut rng = Rng::with_seed(seed ^ ((row as u64) << 32));
@@ -240,7 +216,7 @@ impl<'a> Noise<'a> {
 
     /// What the stage multiplies its weights by.
     fn gain(&self) -> f32 {
-        if let Op::Embed { scale, .. } = self.stage.op { scale } else { 1.0 }
+        if let Op::Embed { scale, .. } = self.step.stage.op { scale } else { 1.0 }
     }
 
     /// The product with `x`, or the lookup, in a matrix like `weight` whose rows `fill` writes.
@@ -253,7 +229,7 @@ impl<'a> Noise<'a> {
         if let Some(x) = x {
             return reference::product(x, weight.shape[0], fill);
         }
-        let mut y = Matrix::zeros(self.pass.ids.len(), self.stage.width);
+        let mut y = Matrix::zeros(self.pass.ids.len(), self.step.stage.width);
         y.rows_mut().zip(self.pass.ids).for_each(|(row, &id)| fill(id as usize, row));
         y
     }

@@ -1,33 +1,40 @@
 //! Replay: each recorded stage is recomputed from the nearest recorded stages before it. Its error
 //! is then its own, so one sweep finds every independent fault.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::rc::Rc;
 
 use bloomery_checkpoint::{Encoding, Model, Module, Progress, Role, Unit};
-use bloomery_runtime::{Graph, Loader, Matrix, Op, StageId, reference};
-use fastrand::Rng;
+use bloomery_runtime::{Graph, Loader, Matrix, StageId};
 
-use crate::Result;
-use crate::measure::{self, Measure, Test};
-use crate::noise::{Allowance, Noise, TWINS};
-use crate::routing;
+use crate::basis::Kind;
+use crate::cause::{Diagnosis, Search};
+use crate::evidence::Pattern;
+use crate::measure::{Measure, Test};
+use crate::noise::Allowance;
+use crate::reading::{Readings, Ruling, Trial};
+use crate::span::{Span, Value, Values};
+use crate::step::Step;
 use crate::taps::Taps;
+use crate::{Result, columns};
 
 /// Healthy GPTQ has an outlier in one projection of fourteen, and clamping in most, so outliers
 /// count only when this share of the quantized projections has one.
 const OUTLIER_SHARE: f64 = 0.5;
 /// No quantizer gets an error this far below the predicted noise: the codes must be the same.
 const SAME_CODES: f64 = 0.1;
+/// The stages that are held at once: two layers and a little more. Causes are sought among them.
+const LONGEST_SPAN: usize = 48;
 
 #[derive(Clone, Debug)]
 pub enum Outcome {
-    /// Not recorded, and no recorded stage depends on it.
+    /// Not recorded and no recorded stage depends on it, or recorded with nothing to confirm it.
     Unreached,
     /// Not recorded, but part of a recorded stage's span.
     Spanned,
     /// Recorded, but an earlier fault reaches it through stages that were not.
     Shadowed,
-    Judged(Judgement),
+    Judged(Box<Judgement>),
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +42,13 @@ pub struct Judgement {
     pub measure: Measure,
     /// The stages that were recomputed, in order. The last is the one that was compared.
     pub span: Vec<StageId>,
+    pub diagnosis: Diagnosis,
+    /// Where the error lies, if any test fails.
+    pub pattern: Option<Pattern>,
+    /// The healthy other basis that it was recorded in.
+    pub basis: Option<Kind>,
+    /// Whether a router chose other experts for some token.
+    pub near_tied: bool,
     /// The worst element, where the noise is that of one quantized product.
     tail: Option<Test>,
 }
@@ -59,18 +73,59 @@ pub struct Replay<'a> {
     pub taps: &'a Taps<'a>,
     /// Whether the trace is the reference and the model the engine, or the other way round.
     pub trace_is_reference: bool,
+    /// The model that made the trace, if it is at hand.
+    pub source: Option<&'a Model>,
     /// By module. One that is absent has the very weights that the trace was made with.
     pub allowances: HashMap<String, Allowance>,
     /// Whether the engine quantized activations as its checkpoint asks.
     pub quantized_activations: bool,
+    /// Whether to look for the cause of each divergence.
+    pub diagnose: bool,
 }
 
-/// A stage's output as later stages see it. A recorded one has no twins: it is known exactly.
-struct Value {
-    clean: Matrix,
-    twins: Vec<Matrix>,
-    /// The tokens that met a near-tied router since the last recorded stage.
-    near_tied: BTreeSet<usize>,
+/// Loads a replay's steps.
+pub struct Steps<'a> {
+    pub replay: &'a Replay<'a>,
+    /// The replay itself stays exact. Quantized activations are noise that it allows for.
+    exact: Loader<'a>,
+    simulated: Loader<'a>,
+}
+
+impl Steps<'_> {
+    pub fn load(&self, id: StageId) -> Result<Step> {
+        let Replay { graph, taps, model, allowances, .. } = self.replay;
+        let stage = &graph.stages[id];
+        let mut step = Step::new(id, stage.clone(), self.exact.load(&stage.op)?);
+        step.storage = taps.storage_roundoff(id)?;
+        for (index, name) in stage.op.modules().iter().enumerate().take(step.allowances.len()) {
+            step.allowances[index] = allowances.get(name).copied().unwrap_or_default();
+            let own = model.module(name).and_then(|module| taps.input_quantizer(module));
+            step.quantizers[index] = self.simulated.quantizer(name)?.or(own);
+        }
+        if let Some(rows) = taps.rows(id).map(<[_]>::to_vec) {
+            step.before(move |inputs| inputs[0] = columns::gather_rows(&inputs[0], &rows));
+        }
+        Ok(step)
+    }
+
+    /// The step with this label, if there is one and it can be read.
+    pub fn named(&self, label: &str) -> Option<Step> {
+        self.load(self.replay.graph.stages.iter().position(|stage| stage.label() == label)?).ok()
+    }
+}
+
+/// The state of one pass over the graph.
+struct Sweep<'a> {
+    steps: &'a Steps<'a>,
+    values: Values,
+    /// By stage, how many reads of its output are still to come.
+    readers: Vec<usize>,
+    /// Stages whose values may hold a fault already found, or hold a NaN.
+    suspect: BTreeSet<StageId>,
+    non_finite: BTreeSet<StageId>,
+    outcomes: Vec<Outcome>,
+    readings: Readings<'a>,
+    search: Search<'a>,
 }
 
 impl Replay<'_> {
@@ -83,14 +138,8 @@ impl Replay<'_> {
     ) -> Result<Vec<Outcome>> {
         let allow = |module: &Module| {
             let rounding = Some(module.encoding.float_type());
-            (
-                module.role.name.clone(),
-                Allowance {
-                    rounding,
-                    quantization: module.encoding.scheme().is_some(),
-                    from_codes: false,
-                },
-            )
+            let quantization = module.encoding.scheme().is_some();
+            (module.role.name.clone(), Allowance { rounding, quantization, from_codes: false })
         };
         self.allowances = self.model.modules().iter().map(allow).collect();
         let outcomes = self.run(task, progress)?;
@@ -121,180 +170,182 @@ impl Replay<'_> {
     }
 
     pub fn run(&self, task: &str, progress: &dyn Progress) -> Result<Vec<Outcome>> {
-        let stages = &self.graph.stages;
-        let (needed, last_uses) = (self.needed(), self.graph.last_uses());
-        let mut outcomes = vec![Outcome::Unreached; stages.len()];
-        let mut values: HashMap<StageId, Value> = HashMap::new();
-        // Unrecorded stages that may hold a fault already found.
-        let mut suspect: BTreeSet<StageId> = BTreeSet::new();
-        // The replay itself stays exact. Quantized activations are noise that it allows for.
-        let loaders =
-            [Loader::new(self.model, false)?, Loader::new(self.model, self.quantized_activations)?];
-        progress.start(task, needed.len() as u64, Unit::Steps);
-        for id in needed {
-            let inputs: Vec<_> = stages[id].inputs.iter().map(|input| &values[input]).collect();
-            let (value, mut outcome) = self.step(id, &inputs, &loaders)?;
-            if let Some(Judgement { span, .. }) = outcome.divergence() {
-                let unrecorded = &span[..span.len() - 1];
-                let shadowed = unrecorded.iter().any(|id| suspect.contains(id));
-                suspect.extend(unrecorded);
-                if shadowed || self.follows_non_finite(span, &outcomes) {
-                    outcome = Outcome::Shadowed;
-                }
-            }
-            outcomes[id] = outcome;
-            values.insert(id, value);
-            values.retain(|&held, _| last_uses[held] > id);
-            progress.advance(1);
+        let (stages, spans) = (&self.graph.stages, self.spans());
+        let steps = Steps {
+            replay: self,
+            exact: Loader::new(self.model, false)?,
+            simulated: Loader::new(self.model, self.quantized_activations)?,
+        };
+        let mut sweep = Sweep {
+            steps: &steps,
+            values: Values::new(),
+            readers: vec![0; stages.len()],
+            suspect: BTreeSet::new(),
+            non_finite: BTreeSet::new(),
+            outcomes: vec![Outcome::Unreached; stages.len()],
+            readings: Readings::new(self.graph, self.model.float_type()),
+            search: Search::new(&steps),
+        };
+        let needed = spans.iter().flatten();
+        needed.clone().flat_map(|&id| &stages[id].inputs).for_each(|&id| sweep.readers[id] += 1);
+        progress.start(task, needed.count() as u64, Unit::Steps);
+        for span in &spans {
+            sweep.advance(span, progress)?;
         }
+
+        let mut outcomes = sweep.outcomes;
+        mark_bases(&mut outcomes, &sweep.readings.healthy);
         count_outliers(&mut outcomes);
         Ok(outcomes)
-    }
-
-    fn step(
-        &self,
-        id: StageId,
-        inputs: &[&Value],
-        [exact, simulated]: &[Loader; 2],
-    ) -> Result<(Value, Outcome)> {
-        let (stage, pass) = (&self.graph.stages[id], self.taps.trace.pass());
-        let operands = exact.load(&stage.op)?;
-        let quantizers = stage
-            .op
-            .modules()
-            .iter()
-            .map(|module| simulated.quantizer(module))
-            .collect::<Result<_, _>>()?;
-        let storage = self.taps.storage_roundoff(id)?;
-        let noise = Noise::new(
-            stage,
-            &operands,
-            pass,
-            self.taps.precision,
-            storage,
-            &self.allowances(id),
-            quantizers,
-        );
-        let clean: Vec<_> = inputs.iter().map(|input| &input.clean).collect();
-        let twin_inputs =
-            |twin| inputs.iter().map(|x| x.twins.get(twin).unwrap_or(&x.clean)).collect::<Vec<_>>();
-        let mut replayed = reference::eval(stage, &operands, &clean, pass);
-        let recorded = self.taps.read(id, Some(&replayed))?;
-        let rng = &mut Rng::with_seed(id as u64);
-
-        let mut routes = Vec::new();
-        if let Op::Experts(shape) = &stage.op {
-            routes = routing::candidates(
-                shape,
-                clean[1],
-                &noise.logit_variance(clean[1], &inputs[1].twins),
-            );
-            if let (Some(recorded), true) = (&recorded, routes.len() > 1) {
-                let replay = |routes: &_| routing::replay(shape, &operands, &clean, routes);
-                routes = vec![routing::nearest(&routes, recorded, replay)];
-                replayed = replay(&routes[0]);
-            }
-        }
-        let mut near_tied: BTreeSet<_> =
-            inputs.iter().flat_map(|input| &input.near_tied).copied().collect();
-        if let [first, second, ..] = &routes[..] {
-            near_tied.extend((0..first.len()).filter(|&token| first[token] != second[token]));
-        }
-        // Where no record shows which way a near tie went, the twins take the other ways.
-        let routes_of = |twin: usize| routes.get((twin + 1) % routes.len().max(1));
-        let Some(recorded) = recorded else {
-            let twins = (0..TWINS)
-                .map(|twin| noise.carried_twin(&twin_inputs(twin), routes_of(twin), rng))
-                .collect();
-            return Ok((Value { clean: replayed, twins, near_tied }, Outcome::Spanned));
-        };
-        let (reference, engine) =
-            if self.trace_is_reference { (&recorded, &replayed) } else { (&replayed, &recorded) };
-        let span = self.span(id);
-        // The formula covers one product. Any other quantization in the span needs twins.
-        let has_formula = noise.single_quantized().is_some();
-        let needs_twins =
-            span[..span.len() - usize::from(has_formula)].iter().any(|&id| self.is_quantized(id));
-
-        let mut variance = noise.output_variance(&replayed);
-        if let Some(quantization) = noise.quantization_variance(&clean) {
-            variance = variance.zip(&quantization, |a, b| a + b);
-        }
-        let judge = |variance: &Matrix| {
-            let mut measure = Measure::of(reference, engine, variance, stage.head_dim, &near_tied);
-            if needs_twins && span.len() > 1 {
-                measure.cap();
-            }
-            if !has_formula || needs_twins {
-                return (measure, None);
-            }
-            // A head's rows are much alike, so their errors are too, and add up to a gain.
-            if !self.allowances(id)[0].from_codes && stage.label() != Role::HEAD {
-                measure.also(Some(measure::gain_test(
-                    reference,
-                    engine,
-                    variance,
-                    measure.floor,
-                    noise.clipping(),
-                )));
-            }
-            (measure, measure::tail_test(reference, engine, variance))
-        };
-        let (mut measure, mut tail) = judge(&variance);
-        // Most stages pass without the cost of twins.
-        if needs_twins || !measure.test.passes() || tail.is_some_and(|tail| !tail.passes()) {
-            for twin in 0..TWINS {
-                let spread = noise
-                    .twin(&twin_inputs(twin), routes_of(twin), rng)
-                    .zip(&replayed, |a, b| (a - b).powi(2) / TWINS as f32);
-                variance = variance.zip(&spread, |a, b| a + b);
-            }
-            (measure, tail) = judge(&variance);
-        }
-        Ok((
-            Value { clean: recorded, twins: Vec::new(), near_tied: BTreeSet::new() },
-            Outcome::Judged(Judgement { measure, span, tail }),
-        ))
     }
 
     fn modules(&self, id: StageId) -> impl Iterator<Item = &Module> {
         self.graph.stages[id].op.modules().iter().filter_map(|name| self.model.module(name))
     }
 
-    fn allowances(&self, id: StageId) -> Vec<Allowance> {
-        self.modules(id)
-            .map(|module| self.allowances.get(&module.role.name).copied().unwrap_or_default())
-            .collect()
-    }
-
     /// Whether quantization noise is allowed for in stage `id`.
     pub fn is_quantized(&self, id: StageId) -> bool {
-        self.allowances(id).iter().any(|allowance| allowance.quantization)
+        let allowance = |module: &Module| self.allowances.get(&module.role.name);
+        self.modules(id).filter_map(allowance).any(|allowance| allowance.quantization)
     }
 
-    /// The recorded stages and all that they depend on, in order.
-    fn needed(&self) -> BTreeSet<StageId> {
-        let recorded = (0..self.graph.stages.len()).filter(|&id| self.taps.has(id));
-        recorded.flat_map(|id| self.span(id)).collect()
+    /// For each recorded stage, the stages that lead to it and to no earlier one, in order.
+    fn spans(&self) -> Vec<Vec<StageId>> {
+        let mut reached = vec![false; self.graph.stages.len()];
+        let span = |id: StageId| {
+            let (mut span, mut pending) = (Vec::new(), vec![id]);
+            while let Some(next) = pending.pop() {
+                if !std::mem::replace(&mut reached[next], true) {
+                    span.push(next);
+                    pending.extend(&self.graph.stages[next].inputs);
+                }
+            }
+            span.sort_unstable();
+            span
+        };
+        (0..self.graph.stages.len()).filter(|&id| self.taps.has(id)).map(span).collect()
     }
+}
 
-    /// `id` and the unrecorded stages that lead to it, in order.
-    fn span(&self, id: StageId) -> Vec<StageId> {
-        let (mut span, mut pending) = (BTreeSet::from([id]), vec![id]);
-        while let Some(next) = pending.pop() {
-            let inputs = self.graph.stages[next].inputs.iter().copied();
-            pending.extend(inputs.filter(|&input| !self.taps.has(input) && span.insert(input)));
+impl<'a> Sweep<'a> {
+    /// Replays the stages `ids`, and judges the last.
+    fn advance(&mut self, ids: &[StageId], progress: &dyn Progress) -> Result<()> {
+        let Replay { graph, taps, .. } = self.steps.replay;
+        let reads = |set: &BTreeSet<StageId>| {
+            ids.iter().flat_map(|&id| &graph.stages[id].inputs).any(|input| set.contains(input))
+        };
+        let (shadowed, follows_nan) = (reads(&self.suspect), reads(&self.non_finite));
+        let (early, late) = ids.split_at(ids.len().saturating_sub(LONGEST_SPAN));
+        for &id in early {
+            let values = self.span(&[id])?.carry();
+            self.keep(values);
+            progress.advance(1);
         }
-        span.into_iter().collect()
+
+        let (id, span) = (ids[ids.len() - 1], self.span(late)?);
+        // With as many heads as tokens, only the replay tells a tensor's axes apart.
+        let stage = &graph.stages[id];
+        let square = stage.head_dim.is_some_and(|d| stage.width / d == span.pass.ids.len());
+        let expected = square.then(|| span.carry()[&id].clean.clone());
+        let recorded = taps.read(id, expected.as_ref())?.expect("a span ends in a recorded stage");
+        let mut trial = self.readings.judge(fit_width(span, &recorded), recorded);
+        ids.iter().for_each(|&id| self.outcomes[id] = Outcome::Spanned);
+        let failed = !trial.judged.passes();
+        let mut mended = false;
+        if failed && (shadowed || follows_nan) {
+            self.outcomes[id] = Outcome::Shadowed;
+        } else {
+            mended = self.conclude(&mut trial, ids.to_vec());
+        }
+        if shadowed || (failed && !mended) {
+            self.suspect.extend(&ids[..ids.len() - 1]);
+        }
+        if failed && !trial.recorded.is_finite() {
+            self.non_finite.insert(id);
+        }
+
+        trial.judged.values.insert(id, Rc::new(Value::from(trial.recorded)));
+        self.keep(trial.judged.values);
+        for ruling in self.readings.settle(|id| self.values.contains_key(&id)) {
+            match ruling {
+                Ruling::Fault(mut trial) => {
+                    let Some(judgement) = self.outcomes[trial.span.last().id].judgement() else {
+                        continue;
+                    };
+                    self.conclude(&mut trial, judgement.span.clone());
+                }
+                Ruling::Unconfirmed(id) => self.outcomes[id] = Outcome::Unreached,
+            }
+        }
+        progress.advance(late.len() as u64);
+        Ok(())
     }
 
-    /// Whether a recorded input of `span` holds a NaN or an infinity, so that nothing can be said.
-    fn follows_non_finite(&self, span: &[StageId], outcomes: &[Outcome]) -> bool {
-        let mut inputs = span.iter().flat_map(|&id| &self.graph.stages[id].inputs);
-        inputs.any(|&input| {
-            let failed = outcomes[input].divergence().is_some() || matches!(outcomes[input], Outcome::Shadowed);
-            failed && matches!(self.taps.read(input, None), Ok(Some(recorded)) if !recorded.is_finite())
+    /// Enters the outcome of `trial`. Where a cause is confirmed, `trial` is left with it applied,
+    /// so that later stages are judged for their own faults. Returns whether that happened.
+    fn conclude(&mut self, trial: &mut Trial<'a>, span: Vec<StageId>) -> bool {
+        let judged = &trial.judged;
+        let (mut measure, tail) = (judged.measure.clone(), judged.tail);
+        let near_tied = judged.output().rerouted;
+        let (diagnosis, mended) = match self.steps.replay.diagnose {
+            true => self.search.diagnose(trial),
+            false => Default::default(),
+        };
+        measure.also(diagnosis.test);
+        let failed = [Some(measure.test), tail].into_iter().flatten().any(|test| !test.passes());
+        let pattern = failed.then(|| Pattern::of(trial));
+        let judgement =
+            Judgement { measure, span, diagnosis, pattern, basis: None, near_tied, tail };
+        self.outcomes[trial.span.last().id] = Outcome::Judged(Box::new(judgement));
+        mended.map(|mended| trial.judged = mended).is_some()
+    }
+
+    fn span(&mut self, ids: &[StageId]) -> Result<Span<'a>> {
+        let replay = self.steps.replay;
+        let steps: Vec<_> = ids.iter().map(|&id| self.steps.load(id)).collect::<Result<_>>()?;
+        let reads = || steps.iter().flat_map(|step| &step.stage.inputs);
+        reads().for_each(|&input| self.readers[input] -= 1);
+        let (&last, earlier) = ids.split_last().expect("a span has a stage");
+        Ok(Span {
+            inputs: reads().filter_map(|id| Some((*id, self.values.get(id)?.clone()))).collect(),
+            steps,
+            pass: replay.taps.trace.pass(),
+            precision: replay.taps.precision,
+            trace_is_reference: replay.trace_is_reference,
+            carries: earlier.iter().any(|&id| self.readers[id] > 0),
+            rows: replay.taps.rows(last),
         })
+    }
+
+    /// Takes the new ones of `values`, and lets go of all that no stage will read again.
+    fn keep(&mut self, values: Values) {
+        for (id, value) in values {
+            self.values.entry(id).or_insert(value);
+        }
+        self.values.retain(|&id, _| self.readers[id] > 0);
+    }
+}
+
+/// Vocabularies get padded, so logits are replayed as wide as they were recorded. Columns that the
+/// model lacks are taken as they are.
+fn fit_width<'a>(mut span: Span<'a>, recorded: &Matrix) -> Span<'a> {
+    let step = span.steps.last_mut().expect("a span has a stage");
+    if recorded.width() != step.stage.width {
+        let recorded = recorded.clone();
+        step.after(move |y, _| {
+            columns::edit(recorded.clone(), |token, column, x| {
+                *y.row(token).get(column).unwrap_or(&x)
+            })
+        });
+    }
+    span
+}
+
+fn mark_bases(outcomes: &mut [Outcome], healthy: &BTreeMap<StageId, Kind>) {
+    for (&id, &kind) in healthy {
+        if let Outcome::Judged(judgement) = &mut outcomes[id] {
+            judgement.basis = Some(kind);
+        }
     }
 }
 
@@ -306,8 +357,8 @@ fn count_outliers(outcomes: &mut [Outcome]) {
         return;
     }
     for outcome in outcomes {
-        if let Outcome::Judged(Judgement { measure, tail, .. }) = outcome {
-            measure.also(*tail);
+        if let Outcome::Judged(judgement) = outcome {
+            judgement.measure.also(judgement.tail);
         }
     }
 }

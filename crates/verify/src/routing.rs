@@ -1,7 +1,7 @@
 //! Which experts a healthy engine may choose. Where two logits lie within the router's own error
 //! of each other, either expert is right, for that token alone.
 
-use bloomery_runtime::{Experts, Matrix, Operands, reference};
+use bloomery_runtime::{Experts, Matrix, reference};
 
 /// Deviations of its error by which the gap between two logits may close.
 const ROUTER_MARGIN: f32 = 4.0;
@@ -38,16 +38,26 @@ pub fn candidates(shape: &Experts, logits: &Matrix, variance: &Matrix) -> Vec<Ro
         .collect()
 }
 
-pub fn replay(shape: &Experts, operands: &Operands, inputs: &[&Matrix], routes: &Routes) -> Matrix {
-    reference::mix(shape, inputs, routes, |index, x| reference::project(operands, index, x))
-}
-
-/// For each token, the candidate whose output is nearest to the `recorded` one.
-pub fn nearest(
+/// The routes that the record shows, and then those that are still in doubt. Unless the logits are
+/// `exact`, a token with several near ties may have broken more than one.
+pub fn resolve(
     candidates: &[Routes],
     recorded: &Matrix,
     replay: impl Fn(&Routes) -> Matrix,
-) -> Routes {
+    exact: bool,
+) -> Vec<Routes> {
+    let shown = nearest(candidates, recorded, replay);
+    let in_doubt = |token: usize| candidates[2][token] != candidates[0][token];
+    let other = |routes: &Routes| {
+        let of_token = |token| if in_doubt(token) { &routes[token] } else { &shown[token] };
+        (0..shown.len()).map(of_token).cloned().collect()
+    };
+    let others = candidates.iter().filter(|_| !exact && candidates.len() > 2).map(other);
+    [shown.clone()].into_iter().chain(others).collect()
+}
+
+/// For each token, the candidate whose output is nearest to the `recorded` one.
+fn nearest(candidates: &[Routes], recorded: &Matrix, replay: impl Fn(&Routes) -> Matrix) -> Routes {
     let outputs: Vec<_> = candidates.iter().map(replay).collect();
     let pick = |token: usize| {
         let error = |&n: &usize| {

@@ -85,6 +85,9 @@ impl fmt::Display for Report {
                 "  setting    {name}: {reference} in the reference, {engine} in the engine"
             )?;
         }
+        for healthy in &self.healthy {
+            writeln!(f, "  healthy    {}", healthy.detail)?;
+        }
 
         for (index, finding) in self.findings.iter().enumerate() {
             write!(f, "\n{}. {finding}", index + 1)?;
@@ -125,6 +128,10 @@ impl fmt::Display for Finding {
         if let Some(cause) = &self.cause {
             let certainty = if cause.confirmed { "cause" } else { "suspected cause" };
             writeln!(f, "   {certainty} ({}): {}", cause.id, cause.detail)?;
+            if !cause.alternatives.is_empty() {
+                writeln!(f, "   fits as well: {}", cause.alternatives.join(", "))?;
+            }
+            writeln!(f, "   fix: {}", cause.fix)?;
         }
         writeln!(f, "   {}", self.evidence)?;
         if let [first, .., _] = &self.span[..] {

@@ -9,6 +9,7 @@ use bloomery_checkpoint::{
 };
 use rayon::prelude::*;
 
+use crate::folds::Folds;
 use crate::measure::{Measure, Scope, Sums, Test, is_padding};
 use crate::noise::Allowance;
 use crate::report::{Check, Finding};
@@ -27,6 +28,8 @@ pub struct Comparison {
     /// Faults that belong to no one weight.
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
+    /// The modules whose outputs are scaled, as their readers undo.
+    pub folds: usize,
     pub identical: usize,
     pub compared: usize,
 }
@@ -41,54 +44,100 @@ pub fn compare(
     let transcoded = is_transcoding(reference, engine, &roles)?;
     let mut comparison = Comparison { compared: roles.len(), ..Comparison::default() };
     progress.start("comparing weights", roles.len() as u64, Unit::Steps);
+    let mut folds = Folds::new(reference, engine);
+    let models = Models { reference, engine, requantized, transcoded };
     for role in roles {
-        let mut pairs = vec![(reference.weight(&role.name)?, engine.weight(&role.name)?)];
+        let mut difference = models.compare(role, &folds)?;
+        // Under quantization a slight scale can pass here, and yet show in the next projection.
+        let suspect = difference.measure.is_some() || (folds.count() > 0 && !difference.identical);
+        if suspect && folds.find(&role.name)? {
+            difference = models.compare(role, &folds)?;
+        }
+        comparison
+            .divergences
+            .extend(difference.measure.map(|measure| (role.name.clone(), measure)));
+        comparison.identical += usize::from(difference.identical);
+        comparison.allowances.insert(role.name.clone(), difference.allowance);
+        progress.advance(1);
+    }
+    comparison.folds = folds.count();
+    compare_activation_scales(reference, engine, &mut comparison)?;
+    comparison.findings.extend(lost_tokens(reference, engine)?);
+    Ok(comparison)
+}
+
+struct Models<'a> {
+    reference: &'a Model,
+    engine: &'a Model,
+    requantized: bool,
+    /// Whether most of the engine's codes came from the reference.
+    transcoded: bool,
+}
+
+/// How one module differs.
+struct Difference {
+    identical: bool,
+    allowance: Allowance,
+    /// Set where it differs by more than it may.
+    measure: Option<Measure>,
+}
+
+impl Models<'_> {
+    fn compare(&self, role: &Role, folds: &Folds) -> Result<Difference> {
+        let (Self { reference, engine, .. }, name) = (self, &role.name);
+        let mut pairs = vec![(reference.weight(name)?, engine.weight(name)?)];
         // Gemma computes with `1 + w`, which is all that GGUF keeps of a norm.
         let is_gain =
             role.class == Class::Norm && reference.settings.gemma && engine.settings.gemma;
         pairs.retain(|(reference, engine)| {
             !is_gain || reference.shifted(1.0) != engine.shifted(1.0)
         });
-        let biases = [reference.bias(&role.name)?, engine.bias(&role.name)?];
+        let biases = [reference.bias(name)?, engine.bias(name)?];
         if biases.iter().any(Option::is_some) {
             let [reference, engine] = biases.map(|bias| as_row(bias, role.outputs()));
             pairs.push((reference, engine));
         }
-        let mut allowance = Allowance::default();
-        let mut identical = true;
+        let mut difference =
+            Difference { identical: true, allowance: Allowance::default(), measure: None };
         for (reference, engine) in pairs.iter().filter(|(reference, engine)| reference != engine) {
+            let offset = if is_gain { 1.0 } else { 0.0 };
+            let folded = folds.apply(name, reference, offset);
+            let reference = folded.as_ref().unwrap_or(reference);
             let types = [reference, engine].map(precision_of);
-            let rounding = (types[0] != types[1]).then(|| precision::coarser(types[0], types[1]));
-            let mut measure =
-                judge(reference, engine, Allowance { rounding, ..Allowance::default() });
-            if measure.error == 0.0 {
+            let rounding = match folded {
+                Some(_) => Some(self.engine.float_type()),
+                None => (types[0] != types[1]).then(|| precision::coarser(types[0], types[1])),
+            };
+            let judge = |allowance| judge(reference, engine, allowance, folded.is_some());
+            let mut measure = judge(Allowance { rounding, ..Allowance::default() });
+            if measure.error == 0.0 && folded.is_none() {
                 continue;
             }
-            identical = false;
+            difference.identical = false;
+            let allowance = &mut difference.allowance;
             allowance.rounding =
                 allowance.rounding.or(rounding).or(narrowed_scales(reference, engine));
-            let same_grid = kept_codes(reference, engine)
-                || (transcoded && layout(reference) == layout(engine));
-            if !measure.test.passes() && engine.quantized().is_some() && (requantized || !same_grid)
+            let same_grid = || {
+                kept_codes(reference, engine)
+                    || (self.transcoded && layout(reference) == layout(engine))
+            };
+            if !measure.test.passes()
+                && engine.quantized().is_some()
+                && (self.requantized || !same_grid())
             {
-                allowance = Allowance {
+                *allowance = Allowance {
                     rounding: Some(engine.encoding().float_type()),
                     quantization: true,
                     from_codes: reference.quantized().is_some(),
                 };
-                measure = judge(reference, engine, allowance);
+                measure = judge(*allowance);
             }
             if !measure.test.passes() {
-                comparison.divergences.entry(role.name.clone()).or_insert(measure);
+                difference.measure.get_or_insert(measure);
             }
         }
-        comparison.identical += usize::from(identical);
-        comparison.allowances.insert(role.name.clone(), allowance);
-        progress.advance(1);
+        Ok(difference)
     }
-    compare_activation_scales(reference, engine, &mut comparison)?;
-    comparison.findings.extend(lost_tokens(reference, engine)?);
-    Ok(comparison)
 }
 
 /// Calibrated scales change an engine's numbers, though they are no part of any weight.
@@ -246,13 +295,14 @@ fn precision_of(weight: &Weight) -> FloatType {
     }
 }
 
-fn judge(reference: &Weight, engine: &Weight, allowance: Allowance) -> Measure {
+/// With `folded`, the reference was scaled by factors that were themselves rounded or fitted.
+fn judge(reference: &Weight, engine: &Weight, allowance: Allowance, folded: bool) -> Measure {
     let ([rows, cols], other_rows) = (reference.shape(), engine.shape()[0]);
     let types = [reference, engine].map(|weight| weight.encoding().float_type());
     let scales = narrowed_scales(reference, engine);
     let dtype =
         [allowance.rounding, scales].into_iter().flatten().fold(FloatType::F32, precision::coarser);
-    let roundoff = ROUNDINGS * precision::roundoff(dtype);
+    let roundoff = ROUNDINGS * precision::roundoff(dtype) * if folded { ROUNDINGS } else { 1.0 };
     let underflow = types.into_iter().chain([dtype]).map(precision::underflow).fold(0.0, f32::max);
     let quantized = engine.quantized().filter(|_| allowance.quantization);
 
@@ -271,8 +321,10 @@ fn judge(reference: &Weight, engine: &Weight, allowance: Allowance) -> Measure {
                 r.iter().zip(&*steps).map(|(&r, step)| (bound(r).powi(2) + step * step) / 12.0),
             );
             // Rounding is bounded for each element, so one stray value cannot hide in a long row.
-            let stray =
-                r.iter().zip(&*e).find(|&(&r, e)| quantized.is_none() && (e - r).abs() > bound(r));
+            let stray = r
+                .iter()
+                .zip(&*e)
+                .find(|&(&r, e)| quantized.is_none() && !folded && (e - r).abs() > bound(r));
             let rms = (sums.norm() / cols as f64).sqrt();
             let relative = |x: f32| f64::from(x) / rms;
             (

@@ -1,0 +1,33 @@
+//! Attention's scores have the wrong scale: no `1/√d`, or the wrong `d`.
+
+use bloomery_runtime::Op;
+
+use super::sites::is_attention;
+use super::{Case, Hypothesis, Kind, Sites, number};
+
+pub(super) const KIND: Kind = Kind {
+    id: "attention-scale",
+    fix: "scale the scores by 1/√head_dim, or by 1/√`query_pre_attn_scalar` where the config has one",
+    propose,
+    search: None,
+};
+
+fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+    let fit = |sites: Sites| {
+        let Op::Attention(own) = sites.first.stage.op else { return None };
+        // The fitted number is the `d` of `1/√d`, which is round where the scale is not.
+        let edit = |d: f64| {
+            sites.each(move |step| {
+                if let Op::Attention(shape) = &mut step.stage.op {
+                    shape.scale = d.sqrt().recip() as f32;
+                }
+            })
+        };
+        let own = f64::from(own.scale).powi(-2);
+        let d = case.fit_number(1e-2..=1e7, 6, own, edit)?;
+        let (engine, reference) = case.sides(number(own), number(d));
+        let detail = format!("the engine divides attention's scores by √{engine}, the reference by √{reference}");
+        Some(Hypothesis::new(edit(d), detail).fitted(1))
+    };
+    case.sites("attention", is_attention).into_iter().filter_map(fit).collect()
+}

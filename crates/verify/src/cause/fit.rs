@@ -1,0 +1,176 @@
+//! Fits an edit's parameters by replaying the span, so that a fit needs to know nothing of the
+//! stages between the edit and the record.
+
+use std::ops::RangeInclusive;
+
+use bloomery_runtime::Matrix;
+
+use super::{Case, Edit};
+
+/// A fall in loss of less than this is no progress.
+pub const PROGRESS: f64 = 1.0;
+/// The step of a numerical derivative: far above f32's noise, far below any curvature.
+const DELTA: f64 = 1e-3;
+/// The longest step of a parameter, most of which are logarithms.
+const STRIDE: f64 = 2.0;
+const ROUNDS: usize = 24;
+/// A rounder number is as good if it gives back this share of the fall in loss, or less.
+const ROUNDER: f64 = 0.002;
+/// The values of a whole number that are tried at each scale.
+const SCAN: i64 = 12;
+
+impl<'a> Case<'a, '_> {
+    /// The positive number in `range` with which `edit` fits best, in as few digits as will do.
+    /// The search begins at the best of `near` and of `points` spread over the range.
+    pub fn fit_number(
+        &self,
+        range: RangeInclusive<f64>,
+        points: usize,
+        near: f64,
+        edit: impl Fn(f64) -> Edit<'a>,
+    ) -> Option<f64> {
+        let (low, high) = (range.start().ln(), range.end().ln());
+        let grid = (0..points).map(|n| low + (high - low) * (n as f64 + 0.5) / points as f64);
+        let starts = grid.chain([near.ln().clamp(low, high)]).map(|start| vec![start]);
+        let (fitted, loss) = self.fit(starts, |p| edit(p[0].clamp(low, high).exp()))?;
+        Some(self.round(fitted[0].clamp(low, high).exp(), loss, edit))
+    }
+
+    /// `value` in the fewest digits with which the loss stays near `loss`.
+    pub fn round(&self, value: f64, loss: f64, edit: impl Fn(f64) -> Edit<'a>) -> f64 {
+        let allowed = loss + (ROUNDER * (self.loss - loss)).min(PROGRESS);
+        let rounded = (0..7).filter_map(|digits| format!("{value:.digits$e}").parse().ok());
+        rounded.into_iter().find(|&x| self.loss_with(&edit(x)) <= allowed).unwrap_or(value)
+    }
+
+    /// Gauss–Newton from the best of `starts`. Gives the parameters and their loss, unless they are
+    /// no better than no edit.
+    pub fn fit(
+        &self,
+        starts: impl IntoIterator<Item = Vec<f64>>,
+        edit: impl Fn(&[f64]) -> Edit<'a>,
+    ) -> Option<(Vec<f64>, f64)> {
+        let attempt = |p: Vec<f64>| self.replay(&edit(&p)).map(|y| (self.loss_of(&y), p, y));
+        let (mut loss, mut p, mut y) =
+            starts.into_iter().filter_map(attempt).min_by(|a, b| a.0.total_cmp(&b.0))?;
+        for _ in 0..ROUNDS {
+            let slope = |n: usize| {
+                let mut moved = p.clone();
+                moved[n] += DELTA;
+                Some(self.replay(&edit(&moved))?.zip(&y, |a, b| (a - b) / DELTA as f32))
+            };
+            let slopes: Vec<_> = (0..p.len()).map(slope).collect::<Option<_>>()?;
+            let step = self.least_squares(&slopes, &y);
+            let longest = step.iter().fold(STRIDE, |longest, x| x.abs().max(longest));
+            let stride = |share: f64| {
+                attempt(
+                    p.iter()
+                        .zip(&step)
+                        .map(|(p, step)| p + share * step * STRIDE / longest)
+                        .collect(),
+                )
+            };
+            let Some(better) = [1.0, 0.3].into_iter().filter_map(stride).find(|next| next.0 < loss)
+            else {
+                break;
+            };
+            let fall = loss - better.0;
+            (loss, p, y) = better;
+            if fall < 0.1 * PROGRESS {
+                break;
+            }
+        }
+        (loss < self.loss - PROGRESS).then_some((p, loss))
+    }
+
+    /// The amounts of `slopes` that bring `output` nearest to the record.
+    pub fn least_squares(&self, slopes: &[Matrix], output: &Matrix) -> Vec<f64> {
+        let residual = self.recorded.zip(output, |a, b| a - b);
+        let errors = self.errors(output).into_iter().zip(&self.weights);
+        let weights: Vec<_> = errors.map(|(error, weight)| weight * self.trust(error)).collect();
+        let dot = |a: &Matrix, b: &Matrix| {
+            let rows = a.rows().zip(b.rows()).zip(&weights);
+            rows.map(|((a, b), weight)| weight * crate::columns::dot(a, b))
+                .filter(|x| x.is_finite())
+                .sum()
+        };
+        let gram = slopes.iter().map(|a| slopes.iter().map(|b| dot(a, b)).collect()).collect();
+        Normal::new(gram).solve(slopes.iter().map(|slope| dot(slope, &residual)).collect())
+    }
+
+    /// The whole number in `range` with which `edit` fits best, found from coarse to fine.
+    pub fn fit_whole(
+        &self,
+        range: RangeInclusive<i64>,
+        edit: impl Fn(i64) -> Edit<'a>,
+    ) -> Option<i64> {
+        let (mut low, mut high) = range.into_inner();
+        loop {
+            let stride = ((high - low) / SCAN).max(0) + 1;
+            let tried =
+                (low..=high).step_by(stride as usize).map(|n| (self.loss_with(&edit(n)), n));
+            let (loss, best) = tried.min_by(|a, b| a.0.total_cmp(&b.0))?;
+            if stride == 1 {
+                return (loss < self.loss - PROGRESS).then_some(best);
+            }
+            (low, high) = (low.max(best - stride + 1), high.min(best + stride - 1));
+        }
+    }
+}
+
+/// The normal equations of a least-squares fit, factored once for any number of right-hand sides.
+pub struct Normal(Vec<Vec<f64>>);
+
+impl Normal {
+    /// Cholesky's factor of `gram`. A direction that the data say nothing of is left at zero.
+    pub fn new(mut gram: Vec<Vec<f64>>) -> Self {
+        for i in 0..gram.len() {
+            let size = gram[i][i];
+            for j in 0..=i {
+                let rest = gram[i][j] - (0..j).map(|k| gram[i][k] * gram[j][k]).sum::<f64>();
+                gram[i][j] = match j == i {
+                    true if rest > 1e-10 * size => rest.sqrt(),
+                    true => f64::INFINITY,
+                    false => rest / gram[j][j],
+                };
+            }
+        }
+        Self(gram)
+    }
+
+    pub fn solve(&self, mut x: Vec<f64>) -> Vec<f64> {
+        let (factor, n) = (&self.0, x.len());
+        for i in 0..n {
+            x[i] = (x[i] - (0..i).map(|k| factor[i][k] * x[k]).sum::<f64>()) / factor[i][i];
+        }
+        for i in (0..n).rev() {
+            x[i] = (x[i] - (i + 1..n).map(|k| factor[k][i] * x[k]).sum::<f64>()) / factor[i][i];
+        }
+        x
+    }
+}
+
+/// For each of `count` places, the one of `choices` sources that `distance(place, source)` puts
+/// nearest. A place keeps its own unless another is clearly nearer.
+pub fn nearest(count: usize, choices: usize, distance: impl Fn(usize, usize) -> f64) -> Vec<usize> {
+    let pick = |place: usize| {
+        let handicap = |source| distance(place, source) * if source == place { 0.5 } else { 1.0 };
+        let ranked = (0..choices).map(|source| (handicap(source), source != place, source));
+        ranked.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map_or(place, |best| best.2)
+    };
+    (0..count).map(pick).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use approx::assert_relative_eq;
+
+    use super::*;
+
+    #[test]
+    fn normal_equations_are_solved_and_a_blind_direction_stays_zero() {
+        let gram = vec![vec![4.0, 2.0, 0.0], vec![2.0, 3.0, 0.0], vec![0.0, 0.0, 0.0]];
+        let solved = Normal::new(gram).solve(vec![2.0, -1.0, 0.0]);
+        assert_relative_eq!(solved[..], [1.0, -1.0, 0.0]);
+    }
+}

@@ -1,0 +1,88 @@
+//! A weight was left as it was initialised: random, zero, or a norm of ones.
+
+use bloomery_checkpoint::Class;
+use bloomery_runtime::Matrix;
+
+use super::codes::{dense, reweigh};
+use super::sites::{is_linear, is_norm};
+use super::{Case, Hypothesis, Kind, at, norm_offset, tied_head};
+use crate::inspect::signs::looks_initialised;
+use crate::step::Step;
+use crate::{columns, measure};
+
+pub(super) const KIND: Kind = Kind {
+    id: "unloaded-weight",
+    fix: "find the key that the loader missed, and make a missing key an error",
+    propose,
+    search: Some(search),
+};
+
+/// A cosine, or a fitted gain, this near to zero says that two weights have nothing in common.
+const UNRELATED: f64 = 0.25;
+/// An initialiser treats all rows and columns alike, so every token is amplified about the same.
+const EVEN_SPREAD: f64 = 0.25;
+
+fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+    let mut found = Vec::new();
+    if case.undoing() {
+        if let Some((edit, false)) = tied_head::tie(case) {
+            found.push(Hypothesis::new(edit, "the reference's head is its embedding, and the engine's is something else"));
+        }
+        for (step, target) in case.targets(is_norm).into_iter().filter(|(step, _)| is_ones(step)) {
+            let detail = format!("the engine's {} has a gain of 1 in every channel, as if it was never loaded", step.name());
+            found.push(Hypothesis { detail, ..norm_offset::by_channel(case, step, &target) });
+        }
+        return found;
+    }
+    for sites in case.sites("the norms", is_norm) {
+        let ones = reweigh(&sites, |gain| Some(dense(gain.shape(), &vec![1.0; gain.shape()[1]])));
+        found.push(Hypothesis::new(ones, format!("{} has a gain of 1 in every channel, as if it was never loaded", sites.name)));
+    }
+    found
+}
+
+fn is_ones(step: &Step) -> bool {
+    is_norm(step) && step.weight().to_f32().iter().all(|&gain| gain == 1.0)
+}
+
+/// Random weights cannot be reproduced, so this cause is only ever suspected of them.
+fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+    let weighted = case.span.steps.iter().filter(|step| !step.operands.weights.is_empty());
+    let suspicion = |step: &Step| {
+        let sign = match case.undoing() {
+            true if is_norm(step) => return is_ones(step).then(|| format!("the engine's {} has a gain of 1 in every channel", step.name())),
+            true => looks_initialised(step.weight(), Class::Linear)?,
+            false if is_norm(step) => return None,
+            false => random_output(case, step)?,
+        };
+        is_unrelated(case, step).then(|| format!("the engine's {} has nothing in common with the reference's: {sign}", step.name()))
+    };
+    weighted.filter_map(suspicion).take(1).map(Hypothesis::suspicion).collect()
+}
+
+/// Whether the record holds none of `step`'s output.
+fn is_unrelated(case: &Case, step: &Step) -> bool {
+    if let Some((_, target)) = case.targets(|_| true).iter().find(|(other, _)| other.id == step.id)
+        && measure::distance(case.output(step), target).1.abs() < UNRELATED
+    {
+        return true;
+    }
+    let gain = |gain: f64| at(step, move |step| step.after(move |y, _| y.map(|x| x * gain as f32)));
+    let fitted = case.fit([vec![0.0], vec![1.0]], |p| gain(p[0]));
+    step.id != case.span.last().id && fitted.is_some_and(|(p, _)| p[0].abs() < UNRELATED)
+}
+
+/// In an engine's trace, what shows that `step`'s weights are random.
+fn random_output(case: &Case, step: &Step) -> Option<String> {
+    let (true, [only]) = (is_linear(step), &case.span.steps[..]) else {
+        return Some("it may be random".into());
+    };
+    let norms = |x: &Matrix| x.rows().map(|row| columns::dot(row, row).sqrt()).collect::<Vec<_>>();
+    let width = (case.recorded.width() as f64).sqrt();
+    let spreads = norms(case.recorded).into_iter().zip(norms(case.input(only, 0)));
+    let spreads: Vec<_> = spreads.map(|(output, input)| output / input / width).collect();
+    let mean = spreads.iter().sum::<f64>() / spreads.len() as f64;
+    let variance = spreads.iter().map(|spread| (spread - mean).powi(2)).sum::<f64>() / spreads.len() as f64;
+    (case.span.rows.is_none() && variance.sqrt() < EVEN_SPREAD * mean)
+        .then(|| format!("its output is what random weights of deviation {mean:.3} would give"))
+}
