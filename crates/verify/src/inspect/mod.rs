@@ -3,7 +3,6 @@
 mod groups;
 pub(crate) mod place;
 mod report;
-#[allow(dead_code, unused_imports)]
 pub(crate) mod signs;
 mod text;
 mod tokens;

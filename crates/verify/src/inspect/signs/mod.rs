@@ -6,7 +6,7 @@ mod shift;
 
 pub(crate) use clamp::{Clamp, looks_clamped};
 pub(crate) use initialised::{Draw, looks_initialised};
-pub(crate) use shift::{Shift, zero_points_look_shifted};
+pub(crate) use shift::Shift;
 
 use bloomery_checkpoint::Quantized;
 

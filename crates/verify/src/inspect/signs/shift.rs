@@ -18,10 +18,6 @@ const LOPSIDED: f64 = 60.0;
 /// How much better the shifted mirror must fit. Borrows between fields keep it from being exact.
 const BETTER_FIT: f64 = 3.0;
 
-pub fn zero_points_look_shifted(weight: &Quantized) -> Option<String> {
-    Shift::of(weight)?.evidence()
-}
-
 /// Sums that add up over modules of one bit width.
 #[derive(Clone, Debug, Default)]
 pub struct Shift {

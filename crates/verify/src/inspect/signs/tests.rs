@@ -120,7 +120,7 @@ fn shifted_zero_points_show_their_direction_even_when_they_wrap() {
     for values in [0.0, 2.5].map(skewed) {
         let shifted = |by: f32| {
             let store = |code, zero: f32| (code, (zero + by).rem_euclid(16.0));
-            zero_points_look_shifted(&int4(&values, min_max, store))
+            Shift::of(&int4(&values, min_max, store)).unwrap().evidence()
         };
         assert_eq!(shifted(0.0), None);
         assert!(shifted(1.0).unwrap().contains("one too high"));
