@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bloomery_checkpoint::FloatType;
 use bloomery_verify::{Extras, Request, Sides, Verdict, write_whole};
 
@@ -69,10 +69,6 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     models.iter().for_each(|model| console.opened(model));
 
     if let Some(prompt) = args.input.prompt(&models)? {
-        ensure!(
-            prompt.image.is_none() || sides.sides().iter().all(|side| side.model().is_some()),
-            "a trace holds its own `pixel_values`\n\nhint: leave `--image` out"
-        );
         (request.ids, request.image) = (Some(prompt.ids), prompt.image);
     }
     let report = sides.diff(&request, console)?;

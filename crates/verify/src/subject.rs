@@ -98,13 +98,13 @@ impl Sides {
         self.sides().into_iter().filter_map(Side::model).chain(&self.model).collect()
     }
 
-    /// Fits each dump to the model and to `request.ids`, and compares the sides. The model of
+    /// Fits each dump to the model and to the input of `request`, and compares the sides. The model of
     /// [`Extras`] takes the place of `request.model`.
     pub fn diff(mut self, request: &Request, progress: &dyn Progress) -> Result<Report> {
         let loaded = self.model.as_ref().or(request.model);
         let [(reference, ours), (engine, theirs)] = self.sides.each_mut().map(Subject::parts);
         let models: Vec<_> = [reference, engine, loaded].into_iter().flatten().collect();
-        dump::bind([ours, theirs], &models, request.ids.as_deref(), progress)?;
+        dump::bind([ours, theirs], &models, request, progress)?;
         let [reference, engine] = self.sides();
         diff(reference, engine, &Request { model: loaded, ..request.clone() }, progress)
     }

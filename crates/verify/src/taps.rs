@@ -47,10 +47,7 @@ impl<'a> Taps<'a> {
         }
         let logit_rows = trace.has(Role::HEAD).then(|| trace.rows(Role::HEAD)).transpose()?;
         let logit_rows = logit_rows.filter(|rows| rows.len() < trace.ids.len());
-        if logit_rows.is_some() {
-            known.remove(Role::HEAD);
-            *taps.last_mut().expect("a graph has a head") = None;
-        }
+
         let unknown: Vec<_> =
             trace.stages().filter(|&name| !known.contains(name)).map(String::from).collect();
         if known.is_empty() {

@@ -1,20 +1,28 @@
 //! Settles what a dump leaves open, from the model, the given tokens and the other side.
 
 use bloomery_checkpoint::{Model, Progress, Role, Tokenizer};
-use bloomery_runtime::check_ids;
+use bloomery_runtime::{Image, check_ids};
 
 use super::tokens::Tokens;
 use super::{Kind, edge_llm, llama_cpp, onnx, recover, vllm};
-use crate::{Result, Trace, input};
+use crate::{Request, Result, Trace, input};
 
 /// `traces` are the reference and the engine, where those are no models. Of `models`, the first
 /// with a tokenizer names the tokens, and the last is the nearest to what the engine loaded.
 pub fn bind(
     mut traces: [Option<&mut Trace>; 2],
     models: &[&Model],
-    given: Option<&[u32]>,
+    request: &Request,
     progress: &dyn Progress,
 ) -> Result<()> {
+    let given = request.ids.as_deref();
+    let has_no_use = |trace: &&&mut Trace| !trace.origin.is_dump() || trace.image.is_some();
+    if let (Some(trace), Some(_)) = (traces.iter().flatten().find(has_no_use), &request.image) {
+        return Err(trace.error(
+            "holds its own `pixel_values`, if it has an image".into(),
+            "leave `--image` out",
+        ));
+    }
     for trace in traces.iter_mut().flatten().filter(|trace| !trace.origin.is_dump()) {
         given.map(|ids| trace.set_ids(ids)).transpose()?;
     }
@@ -30,6 +38,7 @@ pub fn bind(
     let binder = Binder {
         model: models.last().copied(),
         given: given.map(Tokens::given),
+        image: request.image.as_ref(),
         tokenizer: tokenizer.as_ref(),
         progress,
     };
@@ -56,6 +65,7 @@ pub fn bind(
 struct Binder<'a> {
     model: Option<&'a Model>,
     given: Option<Tokens>,
+    image: Option<&'a Image>,
     tokenizer: Option<&'a Tokenizer>,
     progress: &'a dyn Progress,
 }
@@ -73,6 +83,9 @@ impl Binder<'_> {
             let theirs = other.filter(|other| !other.ids.is_empty()).map(Tokens::of);
             let expected = self.given.as_ref().or(theirs.as_ref());
             recover::ids(trace, self.model, expected, self.tokenizer, self.progress)?;
+        }
+        if trace.image.is_none() {
+            trace.image = self.image.or(other.and_then(|other| other.image.as_ref())).cloned();
         }
         let Some(given) = &self.given else { return Ok(()) };
         let own = Tokens::of(trace);
@@ -121,7 +134,12 @@ impl Binder<'_> {
     }
 
     fn lay_out(&self, trace: &mut Trace, other: Option<&Trace>) -> Result<()> {
-        self.model.map(|model| check_ids(&trace.ids, model.settings.vocab_size)).transpose()?;
+        if let Some(model) = self.model {
+            check_ids(&trace.ids, model.settings.vocab_size)?;
+            if let Some(image) = &trace.image {
+                image.check(&model.settings, &trace.ids[..trace.prefill()])?;
+            }
+        }
         match (&trace.origin.kind, self.model) {
             (Kind::LlamaState(_) | Kind::LlamaLogits, model) => {
                 llama_cpp::bind(trace, model, other)

@@ -69,13 +69,9 @@ pub fn as_weight(x: &Matrix) -> Weight {
 }
 
 /// Every stage of one pass, in order.
-pub fn record(
-    model: &Model,
-    ids: &[u32],
-    progress: &dyn Progress,
-) -> Result<Vec<(String, Matrix)>> {
+pub fn record(model: &Model, pass: Pass, progress: &dyn Progress) -> Result<Vec<(String, Matrix)>> {
     progress.start("matching the dump to the model", 0, Unit::Steps);
-    Ok(Session::record(model, &Options::new(Device::Reference), Pass::together(ids, 0))?.stages)
+    Ok(Session::record(model, &Options::new(Device::Reference), pass)?.stages)
 }
 
 /// The distance between two rows once both have length 1, so that no gain matters. It is about

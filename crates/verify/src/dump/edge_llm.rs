@@ -11,7 +11,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use bloomery_checkpoint::container::Store;
-use bloomery_checkpoint::{FloatType, Model, Progress, Role, Tensor};
+use bloomery_checkpoint::{Dtype, FloatType, Model, Progress, Role, Tensor};
+use bloomery_runtime::Pass;
 
 use super::names::attention;
 use super::{Kind, chain, refuse};
@@ -33,9 +34,12 @@ pub fn open(path: &Path, store: &Store) -> Result<Trace> {
     // Once a sequence has ended, the rows of the batch move.
     let rounds = (0..)
         .map_while(|round| integers(round, "context_lengths").filter(|all| all.len() == batch));
-    let lengths: Vec<_> = rounds.map_while(|all| usize::try_from(*all.first()?).ok()).collect();
-    let (Some(&prompt @ 1..), Some(&tokens), true) =
-        (lengths.first(), lengths.last(), lengths.is_sorted_by(|a, b| a < b))
+    let lengths = rounds.map_while(|all| usize::try_from(*all.first()?).ok());
+    // Each round and the tokens after it. A speculative one may add none.
+    let mut rounds: Vec<_> = lengths.enumerate().collect();
+    rounds.dedup_by_key(|(_, length)| *length);
+    let (Some(&(_, prompt @ 1..)), Some(&(last, tokens)), true) =
+        (rounds.first(), rounds.last(), rounds.is_sorted_by_key(|(_, length)| length))
     else {
         return Err(refuse(
             path,
@@ -44,7 +48,7 @@ pub fn open(path: &Path, store: &Store) -> Result<Trace> {
         ));
     };
 
-    let (mut tensors, last) = (BTreeMap::new(), format!("round_{}.layer_", lengths.len() - 1));
+    let (mut tensors, last) = (BTreeMap::new(), format!("round_{last}.layer_"));
     for name in store.names().filter(|name| name.starts_with(&last)) {
         let tensor = store.load(name)?;
         let Some(layer) =
@@ -69,20 +73,25 @@ pub fn open(path: &Path, store: &Store) -> Result<Trace> {
     if !tensors.contains_key(&attention(0, "k_cache")) {
         return Err(refuse(path, format!("has no `{last}0.kv`"), LAYOUT));
     }
-    tensors.insert(Role::HEAD.into(), logits(path, store, lengths.len())?);
+    tensors.insert(Role::HEAD.into(), logits(path, store, &rounds)?);
 
     let mut sampled = vec![None; tokens + 1];
-    for (round, &length) in lengths.iter().enumerate() {
+    for &(round, length) in &rounds {
         let id = integers(round, "generated_token_ids").and_then(|ids| ids.first().copied());
         sampled[length] = id.and_then(|id| u32::try_from(id).ok());
     }
     sampled.truncate(tokens);
     let mut trace = Trace::of_dump(path, "TensorRT-Edge-LLM", tensors, |_| None)?;
     (trace.prefill, trace.origin.kind) = (Some(prompt), Kind::EdgeLlm(sampled));
-    trace.set_logit_rows(lengths.iter().map(|length| length - 1).collect());
+    trace.set_logit_rows(rounds.iter().map(|(_, length)| length - 1).collect());
     if trace.tensor(&attention(0, "k_cache"))?.dtype.bitsize() == 8 {
         // An FP8 cache does not show the type of the activations, which is always this.
         trace.dtype = Some(FloatType::F16);
+        // Some GPUs' attention takes the queries in FP8 too.
+        let layers = (0..).take_while(|&layer| trace.has(&attention(layer, "k_cache")));
+        let roundoff = precision::narrow_roundoff(Dtype::F8_E4M3);
+        trace.origin.roundoffs =
+            layers.map(|layer| (attention(layer, "q_rope"), roundoff)).collect();
     }
     if batch > 1 {
         let note = format!("only the first of {batch} sequences in {} is compared", trace.name);
@@ -106,9 +115,9 @@ fn cache(kv: &Tensor, half: usize, tokens: usize) -> Option<Tensor> {
 }
 
 /// The first sequence's logits, a row for each round.
-fn logits(path: &Path, store: &Store, rounds: usize) -> Result<Tensor> {
+fn logits(path: &Path, store: &Store, rounds: &[(usize, usize)]) -> Result<Tensor> {
     let (mut all, mut width) = (Vec::new(), None);
-    for name in (0..rounds).map(|round| format!("round_{round}.logits")) {
+    for name in rounds.iter().map(|(round, _)| format!("round_{round}.logits")) {
         let tensor = store.load(&name).ok();
         match tensor.as_ref().and_then(|tensor| Some((&tensor.shape[..], tensor.to_f32()?))) {
             Some((&[(1..), vocab], values)) if *width.get_or_insert(vocab) == vocab => {
@@ -123,7 +132,7 @@ fn logits(path: &Path, store: &Store, rounds: usize) -> Result<Tensor> {
             }
         }
     }
-    Ok(Tensor::from_f32(FloatType::F32, &[rounds, width.unwrap_or(0)], &all))
+    Ok(Tensor::from_f32(FloatType::F32, &[rounds.len(), width.unwrap_or(0)], &all))
 }
 
 /// An FP8 cache holds its values divided by the checkpoint's `k_scale` and `v_scale`.
@@ -154,10 +163,10 @@ pub fn check_depth(trace: &mut Trace, model: &Model, progress: &dyn Progress) ->
         return Ok(());
     }
     let (layers, found) = (short.layers, trace.readings(Role::HEAD)?.swap_remove(0));
-    let prompt = &trace.ids[..trace.prefill()];
+    let prompt = Pass { ids: &trace.ids[..trace.prefill()], ..trace.pass() };
     let distance = |model: &Model| -> Result<f64> {
         let logits = chain::record(model, prompt, progress)?.pop().expect("a graph has a head").1;
-        Ok(chain::separation(logits.row(prompt.len() - 1), found.row(0)))
+        Ok(chain::separation(logits.row(prompt.ids.len() - 1), found.row(0)))
     };
     if distance(&model.with_settings(short))? < distance(model)? / 2.0 {
         trace.set_aside(Role::HEAD);

@@ -83,8 +83,16 @@ fn rename(trace: &mut Trace, layers: &[usize]) -> Result<()> {
     trace.rename((0..).map(slot_name).zip(layers.iter().copied().map(boundary)).collect())
 }
 
-/// Infers the layer ids, unless the user gave them.
 pub fn bind(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progress) -> Result<()> {
+    infer_layers(trace, model, progress)?;
+    if trace.image.is_some() && trace.has(&boundary(0)) {
+        trace.rename(vec![(slot_name(0), "model.inputs_embeds".into())])?;
+    }
+    Ok(())
+}
+
+/// Infers the layer ids, unless the user gave them.
+fn infer_layers(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progress) -> Result<()> {
     let slots = trace.stages().count();
     if !trace.stages().all(|name| name.starts_with(STATES)) {
         let known = |model: &Model, stage: &str| {
@@ -107,7 +115,7 @@ pub fn bind(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progress) -
     if slots == all.len() {
         return rename(trace, &all);
     }
-    let stages: HashMap<_, _> = chain::record(model, &trace.ids, progress)?.into_iter().collect();
+    let stages: HashMap<_, _> = chain::record(model, trace.pass(), progress)?.into_iter().collect();
     let mut layers: Vec<usize> = Vec::new();
     for slot in 0..slots {
         let state = trace.readings(&slot_name(slot))?.swap_remove(0);
