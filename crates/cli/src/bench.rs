@@ -50,6 +50,8 @@ struct Timing {
     options: Options,
     prefill_tokens_per_s: f64,
     decode_tokens_per_s: f64,
+    /// The prompt and the steps together, at those rates.
+    latency_s: f64,
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
@@ -93,6 +95,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         options: session.options(),
         prefill_tokens_per_s: prefill,
         decode_tokens_per_s: decode,
+        latency_s: f64::from(prompt_tokens) / prefill + f64::from(decode_tokens) / decode,
     };
     console.result(text, &timing)?;
     Ok(Outcome::Passed)

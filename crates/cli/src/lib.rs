@@ -7,6 +7,7 @@ mod common;
 mod console;
 mod convert;
 mod diff;
+mod hosting;
 mod inspect;
 mod run;
 
@@ -32,11 +33,13 @@ enum Verb {
     Bench(bench::Args),
 }
 
-/// Whether a check that ran to its end passed.
+/// How a verb that gave a result ended.
 #[derive(PartialEq)]
 enum Outcome {
     Passed,
     Failed,
+    /// A part of it could not run, which its result says.
+    Unfinished,
 }
 
 const TROUBLE: u8 = 2;
@@ -91,6 +94,7 @@ fn execute(verb: &Verb) -> ExitCode {
     match catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug) {
         Ok(Outcome::Passed) => ExitCode::SUCCESS,
         Ok(Outcome::Failed) => ExitCode::FAILURE,
+        Ok(Outcome::Unfinished) => ExitCode::from(TROUBLE),
         Err(error) => {
             console.error(&error);
             ExitCode::from(TROUBLE)

@@ -1,0 +1,141 @@
+//! What all arms of a case hold fixed: the reference, the weights and the input.
+
+use std::path::{Path, PathBuf};
+
+use bloomery_checkpoint::{self as checkpoint, Model, hub};
+use bloomery_runtime::Options;
+use tempfile::TempDir;
+
+use super::process::Invocation;
+use super::{Case, Error, Host, Result, scratch};
+use crate::{Report, Request, Subject, Trace, diff, probe_ids};
+
+pub(crate) struct Given {
+    pub reference: PathBuf,
+    /// The checkpoint that the engine loads: the case's `model`, after its conversions.
+    pub loaded: Option<PathBuf>,
+    pub map: Option<PathBuf>,
+    /// That checkpoint, or else the reference if it is a model.
+    pub model: Option<Model>,
+    /// The case's input, or the reference's, or a probe. Empty if nothing says what it is.
+    pub ids: Vec<u32>,
+    /// Whether the input is more than `ids`.
+    pub has_image: bool,
+    _converted: Vec<TempDir>,
+}
+
+impl Given {
+    /// Finds the case's files, and runs its conversions.
+    pub fn prepare(case: &Case, host: &Host) -> Result<Self> {
+        let spec = &case.spec;
+        let find = |name: &PathBuf| locate(name, &case.folder, host);
+        let reference = find(&spec.reference)?;
+        let map = spec.map.as_ref().map(find).transpose()?;
+        let mut loaded = spec.model.as_ref().map(find).transpose()?;
+        let mut converted = Vec::new();
+        for step in 0..spec.convert.len() {
+            let (source, folder) = (loaded.expect("a conversion has a model"), scratch()?);
+            loaded = Some(convert(case, step, &source, folder.path(), host)?);
+            converted.push(folder);
+        }
+
+        let (source, trace) = match Subject::open(&reference, host.progress)? {
+            Subject::Model(model) => (Some(*model), None),
+            Subject::Trace(trace) => (None, Some(trace)),
+        };
+        let model = loaded.as_deref().map(Model::open).transpose()?;
+        let models = || source.iter().chain(&model);
+        let tokenizer = models().find_map(|model| model.tokenizer().transpose());
+        let ids = match (&spec.ids, spec.prompt.as_ref().zip(tokenizer), &trace) {
+            (Some(ids), ..) => ids.clone(),
+            (_, Some((prompt, tokenizer)), _) => tokenizer?.encode(prompt)?,
+            (.., Some(trace)) if spec.engine.is_some() || spec.prompt.is_none() => {
+                trace.ids.clone()
+            }
+            _ if spec.prompt.is_some() => {
+                let problem = format!("{}: `prompt` needs a model with a tokenizer", case.name);
+                return Err(Error::refused(problem, "give `ids` instead"));
+            }
+            _ => models().next().map(probe_ids).transpose()?.unwrap_or_default(),
+        };
+        let has_image = trace.is_some_and(|trace| trace.image.is_some());
+        Ok(Self {
+            reference,
+            loaded,
+            map,
+            model: model.or(source),
+            ids,
+            has_image,
+            _converted: converted,
+        })
+    }
+
+    /// Compares a dump with the reference. With `same_ids`, the engine is known to have been given
+    /// these ids.
+    pub fn diff(
+        &self,
+        dump: &Path,
+        same_ids: bool,
+        options: Options,
+        host: &Host,
+    ) -> crate::Result<Report> {
+        let reference = Subject::open(&self.reference, host.progress)?;
+        let mut trace = Trace::open(dump)?;
+        if same_ids {
+            trace.set_ids(&self.ids)?;
+        }
+        let model = self.model.as_ref().filter(|_| self.loaded.is_some());
+        let request = Request { model, options, ..Request::default() };
+        diff(reference.side(), crate::Side::Trace(&trace), &request, host.progress)
+    }
+}
+
+/// A path from `folder`, or else a hub id.
+pub(crate) fn locate(name: &Path, folder: &Path, host: &Host) -> Result<PathBuf> {
+    let path = folder.join(name);
+    if path.exists() {
+        return Ok(path);
+    }
+    // What happens to lie in the current folder is not what the case means.
+    let fetched = (!name.exists()).then(|| hub::resolve(name, host.progress));
+    match fetched {
+        Some(Ok(found)) => {
+            Ok(std::path::absolute(&found).map_err(checkpoint::Error::io("find", &found))?)
+        }
+        Some(Err(error @ checkpoint::Error::Hub { .. }))
+            if !path.parent().is_some_and(Path::is_dir) =>
+        {
+            Err(error.into())
+        }
+        _ => Err(checkpoint::Error::file(
+            &path,
+            "does not exist",
+            "a case's paths start at its own folder",
+        )
+        .into()),
+    }
+}
+
+/// Runs one step of `convert` in a process of its own, and returns what it wrote in `folder`.
+fn convert(case: &Case, step: usize, source: &Path, folder: &Path, host: &Host) -> Result<PathBuf> {
+    let (out, options) = (folder.join("model"), &case.spec.convert[step]);
+    let threads = format!("--threads={}", rayon::current_num_threads());
+    let mut words =
+        vec![host.program.clone().into(), "convert".into(), source.into(), out.clone().into()];
+    words.extend(options.iter().map(Into::into));
+    words.extend(
+        (!options.iter().any(|option| option.starts_with("--threads"))).then(|| threads.into()),
+    );
+    let timeout = case.spec.timeout();
+    let ended =
+        Invocation { words, variables: Vec::new(), folder: &case.folder, timeout }.run(host)?;
+    let step = step + 1;
+    match ended.code() {
+        Some(0) => Ok(out),
+        Some(1) => Err(Error::Conversion { step, report: ended.stdout.trim_end().into() }),
+        _ => Err(Error::refused(
+            format!("{}: conversion {step} {}", case.name, ended.trouble()),
+            "each step of `convert` lists the options of one `bloomery convert`, without SRC and OUT",
+        )),
+    }
+}

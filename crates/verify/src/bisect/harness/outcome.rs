@@ -1,0 +1,210 @@
+//! What one run of an arm came to.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Extent, counted};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Outcome {
+    Agrees(View),
+    Diverges(View, Vec<Symptom>),
+    Trouble(Trouble),
+}
+
+/// Why a run gave no verdict. The first line of each says what happened, and the rest quote the
+/// engine.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Trouble {
+    Crashed(String),
+    Hung(String),
+    NoDump(String),
+    StaleDump(String),
+    /// Nothing in it diverges, but it shows too little for that to count.
+    ThinDump(String),
+    Unreadable(String),
+    Flaky(String),
+}
+
+/// What a verdict rests on.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct View {
+    pub coverage: f64,
+    pub tokens: usize,
+    /// The stages that were recorded.
+    pub stages: BTreeSet<String>,
+}
+
+/// A finding of `diff`, in short.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Symptom {
+    pub stage: String,
+    pub evidence: String,
+    pub cause: Option<Explanation>,
+}
+
+/// A [`crate::Cause`] that can be read back from another process, or from a journal.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Explanation {
+    pub id: String,
+    pub confirmed: bool,
+    pub detail: String,
+    pub fix: String,
+    pub alternatives: Vec<String>,
+}
+
+impl Outcome {
+    /// Reads the JSON report of `diff`.
+    pub fn of_report(report: serde_json::Result<Value>) -> Self {
+        #[derive(Deserialize)]
+        struct Report {
+            verdict: String,
+            coverage: f64,
+            tokens: usize,
+            stages: Vec<Stage>,
+            findings: Vec<Symptom>,
+        }
+        #[derive(Deserialize)]
+        struct Stage {
+            name: String,
+            status: String,
+            drift: Option<f64>,
+        }
+
+        let Report { verdict, coverage, tokens, stages, findings } =
+            match report.and_then(serde_json::from_value) {
+                Ok(report) => report,
+                Err(error) => return Self::Trouble(Trouble::Unreadable(error.to_string())),
+            };
+        // A recorded stage that an earlier fault leaves unchecked still has its drift.
+        let recorded = |stage: &Stage| stage.status != "unchecked" || stage.drift.is_some();
+        let stages = stages.into_iter().filter(recorded).map(|stage| stage.name).collect();
+        let view = View { coverage, tokens, stages };
+        if verdict == "agree" { Self::Agrees(view) } else { Self::Diverges(view, findings) }
+    }
+
+    pub fn agrees(&self) -> bool {
+        matches!(self, Self::Agrees(_))
+    }
+
+    pub fn is_flaky(&self) -> bool {
+        matches!(self, Self::Trouble(Trouble::Flaky(_)))
+    }
+
+    pub fn view(&self) -> Option<&View> {
+        match self {
+            Self::Agrees(view) | Self::Diverges(view, _) => Some(view),
+            Self::Trouble(_) => None,
+        }
+    }
+
+    pub fn symptoms(&self) -> &[Symptom] {
+        if let Self::Diverges(_, symptoms) = self { symptoms } else { &[] }
+    }
+
+    /// Withdraws an agreement for which `lack` names something that was not looked at.
+    pub fn unless(self, lack: impl FnOnce(&View) -> Option<String>) -> Self {
+        let Self::Agrees(view) = &self else { return self };
+        lack(view).map_or(self, |lack| Self::Trouble(Trouble::ThinDump(lack)))
+    }
+
+    /// Its id in JSON reports.
+    pub fn id(&self) -> &'static str {
+        match self {
+            Self::Agrees(_) => "agree",
+            Self::Diverges(..) => "diverge",
+            Self::Trouble(trouble) => trouble.parts().0,
+        }
+    }
+}
+
+impl Trouble {
+    fn parts(&self) -> (&'static str, &str) {
+        match self {
+            Self::Crashed(detail) => ("crashed", detail),
+            Self::Hung(detail) => ("hung", detail),
+            Self::NoDump(detail) => ("no-dump", detail),
+            Self::StaleDump(detail) => ("stale-dump", detail),
+            Self::ThinDump(detail) => ("thin-dump", detail),
+            Self::Unreadable(detail) => ("unreadable", detail),
+            Self::Flaky(detail) => ("flaky", detail),
+        }
+    }
+}
+
+impl View {
+    /// What `other` shows and this does not.
+    pub fn lack_beside(&self, other: &Self) -> Option<String> {
+        let least =
+            Extent { coverage: Some(other.coverage), stages: None, tokens: Some(other.tokens) };
+        let missing = other.stages.difference(&self.stages).next();
+        missing.map(|stage| format!("it lacks {stage}")).or_else(|| self.lack(least))
+    }
+
+    pub fn lack(&self, least: Extent) -> Option<String> {
+        let (stages, tokens) = (self.stages.len(), self.tokens);
+        let short = |found, least: Option<usize>, noun| {
+            let least = least.filter(|&least| found < least)?;
+            Some(format!("it has {}, not {least}", counted(found, noun)))
+        };
+        let uncovered = least.coverage.filter(|&least| self.coverage < least);
+        uncovered
+            .map(|least| {
+                format!("it covers {} of the model, not {}", share(self.coverage), share(least))
+            })
+            .or_else(|| short(stages, least.stages, "stage"))
+            .or_else(|| short(tokens, least.tokens, "token"))
+    }
+}
+
+fn share(coverage: f64) -> String {
+    format!("{}%", (1000.0 * coverage).floor() / 10.0)
+}
+
+impl fmt::Display for View {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (stages, tokens) = (counted(self.stages.len(), "stage"), counted(self.tokens, "token"));
+        write!(f, "{stages} of {tokens}, coverage {}", share(self.coverage))
+    }
+}
+
+impl fmt::Display for Trouble {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (id, detail) = self.parts();
+        write!(f, "{}: {detail}", id.replace('-', " "))
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Agrees(_) => f.write_str("agrees"),
+            Self::Diverges(_, symptoms) => {
+                let stages: Vec<_> = symptoms.iter().map(|symptom| &symptom.stage).collect();
+                write!(f, "diverges at {}", bloomery_checkpoint::some_of(&stages, 2))
+            }
+            Self::Trouble(trouble) => trouble.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Symptom {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.stage, self.evidence)?;
+        self.cause.iter().try_for_each(|cause| write!(f, "\n{cause}"))
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let certainty = if self.confirmed { "cause" } else { "suspected cause" };
+        write!(f, "{certainty} ({}): {}", self.id, self.detail)
+    }
+}

@@ -1,0 +1,156 @@
+//! Runs one command to its end, and leaves none of its processes behind.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use bloomery_checkpoint as checkpoint;
+
+use super::{Error, Host, Result, Trouble};
+
+/// Only this much of the end of each output stream is read.
+const KEPT_BYTES: u64 = 16 << 20;
+/// The lines of stderr that are quoted after a crash, and the characters of each.
+const QUOTED: (usize, usize) = (6, 300);
+
+pub struct Invocation<'a> {
+    /// The program, and then its arguments.
+    pub words: Vec<OsString>,
+    pub variables: Vec<(&'a str, Option<OsString>)>,
+    pub folder: &'a Path,
+    pub timeout: Duration,
+}
+
+pub struct Ended {
+    /// `None` if it ran out of time.
+    status: Option<ExitStatus>,
+    pub elapsed: Duration,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    pub fn code(&self) -> Option<i32> {
+        self.status?.code()
+    }
+
+    /// Itself, if it exited with 0.
+    pub fn succeeded(self) -> Result<Self, Trouble> {
+        if self.code() == Some(0) { Ok(self) } else { Err(self.trouble()) }
+    }
+
+    pub fn trouble(&self) -> Trouble {
+        let lines = self.stderr.lines().filter(|line| !line.trim().is_empty());
+        let mut last: Vec<_> = lines.rev().take(QUOTED.0).collect();
+        last.reverse();
+        let quote = |line: &&str| format!("\n{}", line.chars().take(QUOTED.1).collect::<String>());
+        let quoted: String = last.iter().map(quote).collect();
+        match self.status {
+            Some(status) => Trouble::Crashed(format!("{status}{quoted}")),
+            None => {
+                Trouble::Hung(format!("stopped after {:.1} s{quoted}", self.elapsed.as_secs_f64()))
+            }
+        }
+    }
+}
+
+impl Invocation<'_> {
+    pub fn run(&self, host: &Host) -> Result<Ended> {
+        host.go_on()?;
+        let program = Path::new(self.words.first().map_or("".as_ref(), OsString::as_os_str));
+        // Whether a relative program is found from the old folder or the new differs by system.
+        let searched = program.parent().is_none_or(|parent| parent.as_os_str().is_empty());
+        let mut command =
+            Command::new(if searched { program.into() } else { self.folder.join(program) });
+        command.args(self.words.iter().skip(1)).current_dir(self.folder).stdin(Stdio::null());
+        for (name, value) in &self.variables {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        // Files, as a pipe can fill, or be held open by a process that outlives the command.
+        let failed = || checkpoint::Error::io("record the output of", program);
+        let log = || tempfile::tempfile().and_then(|file| Ok((file.try_clone()?, file)));
+        let ((stdout, out), (stderr, err)) = (log().map_err(failed())?, log().map_err(failed())?);
+        command.stdout(out).stderr(err);
+
+        let started = Instant::now();
+        let mut group = Group::spawn(&mut command).map_err(|cause| {
+            Error::refused(
+                format!(
+                    "cannot start `{}` in {}: {cause}",
+                    program.display(),
+                    self.folder.display()
+                ),
+                "a command is a list: a program on PATH or a path to one, then each argument apart",
+            )
+        })?;
+        let (status, elapsed) = loop {
+            let status = group.0.try_wait().map_err(checkpoint::Error::io("wait for", program))?;
+            let elapsed = started.elapsed();
+            host.go_on()?;
+            if status.is_some() || elapsed >= self.timeout {
+                break (status, elapsed);
+            }
+            // The end is seen within 0.2% of the time taken.
+            sleep((elapsed / 500).clamp(Duration::from_micros(200), Duration::from_millis(50)));
+        };
+        drop(group);
+        let (stdout, stderr) = (tail(stdout).map_err(failed())?, tail(stderr).map_err(failed())?);
+        Ok(Ended { status, elapsed, stdout, stderr })
+    }
+}
+
+fn tail(mut file: File) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(KEPT_BYTES)))?;
+    file.take(KEPT_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// A command and all that it starts. Dropping it ends them, and waits until they are gone.
+struct Group(Child);
+
+impl Group {
+    fn spawn(command: &mut Command) -> io::Result<Self> {
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(command, 0);
+        command.spawn().map(Self)
+    }
+
+    /// TERM comes first, so that a wrapper such as `docker run` can stop what it started.
+    #[cfg(unix)]
+    fn end(&mut self) {
+        use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+
+        let group = Pid::from_child(&self.0);
+        for (signal, seconds) in [(Signal::TERM, 2), (Signal::KILL, 5)] {
+            let deadline = Instant::now() + Duration::from_secs(seconds);
+            let mut alive = kill_process_group(group, signal).is_ok();
+            while alive && Instant::now() < deadline {
+                sleep(Duration::from_millis(5));
+                // Until it is reaped, the leader counts as a member.
+                let _ = self.0.try_wait();
+                alive = test_kill_process_group(group).is_ok();
+            }
+            if !alive {
+                break;
+            }
+        }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        #[cfg(unix)]
+        self.end();
+        // These fail only if it is gone already.
+        let _ = self.0.kill();
+        let _ = self.0.try_wait();
+    }
+}

@@ -1,0 +1,328 @@
+//! A case made ready to run. It runs any arm of it, for its tensors, its tokens or its time.
+
+use std::path::{Path, PathBuf};
+
+use bloomery_runtime::Options;
+use regex::Regex;
+use tempfile::TempDir;
+
+use super::case::Engine;
+use super::decision::Choice;
+use super::dump::Slot;
+use super::process::{Ended, Invocation};
+use super::template::{FLAGS, Values, mentions};
+use super::tokens::Reply;
+use super::{
+    Case, Decision, Error, Given, Host, Oracle, Outcome, Prints, Proof, Result, Standing, Trouble,
+    own, scratch,
+};
+
+const DEFAULT_DUMP: &str = "{out}/dump";
+
+pub(crate) struct Rig<'a> {
+    pub case: &'a Case,
+    pub host: &'a Host<'a>,
+    pub given: Given,
+    pub decisions: Vec<Decision>,
+    /// Where the commands run.
+    pub folder: PathBuf,
+    pub engine: Engine,
+    pub options: Options,
+    values: Values,
+    reply_pattern: Option<Regex>,
+    latency_pattern: Option<Regex>,
+}
+
+/// An arm, and the folder `{out}` in which its command may have built it.
+pub(crate) struct Build {
+    /// For each decision, the index of its value.
+    pub arm: Vec<usize>,
+    out: TempDir,
+}
+
+impl Build {
+    pub fn empty(arm: &[usize]) -> Result<Self> {
+        Ok(Self { arm: arm.into(), out: scratch()? })
+    }
+}
+
+impl<'a> Rig<'a> {
+    pub fn prepare(case: &'a Case, host: &'a Host<'a>) -> Result<Self> {
+        let spec = &case.spec;
+        let mut options = host.options;
+        options.dtype = spec.dtype()?.or(options.dtype);
+        spec.set.iter().try_for_each(|setting| options.set(setting))?;
+        let given = Given::prepare(case, host)?;
+        let (engine, decisions) = match &spec.engine {
+            Some(engine) => (engine.clone(), case.decisions.clone()),
+            None => {
+                let model = given.model.as_ref().expect("a case has an engine or a model");
+                let with_ids = spec.ids.is_some() || spec.prompt.is_some();
+                (own::engine(&options, with_ids), own::decisions(&options, model))
+            }
+        };
+
+        let mut values = Values::default();
+        values.set("bloomery", &host.program);
+        values.set("reference", &given.reference);
+        values.set("n", spec.new_tokens().to_string());
+        given.loaded.iter().for_each(|model| values.set("model", model));
+        spec.prompt.iter().for_each(|prompt| values.set("prompt", prompt));
+        if !given.ids.is_empty() {
+            values.set("ids", given.ids.iter().map(u32::to_string).collect::<Vec<_>>().join(","));
+        }
+        let compile =
+            |text: Option<&String>| pattern(text).map_err(|error| error.within(&case.name));
+        let rig = Self {
+            reply_pattern: compile(
+                engine.generate.as_ref().and_then(|step| step.pattern.as_ref()),
+            )?,
+            latency_pattern: compile(engine.bench.as_ref().and_then(|step| step.pattern.as_ref()))?,
+            folder: engine.folder.iter().fold(case.folder.clone(), |folder, to| folder.join(to)),
+            case,
+            host,
+            given,
+            decisions,
+            engine,
+            options,
+            values,
+        };
+        rig.validate().map_err(|error| error.within(&case.name))?;
+        Ok(rig)
+    }
+
+    /// Finds a fault in any command now, and not after hours of searching.
+    fn validate(&self) -> Result<()> {
+        let (values, _) = self.values(Path::new(""))?;
+        let choices = || self.decisions.iter().flat_map(|decision| &decision.values);
+        let flags: Vec<_> = choices().flat_map(|choice| &choice.arguments).collect();
+        let variables = choices().filter_map(|choice| choice.variable.as_ref()?.1.as_ref());
+        variables
+            .chain(self.engine.env.values())
+            .try_for_each(|value| values.fill(value).map(drop))?;
+        for command in
+            [Some(&self.engine.command), self.generating(), self.timed()].into_iter().flatten()
+        {
+            if values.command(command, &flags)?.is_empty() {
+                return Err(Error::refused(
+                    "a `command` is empty",
+                    "list a program and its arguments",
+                ));
+            }
+            let runs_a_build = *command != self.engine.command && self.uses_out(command);
+            if !(flags.is_empty() || runs_a_build || command.iter().any(|word| word == FLAGS)) {
+                return Err(Error::refused(
+                    format!("the decisions' flags do not reach `{}`", command[0]),
+                    "put \"{flags}\" among its arguments",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.case.spec.engine.is_none()
+    }
+
+    /// The arm with the first value of every decision.
+    pub fn start(&self) -> Vec<usize> {
+        vec![0; self.decisions.len()]
+    }
+
+    fn choices(&self, arm: &[usize]) -> impl Iterator<Item = &Choice> {
+        self.decisions.iter().zip(arm).map(|(decision, &value)| &decision.values[value])
+    }
+
+    /// The command that generates, unless that is the main one.
+    fn generating(&self) -> Option<&Vec<String>> {
+        self.engine.generate.as_ref()?.command.as_ref()
+    }
+
+    /// The command that is timed, unless that is the main one.
+    fn timed(&self) -> Option<&Vec<String>> {
+        self.engine.bench.as_ref().and_then(|bench| bench.command.as_ref()).or(self.generating())
+    }
+
+    fn uses_out(&self, command: &[String]) -> bool {
+        command.iter().chain(self.engine.env.values()).any(|word| mentions(word, "out"))
+    }
+
+    /// Whether generating or timing may need what the main command left in `{out}`.
+    pub fn needs_build(&self) -> bool {
+        [self.generating(), self.timed()]
+            .into_iter()
+            .flatten()
+            .any(|command| self.uses_out(command))
+    }
+
+    /// The placeholders of one run, and the path of its dump.
+    fn values(&self, out: &Path) -> Result<(Values, PathBuf)> {
+        let mut values = self.values.clone();
+        values.set("out", out);
+        let dump =
+            self.folder.join(values.fill(self.engine.dump.as_deref().unwrap_or(DEFAULT_DUMP))?);
+        values.set("dump", &dump);
+        Ok((values, dump))
+    }
+
+    fn run(&self, command: &[String], build: &Build) -> Result<(Ended, Slot)> {
+        let (values, dump) = self.values(build.out.path())?;
+        let slot = Slot::open(dump)?;
+        let flags: Vec<_> = self.choices(&build.arm).flat_map(|choice| &choice.arguments).collect();
+        let fixed = self.engine.env.iter().map(|(name, value)| (name, Some(value)));
+        let decided = self.choices(&build.arm).filter_map(|choice| choice.variable.as_ref());
+        let variables = fixed.chain(decided.map(|(name, value)| (name, value.as_ref())));
+        let variables = variables.map(|(name, value)| {
+            Ok((name.as_str(), value.map(|value| values.fill(value)).transpose()?))
+        });
+        let invocation = Invocation {
+            words: values.command(command, &flags)?,
+            variables: variables.collect::<Result<_>>()?,
+            folder: &self.folder,
+            timeout: self.case.spec.timeout(),
+        };
+        Ok((invocation.run(self.host)?, slot))
+    }
+
+    /// Runs `command` on `build`, or else the main command afresh.
+    fn run_step(
+        &self,
+        command: Option<&Vec<String>>,
+        build: &Build,
+    ) -> Result<Result<Ended, Trouble>> {
+        let ended = match command {
+            Some(command) => self.run(command, build)?.0,
+            None => self.run(&self.engine.command, &Build::empty(&build.arm)?)?.0,
+        };
+        Ok(ended.succeeded())
+    }
+
+    /// Runs the main command in the empty `build`.
+    pub fn build(&self, build: &Build) -> Result<Result<(), Trouble>> {
+        Ok(self.run_step(Some(&self.engine.command), build)?.map(drop))
+    }
+
+    /// Runs the main command in the empty `build`, and judges its tensors.
+    pub fn examine(&self, build: &Build) -> Result<Outcome> {
+        let (ended, slot) = self.run(&self.engine.command, build)?;
+        if self.is_own() && matches!(ended.code(), Some(0 | 1)) {
+            return Ok(Outcome::of_report(serde_json::from_str(&ended.stdout)));
+        }
+        if let Err(trouble) = ended.succeeded().and_then(|_| slot.filled()) {
+            return Ok(Outcome::Trouble(trouble));
+        }
+        let spec = &self.case.spec;
+        let same_ids = !self.given.ids.is_empty()
+            && (spec.ids.is_some()
+                || spec.prompt.is_some()
+                || self.engine.command.iter().any(|word| mentions(word, "ids")));
+        let report = self.given.diff(&slot.path, same_ids, self.options, self.host);
+        self.host.go_on()?;
+        Ok(match report {
+            Ok(report) => Outcome::of_report(serde_json::to_value(report)),
+            Err(error) => {
+                Outcome::Trouble(Trouble::Unreadable(error.to_string().replace("\n\n", "\n")))
+            }
+        })
+    }
+
+    /// What knows the right tokens for `arm`, if there is a model and an input for it.
+    pub fn oracle(&self, arm: &[usize]) -> Result<Option<Oracle<'_>>> {
+        let mut options = self.options;
+        let flags =
+            self.choices(arm).flat_map(|choice| &choice.arguments).filter(|_| self.is_own());
+        flags
+            .filter_map(|flag| flag.strip_prefix("--set="))
+            .try_for_each(|setting| options.set(setting))?;
+        let Given { model, ids, has_image, .. } = &self.given;
+        let model = model.as_ref().filter(|_| !ids.is_empty() && !has_image);
+        model
+            .map(|model| Oracle::new(model, ids, options.decisions.quantize_activations))
+            .transpose()
+    }
+
+    pub fn prove_tokens(&self, build: &Build) -> Result<Proof> {
+        let spec = &self.case.spec;
+        let (expected, count) = (spec.tokens.as_deref().unwrap_or_default(), spec.new_tokens());
+        let oracle = self.oracle(&build.arm)?;
+        let unmade = |reason| Ok(Standing::NotMade.with(reason));
+        let prints = match &self.engine.generate {
+            None => return unmade("the case has no `[engine.generate]`"),
+            _ if count == 0 => return unmade("no tokens were asked for"),
+            _ if self.given.has_image && expected.is_empty() => {
+                return unmade("the input has an image");
+            }
+            _ if oracle.is_none() && expected.is_empty() => {
+                return unmade(
+                    "the case has neither `tokens`, nor a model and an input to predict them from",
+                );
+            }
+            Some(generate) => generate.prints,
+        };
+        let ended = self.run_step(self.generating(), build)?;
+        match (ended.and_then(|ended| self.reply(&ended.stdout, prints)), oracle) {
+            (Ok(reply), Some(oracle)) => oracle.judge(reply, expected, count),
+            (Ok(reply), None) => Ok(reply.judge_exactly(expected)),
+            (Err(trouble), _) => Ok(Standing::Error.with(trouble)),
+        }
+    }
+
+    fn reply(&self, stdout: &str, prints: Prints) -> Result<Reply, Trouble> {
+        let text = self
+            .reply_pattern
+            .as_ref()
+            .map_or(Ok(stdout), |pattern| capture(pattern, &[stdout]))?;
+        if prints == Prints::Text {
+            return Ok(Reply::Text(text.into()));
+        }
+        let words = text.split(|c: char| c.is_whitespace() || "[],".contains(c));
+        let id = |word: &str| word.parse().map_err(|_| misprinted(word, "a token id"));
+        words.filter(|word| !word.is_empty()).map(id).collect::<Result<_, _>>().map(Reply::Ids)
+    }
+
+    /// One run's latency: the figure that it prints, or else its seconds.
+    pub fn time(&self, build: &Build) -> Result<Result<f64, Trouble>> {
+        Ok(self.run_step(self.timed(), build)?.and_then(|ended| {
+            let Some(pattern) = &self.latency_pattern else {
+                return Ok(ended.elapsed.as_secs_f64());
+            };
+            let figure = capture(pattern, &[&ended.stdout, &ended.stderr])?;
+            let time =
+                figure.trim().parse().ok().filter(|time: &f64| *time > 0.0 && time.is_finite());
+            time.ok_or_else(|| misprinted(figure, "a time above 0"))
+        }))
+    }
+
+    /// What [`Self::time`] measures, in words.
+    pub fn timing_method(&self) -> &'static str {
+        match (&self.latency_pattern, self.timed()) {
+            _ if self.is_own() => "`bloomery bench`",
+            (Some(_), _) => "the engine's own figure",
+            (None, Some(_)) => "wall time",
+            (None, None) => "wall time, with any build and the dump",
+        }
+    }
+}
+
+fn pattern(text: Option<&String>) -> Result<Option<Regex>> {
+    let Some(text) = text else { return Ok(None) };
+    let hint = "write a regular expression with one (group) around what is wanted";
+    match Regex::new(text) {
+        Ok(pattern) if pattern.captures_len() > 1 => Ok(Some(pattern)),
+        Ok(_) => Err(Error::refused(format!("the pattern `{text}` has no group"), hint)),
+        Err(error) => Err(Error::refused(format!("a `pattern` is not valid: {error}"), hint)),
+    }
+}
+
+/// The first group of the first match in `outputs`.
+fn capture<'t>(pattern: &Regex, outputs: &[&'t str]) -> Result<&'t str, Trouble> {
+    let found = outputs.iter().find_map(|output| pattern.captures(output)?.get(1));
+    let missing =
+        || Trouble::Unreadable(format!("the engine printed nothing that matches `{pattern}`"));
+    found.map(|found| found.as_str()).ok_or_else(missing)
+}
+
+fn misprinted(found: &str, expected: &str) -> Trouble {
+    let found: String = found.chars().take(40).collect();
+    Trouble::Unreadable(format!("the engine printed {found:?}, expected {expected}"))
+}

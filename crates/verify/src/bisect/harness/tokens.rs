@@ -1,0 +1,251 @@
+//! Whether an engine generated the right tokens.
+//!
+//! Greedy replies part for good at the first near tie, so the engine's own tokens are fed to the
+//! model, and each must be the model's choice there or tie with it.
+
+use bloomery_checkpoint::{FloatType, Model, Tokenizer};
+use bloomery_runtime::{Device, Matrix, Options, Pass, Session};
+
+use super::{Proof, Result, Standing, counted};
+
+/// Tokens tie if their logits are within this many deviations of what bf16 activations do to a
+/// difference of two logits. No engine has coarser activations, so a case moves between them.
+const TIE_DEVIATIONS: f32 = 4.0;
+/// However unstable the logits, a token that is less than half as likely as the best is wrong.
+const WIDEST_TIE: f32 = std::f32::consts::LN_2;
+/// The deviation is measured over this many of the likeliest tokens.
+const CONTENDERS: usize = 32;
+/// Whether a token begins with a space depends on the few before it.
+const CONTEXT: usize = 4;
+
+/// What an engine printed.
+#[derive(Clone)]
+pub(crate) enum Reply {
+    Ids(Vec<u32>),
+    Text(String),
+}
+
+/// Knows what may follow a prompt.
+pub(crate) struct Oracle<'a> {
+    model: &'a Model,
+    prompt: &'a [u32],
+    quantize_activations: bool,
+    tokenizer: Option<Tokenizer>,
+    stops: Vec<u32>,
+    /// Rows of the head past this are padding.
+    limit: usize,
+}
+
+impl<'a> Oracle<'a> {
+    pub fn new(model: &'a Model, prompt: &'a [u32], quantize_activations: bool) -> Result<Self> {
+        let tokenizer = model.tokenizer()?;
+        let mut stops = model.eos_ids()?;
+        stops.extend(tokenizer.as_ref().and_then(Tokenizer::eos_id));
+        let limit = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::id_limit);
+        let limit = limit.clamp(1, model.settings.vocab_size);
+        Ok(Self { model, prompt, quantize_activations, tokenizer, stops, limit })
+    }
+
+    fn options(&self, dtype: FloatType) -> Options {
+        let mut options = Options::new(Device::Reference);
+        options.dtype = Some(dtype);
+        options.decisions.quantize_activations = self.quantize_activations;
+        options
+    }
+
+    /// The greedy tokens that every right engine generates: up to `count`, and up to a near tie.
+    pub fn certain_tokens(&self, count: usize) -> Result<Vec<u32>> {
+        let (options, capacity) = (self.options(FloatType::F32), self.prompt.len() + count);
+        let mut session = Session::new(self.model, &options, capacity, None, false)?;
+        let mut ids: Vec<u32> = Vec::new();
+        while ids.len() < count && !ids.last().is_some_and(|id| self.stops.contains(id)) {
+            let fed = ids.last().map_or(self.prompt, std::slice::from_ref);
+            ids.push(session.feed(fed, self.limit)?);
+        }
+        let steps = ids.iter().zip(self.choices(&ids)?);
+        Ok(steps.take_while(|(id, choices)| *choices == [**id]).map(|(id, _)| *id).collect())
+    }
+
+    /// After the prompt, and after each of `ids`: the best token, and those that tie with it.
+    fn choices(&self, ids: &[u32]) -> Result<Vec<Vec<u32>>> {
+        let all = [self.prompt, ids].concat();
+        let logits = |dtype| -> Result<Matrix> {
+            let pass = Pass { prefill: self.prompt.len(), ..Pass::together(&all, 0) };
+            let mut recording = Session::record(self.model, &self.options(dtype), pass)?;
+            Ok(recording.stages.pop().expect("a graph ends in its head").1)
+        };
+        let (exact, rounded) = (logits(FloatType::F32)?, logits(FloatType::Bf16)?);
+        let rows = exact.rows().zip(rounded.rows()).skip(self.prompt.len() - 1);
+        Ok(rows.map(|(exact, rounded)| tied(&exact[..self.limit], rounded)).collect())
+    }
+
+    /// The text that `ids` add to the prompt.
+    fn text(&self, ids: &[u32]) -> Result<Option<String>> {
+        let Some(tokenizer) = &self.tokenizer else { return Ok(None) };
+        let context = &self.prompt[self.prompt.len().saturating_sub(CONTEXT)..];
+        let (before, all) =
+            (tokenizer.decode(context)?, tokenizer.decode(&[context, ids].concat())?);
+        let shared = all.chars().zip(before.chars()).take_while(|(a, b)| a == b).count();
+        Ok(Some(all.chars().skip(shared).collect()))
+    }
+
+    /// What is left of `reply` after `ids`, if it begins with them. Programs add and trim space
+    /// around a text, so that counts for nothing.
+    fn rest(&self, reply: &Reply, ids: &[u32]) -> Result<Option<Reply>> {
+        let Reply::Text(text) = reply else { return Ok(reply.after_ids(ids)) };
+        let Some(begun) = self.text(ids)? else { return Ok(None) };
+        let (text, begun) = (text.trim(), begun.trim_start());
+        // A token may end within a character.
+        let whole = begun.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        let rest = text.strip_prefix(whole).or((whole.trim_end() == text).then_some(""));
+        Ok(rest.map(|rest| Reply::Text(rest.into())))
+    }
+
+    /// A guess at the tokens of `rest`. A wrong one only costs another pass.
+    fn guess(&self, rest: &Reply) -> Result<Vec<u32>> {
+        let ids = match (rest, &self.tokenizer) {
+            (Reply::Ids(ids), _) => ids.clone(),
+            (Reply::Text(text), Some(tokenizer)) => {
+                let added = tokenizer.encode("")?.len();
+                tokenizer.encode(text)?.into_iter().skip(added).collect()
+            }
+            (Reply::Text(_), None) => Vec::new(),
+        };
+        Ok(ids.into_iter().take_while(|&id| (id as usize) < self.limit).collect())
+    }
+
+    /// Judges the first `count` tokens of `reply`. With no `expected` tokens, or past them, the
+    /// model's own are the standard.
+    pub(super) fn judge(&self, reply: Reply, expected: &[u32], count: usize) -> Result<Proof> {
+        if matches!(reply, Reply::Text(_)) && self.tokenizer.is_none() {
+            return Ok(
+                Standing::Error.with("the engine prints text, and the model has no tokenizer")
+            );
+        }
+        bloomery_runtime::check_ids(
+            &[self.prompt, expected].concat(),
+            self.model.settings.vocab_size,
+        )?;
+        let mut walk = Walk { ids: Vec::new(), rest: reply.clone(), ties: 0 };
+        while let Some(&id) = expected.get(walk.ids.len()) {
+            let Some((_, rest)) = self.step(&reply, &walk.ids, &[id])? else { break };
+            walk.ids.push(id);
+            walk.rest = rest;
+        }
+        let mut due = expected.get(walk.ids.len()).copied();
+        let unfinished = |ids: &[u32]| {
+            ids.len() < count && !ids.last().is_some_and(|id| self.stops.contains(id))
+        };
+        while unfinished(&walk.ids) {
+            let mut draft = [walk.ids.clone(), self.guess(&walk.rest)?].concat();
+            draft.truncate(count - 1);
+            for (at, choices) in self.choices(&draft)?.into_iter().enumerate().skip(walk.ids.len())
+            {
+                let wanted = due.take().or(choices.first().copied());
+                // Leaving the expected tokens is excused only if they are part of the tie.
+                let excusable = wanted.is_some_and(|id| choices.contains(&id));
+                let taken = self.step(&reply, &walk.ids, &choices)?.filter(|_| excusable);
+                let Some((id, rest)) = taken else { return self.wrong(&walk, wanted) };
+                walk.ids.push(id);
+                walk = Walk { rest, ties: walk.ties + usize::from(Some(id) != wanted), ..walk };
+                if draft.get(at) != Some(&id) || !unfinished(&walk.ids) {
+                    break;
+                }
+            }
+        }
+        let standard = if expected.is_empty() { "the model's greedy choice" } else { "expected" };
+        let mut detail = format!("{} as {standard}", counted(walk.ids.len(), "token"));
+        if walk.ties > 0 {
+            detail += &format!(", but for {}", counted(walk.ties, "near tie"));
+        }
+        Ok(Standing::Passed.with(detail))
+    }
+
+    /// The one of `choices` with which `reply` goes on after `ids`, and what is left of it then.
+    fn step(&self, reply: &Reply, ids: &[u32], choices: &[u32]) -> Result<Option<(u32, Reply)>> {
+        let mut fitting = Vec::new();
+        for &id in choices {
+            // An engine need not print the token that stops it, but it must stop.
+            let rest = match self.stops.contains(&id) {
+                true => reply
+                    .after_ids(&[ids, &[id]].concat())
+                    .or(self.rest(reply, ids)?.filter(|rest| rest.len() == 0)),
+                false => self.rest(reply, &[ids, &[id]].concat())?,
+            };
+            fitting.extend(rest.map(|rest| (id, rest)));
+        }
+        Ok(fitting.into_iter().min_by_key(|(_, rest)| rest.len()))
+    }
+
+    fn wrong(&self, walk: &Walk, wanted: Option<u32>) -> Result<Proof> {
+        let Some(id) = wanted else {
+            return Ok(Standing::Error.with("the model's own logits are not finite"));
+        };
+        let word = self.tokenizer.as_ref().map(|tokenizer| tokenizer.decode(&[id])).transpose()?;
+        let word = word.map(|word| format!(" ({word:?})")).unwrap_or_default();
+        let mismatch = walk.rest.mismatch(walk.ids.len(), id);
+        Ok(Standing::Failed.with(format_args!("{mismatch}{word}")))
+    }
+}
+
+/// How far a reply has been followed.
+struct Walk {
+    ids: Vec<u32>,
+    rest: Reply,
+    /// The tokens that were not the best, and tied with it.
+    ties: usize,
+}
+
+impl Reply {
+    fn len(&self) -> usize {
+        match self {
+            Self::Ids(ids) => ids.len(),
+            Self::Text(text) => text.len(),
+        }
+    }
+
+    fn after_ids(&self, begun: &[u32]) -> Option<Self> {
+        let Self::Ids(ids) = self else { return None };
+        ids.strip_prefix(begun).map(|rest| Self::Ids(rest.into()))
+    }
+
+    /// Says that this came, after `right` tokens, in the place of `wanted`.
+    fn mismatch(&self, right: usize, wanted: u32) -> String {
+        let found = match self {
+            _ if self.len() == 0 => "stops".into(),
+            Self::Ids(ids) => format!("gives {}", ids[0]),
+            Self::Text(text) => format!("gives {:?}", text.chars().take(40).collect::<String>()),
+        };
+        format!("at token {} the engine {found}, expected {wanted}", right + 1)
+    }
+
+    /// Judges it with no model, and so with no allowance for a tie.
+    pub(super) fn judge_exactly(&self, expected: &[u32]) -> Proof {
+        let Self::Ids(ids) = self else {
+            return Standing::Error
+                .with("the engine prints text, and no `model` gives a tokenizer");
+        };
+        let right = ids.iter().zip(expected).take_while(|(a, b)| a == b).count();
+        match expected.get(right) {
+            None => Standing::Passed.with(format_args!("{} as expected", counted(right, "token"))),
+            Some(&id) => Standing::Failed.with(format_args!(
+                "{}; with no `model`, a near tie cannot be excused",
+                Self::Ids(ids[right..].into()).mismatch(right, id)
+            )),
+        }
+    }
+}
+
+/// The best token of `exact`, and then those that rounding like that of `rounded` could put first.
+fn tied(exact: &[f32], rounded: &[f32]) -> Vec<u32> {
+    let mut ids: Vec<usize> = (0..exact.len()).collect();
+    ids.sort_by(|&a, &b| exact[b].total_cmp(&exact[a]));
+    ids.truncate(CONTENDERS);
+    // A shift of all logits changes no choice.
+    let errors = ids.iter().map(|&id| rounded[id] - exact[id]);
+    let mean = errors.clone().sum::<f32>() / ids.len() as f32;
+    let variance = errors.map(|error| (error - mean).powi(2)).sum::<f32>() / ids.len() as f32;
+    let margin = (TIE_DEVIATIONS * (2.0 * variance).sqrt()).min(WIDEST_TIE);
+    let best = exact[ids[0]];
+    ids.into_iter().filter(|&id| best - exact[id] <= margin).map(|id| id as u32).collect()
+}

@@ -1,0 +1,134 @@
+//! Makes a case from an engine that is right today.
+
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+use std::time::Instant;
+
+use bloomery_checkpoint::{self as checkpoint, Model};
+use bloomery_runtime::{Device, Options, Pass, Session};
+
+use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
+use crate::bisect::harness::{Build, Extent, Given, Rig, Spec, locate, scratch};
+use crate::bisect::{Case, Draft, Error, Host, Result};
+use crate::{Trace, write_whole};
+
+/// Runs `draft` and, if it passes, writes it as the case `name` in `folder`. Where it has no
+/// reference, a trace of its model is written too. Files are replaced only with `force`.
+pub fn record(
+    folder: &Path,
+    name: &str,
+    draft: &Draft,
+    force: bool,
+    host: &Host,
+) -> Result<Summary> {
+    let name = name.strip_suffix(SUFFIX).unwrap_or(name);
+    if name.is_empty() || name.starts_with('.') || name.contains(std::path::is_separator) {
+        let hint = "give a file's name that is not hidden, and the folder as DIR";
+        return Err(Error::refused(format!("`{name}` cannot name a case"), hint));
+    }
+    let path = folder.join(format!("{name}{SUFFIX}"));
+    let trace_name = draft.reference.is_none().then(|| format!("{name}.trace.safetensors"));
+    let trace_path = trace_name.as_ref().map(|name| folder.join(name));
+    let mut targets = [&path].into_iter().chain(&trace_path);
+    if let Some(taken) = targets.find(|path| !force && path.symlink_metadata().is_ok()) {
+        return Err(checkpoint::Error::file(
+            taken,
+            "exists",
+            "choose another name, or replace it with `--force`",
+        )
+        .into());
+    }
+
+    let (started, here, kept) = (Instant::now(), Path::new("."), scratch()?);
+    let mut spec = Spec::from(draft);
+    (spec.set, spec.dtype) = host.settings();
+    let unfinished = kept.path().join("trace.safetensors");
+    if trace_name.is_some() {
+        trace(&spec, host)?.save(&unfinished)?;
+        spec.reference = unfinished.clone();
+    }
+    let case = Case::new(name.into(), here, spec.clone())?;
+    let proofs = match Rig::prepare(&case, host).and_then(|rig| try_out(rig, &mut spec)) {
+        Err(error) if !matches!(error, Error::Conversion { .. }) => return Err(error),
+        proofs => proofs,
+    };
+    let report = CaseReport::new(name, proofs, started.elapsed());
+    if report.status != Grade::Passed {
+        return Ok(Summary::new(vec![report]));
+    }
+
+    fs::create_dir_all(folder).map_err(checkpoint::Error::io("create", folder))?;
+    spec.reference = match trace_name {
+        Some(name) => name.into(),
+        None => relative(&spec.reference, folder)?,
+    };
+    spec.model = spec.model.map(|model| relative(&model, folder)).transpose()?;
+    if let Some(engine) = &mut spec.engine {
+        engine.folder = Some(relative(here, folder)?).filter(|to| to != here);
+    }
+    let text = toml::to_string(&spec).map_err(|error| {
+        Error::refused(
+            format!("cannot write {}: {error}", path.display()),
+            "use paths that are UTF-8",
+        )
+    })?;
+    if let Some(trace_path) = &trace_path {
+        Trace::open(&unfinished)?.save(trace_path)?;
+        (host.say)(&format!("wrote {}", trace_path.display()));
+    }
+    write_whole(&path, &text)?;
+    (host.say)(&format!("wrote {}", path.display()));
+    Ok(Summary::new(vec![report]))
+}
+
+/// The model as it is before any conversion, on the reference backend.
+fn trace(spec: &Spec, host: &Host) -> Result<Trace> {
+    let here = Path::new(".");
+    let source = spec.model.as_ref().ok_or_else(|| {
+        Error::refused(
+            "there is nothing to record a reference from",
+            "pass `--model` or `--reference`",
+        )
+    })?;
+    let model = Model::open(&locate(source, here, host)?)?;
+    let plain = Spec { convert: Vec::new(), ..spec.clone() };
+    let ids = Given::prepare(&Case::new("the command line".into(), here, plain)?, host)?.ids;
+    Ok(Session::record(&model, &Options::new(Device::Reference), Pass::together(&ids, 0))?.into())
+}
+
+/// Makes the proofs, and enters in `spec` what later runs are held to.
+fn try_out(rig: Rig, spec: &mut Spec) -> Result<crate::bisect::Proofs> {
+    let build = Build::empty(&rig.start())?;
+    let outcome = rig.examine(&build)?;
+    if let Some(view) = outcome.view().filter(|view| !rig.is_own() || view.coverage < 1.0) {
+        let coverage = Some((1000.0 * view.coverage).floor() / 1000.0);
+        spec.at_least =
+            Some(Extent { coverage, stages: Some(view.stages.len()), tokens: Some(view.tokens) });
+    }
+    let count = spec.new_tokens();
+    if let Some(oracle) =
+        rig.oracle(&build.arm)?.filter(|_| rig.engine.generate.is_some() && count > 0)
+    {
+        spec.tokens = Some(oracle.certain_tokens(count)?).filter(|tokens| !tokens.is_empty());
+        spec.max_new_tokens = Some(count);
+    }
+    prove_the_rest(&rig, &build, judge(outcome))
+}
+
+/// The way from `folder` to `path`. A hub id stays as it is.
+fn relative(path: &Path, folder: &Path) -> Result<PathBuf> {
+    if !path.exists() {
+        return Ok(path.into());
+    }
+    let real = |path: &Path| path.canonicalize().map_err(checkpoint::Error::io("find", path));
+    // A link keeps its own name, as one into a cache leads elsewhere on another machine.
+    let to = match path.file_name() {
+        Some(name) => real(&path.with_file_name("."))?.join(name),
+        None => real(path)?,
+    };
+    let from = real(folder)?;
+    let shared = to.components().zip(from.components()).take_while(|(a, b)| a == b).count();
+    let up = from.components().skip(shared).map(|_| Component::ParentDir);
+    let way: PathBuf = up.chain(to.components().skip(shared)).collect();
+    Ok(if way.as_os_str().is_empty() { ".".into() } else { way })
+}
