@@ -49,7 +49,7 @@ fn both_miscompiles_of_the_opening_case_get_their_narrowest_fix() {
     assert_eq!([&proofs["tensors"]["status"], &proofs["tokens"]["status"]], ["passed"; 2]);
     assert_eq!(proofs["latency"]["spread"], json!([1.15, 1.15]));
     assert_eq!(report["combinations"], 720);
-    assert!(report["runs"].as_u64().unwrap() < 24, "{}", report["runs"]);
+    assert!(report["runs"].as_u64().unwrap() <= 720 / 25, "{}", report["runs"]);
     assert!(!bench.folder.path("a.case.journal.json").exists());
 }
 
@@ -168,9 +168,9 @@ fn a_healthy_model_has_nothing_to_fix_and_a_broken_export_no_fix() {
 
 #[test]
 fn bloomery_searches_its_own_decisions() {
-    // Static scales of 0 ruin the simulated activations, and nothing else.
+    // A static scale of NaN ruins the simulated activations, and nothing else.
     let model = Scratch::copy_of("ct-fp8-static").with_weights(|weights| {
-        weights.get_mut("model.layers.1.mlp.down_proj.input_scale").unwrap().edit(|_, x| 1e9 * x)
+        weights.get_mut("model.layers.1.mlp.down_proj.input_scale").unwrap().edit(|_, _| f32::NAN)
     });
     let (reference, journal) = (trace_of("ct-fp8-static"), model.path("journal"));
     let start = ["--set=quantize.activations=on", "--set=fuse.epilogues=2"];
@@ -179,10 +179,9 @@ fn bloomery_searches_its_own_decisions() {
             .exits(0)
             .json();
     assert_eq!(fix(&report), ["quantize.activations=off"]);
-    assert_eq!(
-        [&report["proofs"]["tokens"]["status"], &report["proofs"]["latency"]["status"]],
-        ["passed", "measured"]
-    );
+    let proofs = &report["proofs"];
+    assert_eq!([&proofs["tokens"]["status"], &proofs["latency"]["status"]], ["passed", "not-made"]);
+    assert!(proofs["latency"]["detail"].as_str().unwrap().contains("the start cannot be timed"));
 }
 
 #[test]
@@ -209,7 +208,7 @@ fn stock_llama_cpp_has_one_harmful_flag_among_harmless_ones() {
     )
     .exits(0)
     .json();
-    assert_eq!(fix(&report), ["rope-freq-scale=absent"]);
+    assert_eq!(fix(&report), ["rope-freq-base=absent"]);
     assert_eq!(report["changes"][0]["findings"][0]["stage"], "model.layers.0.self_attn.k_cache");
     let proofs = ["tensors", "tokens", "latency"].map(|proof| &report["proofs"][proof]["status"]);
     assert_eq!(proofs, ["passed", "passed", "measured"]);

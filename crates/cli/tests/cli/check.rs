@@ -52,6 +52,14 @@ fn no_case_is_no_pass_and_a_misnamed_one_is_pointed_out() {
 }
 
 #[test]
+fn a_linked_folder_is_searched_once() {
+    let (bench, root) = (Bench::of(LLAMA), Scratch::new());
+    std::os::unix::fs::symlink(bench.folder.path(""), root.path("linked")).unwrap();
+    std::os::unix::fs::symlink(root.path(""), root.path("loop")).unwrap();
+    assert!(bloomery!("check", root.path("")).exits(0).stdout.contains("1 case: 1 passed"));
+}
+
+#[test]
 fn a_case_from_windows_is_the_same_case() {
     let text = format!("\u{feff}{LLAMA}prompt = '''\nThe café in 東京 serves tea, 5€'''\n");
     Bench::of(&text.replace('\n', "\r\n")).check().exits(0);

@@ -68,14 +68,13 @@ struct Shown {
 impl Shown {
     fn by(arms: &mut Arms, arm: &[usize], watched: &[usize]) -> Result<Option<Self>> {
         for &set in watched {
-            let shown = arms.repeat(&arms.tapped(arm, set), 1)?;
-            let Outcome::Diverges(view, findings) = shown else { continue };
+            let poor = arms.tapped(arm, set);
+            let Outcome::Diverges(view, findings) = arms.repeat(&poor, 1)? else { continue };
             for richer in arms.tap_sets().skip(set + 1) {
-                if arms
-                    .repeat(&arms.tapped(arm, richer), 1)?
-                    .unless(|rich| rich.lack_beside(&view))
-                    .agrees()
-                {
+                let rich = arms.tapped(arm, richer);
+                let hides = arms.repeat(&rich, 1)?.unless(|rich| rich.lack_beside(&view)).agrees();
+                // A fault that comes and goes by itself would look the same in one run of each.
+                if hides && arms.repeat(&rich, 2)?.agrees() && !arms.repeat(&poor, 2)?.is_flaky() {
                     let hidden_by = Some(arms.describe(&arms.tapped(&arms.rig.start(), richer)));
                     return Ok(Some(Self { findings, hidden_by }));
                 }

@@ -3,6 +3,7 @@
 mod record;
 mod summary;
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -23,7 +24,7 @@ pub fn check(root: &Path, host: &Host, mut each: impl FnMut(&CaseReport)) -> Res
     if root.is_file() {
         paths.push(root.into())
     } else {
-        find(root, &mut paths, host)?
+        find(root, &mut HashSet::new(), &mut paths, host)?
     }
     if paths.is_empty() {
         return Err(Error::refused(
@@ -49,17 +50,25 @@ pub fn check(root: &Path, host: &Host, mut each: impl FnMut(&CaseReport)) -> Res
     Ok(Summary::new(cases))
 }
 
-/// Adds the cases below `folder`. Hidden folders and links to folders are left out.
-fn find(folder: &Path, paths: &mut Vec<PathBuf>, host: &Host) -> Result<()> {
+/// Adds the cases below `folder`. Hidden names are left out, and so are folders that were `seen`.
+fn find(
+    folder: &Path,
+    seen: &mut HashSet<PathBuf>,
+    paths: &mut Vec<PathBuf>,
+    host: &Host,
+) -> Result<()> {
     let failed = || checkpoint::Error::io("read", folder);
+    if !seen.insert(folder.canonicalize().map_err(failed())?) {
+        return Ok(());
+    }
     for entry in fs::read_dir(folder).map_err(failed())? {
         let entry = entry.map_err(failed())?;
         let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
         if name.starts_with('.') {
             continue;
         }
-        if entry.file_type().map_err(failed())?.is_dir() {
-            find(&path, paths, host)?;
+        if path.is_dir() {
+            find(&path, seen, paths, host)?;
         } else if name.ends_with(SUFFIX) {
             paths.push(path);
         } else if name.to_lowercase().ends_with(".toml")

@@ -9,7 +9,7 @@ use bloomery_runtime::{Device, Options, Pass, Session};
 
 use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
 use crate::bisect::harness::{Build, Extent, Given, Rig, Spec, locate, scratch};
-use crate::bisect::{Case, Draft, Error, Host, Result};
+use crate::bisect::{Case, Draft, Error, Host, Proofs, Result};
 use crate::{Trace, write_whole};
 
 /// Runs `draft` and, if it passes, writes it as the case `name` in `folder`. Where it has no
@@ -63,6 +63,14 @@ pub fn record(
         None => relative(&spec.reference, folder)?,
     };
     spec.model = spec.model.map(|model| relative(&model, folder)).transpose()?;
+    for option in spec.convert.iter_mut().flatten() {
+        // Such as `--calibration=FILE`.
+        let at = option.find('=').filter(|_| option.starts_with("--")).map_or(0, |at| at + 1);
+        if Path::new(&option[at..]).is_file() {
+            let file = relative(Path::new(&option[at..]), folder)?;
+            option.replace_range(at.., &file.to_string_lossy());
+        }
+    }
     if let Some(engine) = &mut spec.engine {
         engine.folder = Some(relative(here, folder)?).filter(|to| to != here);
     }
@@ -93,11 +101,15 @@ fn trace(spec: &Spec, host: &Host) -> Result<Trace> {
     let model = Model::open(&locate(source, here, host)?)?;
     let plain = Spec { convert: Vec::new(), ..spec.clone() };
     let ids = Given::prepare(&Case::new("the command line".into(), here, plain)?, host)?.ids;
+    if ids.is_empty() {
+        let hint = "pass `--prompt` or `--ids`, or give the command `{ids}`";
+        return Err(Error::refused("nothing says what the engine is run on", hint));
+    }
     Ok(Session::record(&model, &Options::new(Device::Reference), Pass::together(&ids, 0))?.into())
 }
 
 /// Makes the proofs, and enters in `spec` what later runs are held to.
-fn try_out(rig: Rig, spec: &mut Spec) -> Result<crate::bisect::Proofs> {
+fn try_out(rig: Rig, spec: &mut Spec) -> Result<Proofs> {
     let build = Build::empty(&rig.start())?;
     let outcome = rig.examine(&build)?;
     if let Some(view) = outcome.view().filter(|view| !rig.is_own() || view.coverage < 1.0) {

@@ -1,5 +1,6 @@
 //! Engines that misbehave, searches that are interrupted, and files that are wrong.
 
+use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::engine::Bench;
 use super::{fix, right_if, switches};
-use crate::support::command;
+use crate::support::{command, fixture, trace_of};
 
 /// The outcome of the arm with exactly these changes.
 fn outcome(report: &Value, changes: Value) -> &str {
@@ -109,6 +110,8 @@ fn a_start_that_is_right_only_sometimes_is_searched() {
 fn interrupted() -> Bench {
     let hang = "echo >>runs; if [ $(wc -l <runs) -eq 4 ]; then sleep 600 & echo $! >id; mv id child; wait; fi";
     let bench = Bench::scripted(&format!("{hang}\n{}", right_if("B")), &switches("ABC"));
+    let bench = bench.with("reference =", "reference = 'reference'\nmodel =");
+    fs::copy(trace_of("llama"), bench.folder.path("reference")).unwrap();
     let mut search =
         command(&["bisect".as_ref(), bench.case.as_ref()]).stderr(Stdio::null()).spawn().unwrap();
     while !bench.folder.path("child").exists() {
@@ -132,8 +135,13 @@ fn an_interrupted_search_goes_on_where_it_was() {
 
 #[test]
 fn a_journal_is_not_reused_once_anything_has_changed() {
-    let edits: [fn(Bench) -> Bench; 2] = [
+    let edits: [fn(Bench) -> Bench; 3] = [
         |bench| bench.with("[0, 1]", "[0, 2]"),
+        |bench| {
+            let other = fixture("llama.expect/trace-decode.safetensors");
+            fs::copy(other, bench.folder.path("reference")).unwrap();
+            bench
+        },
         |bench| {
             bench.write("engine.sh", &right_if("C"));
             bench

@@ -21,6 +21,15 @@ fn a_recorded_case_moves_with_its_folder_passes_on_other_backends_and_catches_a_
 }
 
 #[test]
+fn a_file_that_a_conversion_names_is_found_from_the_case() {
+    let model = Scratch::copy_of("llama");
+    fs::copy(trace_of("llama"), model.path("trace")).unwrap();
+    let words = ["check", "cases", "--record=a", "--model=model", "--convert=--reference trace"];
+    run(command(&words.map(AsRef::as_ref)).current_dir(model.path(""))).exits(0);
+    bloomery!("check", model.path("cases")).exits(0);
+}
+
+#[test]
 fn tokens_are_recorded_only_up_to_a_near_tie() {
     let text = read_json(&fixture("llama.expect/text.json"));
     let (greedy, ids) = (&text["greedy"], ids_argument(text["ids"].as_array().unwrap()));

@@ -57,6 +57,8 @@ pub(crate) struct Spec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub convert: Vec<Vec<String>>,
     pub map: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers: Vec<usize>,
     pub prompt: Option<String>,
     pub ids: Option<Vec<u32>>,
     pub tokens: Option<Vec<u32>>,
@@ -311,8 +313,9 @@ impl Spec {
             ),
             (
                 own && (self.map.is_some()
+                    || !self.layers.is_empty()
                     || baseline.is_some_and(|b| b.command.is_some() || !b.env.is_empty())),
-                "`map`, and a baseline's `command` and `env`, need an `[engine]`",
+                "`map`, `layers`, and a baseline's `command` and `env`, need an `[engine]`",
                 "add one, or leave them out",
             ),
         ];

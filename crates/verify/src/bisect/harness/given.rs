@@ -7,18 +7,22 @@ use bloomery_runtime::Options;
 use tempfile::TempDir;
 
 use super::process::Invocation;
+use super::template::mentions;
 use super::{Case, Error, Host, Result, scratch};
-use crate::{Report, Request, Subject, Trace, diff, probe_ids};
+use crate::{Extras, Report, Request, Side, Sides, Subject, probe_ids};
 
 pub(crate) struct Given {
     pub reference: PathBuf,
     /// The checkpoint that the engine loads: the case's `model`, after its conversions.
     pub loaded: Option<PathBuf>,
     pub map: Option<PathBuf>,
+    layers: Vec<usize>,
     /// That checkpoint, or else the reference if it is a model.
     pub model: Option<Model>,
     /// The case's input, or the reference's, or a probe. Empty if nothing says what it is.
     pub ids: Vec<u32>,
+    /// Whether the case states the input, or hands `ids` to its engine.
+    stated: bool,
     /// Whether the input is more than `ids`.
     pub has_image: bool,
     _converted: Vec<TempDir>,
@@ -46,6 +50,9 @@ impl Given {
         let model = loaded.as_deref().map(Model::open).transpose()?;
         let models = || source.iter().chain(&model);
         let tokenizer = models().find_map(|model| model.tokenizer().transpose());
+        let handed = spec.engine.as_ref().is_none_or(|engine| {
+            engine.command.iter().chain(engine.env.values()).any(|word| mentions(word, "ids"))
+        });
         let ids = match (&spec.ids, spec.prompt.as_ref().zip(tokenizer), &trace) {
             (Some(ids), ..) => ids.clone(),
             (_, Some((prompt, tokenizer)), _) => tokenizer?.encode(prompt)?,
@@ -56,13 +63,16 @@ impl Given {
                 let problem = format!("{}: `prompt` needs a model with a tokenizer", case.name);
                 return Err(Error::refused(problem, "give `ids` instead"));
             }
-            _ => models().next().map(probe_ids).transpose()?.unwrap_or_default(),
+            _ if handed => models().next().map(probe_ids).transpose()?.unwrap_or_default(),
+            _ => Vec::new(),
         };
         let has_image = trace.is_some_and(|trace| trace.image.is_some());
         Ok(Self {
             reference,
             loaded,
             map,
+            layers: spec.layers.clone(),
+            stated: handed || spec.ids.is_some() || spec.prompt.is_some(),
             model: model.or(source),
             ids,
             has_image,
@@ -70,23 +80,22 @@ impl Given {
         })
     }
 
-    /// Compares a dump with the reference. With `same_ids`, the engine is known to have been given
-    /// these ids.
-    pub fn diff(
-        &self,
-        dump: &Path,
-        same_ids: bool,
-        options: Options,
-        host: &Host,
-    ) -> crate::Result<Report> {
-        let reference = Subject::open(&self.reference, host.progress)?;
-        let mut trace = Trace::open(dump)?;
-        if same_ids {
-            trace.set_ids(&self.ids)?;
-        }
-        let model = self.model.as_ref().filter(|_| self.loaded.is_some());
-        let request = Request { model, options, ..Request::default() };
-        diff(reference.side(), crate::Side::Trace(&trace), &request, host.progress)
+    /// Compares a dump with the reference.
+    pub fn diff(&self, dump: &Path, options: Options, host: &Host) -> crate::Result<Report> {
+        let (model, map, layers) = (self.loaded.clone(), self.map.clone(), self.layers.clone());
+        let sides =
+            Sides::open(&self.reference, dump, &Extras { model, map, layers }, host.progress)?;
+        let [_, Side::Trace(trace)] = sides.sides() else {
+            // bloomery would run it, and the engine would go unchecked.
+            let problem = "the dump is a model, not the tensors of a run".into();
+            return Err(crate::Error::Incomparable { problem, hint: "see docs/dumps.md" });
+        };
+        // A trace may go on with the tokens that the engine generated.
+        let more = trace.ids.strip_prefix(&self.ids[..]).filter(|_| !trace.origin.is_dump());
+        let goes_on = more.is_some_and(|more| !more.is_empty());
+        let held = !self.ids.is_empty() && !goes_on && (self.stated || trace.ids.is_empty());
+        let ids = held.then(|| self.ids.clone());
+        sides.diff(&Request { ids, options, ..Request::default() }, host.progress)
     }
 }
 
@@ -110,7 +119,7 @@ pub(crate) fn locate(name: &Path, folder: &Path, host: &Host) -> Result<PathBuf>
         _ => Err(checkpoint::Error::file(
             &path,
             "does not exist",
-            "a case's paths start at its own folder",
+            "check the path; those in a case file start at its folder",
         )
         .into()),
     }

@@ -211,12 +211,7 @@ impl<'a> Rig<'a> {
         if let Err(trouble) = ended.succeeded().and_then(|_| slot.filled()) {
             return Ok(Outcome::Trouble(trouble));
         }
-        let spec = &self.case.spec;
-        let same_ids = !self.given.ids.is_empty()
-            && (spec.ids.is_some()
-                || spec.prompt.is_some()
-                || self.engine.command.iter().any(|word| mentions(word, "ids")));
-        let report = self.given.diff(&slot.path, same_ids, self.options, self.host);
+        let report = self.given.diff(&slot.path, self.options, self.host);
         self.host.go_on()?;
         Ok(match report {
             Ok(report) => Outcome::of_report(serde_json::to_value(report)),
