@@ -36,27 +36,27 @@ TILE = 8
 # Tapping V would undo the fusion and hide its defect, so V is seen only in the cache. The gate's
 # output never leaves its kernel.
 UNSEEN = ("v_proj", "gate_proj")
-# The first stage at which each defect shows in a layer, and its cause if that has a name.
+# The first stage at which each defect shows in the fixture, and its cause if that has a name.
 DEFECTS = {
-    "self_attn.q_proj": "zero-point-clamp",
-    "self_attn.v_cache": None,
-    "mlp.down_proj.input": None,
-    "mlp.down_proj": "unloaded-weight",
+    "model.layers.0.self_attn.q_proj": "zero-point-clamp",
+    "model.layers.0.self_attn.v_cache": None,
+    "model.layers.0.mlp.down_proj.input": None,
+    "lm_head": "unloaded-weight",
 }
 
 
-def export(source: Model, group: int) -> Model:
-    """INT4 attention and an NVFP4 MLP."""
+def export(source: Model, group: int, unloaded: str) -> Model:
+    """INT4 attention and an NVFP4 MLP. No key matched the `unloaded` modules."""
     model, generator = source.copy(), torch.Generator().manual_seed(0)
     model.config["quantization_config"] = codes.compressed_tensors(
         codes.config_group("int4", group, [r"re:.*self_attn\.._proj$"]),
         codes.config_group("nvfp4", group, [r"re:.*mlp\..*_proj$"]),
     )
+    for name in [name for name in model.weights if name.endswith(f"{unloaded}.weight")]:
+        weight = torch.randn(codes.dense(source.weights[name]).shape, generator=generator)
+        model.weights[name] = weight * source.config["initializer_range"]
     for name in source.projections():
-        weight = codes.dense(source.weights[name])
-        if "down_proj" in name:  # Its key matched nothing.
-            weight = torch.randn(weight.shape, generator=generator)
-            weight *= source.config["initializer_range"]
+        weight = codes.dense(model.weights[name])
         if "self_attn" in name:
             model.weights[name] = clamped(codes.quantize("int4", name, weight, group))
         else:
@@ -65,8 +65,8 @@ def export(source: Model, group: int) -> Model:
 
 
 def miscompile(engine: Engine) -> None:
-    def one_tile_late(out: Tensor, _values: Values) -> Tensor:
-        return out.roll(TILE, dims=1)
+    def misaligned(out: Tensor, _values: Values) -> Tensor:
+        return out.roll(TILE // 2, dims=1)
 
     def wrong_operand(n: int, _out: Tensor, values: Values) -> Tensor:
         gate, up = (values[f"model.layers.{n}.mlp.{p}_proj"] for p in ("gate", "up"))
@@ -75,12 +75,12 @@ def miscompile(engine: Engine) -> None:
         return engine.gated(engine.layers[n], gate, up[:, columns & ~TILE])
 
     for n in range(engine.model.depth):
-        engine.edits[f"model.layers.{n}.self_attn.v_proj"] = one_tile_late
+        engine.edits[f"model.layers.{n}.self_attn.v_proj"] = misaligned
         engine.edits[f"model.layers.{n}.mlp.down_proj.input"] = partial(wrong_operand, n)
 
 
-def write(source: Model, ids: list[int], group: int, out: Path) -> None:
-    model = export(source, group).write(out / "export")
+def write(source: Model, ids: list[int], group: int, unloaded: str, out: Path) -> None:
+    model = export(source, group, unloaded).write(out / "export")
     engine = Engine(model, Rounding("bf16", attention="flash"), len(ids) - DECODE_STEPS)
     miscompile(engine)
     taps = [name for name in engine.stages if not name.endswith(UNSEEN)]
@@ -91,10 +91,11 @@ def write_tiny(library: Library) -> Json:
     """The fixture, and its entry in the manifest."""
     source = library.get("llama")
     ids = [FIRST_TOKEN, *range(7, 280, 13)]
-    write(source, ids, library.group("llama", "int4"), library.root / "four-defects")
+    # Its projections have too few weights to tell random ones from trained ones.
+    write(source, ids, library.group("llama", "int4"), "lm_head", library.root / "four-defects")
     reference = source.folder.relative_to(library.root).as_posix()
     files = ["four-defects/engine.safetensors", "--model", "four-defects/export"]
-    findings = [{"stage": f"model.layers.0.{s}", "cause": cause} for s, cause in DEFECTS.items()]
+    findings = [{"stage": stage, "cause": cause} for stage, cause in DEFECTS.items()]
     return {"arguments": [reference, *files], "findings": findings}
 
 
@@ -112,7 +113,7 @@ def main() -> None:
     except FileNotFoundError as error:
         parser.error(str(error))
     ids = Tokenizer.from_file(str(args.model / "tokenizer.json")).encode(PROMPT).ids
-    write(source, ids, GROUP, args.out)
+    write(source, ids, GROUP, "down_proj", args.out)
     print(f"bloomery diff {args.model} {args.out}/engine.safetensors --model {args.out}/export")
 
 

@@ -23,3 +23,21 @@ smollm2() {
     ln -sfn "$cache/snapshots/$(cat "$cache/refs/main")" "$BLOOMERY_SMOLLM2/source"
     "$python_bin/python" tools/make_variants.py "$BLOOMERY_SMOLLM2/source" "$BLOOMERY_SMOLLM2"
 }
+
+# Sets LLAMA_CPP to the folder of llama.cpp's programs, unless it is set. Its session files change
+# from build to build, so the build is pinned.
+llama_cpp() {
+    [ -z "${LLAMA_CPP:-}" ] || return 0
+    local prefix=${BLOOMERY_ENVS:-$PWD/target}/llama.cpp
+    [ -d "$prefix" ] || micromamba create --quiet -y -p "$prefix" -c conda-forge 'llama.cpp=9222=cpu*'
+    export LLAMA_CPP=$prefix/bin
+}
+
+# Installs the Debian package $2, unless the program $1 is on the path.
+debian_package() {
+    command -v "$1" >/dev/null && return 0
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    [ "$(id -u)" -eq 0 ] || apt=(sudo "${apt[@]}")
+    "${apt[@]}" update
+    "${apt[@]}" install --no-install-recommends "$2" >/dev/null
+}

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bloomery_runtime::Matrix;
 
 use crate::columns;
-use crate::measure::Sums;
+use crate::measure::{self, Sums};
 use crate::reading::Trial;
 use crate::report::HeatMap;
 
@@ -13,6 +13,8 @@ use crate::report::HeatMap;
 const WRONG: f64 = 3.0;
 /// An error's mean is worth a mention from this share of its RMS.
 const NOTABLE_OFFSET: f64 = 0.5;
+/// Sorting brings any two rows of like values nearer, but rarely to this share of their distance.
+const REORDERED: f64 = 0.01;
 const RANGES_SHOWN: usize = 4;
 /// The most cells along either side of a heat map.
 const CELLS: usize = 64;
@@ -20,6 +22,8 @@ const CELLS: usize = 64;
 #[derive(Clone, Debug)]
 pub struct Pattern {
     pub clues: Vec<String>,
+    /// The heads or columns that are wrong, where many others are right.
+    pub confined: Option<String>,
     pub heat_map: HeatMap,
 }
 
@@ -49,24 +53,13 @@ impl Pattern {
         }
 
         let run = stage.head_dim.unwrap_or(1);
-        let [by_column, floors] = [&errors, variance].map(|x| columns::weighted_sums(reference, x));
-        let typical = floors.iter().sum::<f64>() / floors.len() as f64;
-        let wrong = |run: usize| {
-            let parts = by_column.chunks(run).zip(floors.chunks(run)).enumerate();
-            let limit = |floors: &[f64]| {
-                WRONG * WRONG * floors.iter().map(|floor| floor + typical).sum::<f64>()
-            };
-            let passes = |(_, (errors, floors)): &(_, (&[f64], &[f64]))| {
-                errors.iter().sum::<f64>() <= limit(floors)
-            };
-            parts.filter(|part| !passes(part)).map(|(index, _)| index).collect::<Vec<_>>()
-        };
-        for (name, run) in [("head", run), ("column", 1)].into_iter().skip(usize::from(run == 1)) {
-            let parts = wrong(run);
-            if !parts.is_empty() && parts.len() * run <= engine.width() * 3 / 4 {
-                clues.push(format!("only in {}", listed(name, &parts)));
-                break;
-            }
+        let mut parts = [("head", run), ("column", 1)].into_iter().skip(usize::from(run == 1));
+        let confined = parts.find_map(|(name, run)| {
+            Some(listed(name, &confined_to(reference, engine, variance, run)?))
+        });
+        clues.extend(confined.as_ref().map(|parts| format!("only in {parts}")));
+        if is_reordered(reference, engine, variance) {
+            clues.push("each token has the right values, in the wrong columns".into());
         }
 
         let pairs = || engine.values().iter().zip(reference.values());
@@ -90,8 +83,39 @@ impl Pattern {
         if offset.abs() > NOTABLE_OFFSET * mean(|error| error * error).sqrt() {
             clues.push(format!("the engine's values are off by {offset:+.3e} on average"));
         }
-        Self { clues, heat_map: heat_map(reference, &errors, stage.head_dim) }
+        Self { clues, confined, heat_map: heat_map(reference, &errors, stage.head_dim) }
     }
+}
+
+/// The runs of columns whose error is well above their floor, if a quarter of the rest is right.
+pub fn confined_to(
+    reference: &Matrix,
+    engine: &Matrix,
+    variance: &Matrix,
+    run: usize,
+) -> Option<Vec<usize>> {
+    let errors = engine.zip(reference, |a, b| (a - b).powi(2));
+    let [errors, floors] = [&errors, variance].map(|x| columns::weighted_sums(reference, x));
+    let typical = floors.iter().sum::<f64>() / floors.len() as f64;
+    let passes = |(_, (errors, floors)): &(_, (&[f64], &[f64]))| {
+        let floor: f64 = floors.iter().map(|floor| floor + typical).sum();
+        errors.iter().sum::<f64>() <= WRONG * WRONG * floor
+    };
+    let parts = errors.chunks(run).zip(floors.chunks(run)).enumerate();
+    let wrong: Vec<_> = parts.filter(|part| !passes(part)).map(|(index, _)| index).collect();
+    (!wrong.is_empty() && wrong.len() * run <= engine.width() * 3 / 4).then_some(wrong)
+}
+
+/// Whether the error goes once each token's values are sorted.
+pub fn is_reordered(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> bool {
+    let sorted = |x: &Matrix| {
+        let mut x = x.clone();
+        x.rows_mut().for_each(|row| row.sort_by(f32::total_cmp));
+        x
+    };
+    let (a, b) = (sorted(reference), sorted(engine));
+    measure::distance(&a, &b).0 < REORDERED * measure::distance(reference, engine).0
+        && wrong_tokens(&a, &b, variance).is_empty()
 }
 
 /// The tokens whose error is well above their floor.

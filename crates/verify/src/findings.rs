@@ -104,11 +104,19 @@ pub fn group(graph: &Graph, divergences: &[Divergence], unnamed_engine: bool) ->
                 && [x.signature, y.signature] == [Signature::NonFinite; 2];
         }
         let spread = widespread[a] || widespread[b];
-        let related = kinds[a] == kinds[b] || (spread && !kinds[a].is_disjoint(&kinds[b]));
+        // A fault in every long span need not be in a shorter one, if most of those pass.
+        let spares = |short: usize| !widespread[short] && divergences[short].peers > 1;
+        let apart = [(a, b), (b, a)]
+            .into_iter()
+            .any(|(short, long)| kinds[short].is_subset(&kinds[long]) && spares(short));
+        let related =
+            kinds[a] == kinds[b] || (spread && !apart && !kinds[a].is_disjoint(&kinds[b]));
         let tied = first.stored_as.is_some()
             && first.stored_as == second.stored_as
             && first.stage != second.stage;
-        (tied && kinds[a] != kinds[b]) || (related && alike(x, y, spread))
+        let [here, there] = [first, second].map(|d| d.pattern.as_ref()?.confined.as_ref());
+        let same_parts = kinds[a] == kinds[b] && here.is_some() && here == there;
+        (tied && kinds[a] != kinds[b]) || same_parts || (related && alike(x, y, spread))
     };
     // Attention read the cache before its last token, when it may have held other rows.
     let reads_cache = |cache: usize, reader: usize| {
@@ -148,7 +156,9 @@ pub fn group(graph: &Graph, divergences: &[Divergence], unnamed_engine: bool) ->
     };
     groups.sort_by_key(|group| std::cmp::Reverse((rank(group), group.len())));
     for at in (0..groups.len()).rev() {
-        let (group, distinct) = (&groups[at], groups[at].iter().all(|&n| divergences[n].distinct));
+        let group = &groups[at];
+        let distinct =
+            group.iter().filter(|&&n| divergences[n].distinct).count() >= group.len().min(2);
         let takes = |other: &Vec<usize>| {
             rank(other) > rank(group)
                 && !(distinct && rank(other) == Some(2))

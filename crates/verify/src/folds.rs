@@ -98,7 +98,11 @@ impl<'a> Folds<'a> {
                 };
                 sums.iter().enumerate().map(of_column).sum()
             };
-            let undone = error(&|n| undo[n].into()) < UNDONE * error(&|_| 1.0);
+            // The rows of v and up may be scaled too, which is found only after this.
+            let free = |undo: &[f32]| error_with_free_rows(&theirs, &ours, undo);
+            let undone = error(&|n| undo[n].into()) < UNDONE * error(&|_| 1.0)
+                || (self.readers.contains_key(reader)
+                    && free(&undo) < UNDONE * free(&vec![1.0; undo.len()]));
             if !undone {
                 return Ok(false);
             }
@@ -155,6 +159,19 @@ fn column_sums(reference: &Weight, engine: &Weight) -> Vec<[f64; 3]> {
         }
     }
     sums
+}
+
+/// The squared error that is left with the reference's columns times `factors`, and each row's
+/// best factor.
+fn error_with_free_rows(reference: &Weight, engine: &Weight, factors: &[f32]) -> f64 {
+    let errors = reference.map_rows(|row, r| {
+        let (r, mut e): (Vec<_>, _) =
+            (r.iter().zip(factors).map(|(r, f)| r * f).collect(), vec![0.0; r.len()]);
+        engine.decode_row(row, &mut e);
+        columns::dot(&e, &e)
+            - columns::dot(&r, &e).powi(2) / columns::dot(&r, &r).max(f64::MIN_POSITIVE)
+    });
+    errors.into_iter().sum()
 }
 
 fn row_ratios(reference: &Weight, engine: &Weight) -> Vec<f32> {

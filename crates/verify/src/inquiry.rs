@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{FloatType, Model, Progress};
+use bloomery_checkpoint::{FloatType, Model, Progress, some_of};
 use bloomery_runtime::{Graph, StageId};
 
 use crate::basis::Kind;
@@ -162,6 +162,9 @@ impl<'a> Inquiry<'a> {
             });
             self.divergences.extend(each);
         }
+        // Only a replay can tell that a row which is far off was made so by GPTQ.
+        let compensated = |id: StageId| outcomes[id].judgement().is_some_and(|j| j.compensated);
+        self.divergences.retain(|known| known.check != Check::Weights || !compensated(known.stage));
         self.add_healthy(&outcomes, replay);
         self.report.checks.push(check);
         self.report.unknown_tensors.extend(replay.taps.unknown.iter().cloned());
@@ -182,6 +185,16 @@ impl<'a> Inquiry<'a> {
             let detail = "q and k are in GGUF's row order, and rope and attention match it";
             self.healthy("gguf-row-order", detail.into());
         }
+        let compensated = judgements().filter(|judgement| judgement.compensated);
+        let names: Vec<_> =
+            compensated.filter_map(|j| Some(self.graph.stages[*j.span.last()?].label())).collect();
+        if !names.is_empty() {
+            let detail = format!(
+                "one column of {} is far off, as GPTQ leaves it beside a token with massive activations",
+                some_of(&names, 3)
+            );
+            self.healthy("error-compensation", detail);
+        }
         if judgements().any(|judgement| judgement.near_tied) {
             let detail = "some tokens took another expert, where two logits lie within the router's own error";
             self.healthy("near-tied-router", detail.into());
@@ -195,7 +208,9 @@ impl<'a> Inquiry<'a> {
         if judged.peek().is_some() {
             let detail =
                 "the engine's weights are quantized, and err no more than their scales predict";
-            self.healthy("quantization", detail.into());
+            if judged.clone().all(|judgement| judgement.measure.test.passes()) {
+                self.healthy("quantization", detail.into());
+            }
             if judged.all(|judgement| judgement.span.iter().filter(|id| quantized(id)).count() > 1)
             {
                 let note = "with no projection recorded, a fault of the quantization noise's size can pass";

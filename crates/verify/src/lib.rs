@@ -8,6 +8,7 @@ pub mod bisect;
 mod cause;
 pub mod check;
 mod columns;
+mod compensation;
 mod diff;
 mod drift;
 mod dump;

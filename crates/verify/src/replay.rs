@@ -49,6 +49,7 @@ pub struct Judgement {
     pub basis: Option<Kind>,
     /// Whether a router chose other experts for some token.
     pub near_tied: bool,
+    pub compensated: bool,
     /// The worst element, where the noise is that of one quantized product.
     tail: Option<Test>,
 }
@@ -286,7 +287,7 @@ impl<'a> Sweep<'a> {
     fn conclude(&mut self, trial: &mut Trial<'a>, span: Vec<StageId>) -> bool {
         let judged = &trial.judged;
         let (mut measure, tail) = (judged.measure.clone(), judged.tail);
-        let near_tied = judged.output().rerouted;
+        let (near_tied, compensated) = (judged.output().rerouted, judged.compensated);
         let (diagnosis, mended) = match self.steps.replay.diagnose {
             true => self.search.diagnose(trial),
             false => Default::default(),
@@ -294,8 +295,16 @@ impl<'a> Sweep<'a> {
         measure.also(diagnosis.test);
         let failed = [Some(measure.test), tail].into_iter().flatten().any(|test| !test.passes());
         let pattern = failed.then(|| Pattern::of(trial));
-        let judgement =
-            Judgement { measure, span, diagnosis, pattern, basis: None, near_tied, tail };
+        let judgement = Judgement {
+            measure,
+            span,
+            diagnosis,
+            pattern,
+            basis: None,
+            near_tied,
+            compensated,
+            tail,
+        };
         self.outcomes[trial.span.last().id] = Outcome::Judged(Box::new(judgement));
         mended.map(|mended| trial.judged = mended).is_some()
     }

@@ -8,6 +8,7 @@ use bloomery_checkpoint::{FloatType, Role};
 use bloomery_runtime::{Matrix, Op, Pass, StageId};
 use fastrand::Rng;
 
+use crate::compensation;
 use crate::measure::{self, Measure, Test};
 use crate::noise::{self, Noise, TWINS};
 use crate::routing::{self, Routes};
@@ -65,6 +66,8 @@ pub struct Judged {
     pub variance: Matrix,
     /// The inputs, and the output of each step.
     pub values: Values,
+    /// Whether it passes only as GPTQ's compensation for a massive token.
+    pub compensated: bool,
     last: StageId,
 }
 
@@ -163,7 +166,13 @@ impl Span<'_> {
             }
             (measure, tail) = judge(&variance);
         }
-        Judged { measure, tail, variance, values, last: step.id }
+        let excuse = (!measure.test.passes() && output.quantized)
+            .then(|| compensation::excuse(self, &values, recorded, &variance));
+        let excuse = excuse.flatten().map(|variance| (judge(&variance).0, variance));
+        let excuse = excuse.filter(|(measure, _)| measure.test.passes());
+        let compensated = excuse.is_some();
+        let (measure, variance) = excuse.unwrap_or((measure, variance));
+        Judged { measure, tail, variance, values, compensated, last: step.id }
     }
 
     /// The largest relative error of one rounding, of an activation or a weight.

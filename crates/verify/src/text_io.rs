@@ -171,15 +171,9 @@ impl Comparison {
             }
             return;
         }
-        // A default system prompt is a matter of taste, and giving one takes it out.
-        let instructed = render(&[("system", "Answer."), QUESTION]);
-        let mut texts = [ours, theirs];
-        self.list("chat template", excerpts(texts));
-        if let [Ok(Some(ours)), Ok(Some(theirs))] = &instructed {
-            texts = [ours, theirs];
-        }
-        if texts[0] != texts[1] && self.ids.is_none() {
-            self.blame("a chat prompt", &encode(texts), sides[0]);
+        self.list("chat template", excerpts([ours, theirs]));
+        if self.ids.is_none() {
+            self.blame("a chat prompt", &encode([ours, theirs]), sides[0]);
             if let Some(cause) = self.ids.as_mut().and_then(|finding| finding.cause.as_mut()) {
                 cause.detail = format!("the chat templates differ: {}", cause.detail);
                 cause.fix = "give the engine the reference's chat template".into();

@@ -17,6 +17,9 @@ use crate::{Error, Result, precision};
 
 /// A weight may be rounded twice on its way, or cut off instead of rounded.
 const ROUNDINGS: f32 = 2.0;
+/// GPTQ moves weights off their nearest code so that the outputs err less. In SmolLM2's projections
+/// that makes their own error about this many times as large.
+const COMPENSATED: f32 = 1.6;
 /// The values that are looked at to tell a weight's real type.
 const SAMPLE: usize = 1 << 14;
 
@@ -108,7 +111,8 @@ impl Models<'_> {
                 Some(_) => Some(self.engine.float_type()),
                 None => (types[0] != types[1]).then(|| precision::coarser(types[0], types[1])),
             };
-            let judge = |allowance| judge(reference, engine, allowance, folded.is_some());
+            let spread = if role.is_projection() { COMPENSATED } else { 1.0 };
+            let judge = |allowance| judge(reference, engine, allowance, spread, folded.is_some());
             let mut measure = judge(Allowance { rounding, ..Allowance::default() });
             if measure.error == 0.0 && folded.is_none() {
                 continue;
@@ -121,7 +125,7 @@ impl Models<'_> {
                 kept_codes(reference, engine)
                     || (self.transcoded && layout(reference) == layout(engine))
             };
-            if !measure.test.passes()
+            if (!measure.test.passes() || folded.is_some())
                 && engine.quantized().is_some()
                 && (self.requantized || !same_grid())
             {
@@ -295,8 +299,15 @@ fn precision_of(weight: &Weight) -> FloatType {
     }
 }
 
+/// A quantizer may err by `spread` times what rounding to nearest does.
 /// With `folded`, the reference was scaled by factors that were themselves rounded or fitted.
-fn judge(reference: &Weight, engine: &Weight, allowance: Allowance, folded: bool) -> Measure {
+fn judge(
+    reference: &Weight,
+    engine: &Weight,
+    allowance: Allowance,
+    spread: f32,
+    folded: bool,
+) -> Measure {
     let ([rows, cols], other_rows) = (reference.shape(), engine.shape()[0]);
     let types = [reference, engine].map(|weight| weight.encoding().float_type());
     let scales = narrowed_scales(reference, engine);
@@ -318,7 +329,9 @@ fn judge(reference: &Weight, engine: &Weight, allowance: Allowance, folded: bool
             let sums = Sums::of(
                 r,
                 e,
-                r.iter().zip(&*steps).map(|(&r, step)| (bound(r).powi(2) + step * step) / 12.0),
+                r.iter()
+                    .zip(&*steps)
+                    .map(|(&r, step)| (bound(r).powi(2) + (spread * step).powi(2)) / 12.0),
             );
             // Rounding is bounded for each element, so one stray value cannot hide in a long row.
             let stray = r

@@ -41,6 +41,15 @@ fn halve_a_projection(tensors: &mut Tensors) {
     edit(tensors, "model.layers.0.mlp.down_proj.weight", |_, x| x / 2.0);
 }
 
+fn flip_some_signs(tensors: &mut Tensors) {
+    let mut rng = fastrand::Rng::with_seed(1);
+    edit(
+        tensors,
+        "model.layers.0.mlp.down_proj.weight",
+        |_, x| if rng.f32() < 0.1 { -x } else { x },
+    );
+}
+
 fn add_one_to_a_norm(tensors: &mut Tensors) {
     edit(tensors, "model.layers.1.input_layernorm.weight", |_, x| 1.0 + x);
 }
@@ -223,22 +232,42 @@ fn with_only_layer_outputs_the_span_is_reported() {
 }
 
 #[test]
-fn without_the_residual_stream_what_follows_a_fault_is_unchecked() {
+fn without_the_residual_stream_only_a_confirmed_cause_lets_the_check_go_on() {
     let (_scratch, caches) = edited_trace(&trace_of("llama"), |t| {
         t.retain(|name, _| {
             name.ends_with("cache") || ["input_ids", "lm_head"].contains(&name.as_str())
         })
     });
-    let run = bloomery!(
-        "diff",
-        caches,
-        Scratch::copy_of("llama").with_weights(halve_a_projection),
-        "--json"
-    );
-    let report = run.json();
-    assert_eq!(report["stages"].as_array().unwrap().last().unwrap()["status"], "unchecked");
-    assert!(report["coverage"].as_f64().unwrap() < 0.8);
-    assert_eq!(run.findings(), ["model.layers.1.self_attn.k_cache"]);
+    let last_status = |fault: fn(&mut Tensors)| {
+        let broken = Scratch::copy_of("llama").with_weights(fault);
+        let run = bloomery!("diff", caches, broken, "--json");
+        assert_eq!(run.findings(), ["model.layers.1.self_attn.k_cache"]);
+        let report = run.json();
+        let status = report["stages"].as_array().unwrap().last().unwrap()["status"].clone();
+        assert_eq!(report["coverage"].as_f64().unwrap() < 0.8, status == "unchecked");
+        status
+    };
+    assert_eq!(last_status(halve_a_projection), "ok");
+    assert_eq!(last_status(flip_some_signs), "unchecked");
+}
+
+#[test]
+fn a_fault_of_no_known_kind_gets_evidence_and_no_cause() {
+    let stage = "model.layers.1.self_attn.q_proj";
+    let (_scratch, broken) = edited_trace(&llama_trace("decode"), |tensors| {
+        tensors
+            .retain(|name, _| name == "input_ids" || name.ends_with("layernorm") || name == stage);
+        let (tokens, mut rng) = (tensors["input_ids"].ids().len(), fastrand::Rng::with_seed(1));
+        // Head 3 of 8, in the last two tokens.
+        edit(tensors, stage, |at, x| {
+            if at / 128 >= tokens - 2 && at % 128 / 16 == 3 { x + rng.f32() - 0.5 } else { x }
+        });
+    });
+    let run = bloomery!("diff", fixture("llama"), broken, "--json");
+    let finding = &run.json()["findings"][0];
+    assert_eq!((&finding["stage"], &finding["cause"]), (&json!(stage), &json!(null)));
+    let evidence = finding["evidence"].as_str().unwrap();
+    assert!(evidence.contains("all in decode; only in head 3"), "{evidence}");
 }
 
 #[test]
@@ -284,7 +313,10 @@ fn small_errors_that_add_up_are_a_finding() {
     let (_scratch, creeping) = edited_trace(&record(&deep, &deep, "bf16"), |tensors| {
         tensors.retain(|name, _| is_layer_output(name) && name != "lm_head");
         (0..layers).for_each(|layer| {
-            edit(tensors, &format!("model.layers.{layer}"), |_, x| x * 1.009f32.powi(layer + 1))
+            edit(tensors, &format!("model.layers.{layer}"), |at, x| {
+                // No gain or other simple edit explains this in any one layer.
+                x * (if at * at % 7 < 2 { 1.009f32 } else { 1.0 / 1.009 }).powi(layer + 1)
+            })
         });
     });
     let report = bloomery!("diff", deep, creeping, "--json").exits(1).json();
@@ -348,7 +380,9 @@ fn the_json_report_has_its_promised_fields() {
     );
     let finding = &report["findings"][0];
     assert_eq!(finding["also"][0], "model.layers.0.self_attn.k_rope");
-    assert!(finding.get("cause").unwrap().is_null());
+    let cause = &finding["cause"];
+    assert_eq!((&cause["id"], &cause["confirmed"]), (&json!("rope-theta"), &json!(true)));
+    assert!(cause["detail"].as_str().unwrap().contains("10000, the reference 100000"), "{cause}");
     for stage in report["stages"].as_array().unwrap() {
         let [error, limit, _, _] =
             ["error", "limit", "drift", "cosine"].map(|key| stage[key].as_f64().unwrap());

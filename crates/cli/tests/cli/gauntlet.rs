@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::{Run, command, fixture, read_json, run};
 
@@ -33,9 +33,8 @@ fn diff(case: &Value) -> Run {
 /// The findings of a case, after checking that its verdict and exit status go with them.
 fn findings(case: &Value) -> Vec<Value> {
     let run = diff(case);
-    let report = run.json();
     run.findings();
-    list(&report["findings"]).to_vec()
+    list(&run.json()["findings"]).to_vec()
 }
 
 /// Holds the findings of each chosen case to a claim, and lists all the cases that break it.
@@ -65,15 +64,33 @@ fn is_one_finding_in_the_right_place(case: &Value, findings: &[Value]) -> bool {
     if moved.is_empty() { !in_the_model } else { moved.contains_key(stage) }
 }
 
-/// Where two edits give the same recorded tensors, either may come first.
+/// Where two edits give the same recorded tensors, either may come first. No replay can reproduce
+/// random weights, so they are only suspected.
 fn confirms(finding: &Value, id: &Value) -> bool {
     let cause = &finding["cause"];
-    cause["confirmed"] == true && (cause["id"] == *id || list(&cause["alternatives"]).contains(id))
+    (cause["confirmed"] == true || id == "unloaded-weight")
+        && (cause["id"] == *id || list(&cause["alternatives"]).contains(id))
 }
 
 #[test]
 fn healthy_engines_and_checkpoints_agree() {
     check(|case| case["faulty"] == false, |_, findings| findings.is_empty());
+}
+
+#[test]
+fn the_report_names_each_healthy_difference() {
+    let manifest = manifest();
+    for (kind, ids) in [
+        ("widened", &["precision"][..]),
+        ("gguf-order", &["gguf-row-order"]),
+        ("folded-int4", &["folded-scales", "quantization"]),
+        ("near-ties", &["near-tied-router"]),
+    ] {
+        let case = list(&manifest["cases"]).iter().find(|case| case["kind"] == kind).unwrap();
+        let report = diff(case).json();
+        let named: Vec<_> = list(&report["healthy"]).iter().map(|h| h["id"].clone()).collect();
+        assert!(ids.iter().all(|&id| named.contains(&id.into())), "{kind}: {named:?}");
+    }
 }
 
 #[test]
@@ -101,10 +118,13 @@ fn a_fault_of_no_known_kind_is_placed_and_gets_no_confirmed_cause() {
 #[test]
 fn four_defects_behind_one_symptom_are_four_findings() {
     let case = &manifest()["four_defects"];
-    let confirmed = |finding: &Value| {
-        let cause = &finding["cause"];
-        let id = if cause["confirmed"] == true { cause["id"].clone() } else { Value::Null };
-        serde_json::json!({"stage": finding["stage"], "cause": id})
-    };
-    assert_eq!(findings(case).iter().map(confirmed).collect::<Vec<_>>(), list(&case["findings"]));
+    let found = findings(case);
+    let named = found.iter().map(|f| json!({"stage": f["stage"], "cause": f["cause"]["id"]}));
+    assert_eq!(named.collect::<Vec<_>>(), list(&case["findings"]));
+    // The miscompiles have no cause to name, so their evidence is the lead.
+    for (at, clue) in [(1, "right values, in the wrong columns"), (2, "only in columns 8 to 15")] {
+        assert!(found[at]["evidence"].as_str().unwrap().contains(clue), "{}", found[at]);
+    }
+    let report = diff(case).json();
+    assert!(list(&report["healthy"]).iter().all(|healthy| healthy["id"] != "quantization"));
 }

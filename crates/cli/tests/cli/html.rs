@@ -170,8 +170,11 @@ impl Site {
         *self.page.lock().unwrap() = page.into();
         let profile = Scratch::new();
         let mut chromium = Command::new("chromium");
-        // Chromium's sandbox cannot start in a container, or as root.
-        chromium.args(["--headless", "--no-sandbox", "--disable-gpu", "--no-proxy-server"]);
+        // Chromium's sandbox cannot start as root.
+        if rustix::process::geteuid().is_root() {
+            chromium.arg("--no-sandbox");
+        }
+        chromium.args(["--headless", "--disable-gpu", "--no-proxy-server", "--no-first-run"]);
         chromium.args(["--disable-background-networking", "--dump-dom", &self.url]);
         chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
         chromium.arg(format!("--user-data-dir={}", profile.path("profile").display()));

@@ -74,21 +74,19 @@ fn relaid_as_internlm2_it_converts_back_bit_for_bit() {
 }
 
 #[test]
-fn each_broken_export_is_one_finding_at_its_first_stage() {
+fn each_broken_export_is_one_finding_at_its_first_stage_with_its_cause() {
     let (Some(models), scratch) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
     let reference = float_trace(&models, &scratch);
-    for (variant, stage) in [
-        ("rope-theta", "model.layers.0.self_attn.q_rope"),
-        ("swapped-gate-up", "model.layers.17.mlp.gate_proj"),
-        ("halved-projection", "model.layers.9.mlp.down_proj"),
-        ("norm-offset", "model.layers.5.post_attention_layernorm"),
-        ("random-head", "lm_head"),
+    for (variant, stage, cause) in [
+        ("rope-theta", "model.layers.0.self_attn.q_rope", "rope-theta"),
+        ("swapped-gate-up", "model.layers.17.mlp.gate_proj", "swapped-projections"),
+        ("halved-projection", "model.layers.9.mlp.down_proj", "scale-factor"),
+        ("norm-offset", "model.layers.5.post_attention_layernorm", "norm-offset"),
+        ("random-head", "lm_head", "unloaded-weight"),
     ] {
-        assert_eq!(
-            bloomery!("diff", reference, models.join(format!("broken-{variant}")), "--json")
-                .findings(),
-            [stage]
-        );
+        let run = bloomery!("diff", reference, models.join(format!("broken-{variant}")), "--json");
+        assert_eq!(run.findings(), [stage]);
+        assert_eq!(run.json()["findings"][0]["cause"]["id"], cause);
     }
 }
 
@@ -105,7 +103,9 @@ fn clamped_zero_points_are_caught_in_every_pairing() {
         (float, clamped),
     ];
     for (reference, engine) in pairs {
-        assert_eq!(bloomery!("diff", reference, engine, "--json").findings(), FIRST_PROJECTION);
+        let run = bloomery!("diff", reference, engine, "--json");
+        assert_eq!(run.findings(), FIRST_PROJECTION);
+        assert_eq!(run.json()["findings"][0]["cause"]["id"], "zero-point-clamp", "{reference:?}");
     }
 }
 

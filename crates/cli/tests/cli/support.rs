@@ -77,12 +77,12 @@ impl Run {
 
     /// The first stage of each finding of a `diff --json`, which must have exited accordingly.
     #[track_caller]
-    pub fn findings(self) -> Vec<String> {
+    pub fn findings(&self) -> Vec<String> {
         assert!(matches!(self.status, Some(0 | 1)), "{}\n{}", self.command, self.stderr);
         let report = self.json();
         let findings = report["findings"].as_array().unwrap();
         assert_eq!(report["verdict"], if findings.is_empty() { "agree" } else { "diverge" });
-        self.exits((!findings.is_empty()).into());
+        assert_eq!(self.status, Some((!findings.is_empty()).into()), "{}", self.command);
         findings.iter().map(|finding| finding["stage"].as_str().unwrap().to_owned()).collect()
     }
 }

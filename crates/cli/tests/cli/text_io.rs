@@ -102,6 +102,7 @@ fn each_usual_change_to_a_tokenizer_is_listed_and_named() {
         (with_tokenizer(forget_markers), "token ids of the chat template", "as plain text"),
         (with_template("{{ bos_token }}", "<s><s>"), "chat template", "doubled in the engine"),
         (with_template("<|im_end|>", ""), "chat template", "lacks template tokens"),
+        (with_template("Be brief.", "Be kind."), "chat template", "the chat templates differ"),
         (
             with_template("assistant\n", "assistant\n<|im_start|>"),
             "chat template",
@@ -133,7 +134,6 @@ fn harmless_differences_are_listed_and_agree() {
         (bare, "tokenizer"),
         (with_tokenizer(|file| file["model"] = Value::Null), "tokenizer"),
         (with_stops(json!([277, 279, 278])), "end-of-sequence ids"),
-        (with_template("Be brief.", "Be kind."), "chat template"),
         (with_template("{{ bos_token }}", "{{ raise_exception('no') }}"), "chat template"),
         (
             with_tokenizer(|file| file["normalizer"] = json!({"type": "NFC"})),

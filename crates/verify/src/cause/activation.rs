@@ -30,13 +30,17 @@ const KNOTS: usize = 48;
 
 fn own(step: &mut Step) -> Option<&mut Activation> {
     match &mut step.stage.op {
-        Op::Gated(own) | Op::Activate(own) | Op::Experts(Experts { activation: own, .. }) => Some(own),
+        Op::Gated(own) | Op::Activate(own) | Op::Experts(Experts { activation: own, .. }) => {
+            Some(own)
+        }
         _ => None,
     }
 }
 
 fn sites(case: &Case) -> Vec<Sites> {
-    case.sites("every activation", |step| matches!(step.stage.op, Op::Gated(_) | Op::Activate(_) | Op::Experts(_)))
+    case.sites("every activation", |step| {
+        matches!(step.stage.op, Op::Gated(_) | Op::Activate(_) | Op::Experts(_))
+    })
 }
 
 fn named<'a>(case: &Case, sites: &Sites, edit: Edit<'a>, name: &str) -> Hypothesis<'a> {
@@ -49,15 +53,28 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     for sites in sites(case) {
         for other in [Activation::Silu, Activation::Gelu, Activation::GeluTanh] {
-            let edit = sites.edit(move |step| own(step).filter(|own| **own != other).map(|own| *own = other));
+            let edit = sites
+                .edit(move |step| own(step).filter(|own| **own != other).map(|own| *own = other));
             found.push(named(case, &sites, edit, other.name()));
         }
         for (name, function) in OTHERS {
-            found.push(named(case, &sites, sites.each(move |step| step.set_activation(function)), name));
+            found.push(named(
+                case,
+                &sites,
+                sites.each(move |step| step.set_activation(function)),
+                name,
+            ));
         }
-        let swish = |beta: f64| sites.each(move |step| step.set_activation(move |x| x / (1.0 + (-beta as f32 * x).exp())));
+        let swish = |beta: f64| {
+            sites.each(move |step| {
+                step.set_activation(move |x| x / (1.0 + (-beta as f32 * x).exp()))
+            })
+        };
         if let Some(beta) = case.fit_number(0.1..=10.0, 2, 1.0, swish) {
-            found.push(named(case, &sites, swish(beta), &format!("x · sigmoid({} x)", number(beta))).fitted(1));
+            found.push(
+                named(case, &sites, swish(beta), &format!("x · sigmoid({} x)", number(beta)))
+                    .fitted(1),
+            );
         }
     }
     found
@@ -65,7 +82,9 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 
 /// Any smooth function: straight lines between quantiles of its input.
 fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
-    let (Some(sites), [step]) = (sites(case).pop(), &case.span.steps[..]) else { return Vec::new() };
+    let (Some(sites), [step]) = (sites(case).pop(), &case.span.steps[..]) else {
+        return Vec::new();
+    };
     if matches!(step.stage.op, Op::Experts(_)) {
         return Vec::new();
     }
@@ -74,7 +93,9 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     // Evenly by rank and by value, as the few large inputs carry most of the output.
     let (low, high) = (inputs[0], inputs[inputs.len() - 1]);
     let by_rank = (0..KNOTS / 2).map(|n| inputs[n * inputs.len() * 2 / KNOTS]);
-    let mut knots: Vec<_> = by_rank.chain((1..=KNOTS / 2).map(|n| low + (high - low) * (2 * n) as f32 / KNOTS as f32)).collect();
+    let mut knots: Vec<_> = by_rank
+        .chain((1..=KNOTS / 2).map(|n| low + (high - low) * (2 * n) as f32 / KNOTS as f32))
+        .collect();
     knots.sort_by(f32::total_cmp);
     knots.dedup();
     let through = |heights: Vec<f64>| {
@@ -91,8 +112,15 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     if knots.len() < 2 {
         return Vec::new();
     }
-    let peak = |n: usize| case.replay(&through((0..knots.len()).map(|other| f64::from(u8::from(other == n))).collect()));
+    let peak = |n: usize| {
+        case.replay(&through(
+            (0..knots.len()).map(|other| f64::from(u8::from(other == n))).collect(),
+        ))
+    };
     let slopes: Vec<_> = (0..knots.len()).filter_map(peak).collect();
     let heights = case.least_squares(&slopes, &case.recorded.map(|_| 0.0));
-    vec![named(case, &sites, through(heights), "another smooth function of the same input").fitted(knots.len())]
+    vec![
+        named(case, &sites, through(heights), "another smooth function of the same input")
+            .fitted(knots.len()),
+    ]
 }

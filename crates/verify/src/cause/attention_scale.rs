@@ -26,7 +26,9 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let own = f64::from(own.scale).powi(-2);
         let d = case.fit_number(1e-2..=1e7, 6, own, edit)?;
         let (engine, reference) = case.sides(number(own), number(d));
-        let detail = format!("the engine divides attention's scores by √{engine}, the reference by √{reference}");
+        let detail = format!(
+            "the engine divides attention's scores by √{engine}, the reference by √{reference}"
+        );
         Some(Hypothesis::new(edit(d), detail).fitted(1))
     };
     case.sites("attention", is_attention).into_iter().filter_map(fit).collect()

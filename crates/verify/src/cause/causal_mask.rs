@@ -21,15 +21,24 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let (side, prefill) = (case.recorder(), case.span.pass.prefill);
     let mut found = Vec::new();
     for sites in case.sites("attention", is_causal) {
-        let mut add = |edit, what: String, freedom| found.push(Hypothesis::new(edit, format!("the {side}'s {what}")).fitted(freedom));
+        let mut add = |edit, what: String, freedom| {
+            found.push(Hypothesis::new(edit, format!("the {side}'s {what}")).fitted(freedom))
+        };
         for windowed in [true, false] {
             let start = move |window: Range<usize>| if windowed { window.start } else { 0 };
-            add(mask(case, &sites, move |_, own| start(own)..usize::MAX), "attention has no causal mask".into(), 0);
+            add(
+                mask(case, &sites, move |_, own| start(own)..usize::MAX),
+                "attention has no causal mask".into(),
+                0,
+            );
         }
         for keeps_start in [true, false] {
             let shifted = |shift: i64| {
                 let moved = move |at: usize| at.saturating_add_signed(shift as isize);
-                mask(case, &sites, move |_, own| (if keeps_start || own.start == 0 { own.start } else { moved(own.start) })..moved(own.end).max(1))
+                mask(case, &sites, move |_, own| {
+                    (if keeps_start || own.start == 0 { own.start } else { moved(own.start) })
+                        ..moved(own.end).max(1)
+                })
             };
             if let Some(shift) = case.fit_whole(-SHIFT..=SHIFT, shifted) {
                 add(shifted(shift), format!("causal mask is off by {shift:+}"), 1);
@@ -43,7 +52,8 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 
         for chunk in case.onsets().into_iter().filter(|&chunk| case.is_right_before(chunk)) {
             // A token that is decoded alone is the first of its chunk.
-            for alone in [true, false].into_iter().take(if prefill < case.tokens() { 2 } else { 1 }) {
+            for alone in [true, false].into_iter().take(if prefill < case.tokens() { 2 } else { 1 })
+            {
                 let first = move |position: usize| match position {
                     _ if position < chunk => 0,
                     _ if position >= prefill && alone => position,
@@ -54,9 +64,23 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                     0 => own,
                     first => 0..position - first + 1,
                 });
-                add(top_left, format!("causal mask is aligned to the top left for the chunk that starts at token {chunk}"), 1);
-                let blind = mask(case, &sites, move |position, own| own.start.max(first(position))..own.end);
-                add(blind, format!("chunk that starts at token {chunk} does not attend to the tokens before it"), 1);
+                add(
+                    top_left,
+                    format!(
+                        "causal mask is aligned to the top left for the chunk that starts at token {chunk}"
+                    ),
+                    1,
+                );
+                let blind = mask(case, &sites, move |position, own| {
+                    own.start.max(first(position))..own.end
+                });
+                add(
+                    blind,
+                    format!(
+                        "chunk that starts at token {chunk} does not attend to the tokens before it"
+                    ),
+                    1,
+                );
             }
         }
     }
@@ -79,7 +103,11 @@ fn mask<'a>(
             keys.start..keys.end.min(prefill.max(position + 1))
         };
         shape.tile = Some(tokens);
-        step.on_score(move |[_, query, key], score| if seen(query).contains(&key) { score } else { f32::MIN });
-        step.after(move |y, _| crate::columns::edit(y, |token, _, x| if seen(token).is_empty() { 0.0 } else { x }));
+        step.on_score(
+            move |[_, query, key], score| if seen(query).contains(&key) { score } else { f32::MIN },
+        );
+        step.after(move |y, _| {
+            crate::columns::edit(y, |token, _, x| if seen(token).is_empty() { 0.0 } else { x })
+        });
     })
 }

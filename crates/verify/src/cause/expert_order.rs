@@ -19,13 +19,19 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let mut order: Vec<_> = (0..sites.first.operands.weights.len() / 3).collect();
         order.sort_by_key(usize::to_string);
         let order = if case.undoing() { columns::inverse(&order) } else { order };
-        Hypothesis::new(reorder(&sites, order), "the engine's experts are sorted as text: 0, 1, 10, 11, 2")
+        Hypothesis::new(
+            reorder(&sites, order),
+            "the engine's experts are sorted as text: 0, 1, 10, 11, 2",
+        )
     };
     case.sites("the experts", is_experts).into_iter().map(as_text).collect()
 }
 
 fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
-    case.targets(is_experts).into_iter().filter_map(|(step, target)| any_order(case, step, &target)).collect()
+    case.targets(is_experts)
+        .into_iter()
+        .filter_map(|(step, target)| any_order(case, step, &target))
+        .collect()
 }
 
 /// Each of the router's places in turn takes the expert that leaves the least error.
@@ -33,12 +39,15 @@ fn any_order<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
     let Op::Experts(shape) = &step.stage.op else { return None };
     let (x, logits, count) = (case.input(step, 0), case.input(step, 1), shape.modules.len() / 3);
     let alone = Experts { normalize: true, ..shape.clone() };
-    let outputs: Vec<_> = (0..count).map(|e| step.eval_routed(&alone, &[x, logits], &vec![vec![e]; x.tokens()])).collect();
+    let outputs: Vec<_> = (0..count)
+        .map(|e| step.eval_routed(&alone, &[x, logits], &vec![vec![e]; x.tokens()]))
+        .collect();
     let mut shares = vec![Vec::new(); count];
     for (token, logits) in logits.rows().enumerate() {
         let ranked = reference::rank(logits);
         let weight = |&e: &usize| (logits[e] - logits[ranked[0]]).exp();
-        let total: f32 = ranked[..if shape.normalize { shape.top_k } else { count }].iter().map(weight).sum();
+        let total: f32 =
+            ranked[..if shape.normalize { shape.top_k } else { count }].iter().map(weight).sum();
         ranked[..shape.top_k].iter().for_each(|e| shares[*e].push((token, weight(e) / total)));
     }
     let (mut order, weights): (Vec<_>, _) = ((0..count).collect(), columns::token_weights(target));
@@ -46,10 +55,16 @@ fn any_order<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
     for place in (0..4).flat_map(|_| 0..count) {
         let after = |left: &Matrix, expert: usize, &(token, share): &(usize, f32)| -> Vec<f32> {
             let (old, new) = (outputs[order[place]].row(token), outputs[expert].row(token));
-            left.row(token).iter().zip(old).zip(new).map(|((left, old), new)| left + share * (old - new)).collect()
+            left.row(token)
+                .iter()
+                .zip(old)
+                .zip(new)
+                .map(|((left, old), new)| left + share * (old - new))
+                .collect()
         };
         let error = |expert: usize| {
-            let rows = shares[place].iter().map(|share| (weights[share.0], after(&left, expert, share)));
+            let rows =
+                shares[place].iter().map(|share| (weights[share.0], after(&left, expert, share)));
             rows.map(|(weight, row)| weight * columns::dot(&row, &row)).sum::<f64>()
         };
         let ranked = (0..count).map(|expert| (error(expert), expert != order[place], expert));
@@ -62,7 +77,9 @@ fn any_order<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
     }
     let first = order.iter().enumerate().position(|(place, &expert)| place != expert)?;
     let (engine, reference) = case.sides(order[first], first);
-    let detail = format!("the experts are in another order: the engine's expert {engine} is the reference's {reference}");
+    let detail = format!(
+        "the experts are in another order: the engine's expert {engine} is the reference's {reference}"
+    );
     Some(Hypothesis::new(reorder(&Sites::only(step), order), detail).fitted(2))
 }
 

@@ -33,9 +33,12 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         found.push(Hypothesis::new(route(own.top_k, !own.normalize), detail));
 
         let most = (own.modules.len() / 3).min(4 * own.top_k + 4) as i64;
-        if let Some(top_k) = case.fit_whole(1..=most, |top_k| route(top_k as usize, own.normalize)) {
+        if let Some(top_k) = case.fit_whole(1..=most, |top_k| route(top_k as usize, own.normalize))
+        {
             let (engine, reference) = case.sides(own.top_k, top_k as usize);
-            let detail = format!("the engine takes the top {engine} experts, the reference the top {reference}");
+            let detail = format!(
+                "the engine takes the top {engine} experts, the reference the top {reference}"
+            );
             found.push(Hypothesis::new(route(top_k as usize, own.normalize), detail).fitted(1));
         }
     }

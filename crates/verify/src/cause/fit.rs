@@ -150,6 +150,26 @@ impl Normal {
     }
 }
 
+/// Mixes the tokens of a product's `input` and `output` alike, so that the input's are orthogonal.
+/// What they share then no longer makes all its columns look the same.
+pub fn whiten(input: &Matrix, output: &Matrix) -> [Matrix; 2] {
+    let tokens = input.tokens().min(output.tokens()).min(input.width() / 2).max(1);
+    let rows = || input.rows().take(tokens);
+    let Normal(factor) =
+        Normal::new(rows().map(|a| rows().map(|b| crate::columns::dot(a, b)).collect()).collect());
+    [input, output].map(|x| {
+        let mut mixed = Matrix::zeros(0, x.width());
+        for (token, shares) in factor.iter().enumerate() {
+            let mut row = x.row(token).to_vec();
+            for (earlier, &share) in mixed.rows().zip(shares) {
+                row.iter_mut().zip(earlier).for_each(|(x, earlier)| *x -= share as f32 * earlier);
+            }
+            mixed.append(&Matrix::new(x.width(), row).map(|x| x / shares[token] as f32));
+        }
+        mixed
+    })
+}
+
 /// For each of `count` places, the one of `choices` sources that `distance(place, source)` puts
 /// nearest. A place keeps its own unless another is clearly nearer.
 pub fn nearest(count: usize, choices: usize, distance: impl Fn(usize, usize) -> f64) -> Vec<usize> {

@@ -36,14 +36,22 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                     y
                 });
             });
-            found.push(Hypothesis::new(edit, format!("{what} in {} overflows f16, which leaves rows of zeros", sites.name)));
+            found.push(Hypothesis::new(
+                edit,
+                format!("{what} in {} overflows f16, which leaves rows of zeros", sites.name),
+            ));
         }
     }
     if case.span.steps.iter().any(|step| is_large(case.output(step).values())) {
         let large = case.sites("the stages", |_| true).into_iter();
-        for sites in large.filter(|sites| sites.is_all() || is_large(case.output(&sites.first).values())) {
+        for sites in
+            large.filter(|sites| sites.is_all() || is_large(case.output(&sites.first).values()))
+        {
             let edit = sites.each(|step| step.after(|y, _| y.map(|x| x.clamp(-LARGEST, LARGEST))));
-            found.push(Hypothesis::new(edit, format!("{} stops at 65504, the largest f16", sites.name)));
+            found.push(Hypothesis::new(
+                edit,
+                format!("{} stops at 65504, the largest f16", sites.name),
+            ));
         }
     }
     found
@@ -57,11 +65,23 @@ fn is_large(values: &[f32]) -> bool {
 /// and is not finite only from where the replay passes f16's range.
 pub(super) fn explain_non_finite(case: &Case) -> Option<Explanation> {
     let (replayed, recorded) = (&case.judged.output().clean, case.recorded);
-    let broken: Vec<_> = (0..recorded.tokens()).filter(|&t| recorded.row(t).iter().any(|x| !x.is_finite())).collect();
-    let overflows = |x: &Matrix| broken.first().is_some_and(|&first| first < x.tokens() && is_large(x.row(first)));
-    let step = case.span.steps.iter().find(|step| overflows(case.output(step))).filter(|_| !case.undoing())?;
+    let broken: Vec<_> = (0..recorded.tokens())
+        .filter(|&t| recorded.row(t).iter().any(|x| !x.is_finite()))
+        .collect();
+    let overflows = |x: &Matrix| {
+        broken.first().is_some_and(|&first| first < x.tokens() && is_large(x.row(first)))
+    };
+    let step = case
+        .span
+        .steps
+        .iter()
+        .find(|step| overflows(case.output(step)))
+        .filter(|_| !case.undoing())?;
     let finite = recorded.zip(replayed, |x, replayed| if x.is_finite() { x } else { replayed });
-    let rest = columns::edit(finite, |t, column, x| if broken.contains(&t) { replayed.row(t)[column] } else { x });
+    let rest = columns::edit(
+        finite,
+        |t, column, x| if broken.contains(&t) { replayed.row(t)[column] } else { x },
+    );
     let top = case.output(step).row(broken[0]).iter().fold(0f32, |top, x| x.abs().max(top));
     let cause = Cause {
         id: KIND.id,

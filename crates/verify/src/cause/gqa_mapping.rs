@@ -19,16 +19,26 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let Op::Attention(shape) = sites.first.stage.op else { continue };
         let (heads, kv_heads, d) = (shape.heads, shape.kv_heads, shape.head_dim);
         let tiled = (0..heads).map(|head| head % kv_heads).collect();
-        found.push(Hypothesis::new(reads(&sites, tiled), format!("in the {side}, query head h reads KV head h % {kv_heads}")));
-        found.push(Hypothesis::new(reads(&sites, vec![0; heads]), format!("in the {side}, every query head reads KV head 0")));
+        found.push(Hypothesis::new(
+            reads(&sites, tiled),
+            format!("in the {side}, query head h reads KV head h % {kv_heads}"),
+        ));
+        found.push(Hypothesis::new(
+            reads(&sites, vec![0; heads]),
+            format!("in the {side}, every query head reads KV head 0"),
+        ));
 
         if sites.first.id == case.span.last().id {
-            let outputs: Vec<_> = (0..kv_heads).filter_map(|kv| case.replay(&reads(&sites, vec![kv; heads]))).collect();
+            let outputs: Vec<_> = (0..kv_heads)
+                .filter_map(|kv| case.replay(&reads(&sites, vec![kv; heads])))
+                .collect();
             let distance = |head: usize, kv: usize| {
                 let [a, b] = [&outputs[kv], case.recorded].map(|x| x.slice(head * d, d));
                 columns::squared_distance(a.values(), b.values())
             };
-            let best = |head| (0..kv_heads).min_by(|&a, &b| distance(head, a).total_cmp(&distance(head, b)));
+            let best = |head| {
+                (0..kv_heads).min_by(|&a, &b| distance(head, a).total_cmp(&distance(head, b)))
+            };
             let map: Vec<_> = (0..heads).filter_map(best).collect();
             let detail = format!("the {side}'s query heads read the KV heads {map:?}");
             found.push(Hypothesis::new(reads(&sites, map), detail).fitted(2));
@@ -44,7 +54,9 @@ fn reads<'a>(sites: &Sites, map: Vec<usize>) -> Edit<'a> {
         let fits = map.len() == shape.heads && map.iter().all(|&kv| kv < shape.kv_heads);
         let order = fits.then(|| columns::by_runs(&map, shape.head_dim))?;
         shape.kv_heads = shape.heads;
-        step.before(move |inputs| inputs[1..].iter_mut().for_each(|x| *x = columns::gather(x, &order)));
+        step.before(move |inputs| {
+            inputs[1..].iter_mut().for_each(|x| *x = columns::gather(x, &order))
+        });
         Some(())
     })
 }

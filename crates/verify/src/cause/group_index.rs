@@ -3,6 +3,7 @@
 use bloomery_runtime::Matrix;
 
 use super::codes::{Parts, recode, reweigh};
+use super::fit::whiten;
 use super::sites::{is_coded, is_linear};
 use super::{Case, Hypothesis, Kind, Sites};
 use crate::columns;
@@ -17,7 +18,7 @@ pub(super) const KIND: Kind = Kind {
 
 /// How far a wrong group size is taken to be from the right one.
 const SIZES: [(usize, usize); 6] = [(1, 8), (1, 4), (1, 2), (2, 1), (4, 1), (8, 1)];
-const SWEEPS: usize = 8;
+const SWEEPS: usize = 24;
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
@@ -26,7 +27,10 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             parts.g_idx = (0..parts.columns).map(|column| column / parts.group_size).collect();
             Some(())
         });
-        found.push(Hypothesis::new(lost, format!("the `g_idx` of {} is ignored by the {}", sites.name, case.recorder())));
+        found.push(Hypothesis::new(
+            lost,
+            format!("the `g_idx` of {} is ignored by the {}", sites.name, case.recorder()),
+        ));
     }
     found.extend(wrong_sizes(case, true));
     found
@@ -34,24 +38,41 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 
 fn wrong_sizes<'a>(case: &Case<'a, '_>, all: bool) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
-    for sites in case.sites("every projection", is_coded).into_iter().filter(|sites| sites.is_all() == all) {
-        for ((times, over), wraps) in SIZES.into_iter().flat_map(|size| [(size, false), (size, true)]) {
-            let regroup = move |at: usize, size: usize, count: usize| match at * over / (size * times) {
-                index if wraps => index % count,
-                index => index.min(count - 1),
-            };
+    for sites in
+        case.sites("every projection", is_coded).into_iter().filter(|sites| sites.is_all() == all)
+    {
+        for ((times, over), wraps) in
+            SIZES.into_iter().flat_map(|size| [(size, false), (size, true)])
+        {
+            let regroup =
+                move |at: usize, size: usize, count: usize| match at * over / (size * times) {
+                    index if wraps => index % count,
+                    index => index.min(count - 1),
+                };
             for bands in [false, true].into_iter().filter(|_| !wraps || over > 1) {
                 let edit = recode(&sites, move |parts, _| {
                     if bands {
                         let band = Some(parts.band).filter(|&band| band > 1)?;
-                        let from = |at: usize| regroup(at / parts.groups, band, parts.rows.div_ceil(band)) * band * parts.groups + at % parts.groups;
-                        parts.scales = (0..parts.scales.len()).map(|at| parts.scales[from(at)]).collect();
+                        let from = |at: usize| {
+                            regroup(at / parts.groups, band, parts.rows.div_ceil(band))
+                                * band
+                                * parts.groups
+                                + at % parts.groups
+                        };
+                        parts.scales =
+                            (0..parts.scales.len()).map(|at| parts.scales[from(at)]).collect();
                     }
-                    parts.g_idx = (0..parts.columns).map(|column| regroup(column, parts.group_size, parts.groups)).collect();
+                    parts.g_idx = (0..parts.columns)
+                        .map(|column| regroup(column, parts.group_size, parts.groups))
+                        .collect();
                     Some(())
                 });
                 let factor = if over == 1 { times.to_string() } else { format!("1/{over}") };
-                let detail = format!("the {} takes the groups of {} to be {factor} times their size", case.recorder(), sites.name);
+                let detail = format!(
+                    "the {} takes the groups of {} to be {factor} times their size",
+                    case.recorder(),
+                    sites.name
+                );
                 found.push(Hypothesis::new(edit, detail).fitted(1));
             }
         }
@@ -68,10 +89,9 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 /// Any `g_idx`: each column in turn takes the group that leaves the least error.
 fn by_column<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypothesis<'a>> {
     let mut parts = Parts::of(step.weight().quantized()?);
-    let (stored, weights) = (parts.g_idx.clone(), columns::token_weights(target));
-    let weighted = |x: Matrix| columns::edit(x, |token, _, x| x * weights[token].sqrt() as f32);
-    let x = columns::transpose(&weighted(case.input(step, 0).clone()));
-    let mut left = weighted(target.zip(case.output(step), |a, b| a - b));
+    let stored = parts.g_idx.clone();
+    let [x, mut left] = whiten(case.input(step, 0), &target.zip(case.output(step), |a, b| a - b));
+    let x = columns::transpose(&x);
     for _ in 0..SWEEPS {
         let before = parts.g_idx.clone();
         for (column, x) in x.rows().enumerate() {
@@ -80,11 +100,23 @@ fn by_column<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
                 pull.iter_mut().zip(left).for_each(|(pull, left)| *pull += x * left);
             }
             let change = |group| -> Vec<f32> {
-                (0..parts.rows).map(|row| parts.value(row, column, group) - parts.value(row, column, parts.g_idx[column])).collect()
+                (0..parts.rows)
+                    .map(|row| {
+                        parts.value(row, column, group)
+                            - parts.value(row, column, parts.g_idx[column])
+                    })
+                    .collect()
             };
-            let cost = |change: &[f32]| columns::dot(x, x) * columns::dot(change, change) - 2.0 * columns::dot(change, &pull);
-            let options = (0..parts.groups).map(|group| (group, change(group))).map(|(group, change)| (cost(&change), group, change));
-            if let Some((_, group, change)) = options.filter(|option| option.0 < 0.0).min_by(|a, b| a.0.total_cmp(&b.0)) {
+            let cost = |change: &[f32]| {
+                columns::dot(x, x) * columns::dot(change, change)
+                    - 2.0 * columns::dot(change, &pull)
+            };
+            let options = (0..parts.groups)
+                .map(|group| (group, change(group)))
+                .map(|(group, change)| (cost(&change), group, change));
+            if let Some((_, group, change)) =
+                options.filter(|option| option.0 < 0.0).min_by(|a, b| a.0.total_cmp(&b.0))
+            {
                 left = columns::edit(left, |token, row, left| left - x[token] * change[row]);
                 parts.g_idx[column] = group;
             }
@@ -94,7 +126,14 @@ fn by_column<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
         }
     }
     let moved = stored.iter().zip(&parts.g_idx).filter(|(a, b)| a != b).count();
-    let detail = format!("{moved} of the {} columns of {} take the scales of another group, as when `g_idx` is lost", parts.columns, step.name());
+    let detail = format!(
+        "{moved} of the {} columns of {} take the scales of another group, as when `g_idx` is lost",
+        parts.columns,
+        step.name()
+    );
     let weight = parts.build();
-    Some(Hypothesis::new(reweigh(&Sites::only(step), move |_| Some(weight.clone())), detail).fitted(moved))
+    Some(
+        Hypothesis::new(reweigh(&Sites::only(step), move |_| Some(weight.clone())), detail)
+            .fitted(moved),
+    )
 }

@@ -31,14 +31,52 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             for interleaved in [true, false] {
                 let edit = permute(&sites, move |step| {
                     let width = step.stage.width;
-                    let run = heads.map_or(step.stage.head_dim, |heads| width.is_multiple_of(2 * heads).then(|| width / heads))?;
+                    let run = heads.map_or(step.stage.head_dim, |heads| {
+                        width.is_multiple_of(2 * heads).then(|| width / heads)
+                    })?;
                     let order = columns::deinterleave(width, run);
                     Some(if interleaved { columns::inverse(&order) } else { order })
                 });
-                let how = if interleaved != case.undoing() { "interleaved as GGUF does it" } else { "taken out of GGUF's interleaving once too often" };
-                let count = heads.map_or(String::new(), |heads| format!(", as if there were {heads} heads"));
-                let detail = format!("the rows of {} are {how}{count}, and the stages that read them do not expect that", sites.name);
+                let how = if interleaved != case.undoing() {
+                    "interleaved as GGUF does it"
+                } else {
+                    "taken out of GGUF's interleaving once too often"
+                };
+                let count = heads
+                    .map_or(String::new(), |heads| format!(", as if there were {heads} heads"));
+                let detail = format!(
+                    "the rows of {} are {how}{count}, and the stages that read them do not expect that",
+                    sites.name
+                );
                 found.push(Hypothesis::new(edit, detail).fitted(usize::from(heads.is_some())));
+            }
+        }
+    }
+    for sites in case.sites("q_proj and k_proj", is_q_or_k).into_iter().filter(Sites::is_single) {
+        for [there, back] in
+            [[settings.heads, settings.kv_heads], [settings.kv_heads, settings.heads]]
+        {
+            for inverted in [false, true].into_iter().filter(|_| there != back) {
+                let edit = permute(&sites, move |step| {
+                    let width = step.stage.width;
+                    let order = |heads: usize| {
+                        width
+                            .is_multiple_of(2 * heads)
+                            .then(|| columns::deinterleave(width, width / heads))
+                    };
+                    let (there, back) = (order(there)?, order(back)?);
+                    let (first, second) = if inverted {
+                        (there, columns::inverse(&back))
+                    } else {
+                        (columns::inverse(&there), back)
+                    };
+                    Some(second.into_iter().map(|from| first[from]).collect())
+                });
+                let detail = format!(
+                    "the rows of {} were permuted for one head count and back for another, {there} and {back}",
+                    sites.name
+                );
+                found.push(Hypothesis::new(edit, detail).fitted(1));
             }
         }
     }
@@ -46,17 +84,31 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let (Some(d), own) = (step.stage.head_dim, case.output(step)) else { continue };
         let sites = Sites::only(step);
         let heads = own.width() / d;
-        let [a, b] = [own, &target].map(|x| columns::transpose(&Matrix::new(d, x.values().to_vec())));
+        let [a, b] =
+            [own, &target].map(|x| columns::transpose(&Matrix::new(d, x.values().to_vec())));
         let within = nearest(d, d, |to, from| columns::squared_distance(a.row(from), b.row(to)));
         let order = (0..own.width()).map(|column| column / d * d + within[column % d]).collect();
-        found.extend(fitted(&sites, order, format!("the columns of {} are permuted within each head", step.name())));
+        found.extend(fitted(
+            &sites,
+            order,
+            format!("the columns of {} are permuted within each head", step.name()),
+        ));
 
-        let [a, b] = [own, &target].map(|x| (0..heads).map(|head| x.slice(head * d, d)).collect::<Vec<_>>());
-        let whole = nearest(heads, heads, |to, from| columns::squared_distance(a[from].values(), b[to].values()));
+        let [a, b] =
+            [own, &target].map(|x| (0..heads).map(|head| x.slice(head * d, d)).collect::<Vec<_>>());
+        let whole = nearest(heads, heads, |to, from| {
+            columns::squared_distance(a[from].values(), b[to].values())
+        });
         found.extend(whole_heads(case, &sites, &whole, d));
 
+        // A wrong head count moves q's or k's rows across heads too.
+        if !step.name().starts_with(['q', 'k']) {
+            continue;
+        }
         let [a, b] = [own, &target].map(columns::transpose);
-        let any = nearest(own.width(), own.width(), |to, from| columns::squared_distance(a.row(from), b.row(to)));
+        let any = nearest(own.width(), own.width(), |to, from| {
+            columns::squared_distance(a.row(from), b.row(to))
+        });
         let detail = format!("the columns of {} are permuted", step.name());
         found.extend(fitted(&sites, any, detail).map(|hypothesis| hypothesis.fitted(own.width())));
     }
@@ -90,9 +142,18 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     hidden.filter_map(search).collect()
 }
 
-fn whole_heads<'a>(case: &Case, sites: &Sites, order: &[usize], d: usize) -> Option<Hypothesis<'a>> {
+fn whole_heads<'a>(
+    case: &Case,
+    sites: &Sites,
+    order: &[usize],
+    d: usize,
+) -> Option<Hypothesis<'a>> {
     let shown = if case.undoing() { columns::inverse(order) } else { order.to_vec() };
-    fitted(sites, columns::by_runs(order, d), format!("the heads of the engine's {} come in the order {shown:?}", sites.name))
+    fitted(
+        sites,
+        columns::by_runs(order, d),
+        format!("the heads of the engine's {} come in the order {shown:?}", sites.name),
+    )
 }
 
 /// The hypothesis that the columns come in this order, if it is a permutation that moves any.
@@ -100,11 +161,14 @@ fn fitted<'a>(sites: &Sites, order: Vec<usize>, detail: String) -> Option<Hypoth
     let inverse = columns::inverse(&order);
     let whole = order.iter().enumerate().all(|(to, &from)| inverse[from] == to);
     (whole && !order.is_sorted()).then(|| {
-        let edit = permute(sites, move |step| (step.stage.width == order.len()).then(|| order.clone()));
+        let edit =
+            permute(sites, move |step| (step.stage.width == order.len()).then(|| order.clone()));
         Hypothesis::new(edit, detail).fitted(2)
     })
 }
 
 fn permute<'a>(sites: &Sites, order: impl Fn(&Step) -> Option<Vec<usize>> + 'a) -> Edit<'a> {
-    sites.edit(move |step| order(step).map(|order| step.after(move |y, _| columns::gather(&y, &order))))
+    sites.edit(move |step| {
+        order(step).map(|order| step.after(move |y, _| columns::gather(&y, &order)))
+    })
 }

@@ -18,8 +18,13 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     for sites in case.sites("every projection", |step| !step.operands.bias.is_empty()) {
         for (factor, what) in [(0.0, "drops"), (2.0, "doubles")] {
-            let edit = sites.each(move |step| step.operands_mut().bias.iter_mut().for_each(|bias| *bias *= factor));
-            found.push(Hypothesis::new(edit, format!("the {} {what} the bias of {}", case.recorder(), sites.name)));
+            let edit = sites.each(move |step| {
+                step.operands_mut().bias.iter_mut().for_each(|bias| *bias *= factor)
+            });
+            found.push(Hypothesis::new(
+                edit,
+                format!("the {} {what} the bias of {}", case.recorder(), sites.name),
+            ));
         }
     }
     found
@@ -33,17 +38,30 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         sums.into_iter().map(|sum| (sum / total) as f32).collect::<Vec<_>>()
     };
     let targets = case.targets(is_linear);
-    let mut fitted: Vec<_> = targets.iter().map(|(step, target)| (*step, mean_error(target, case.output(step)))).collect();
+    let mut fitted: Vec<_> = targets
+        .iter()
+        .map(|(step, target)| (*step, mean_error(target, case.output(step))))
+        .collect();
 
     // o_proj's bias reaches the layer's output along the residual, so its error there is a guide.
-    let is_o_proj = |step: &&Step| step.name() == "o_proj" && step.stage.width == case.recorded.width();
-    for step in case.span.steps.iter().filter(is_o_proj).filter(|step| targets.iter().all(|target| target.0.id != step.id)) {
+    let is_o_proj =
+        |step: &&Step| step.name() == "o_proj" && step.stage.width == case.recorded.width();
+    for step in case
+        .span
+        .steps
+        .iter()
+        .filter(is_o_proj)
+        .filter(|step| targets.iter().all(|target| target.0.id != step.id))
+    {
         let (mut bias, mut loss, mut stride) = (vec![0.0; step.stage.width], case.loss, 1.0);
         let mut guide = mean_error(case.recorded, &case.judged.output().clean);
         for _ in 0..40 {
-            let next: Vec<_> = bias.iter().zip(&guide).map(|(bias, guide)| bias + stride * guide).collect();
+            let next: Vec<_> =
+                bias.iter().zip(&guide).map(|(bias, guide)| bias + stride * guide).collect();
             match case.replay(&add(step, next.clone())).map(|y| (case.loss_of(&y), y)) {
-                Some((better, y)) if better < loss - 0.1 => (bias, loss, guide) = (next, better, mean_error(case.recorded, &y)),
+                Some((better, y)) if better < loss - 0.1 => {
+                    (bias, loss, guide) = (next, better, mean_error(case.recorded, &y))
+                }
                 _ if stride > 0.2 => stride /= 2.0,
                 _ => break,
             }

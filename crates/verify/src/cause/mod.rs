@@ -3,10 +3,48 @@
 
 mod case;
 mod codes;
+mod confirm;
+mod decoy;
 mod fit;
 mod rotation;
 mod search;
 mod sites;
+
+mod activation;
+mod attention_scale;
+mod causal_mask;
+mod expert_order;
+mod expert_routing;
+mod fp16_overflow;
+mod gqa_mapping;
+mod group_index;
+mod head_permutation;
+mod kv_cache_slot;
+mod missing_bias;
+mod missing_norm;
+mod nibble_order;
+mod norm_eps;
+mod norm_offset;
+mod partial_write;
+mod position_offset;
+mod qkv_split;
+mod rank_shard;
+mod residual;
+mod rope_pairing;
+mod rope_scaling;
+mod rope_theta;
+mod scale_factor;
+mod scale_layout;
+mod sliding_window;
+mod soft_cap;
+mod swapped_projections;
+mod tied_head;
+mod token_ids;
+mod transposed_weight;
+mod unloaded_weight;
+mod wrong_layer_weight;
+mod zero_point_clamp;
+mod zero_point_offset;
 
 use std::rc::Rc;
 
@@ -30,50 +68,43 @@ struct Kind {
     search: Option<Propose>,
 }
 
-macro_rules! causes {
-    ($($name:ident),* $(,)?) => {
-        $(mod $name;)*
-        /// Of two causes that fit equally well with as many parameters, the earlier is named.
-        const KINDS: &[Kind] = &[$($name::KIND),*];
-    };
-}
-
-causes![
-    fp16_overflow,
-    tied_head,
-    unloaded_weight,
-    missing_norm,
-    swapped_projections,
-    expert_routing,
-    rope_theta,
-    rope_pairing,
-    attention_scale,
-    scale_factor,
-    norm_offset,
-    norm_eps,
-    rope_scaling,
-    position_offset,
-    sliding_window,
-    causal_mask,
-    gqa_mapping,
-    qkv_split,
-    head_permutation,
-    kv_cache_slot,
-    token_ids,
-    zero_point_offset,
-    zero_point_clamp,
-    nibble_order,
-    group_index,
-    scale_layout,
-    transposed_weight,
-    wrong_layer_weight,
-    expert_order,
-    activation,
-    soft_cap,
-    residual,
-    rank_shard,
-    missing_bias,
-    partial_write,
+/// Of two causes that fit equally well with as many parameters, the earlier is named.
+const KINDS: &[Kind] = &[
+    fp16_overflow::KIND,
+    tied_head::KIND,
+    unloaded_weight::KIND,
+    missing_norm::KIND,
+    swapped_projections::KIND,
+    expert_routing::KIND,
+    rope_theta::KIND,
+    rope_pairing::KIND,
+    attention_scale::KIND,
+    scale_factor::KIND,
+    norm_offset::KIND,
+    norm_eps::KIND,
+    rope_scaling::KIND,
+    position_offset::KIND,
+    sliding_window::KIND,
+    causal_mask::KIND,
+    gqa_mapping::KIND,
+    qkv_split::KIND,
+    head_permutation::KIND,
+    kv_cache_slot::KIND,
+    token_ids::KIND,
+    zero_point_offset::KIND,
+    zero_point_clamp::KIND,
+    nibble_order::KIND,
+    group_index::KIND,
+    scale_layout::KIND,
+    transposed_weight::KIND,
+    wrong_layer_weight::KIND,
+    expert_order::KIND,
+    activation::KIND,
+    soft_cap::KIND,
+    residual::KIND,
+    rank_shard::KIND,
+    missing_bias::KIND,
+    partial_write::KIND,
 ];
 
 /// What to change for the cause `id`.
@@ -120,4 +151,8 @@ fn number(value: f64) -> String {
     } else {
         format!("{value:e}")
     }
+}
+
+fn together(edits: Vec<Edit>) -> Edit {
+    Rc::new(move |step| (edits.iter().filter_map(|edit| edit(step)).count() > 0).then_some(()))
 }

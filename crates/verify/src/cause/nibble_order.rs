@@ -36,36 +36,72 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 fn hypotheses<'a>(case: &Case<'a, '_>, all: bool) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     for (how, order) in ORDERS {
-        for sites in case.sites("every projection", is_coded).into_iter().filter(|sites| sites.is_all() == all) {
+        for sites in case
+            .sites("every projection", is_coded)
+            .into_iter()
+            .filter(|sites| sites.is_all() == all)
+        {
             for (codes, zeros) in [(true, true), (true, false), (false, true)] {
                 let edit = recode(&sites, move |parts, _| {
                     let rows = parts.rows;
-                    let from = move |at: usize, width: usize| source(order, at / width, rows) * width + at % width;
+                    let from = move |at: usize, width: usize| {
+                        source(order, at / width, rows) * width + at % width
+                    };
                     if codes {
-                        parts.codes = (0..parts.codes.len()).map(|at| parts.codes[from(at, parts.columns)]).collect();
+                        parts.codes = (0..parts.codes.len())
+                            .map(|at| parts.codes[from(at, parts.columns)])
+                            .collect();
                     }
                     if zeros {
-                        parts.zeros = (0..parts.zeros.len()).map(|at| parts.zeros[from(at, parts.groups)]).collect();
+                        parts.zeros = (0..parts.zeros.len())
+                            .map(|at| parts.zeros[from(at, parts.groups)])
+                            .collect();
                     }
                     Some(())
                 });
                 let what = if codes { "codes" } else { "zero points" };
-                found.push(Hypothesis::new(edit, format!("the {what} of {} are unpacked in the wrong order along the outputs: {how}", sites.name)));
+                found.push(Hypothesis::new(
+                    edit,
+                    format!(
+                        "the {what} of {} are unpacked in the wrong order along the outputs: {how}",
+                        sites.name
+                    ),
+                ));
             }
             let edit = recode(&sites, move |parts, _| {
-                let from = |at: usize| at - at % parts.columns + source(order, at % parts.columns, parts.columns);
+                let from = |at: usize| {
+                    at - at % parts.columns + source(order, at % parts.columns, parts.columns)
+                };
                 parts.codes = (0..parts.codes.len()).map(|at| parts.codes[from(at)]).collect();
                 Some(())
             });
-            found.push(Hypothesis::new(edit, format!("the codes of {} are unpacked in the wrong order along the inputs: {how}", sites.name)));
+            found.push(Hypothesis::new(
+                edit,
+                format!(
+                    "the codes of {} are unpacked in the wrong order along the inputs: {how}",
+                    sites.name
+                ),
+            ));
         }
         // With the scales moved as well, whole outputs change places.
-        for sites in case.sites("every projection", is_linear).into_iter().filter(|sites| all && sites.is_all()) {
+        for sites in case
+            .sites("every projection", is_linear)
+            .into_iter()
+            .filter(|sites| all && sites.is_all())
+        {
             let edit = sites.each(move |step| {
-                let order: Vec<_> = (0..step.stage.width).map(|at| source(order, at, step.stage.width)).collect();
-                step.after(move |y, _| if y.width() == order.len() { columns::gather(&y, &order) } else { y });
+                let order: Vec<_> =
+                    (0..step.stage.width).map(|at| source(order, at, step.stage.width)).collect();
+                step.after(
+                    move |y, _| {
+                        if y.width() == order.len() { columns::gather(&y, &order) } else { y }
+                    },
+                );
             });
-            found.push(Hypothesis::new(edit, format!("each 8 outputs of {} are in the wrong order: {how}", sites.name)));
+            found.push(Hypothesis::new(
+                edit,
+                format!("each 8 outputs of {} are in the wrong order: {how}", sites.name),
+            ));
         }
     }
     found

@@ -16,7 +16,10 @@ const LEAST: f64 = 1e-12;
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let fit = |sites: Sites| {
-        let (Op::RmsNorm { eps: own, .. } | Op::LayerNorm { eps: own, .. }) = sites.first.stage.op else { return None };
+        let (Op::RmsNorm { eps: own, .. } | Op::LayerNorm { eps: own, .. }) = sites.first.stage.op
+        else {
+            return None;
+        };
         let edit = |value: f64| {
             sites.each(move |step| {
                 if let Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. } = &mut step.stage.op {
@@ -29,6 +32,8 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let detail = format!("the engine's norm epsilon is {engine}, the reference's {reference}");
         Some(Hypothesis::new(edit(eps), detail).fitted(1))
     };
-    let norms = case.sites("every norm", |step| matches!(step.stage.op, Op::RmsNorm { .. } | Op::LayerNorm { .. }));
+    let norms = case.sites("every norm", |step| {
+        matches!(step.stage.op, Op::RmsNorm { .. } | Op::LayerNorm { .. })
+    });
     norms.into_iter().filter_map(fit).collect()
 }

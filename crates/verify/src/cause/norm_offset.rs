@@ -19,12 +19,21 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     for sites in case.sites("every norm", is_norm) {
         let edit = |shift: f64| reweigh(&sites, move |gain| Some(gain.shifted(shift as f32)));
-        let Some((p, loss)) = case.fit([-1.0, 0.0, 1.0].map(|start| vec![start]), |p| edit(p[0])) else { continue };
+        let Some((p, loss)) = case.fit([-1.0, 0.0, 1.0].map(|start| vec![start]), |p| edit(p[0]))
+        else {
+            continue;
+        };
         let shift = case.round(p[0], loss, edit);
         let engine = if case.undoing() { -shift } else { shift };
         let detail = match engine {
-            1.0 => format!("the engine's {} multiplies by 1 + w where the reference multiplies by w", sites.name),
-            -1.0 => format!("the engine's {} multiplies by w where the reference multiplies by 1 + w", sites.name),
+            1.0 => format!(
+                "the engine's {} multiplies by 1 + w where the reference multiplies by w",
+                sites.name
+            ),
+            -1.0 => format!(
+                "the engine's {} multiplies by w where the reference multiplies by 1 + w",
+                sites.name
+            ),
             _ => format!("every gain of the engine's {} is off by {}", sites.name, number(engine)),
         };
         found.push(Hypothesis::new(edit(shift), detail).fitted(1));
@@ -42,9 +51,14 @@ pub(super) fn by_channel<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) 
     let [own, target] = [case.output(step), target].map(|x| Matrix::new(run, x.values().to_vec()));
     let cross = columns::weighted_sums(&own, &own.zip(&target, |a, b| a * b));
     let squares = columns::weighted_sums(&own, &own.map(|x| x * x));
-    let ratios: Vec<_> = cross.iter().zip(squares).map(|(cross, squares)| if squares > 0.0 { (cross / squares) as f32 } else { 1.0 }).collect();
+    let ratios: Vec<_> = cross
+        .iter()
+        .zip(squares)
+        .map(|(cross, squares)| if squares > 0.0 { (cross / squares) as f32 } else { 1.0 })
+        .collect();
     let shown = ratios.iter().map(|&ratio| if case.undoing() { ratio.recip() } else { ratio });
-    let (low, high) = shown.fold((f32::INFINITY, f32::NEG_INFINITY), |(low, high), x| (low.min(x), high.max(x)));
+    let (low, high) =
+        shown.fold((f32::INFINITY, f32::NEG_INFINITY), |(low, high), x| (low.min(x), high.max(x)));
     let detail = format!(
         "each channel of the engine's {} is off by a factor of its own, from {low:.3} to {high:.3}, and not every projection that reads it undoes that",
         step.name()

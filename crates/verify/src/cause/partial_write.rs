@@ -24,11 +24,17 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let (engine, reference) = case.sides(case.output(step), &target);
         let mut leftovers = vec![("zero".to_owned(), engine.map(|_| 0.0))];
         let previous = |token: usize, column: usize, _| engine.row(token.saturating_sub(1))[column];
-        leftovers.push(("as the token before left them".into(), columns::edit(engine.clone(), previous)));
+        leftovers.push((
+            "as the token before left them".into(),
+            columns::edit(engine.clone(), previous),
+        ));
         let (taps, stages) = (case.library.replay.taps, &case.library.replay.graph.stages);
-        let alike = (0..step.id).rev().filter(|&id| stages[id].width == step.stage.width && taps.has(id) && !case.undoing());
+        let alike = (0..step.id)
+            .rev()
+            .filter(|&id| stages[id].width == step.stage.width && taps.has(id) && !case.undoing());
         for id in alike.take(8) {
-            let earlier = taps.read(id, None).ok().flatten().filter(|x| x.tokens() == engine.tokens());
+            let earlier =
+                taps.read(id, None).ok().flatten().filter(|x| x.tokens() == engine.tokens());
             leftovers.extend(earlier.map(|x| (format!("as {} left them", stages[id].label()), x)));
         }
         for (what, leftover) in leftovers {
@@ -38,7 +44,11 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             let freedom = if case.undoing() { block.size() } else { 2 };
             let edit = at(step, move |step| {
                 let (block, filling) = (block.clone(), filling.clone());
-                step.after(move |y, _| columns::edit(y, |t, c, x| if block.rows[t] && block.columns[c] { filling.row(t)[c] } else { x }));
+                step.after(move |y, _| {
+                    columns::edit(y, |t, c, x| {
+                        if block.rows[t] && block.columns[c] { filling.row(t)[c] } else { x }
+                    })
+                });
             });
             found.push(Hypothesis::new(edit, detail).fitted(freedom));
         }
@@ -56,13 +66,23 @@ struct Block {
 impl Block {
     fn find(engine: &Matrix, reference: &Matrix, leftover: &Matrix) -> Option<Self> {
         let width = engine.width();
-        let (engine, reference, leftover) = (engine.values(), reference.values(), leftover.values());
-        let left = |at: usize| (engine[at] - leftover[at]).abs() < SAME * (engine[at] - reference[at]).abs();
-        let lines = |count: usize, others: &[bool], at: &dyn Fn(usize, usize) -> usize, share: f64| {
-            let hits = |line: usize| (0..others.len()).filter(|&other| others[other] && left(at(line, other))).count();
+        let (engine, reference, leftover) =
+            (engine.values(), reference.values(), leftover.values());
+        let left = |at: usize| {
+            (engine[at] - leftover[at]).abs() < SAME * (engine[at] - reference[at]).abs()
+        };
+        let lines = |count: usize,
+                     others: &[bool],
+                     at: &dyn Fn(usize, usize) -> usize,
+                     share: f64| {
+            let hits = |line: usize| {
+                (0..others.len()).filter(|&other| others[other] && left(at(line, other))).count()
+            };
             let hits: Vec<_> = (0..count).map(hits).collect();
             let most = hits.iter().copied().max().unwrap_or(0);
-            hits.into_iter().map(|hits| hits > 0 && hits as f64 >= share * most as f64).collect::<Vec<_>>()
+            hits.into_iter()
+                .map(|hits| hits > 0 && hits as f64 >= share * most as f64)
+                .collect::<Vec<_>>()
         };
         let tokens = engine.len() / width;
         let rows = lines(tokens, &vec![true; width], &|token, column| token * width + column, 0.5);
@@ -72,13 +92,21 @@ impl Block {
             let most = lines.iter().filter(|&&line| line).count() * 10 >= lines.len() * 9;
             lines.iter().map(|&line| line || most).collect::<Vec<_>>()
         };
-        let exact = (0..engine.len()).all(|at| !(rows[at / width] && columns[at % width]) || engine[at] == leftover[at]);
-        let block = if exact { Self { rows, columns } } else { Self { rows: whole(rows), columns: whole(columns) } };
+        let exact = (0..engine.len())
+            .all(|at| !(rows[at / width] && columns[at % width]) || engine[at] == leftover[at]);
+        let block = if exact {
+            Self { rows, columns }
+        } else {
+            Self { rows: whole(rows), columns: whole(columns) }
+        };
         (block.size() > 0).then_some(block)
     }
 
     fn size(&self) -> usize {
-        [&self.rows, &self.columns].iter().map(|lines| lines.iter().filter(|&&line| line).count()).product()
+        [&self.rows, &self.columns]
+            .iter()
+            .map(|lines| lines.iter().filter(|&&line| line).count())
+            .product()
     }
 
     fn describe(&self) -> String {
@@ -99,7 +127,9 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let hidden = case.sites("", |step: &Step| is_product(step) || is_attention(step)).into_iter();
     for sites in hidden.filter(|sites| sites.is_single() && !case.undoing()) {
         let (name, width) = (&sites.name, sites.first.stage.width as i64);
-        if let Some(first) = case.fit_whole(0..=width - 1, |first| zeroed(&sites, 0, first as usize)) {
+        if let Some(first) =
+            case.fit_whole(0..=width - 1, |first| zeroed(&sites, 0, first as usize))
+        {
             let detail = format!("the engine's {name} has columns {first} to {} zero", width - 1);
             found.push(Hypothesis::new(zeroed(&sites, 0, first as usize), detail).fitted(1));
         }
@@ -112,5 +142,9 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 }
 
 fn zeroed<'a>(sites: &Sites, row: usize, column: usize) -> Edit<'a> {
-    sites.each(move |step| step.after(move |y, _| columns::edit(y, |t, c, x| if t >= row && c >= column { 0.0 } else { x })))
+    sites.each(move |step| {
+        step.after(move |y, _| {
+            columns::edit(y, |t, c, x| if t >= row && c >= column { 0.0 } else { x })
+        })
+    })
 }

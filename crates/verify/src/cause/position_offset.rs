@@ -7,14 +7,17 @@ use super::{Case, Hypothesis, Kind};
 pub(super) const KIND: Kind = Kind {
     id: "position-offset",
     fix: "give each token the number of tokens before it, cached ones included, as its position",
-    propose,
-    search: None,
+    propose: |case| propose(case, false),
+    search: Some(|case| if case.is_direct(is_rope) { Vec::new() } else { propose(case, true) }),
 };
 
 /// How far a recorded rope's position is searched beyond the sequence.
 const FURTHEST: i64 = 8192;
+/// Rope's fastest pair turns a radian for each position, so a coarse search can step over the
+/// answer. A `thorough` one tries every offset up to this.
+const NEARBY: i64 = 24;
 
-fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+fn propose<'a>(case: &Case<'a, '_>, thorough: bool) -> Vec<Hypothesis<'a>> {
     let (tokens, prefill, side) = (case.tokens() as i64, case.span.pass.prefill, case.recorder());
     let mut found = Vec::new();
     let Some(sites) = case.sites("rope", is_rope).into_iter().next() else { return found };
@@ -27,7 +30,8 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                 None => position as f32 * f,
             })
         };
-        let from = if onset == prefill { "in decode".into() } else { format!("from token {onset} on") };
+        let from =
+            if onset == prefill { "in decode".into() } else { format!("from token {onset} on") };
         for stride in [1, 0] {
             let first = match &target {
                 Some((step, target)) => {
@@ -36,15 +40,24 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                     let phasors = phasors(case.input(step, 0), target, head_dim, frequencies.len());
                     let likeness = |position: &i64| {
                         let pairs = phasors[onset].iter().zip(&frequencies);
-                        pairs.map(|((re, im), &f)| (*position as f64 * f64::from(f) - im.atan2(*re)).cos() * re.hypot(*im).sqrt()).sum::<f64>()
+                        pairs
+                            .map(|((re, im), &f)| {
+                                (*position as f64 * f64::from(f) - im.atan2(*re)).cos()
+                                    * re.hypot(*im).sqrt()
+                            })
+                            .sum::<f64>()
                     };
-                    let scored = (-tokens..2 * tokens + FURTHEST).map(|position| (likeness(&position), position));
+                    let scored = (-tokens..2 * tokens + FURTHEST)
+                        .map(|position| (likeness(&position), position));
                     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1)
                 }
                 None if case.is_right_before(onset) => {
-                    let likely = [0, onset as i64 - 1, onset as i64 + 1].into_iter();
+                    let reach = if thorough && stride == 1 { NEARBY } else { 1 };
+                    let likely = (onset as i64 - reach..=onset as i64 + reach).chain([0]);
                     let fitted = case.fit_whole(-tokens..=3 * tokens, |first| moved(stride, first));
-                    let losses = likely.chain(fitted).map(|first| (case.loss_with(&moved(stride, first)), first));
+                    let losses = likely
+                        .chain(fitted)
+                        .map(|first| (case.loss_with(&moved(stride, first)), first));
                     losses.min_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1)
                 }
                 None => None,
@@ -52,7 +65,9 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             let Some(first) = first else { continue };
             let detail = match stride {
                 0 => format!("{from}, the {side} rotates every token at position {first}"),
-                _ => format!("{from}, the {side}'s positions are off by {:+}", first - onset as i64),
+                _ => {
+                    format!("{from}, the {side}'s positions are off by {:+}", first - onset as i64)
+                }
             };
             found.push(Hypothesis::new(moved(stride, first), detail).fitted(1));
         }

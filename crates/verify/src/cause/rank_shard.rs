@@ -35,18 +35,30 @@ fn hypotheses<'a>(case: &Case<'a, '_>, wanted: fn(&Sites) -> bool) -> Vec<Hypoth
             let detail = format!("each of {ranks} ranks holds the first slice of {name}");
             found.push(Hypothesis::new(first_slice(&sites, ranks, None), &detail).fitted(1));
             if sites.is_single() {
-                found.extend([false, true].map(|inputs| Hypothesis::new(first_slice(&sites, ranks, Some(inputs)), &detail).fitted(1)));
+                found.extend([false, true].map(|inputs| {
+                    Hypothesis::new(first_slice(&sites, ranks, Some(inputs)), &detail).fitted(1)
+                }));
             }
             let direct = sites.first.id == case.span.last().id;
-            for rank in (0..ranks).filter(|&rank| direct || rank == 0 || rank + 1 == ranks || ranks <= 4) {
+            for rank in
+                (0..ranks).filter(|&rank| direct || rank == 0 || rank + 1 == ranks || ranks <= 4)
+            {
                 let single = sites.is_single();
                 let edit = sites.edit(move |step| {
                     let width = step.weight().shape()[1];
-                    let applies = is_linear(step) && width.is_multiple_of(ranks) && (single || by_input(step.name()));
-                    let own = move |_, column: usize, x| if column / (width / ranks) == rank { x } else { 0.0 };
-                    applies.then(|| step.before(move |inputs| inputs[0] = columns::edit(inputs[0].clone(), own)))
+                    let applies = is_linear(step)
+                        && width.is_multiple_of(ranks)
+                        && (single || by_input(step.name()));
+                    let own = move |_, column: usize, x| {
+                        if column / (width / ranks) == rank { x } else { 0.0 }
+                    };
+                    applies.then(|| {
+                        step.before(move |inputs| inputs[0] = columns::edit(inputs[0].clone(), own))
+                    })
                 });
-                let detail = format!("the output of {name} is only the share of rank {rank} of {ranks}, as if the sum over ranks was skipped");
+                let detail = format!(
+                    "the output of {name} is only the share of rank {rank} of {ranks}, as if the sum over ranks was skipped"
+                );
                 found.push(Hypothesis::new(edit, detail).fitted(1));
             }
         }
@@ -59,8 +71,16 @@ fn first_slice<'a>(sites: &Sites, ranks: usize, inputs: Option<bool>) -> super::
     let repeat = move |inputs: bool| {
         move |weight: &Weight| {
             let [rows, columns] = weight.shape();
-            let from = |at: usize| if inputs { at - at % columns + at % columns % (columns / ranks) } else { at % (rows / ranks * columns) };
-            weight.shape()[usize::from(inputs)].is_multiple_of(ranks).then(|| rearranged(weight, from))
+            let from = |at: usize| {
+                if inputs {
+                    at - at % columns + at % columns % (columns / ranks)
+                } else {
+                    at % (rows / ranks * columns)
+                }
+            };
+            weight.shape()[usize::from(inputs)]
+                .is_multiple_of(ranks)
+                .then(|| rearranged(weight, from))
         }
     };
     let [along_outputs, along_inputs] = [false, true].map(|inputs| reweigh(sites, repeat(inputs)));
@@ -78,9 +98,11 @@ fn first_slice<'a>(sites: &Sites, ranks: usize, inputs: Option<bool>) -> super::
 /// How many times `weight` repeats one slice of its rows or its columns.
 fn repeats(weight: &Weight) -> Option<usize> {
     let ([rows, columns], values) = (weight.shape(), weight.to_f32());
-    let periodic = |values: &[f32], period: usize| values[period..] == values[..values.len() - period];
+    let periodic =
+        |values: &[f32], period: usize| values[period..] == values[..values.len() - period];
     RANKS.into_iter().rev().filter(|_| values.iter().any(|&x| x != values[0])).find(|&ranks| {
         (rows.is_multiple_of(ranks) && periodic(&values, values.len() / ranks))
-            || (columns.is_multiple_of(ranks) && values.chunks(columns).all(|row| periodic(row, columns / ranks)))
+            || (columns.is_multiple_of(ranks)
+                && values.chunks(columns).all(|row| periodic(row, columns / ranks)))
     })
 }

@@ -24,39 +24,98 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let plain = Rope { scaling: RopeScaling::None, amplitude: 1.0, ..own.clone() };
         let unscaled = Rope { amplitude: own.amplitude, ..plain.clone() };
         let others = [plain, unscaled, Rope { amplitude: 1.0, ..own.clone() }];
-        found.extend(others.into_iter().filter(|other| other != own).map(|other| replaced(case, &sites, other, 0)));
+        found.extend(
+            others
+                .into_iter()
+                .filter(|other| other != own)
+                .map(|other| replaced(case, &sites, other, 0)),
+        );
 
-        let slowed = |factor: f64| with_angles(&sites, prefill, move |position, f| position as f32 * (f / factor as f32));
+        let slowed = |factor: f64| {
+            with_angles(&sites, prefill, move |position, f| position as f32 * (f / factor as f32))
+        };
         if let Some(factor) = case.fit_number(1.0 / 64.0..=256.0, 10, 1.0, slowed) {
             let engine = if case.undoing() { factor.recip() } else { factor };
-            let detail = format!("the engine's rope has a linear scaling of {} over the reference's", number(engine));
+            let detail = format!(
+                "the engine's rope has a linear scaling of {} over the reference's",
+                number(engine)
+            );
             found.push(Hypothesis::new(slowed(factor), detail).fitted(1));
         }
+        found.extend(other_factor(case, &sites, own));
         let never = with_angles(&sites, prefill, |_, _| 0.0);
         found.push(Hypothesis::new(never, format!("the {side} applies no rope")));
 
         // A width of 2n is n pairs, and the half keeps the product from rounding down.
-        let share = move |pairs: i64| (2.0 * pairs as f64 + 0.5).min(head_dim as f64) / head_dim as f64;
-        let narrowed = |pairs| change(&sites, move |rope| *rope = Rope { rotary_share: share(pairs), ..per_theta(rope) });
-        let widths = (1..=head_dim as i64 / 2).filter(|&pairs| case.is_direct(is_rope) || 16 * pairs % head_dim as i64 == 0);
+        let share =
+            move |pairs: i64| (2.0 * pairs as f64 + 0.5).min(head_dim as f64) / head_dim as f64;
+        let narrowed = |pairs| {
+            change(&sites, move |rope| {
+                *rope = Rope { rotary_share: share(pairs), ..per_theta(rope) }
+            })
+        };
+        let widths = (1..=head_dim as i64 / 2)
+            .filter(|&pairs| case.is_direct(is_rope) || 16 * pairs % head_dim as i64 == 0);
         let losses = widths.map(|pairs| (case.loss_with(&narrowed(pairs)), pairs));
         if let Some((_, pairs)) = losses.min_by(|a, b| a.0.total_cmp(&b.0)) {
             let (engine, reference) = case.sides(own.rotary_dim(head_dim), 2 * pairs as usize);
-            let detail = format!("the engine rotates {engine} dimensions of each head, the reference {reference}");
+            let detail = format!(
+                "the engine rotates {engine} dimensions of each head, the reference {reference}"
+            );
             found.push(Hypothesis::new(narrowed(pairs), detail).fitted(1));
         }
 
         for dtype in [FloatType::Bf16, FloatType::F16] {
             let round = move |x: f32| dtype.round(x);
             let edits: [(&str, Edit); 3] = [
-                ("frequencies", with_angles(&sites, prefill, move |position, f| position as f32 * round(f))),
-                ("angles", with_angles(&sites, prefill, move |position, f| round(position as f32 * f))),
-                ("frequencies and angles", with_angles(&sites, prefill, move |position, f| round(round(position as f32) * round(f)))),
+                (
+                    "frequencies",
+                    with_angles(&sites, prefill, move |position, f| position as f32 * round(f)),
+                ),
+                (
+                    "angles",
+                    with_angles(&sites, prefill, move |position, f| round(position as f32 * f)),
+                ),
+                (
+                    "frequencies and angles",
+                    with_angles(&sites, prefill, move |position, f| {
+                        round(round(position as f32) * round(f))
+                    }),
+                ),
             ];
-            found.extend(edits.map(|(what, edit)| Hypothesis::new(edit, format!("the {side} rounds rope's {what} to {dtype}"))));
+            found.extend(edits.map(|(what, edit)| {
+                Hypothesis::new(edit, format!("the {side} rounds rope's {what} to {dtype}"))
+            }));
         }
     }
     found
+}
+
+/// The same kind of scaling with another factor. YaRN's amplitude follows from its factor.
+fn other_factor<'a>(case: &Case<'a, '_>, sites: &Sites, own: &Rope) -> Option<Hypothesis<'a>> {
+    let (RopeScaling::Llama3 { factor: old, .. } | RopeScaling::Yarn { factor: old, .. }) =
+        own.scaling
+    else {
+        return None;
+    };
+    let with = |new: f64| {
+        let mut rope = own.clone();
+        match &mut rope.scaling {
+            RopeScaling::Llama3 { factor, .. } => *factor = new,
+            RopeScaling::Yarn { factor, .. } => {
+                rope.amplitude *= (1.0 + 0.1 * new.ln()) / (1.0 + 0.1 * old.max(1.0).ln());
+                *factor = new;
+            }
+            _ => {}
+        }
+        rope
+    };
+    let edit = |new: f64| {
+        let other = with(new);
+        change(sites, move |rope| *rope = other.clone())
+    };
+    let factor = case.fit_number(1.0..=4096.0, 4, old * old, edit)?;
+    Some(replaced(case, sites, with(factor), 1))
 }
 
 /// `rope` without factors that were made for its present width.
@@ -80,7 +139,8 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let frequencies = Rope { scaling: RopeScaling::None, ..own.clone() }.frequencies(head_dim, 1);
     let with = |p: &[f64]| {
         let factors: std::sync::Arc<[f64]> = p[1..].iter().map(|p| p.exp()).collect();
-        let scaling = RopeScaling::Factors { short: factors.clone(), long: factors, trained: usize::MAX };
+        let scaling =
+            RopeScaling::Factors { short: factors.clone(), long: factors, trained: usize::MAX };
         Rope { scaling, amplitude: p[0].exp(), ..own.clone() }
     };
     let edit = |p: &[f64]| {
@@ -91,38 +151,65 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let pairs = frequencies.len();
     let ramp = move |p: &[f64]| -> Vec<f64> {
         let slowed = |j: usize| ((j as f64 / pairs as f64 - p[2]) / p[3].exp()).clamp(0.0, 1.0);
-        [p[0]].into_iter().chain((0..pairs).map(|j| -(1.0 - slowed(j) + slowed(j) / p[1].exp()).ln())).collect()
+        [p[0]]
+            .into_iter()
+            .chain((0..pairs).map(|j| -(1.0 - slowed(j) + slowed(j) / p[1].exp()).ln()))
+            .collect()
     };
     let start = match &case.targets(is_rope)[..] {
         [(step, target)] => {
-            let (x, amplitude) = (case.input(step, 0), own.amplitude * norm(target) / norm(case.output(step)));
+            let (x, amplitude) =
+                (case.input(step, 0), own.amplitude * norm(target) / norm(case.output(step)));
             let phasors = phasors(x, target, head_dim, pairs);
-            let factor = |(j, &own): (usize, &f32)| (f64::from(own) / frequency(&phasors, j).max(1e-12)).ln();
-            Some([amplitude.ln()].into_iter().chain(frequencies.iter().enumerate().map(factor)).collect())
+            let factor = |(j, &own): (usize, &f32)| {
+                (f64::from(own) / frequency(&phasors, j).max(1e-12)).ln()
+            };
+            Some(
+                [amplitude.ln()]
+                    .into_iter()
+                    .chain(frequencies.iter().enumerate().map(factor))
+                    .collect(),
+            )
         }
         _ => {
             let starts = [0.0, 0.15, 0.3, 0.5].into_iter().flat_map(|from| {
-                [-1.5, 1.0, 2.0].into_iter().flat_map(move |factor| [0.0, 0.15].map(|amplitude| vec![amplitude, factor, from, -1.5]))
+                [-1.5, 1.0, 2.0].into_iter().flat_map(move |factor| {
+                    [0.0, 0.15].map(|amplitude| vec![amplitude, factor, from, -1.5])
+                })
             });
             // Only a fault that the ramp mostly explains is worth a replay for every pair.
-            case.fit(starts, |p| edit(&ramp(p))).filter(|(_, loss)| *loss < 0.8 * case.loss).map(|(p, _)| ramp(&p))
+            case.fit(starts, |p| edit(&ramp(p)))
+                .filter(|(_, loss)| *loss < 0.8 * case.loss)
+                .map(|(p, _)| ramp(&p))
         }
     };
     let Some((p, _)) = case.fit(start, edit) else { return Vec::new() };
 
     // A pair that hardly turns over so few tokens says nothing of its factor.
-    let (mine, theirs) = (own.frequencies(head_dim, case.tokens()), with(&p).frequencies(head_dim, 1));
-    let turns = |j: &usize| f64::from(mine[*j].max(theirs[*j])) * case.tokens() as f64 > 20.0 * case.judged.measure.floor;
-    let ratios = (0..pairs).filter(turns).map(|j| (j, case.sides(mine[j], theirs[j]))).map(|(j, (engine, reference))| (j, reference / engine));
+    let (mine, theirs) =
+        (own.frequencies(head_dim, case.tokens()), with(&p).frequencies(head_dim, 1));
+    let turns = |j: &usize| {
+        f64::from(mine[*j].max(theirs[*j])) * case.tokens() as f64
+            > 20.0 * case.judged.measure.floor
+    };
+    let ratios = (0..pairs)
+        .filter(turns)
+        .map(|j| (j, case.sides(mine[j], theirs[j])))
+        .map(|(j, (engine, reference))| (j, reference / engine));
     let mut parts = Vec::new();
-    if let [(first, _), .., (_, last)] | [(first, last)] = ratios.filter(|(_, ratio)| (ratio - 1.0).abs() > 0.02).collect::<Vec<_>>()[..] {
+    if let [(first, _), .., (_, last)] | [(first, last)] =
+        ratios.filter(|(_, ratio)| (ratio - 1.0).abs() > 0.02).collect::<Vec<_>>()[..]
+    {
         parts.push(format!("from pair {first} on it turns at other speeds than the reference's, in the end {last:.2} times as slowly"));
     }
     let (engine, reference) = case.sides(own.amplitude, p[0].exp());
     if (engine / reference - 1.0).abs() > 0.005 {
         parts.push(format!("its amplitude is {engine:.3} against {reference:.3}"));
     }
-    let detail = format!("the engine's rope is scaled differently, as with llama3 or YaRN: {}", parts.join(", and "));
+    let detail = format!(
+        "the engine's rope is scaled differently, as with llama3 or YaRN: {}",
+        parts.join(", and ")
+    );
     vec![Hypothesis::new(edit(&p), detail.trim_end_matches(": ")).fitted(pairs + 1)]
 }
 

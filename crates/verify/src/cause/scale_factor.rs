@@ -5,14 +5,14 @@ use bloomery_runtime::Op;
 
 use super::codes::recode;
 use super::sites::{is_coded, is_product};
-use super::{Case, Edit, Hypothesis, Kind, Sites, number};
+use super::{Case, Edit, Hypothesis, Kind, Sites, number, together};
 use crate::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "scale-factor",
     fix: "find the scale that is dropped, inverted or applied twice on the way to this stage",
     propose,
-    search: None,
+    search: Some(search),
 };
 
 /// A fitted gain is taken for a stored number that lies within this share of it.
@@ -30,6 +30,22 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         found.extend(by_stored_scale(&sites));
     }
     found
+}
+
+/// A factor of its own on each projection in the span, as when fused ones share one scale.
+fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+    let products: Vec<_> =
+        case.span.steps.iter().filter(|step| is_product(step)).map(Sites::only).collect();
+    let edit = |p: &[f64]| {
+        together(products.iter().zip(p).map(|(sites, p)| times(sites, p.exp())).collect())
+    };
+    let fitted =
+        (products.len() > 1).then(|| case.fit([vec![0.0; products.len()]], edit)).flatten();
+    let hypothesis = |(p, _): (Vec<f64>, _)| {
+        let detail = "several projections in the span are each off by a factor of their own";
+        Hypothesis::new(edit(&p), detail).fitted(p.len())
+    };
+    fitted.map(hypothesis).into_iter().collect()
 }
 
 fn times<'a>(sites: &Sites, gain: f64) -> Edit<'a> {
@@ -51,14 +67,19 @@ fn by_gain<'a>(case: &Case<'a, '_>, sites: &Sites) -> Option<Hypothesis<'a>> {
         case.fit_number(1e-5..=1e5, 4, 1.0, |gain| times(sites, gain))?
     };
     let factor = if case.undoing() { gain.recip() } else { gain };
-    let mut detail = format!("the engine's output of {} is {} times the reference's", sites.name, number(short(factor)));
+    let mut detail = format!(
+        "the engine's output of {} is {} times the reference's",
+        sites.name,
+        number(short(factor))
+    );
     let known = recognise(case, &sites.first, factor);
     if let Some(known) = &known {
         detail += &format!(", which is {known}");
     }
     let hypothesis = Hypothesis::new(times(sites, gain), detail).fitted(1);
     // A stored scale differs from module to module, and is one fault all the same.
-    (factor.is_normal() && factor.abs() > 1e-12).then(|| if known.is_some() { hypothesis } else { hypothesis.sized(factor) })
+    (factor.is_normal() && factor.abs() > 1e-12)
+        .then(|| if known.is_some() { hypothesis } else { hypothesis.sized(factor) })
 }
 
 fn short(value: f64) -> f64 {
@@ -82,10 +103,19 @@ fn recognise(case: &Case, step: &Step, factor: f64) -> Option<String> {
         known.push(((step.stage.width as f64).sqrt(), "√hidden_size".to_owned()));
     }
     if let Some(own) = scale_of(step) {
-        known.extend([(own, "its global scale".into()), (own * own, "its global scale squared".into())]);
+        known.extend([
+            (own, "its global scale".into()),
+            (own * own, "its global scale squared".into()),
+        ]);
         for name in ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"] {
-            let other = case.named(&step.sibling(name)).as_ref().and_then(scale_of).filter(|&other| other != own);
-            known.extend(other.map(|other| (other / own, format!("{name}'s global scale over its own"))));
+            let other = case
+                .named(&step.sibling(name))
+                .as_ref()
+                .and_then(scale_of)
+                .filter(|&other| other != own);
+            known.extend(
+                other.map(|other| (other / own, format!("{name}'s global scale over its own"))),
+            );
         }
     }
     let is = |value: f64| (factor / value - 1.0).abs() <= RECOGNISED.min((value - 1.0).abs() / 4.0);
@@ -100,7 +130,11 @@ fn recognise(case: &Case, step: &Step, factor: f64) -> Option<String> {
 fn by_stored_scale<'a>(sites: &Sites) -> Vec<Hypothesis<'a>> {
     let name = &sites.name;
     let mut found = Vec::new();
-    for (power, what) in [(-1, "is dropped"), (-2, "divides where it should multiply, or the reverse"), (1, "is applied twice")] {
+    for (power, what) in [
+        (-1, "is dropped"),
+        (-2, "divides where it should multiply, or the reverse"),
+        (1, "is applied twice"),
+    ] {
         let edit = recode(sites, move |parts, weight| {
             let factor = shared_scale(weight)?.powi(power) as f32;
             parts.scales.iter_mut().for_each(|scale| *scale *= factor);
@@ -108,7 +142,9 @@ fn by_stored_scale<'a>(sites: &Sites) -> Vec<Hypothesis<'a>> {
         });
         found.push(Hypothesis::new(edit, format!("the global scale of {name} {what}")));
     }
-    for (power, what) in [(0, "are dropped"), (-1, "divide where they should multiply, or the reverse")] {
+    for (power, what) in
+        [(0, "are dropped"), (-1, "divide where they should multiply, or the reverse")]
+    {
         let edit = recode(sites, move |parts, _| {
             parts.scales.iter_mut().for_each(|scale| *scale = scale.powi(power));
             Some(())

@@ -18,28 +18,38 @@ const LAYOUTS: [(&str, Layout); 2] = [
     ("transposed", |[band, group], [bands, _]| group * bands + band),
     // The tiles of 128 × 4 that block-scaled tensor cores read.
     ("swizzled", |[band, group], [_, groups]| {
-        (band / 128 * groups.div_ceil(4) + group / 4) * 512 + band % 32 * 16 + band % 128 / 32 * 4 + group % 4
+        (band / 128 * groups.div_ceil(4) + group / 4) * 512
+            + band % 32 * 16
+            + band % 128 / 32 * 4
+            + group % 4
     }),
 ];
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     for sites in case.sites("every projection", is_coded) {
-        for ((name, layout), written) in LAYOUTS.into_iter().flat_map(|layout| [(layout, true), (layout, false)]) {
+        for ((name, layout), written) in
+            LAYOUTS.into_iter().flat_map(|layout| [(layout, true), (layout, false)])
+        {
             let edit = recode(&sites, move |parts, weight| {
                 let (plain, groups) = (weight.scales(), parts.groups);
-                let place = |at: usize| layout([at / groups, at % groups], [plain.len() / groups, groups]);
+                let place =
+                    |at: usize| layout([at / groups, at % groups], [plain.len() / groups, groups]);
                 let mut moved = vec![0.0; plain.len()];
                 for at in (0..plain.len()).filter(|&at| place(at) < plain.len()) {
                     let (to, from) = if written { (place(at), at) } else { (at, place(at)) };
                     moved[to] = plain[from];
                 }
-                parts.scales = (0..parts.scales.len()).map(|at| moved[at / groups / parts.band * groups + at % groups]).collect();
+                parts.scales = (0..parts.scales.len())
+                    .map(|at| moved[at / groups / parts.band * groups + at % groups])
+                    .collect();
                 Some(())
             });
             let detail = match written != case.undoing() {
                 true => format!("the scales of {} are stored {name} and read plain", sites.name),
-                false => format!("the scales of {} are stored plain and read as if {name}", sites.name),
+                false => {
+                    format!("the scales of {} are stored plain and read as if {name}", sites.name)
+                }
             };
             found.push(Hypothesis::new(edit, detail));
         }

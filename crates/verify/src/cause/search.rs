@@ -1,40 +1,21 @@
-//! Tries the causes on each divergence of a sweep, and decides what counts as confirmed.
+//! Tries the causes on each divergence of a sweep, those already found first.
 
 use std::collections::{BTreeSet, HashMap};
-use std::rc::Rc;
 use std::sync::Arc;
 
-use bloomery_runtime::{Graph, Loader, Matrix};
+use bloomery_runtime::{Graph, Loader};
 
+use super::confirm::{Candidate, Found, SIMPLE, choose, explain, fall, propose, reaches_floor};
 use super::fit::PROGRESS;
-use super::{Case, Edit, Hypothesis, KINDS, Kind, fp16_overflow, zero_point_clamp};
-use crate::measure::{Scope, Signature, Test};
+use super::{Case, Edit, KINDS, fp16_overflow, together, zero_point_clamp};
+use crate::measure::{Signature, Test};
 use crate::reading::Trial;
 use crate::replay::Steps;
 use crate::report::Cause;
 use crate::span::{Judged, Span};
-use crate::text::percent;
 
-/// An edit must leave no more than this share of the error that failed.
-const MUST_FALL_TO: f64 = 0.5;
-/// What it leaves of the whole stage's error must be this share of it, or be within the floor.
-const NEARLY_ALL: f64 = 1.0 / 3.0;
-/// The floors that a healthy stage reaches. Rounding's floor allows for more roundings than most
-/// engines make, and quantization's is a plain estimate.
-const AT_ROUNDING_FLOOR: f64 = 0.8;
-const AT_QUANTIZATION_FLOOR: f64 = 1.3;
-/// An edit that is not confirmed is suspected if it leaves this share of the error.
-const SUSPECT: f64 = 0.15;
 /// Two edits together have more ways to fit by chance, so they must leave this share.
 const PAIR: f64 = 0.1;
-/// Edits whose errors are within this factor fit equally well.
-const TIE: f64 = 1.03;
-/// An edit with more fitted numbers than this can fit noise too, so it must halve a simpler one's
-/// error to be preferred, and needs this many values for each of its numbers.
-const SIMPLE: usize = 4;
-const VALUES_PER_NUMBER: usize = 3;
-/// The hypotheses, best first, that are judged in full.
-const FINALISTS: usize = 5;
 /// How often every cause is tried in vain on divergences that look alike.
 const FRUITLESS: usize = 3;
 /// The confirmed edits that are tried first on each later span.
@@ -56,18 +37,6 @@ pub struct Explanation {
     /// The fault's size, where two of unlike sizes are two faults.
     pub size: Option<f64>,
 }
-
-/// A hypothesis, and how well it fits.
-#[derive(Clone)]
-struct Candidate<'a> {
-    /// Its place in [`KINDS`].
-    kind: usize,
-    hypothesis: Hypothesis<'a>,
-    loss: f64,
-}
-
-/// The causes that an attempt settled on, and the span's replay with them if they are confirmed.
-type Found<'a> = (Vec<(Candidate<'a>, Explanation)>, Option<Judged>);
 
 pub struct Search<'a> {
     steps: &'a Steps<'a>,
@@ -122,7 +91,7 @@ impl<'a> Search<'a> {
         let mut causes = Vec::new();
         let searched = found.1.is_none() && self.may_search(&case);
         if searched {
-            let all: Vec<_> = (0..KINDS.len()).collect();
+            let (all, familiar): (Vec<_>, _) = ((0..KINDS.len()).collect(), found.0);
             let on_base =
                 base.as_ref().map(|(span, judged)| Case::new(self.steps, span, recorded, judged));
             found = on_base.map(|case| self.attempt(&case, &all)).unwrap_or_default();
@@ -130,6 +99,12 @@ impl<'a> Search<'a> {
                 causes = self.needed(&case, &standing, &found.0);
             } else {
                 found = self.attempt_both_ways(&case, &all);
+            }
+            // A loose fit does not outweigh the signs of a fault that is already known.
+            let loose =
+                found.1.is_none() || found.0.iter().any(|(c, _)| c.hypothesis.freedom > SIMPLE);
+            if loose && !familiar.is_empty() {
+                (found, causes) = ((familiar, None), Vec::new());
             }
             if found.1.is_none() {
                 self.count_fruitless(&case);
@@ -344,135 +319,4 @@ impl<'a> Search<'a> {
         }
         None
     }
-}
-
-/// The hypotheses whose edits help, best first, and those that have no edit.
-fn propose<'a>(
-    case: &Case<'a, '_>,
-    kinds: &[usize],
-    which: impl Fn(&Kind) -> Option<super::Propose>,
-) -> (Vec<Candidate<'a>>, Vec<Candidate<'a>>) {
-    let (mut candidates, mut suspicions) = (Vec::new(), Vec::new());
-    for &kind in kinds {
-        for hypothesis in which(&KINDS[kind]).map(|propose| propose(case)).unwrap_or_default() {
-            let loss = hypothesis.edit.as_ref().map(|edit| case.loss_with(edit));
-            let affordable = hypothesis.freedom * VALUES_PER_NUMBER <= case.recorded.values().len();
-            match loss {
-                None => suspicions.push(Candidate { kind, hypothesis, loss: case.loss }),
-                Some(loss) if affordable && loss < case.loss - 0.1 * PROGRESS => {
-                    candidates.push(Candidate { kind, hypothesis, loss });
-                }
-                Some(_) => {}
-            }
-        }
-    }
-    candidates.sort_by(|a, b| a.loss.total_cmp(&b.loss));
-    (candidates, suspicions)
-}
-
-/// The simplest of the candidates that are confirmed and fit best, or else a suspect.
-fn choose<'a>(case: &Case<'a, '_>, candidates: &[Candidate<'a>]) -> Found<'a> {
-    // Of each kind, the best simple hypothesis and the best free one.
-    let mut seen = BTreeSet::new();
-    let is_free = |candidate: &Candidate| candidate.hypothesis.freedom > SIMPLE;
-    let as_good = |best: &Candidate<'a>| {
-        let same = candidates
-            .iter()
-            .filter(|c| c.kind == best.kind && c.loss <= best.loss + 0.1 * PROGRESS);
-        same.filter(|c| is_free(c) == is_free(best)).min_by_key(|c| c.hypothesis.freedom)
-    };
-    let best = candidates.iter().filter(|&c| seen.insert((c.kind, is_free(c)))).filter_map(as_good);
-    let judge = |candidate: &'_ Candidate<'a>| {
-        let judged = case.edited(&[candidate.hypothesis.edit.as_ref()?]).judge(case.recorded);
-        Some((candidate.clone(), judged))
-    };
-    let finalists: Vec<_> = best.take(FINALISTS).filter_map(judge).collect();
-    let (mut confirmed, rest): (Vec<_>, Vec<_>) = finalists
-        .into_iter()
-        .partition(|(c, judged)| reaches_floor(case, judged, c.hypothesis.freedom));
-
-    let score = |(candidate, judged): &(Candidate, Judged)| {
-        let error = left(case, judged, candidate.hypothesis.freedom);
-        // Far below the floor, as with f32, what differs is only how well each fit converged.
-        error.hypot(0.1 * judged.measure.floor) * if is_free(candidate) { 2.0 } else { 1.0 }
-    };
-    let lowest = confirmed.iter().map(score).fold(f64::INFINITY, f64::min);
-    confirmed.retain(|finalist| score(finalist) <= TIE * lowest);
-    confirmed.sort_by_key(|(candidate, _)| {
-        (candidate.hypothesis.freedom.saturating_sub(1), candidate.kind)
-    });
-    let mut confirmed = confirmed.into_iter();
-    if let Some((winner, judged)) = confirmed.next() {
-        let others = confirmed.map(|(other, _)| other.kind).filter(|&kind| kind != winner.kind);
-        let result = fall(case, &judged, "with that change");
-        let explanation =
-            explain(&winner, true, result, others.map(|kind| KINDS[kind].id).collect());
-        return (vec![(winner, explanation)], Some(judged));
-    }
-    let suspect = rest.into_iter().find(|(candidate, judged)| {
-        left(case, judged, candidate.hypothesis.freedom) <= SUSPECT * case.judged.measure.error
-            || (judged.passes() && !is_free(candidate) && halves(case, judged))
-    });
-    let suspect = suspect.map(|(candidate, judged)| {
-        let [before, after] = [case.judged, &judged].map(|judged| percent(judged.measure.error));
-        let result = format!("; with that change the error falls from {before} only to {after}");
-        (explain(&candidate, false, result, Vec::new()), candidate)
-    });
-    (suspect.into_iter().map(|(explanation, candidate)| (candidate, explanation)).collect(), None)
-}
-
-/// The error that an edit leaves, with what its fitted numbers could take from any noise put back.
-fn left(case: &Case, after: &Judged, freedom: usize) -> f64 {
-    after.measure.error / (1.0 - freedom as f64 / case.recorded.values().len() as f64).sqrt()
-}
-
-/// Whether the error that failed has fallen by half, in the very place where it failed.
-fn halves(case: &Case, after: &Judged) -> bool {
-    let failed = match case.judged.tail {
-        Some(tail) if case.judged.passes() && !tail.passes() => tail,
-        _ => case.judged.measure.test,
-    };
-    let error = |judged: &Judged| {
-        let output: &Matrix = &judged.output().clean;
-        let (engine, reference) = case.sides(output, case.recorded);
-        match failed.scope {
-            Scope::Stage => judged.measure.error,
-            scope => scope.error(reference, engine, case.span.last().stage.head_dim),
-        }
-    };
-    !failed.error.is_finite() || error(after) <= MUST_FALL_TO * error(case.judged)
-}
-
-fn reaches_floor(case: &Case, after: &Judged, freedom: usize) -> bool {
-    let floors = if after.output().quantized { AT_QUANTIZATION_FLOOR } else { AT_ROUNDING_FLOOR };
-    let allowed = (floors * after.measure.floor).max(NEARLY_ALL * case.judged.measure.error);
-    after.passes() && halves(case, after) && left(case, after, freedom) <= allowed
-}
-
-fn fall(case: &Case, after: &Judged, change: &str) -> String {
-    let floor = if after.output().quantized { "the quantization's noise" } else { "rounding" };
-    let before = &case.judged.measure;
-    match before.test.scope {
-        _ if !before.error.is_finite() => format!("; {change} the error falls to {floor}"),
-        Scope::Token(_) | Scope::Head(_) => {
-            format!("; {change} the error falls from {} to {floor}", percent(before.test.error))
-        }
-        _ => format!("; {change} the error falls from {} to {floor}", percent(before.error)),
-    }
-}
-
-fn explain(
-    candidate: &Candidate,
-    confirmed: bool,
-    result: String,
-    alternatives: Vec<&'static str>,
-) -> Explanation {
-    let Kind { id, fix, .. } = KINDS[candidate.kind];
-    let detail = candidate.hypothesis.detail.clone() + &result;
-    let cause = Cause { id, confirmed, detail, fix: fix.into(), alternatives };
-    Explanation { cause, size: candidate.hypothesis.size }
-}
-
-fn together(edits: Vec<Edit>) -> Edit {
-    Rc::new(move |step| (edits.iter().filter_map(|edit| edit(step)).count() > 0).then_some(()))
 }

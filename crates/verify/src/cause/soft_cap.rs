@@ -24,10 +24,14 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     };
     let mut found = Vec::new();
     for sites in case.sites("attention", is_attention) {
-        found.extend(fit("attention's scores", &|at| sites.each(move |step| step.on_score(move |_, score| cap(score, at)))));
+        found.extend(fit("attention's scores", &|at| {
+            sites.each(move |step| step.on_score(move |_, score| cap(score, at)))
+        }));
     }
     for sites in case.sites("the head", |step| step.label() == Role::HEAD) {
-        found.extend(fit("the logits", &|at| sites.each(move |step| step.after(move |y, _| y.map(|x| cap(x, at))))));
+        found.extend(fit("the logits", &|at| {
+            sites.each(move |step| step.after(move |y, _| y.map(|x| cap(x, at))))
+        }));
     }
     found
 }

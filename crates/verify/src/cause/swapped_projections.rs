@@ -34,7 +34,9 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         found.push(Hypothesis::new(edit, format!("{a} and {b} are exchanged")));
     }
     for sites in case.sites("the experts", is_experts) {
-        let edit = sites.each(|step| step.operands_mut().weights.chunks_mut(3).for_each(|expert| expert.swap(0, 1)));
+        let edit = sites.each(|step| {
+            step.operands_mut().weights.chunks_mut(3).for_each(|expert| expert.swap(0, 1))
+        });
         found.push(Hypothesis::new(edit, "each expert's gate_proj and up_proj are exchanged"));
     }
     // Where both were recorded right, they can still be exchanged on their way into the next stage.
@@ -44,7 +46,10 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     }
     for sites in case.sites("attention", is_causal) {
         let edit = sites.each(|step| step.before(|inputs| inputs.swap(1, 2)));
-        found.push(Hypothesis::new(edit, "attention takes the keys for the values, and the values for the keys"));
+        found.push(Hypothesis::new(
+            edit,
+            "attention takes the keys for the values, and the values for the keys",
+        ));
     }
     found
 }

@@ -11,7 +11,8 @@ pub(super) const KIND: Kind = Kind {
     search: None,
 };
 
-const DETAIL: &str = "the engine uses the embedding as its head, and the reference has a head of its own";
+const DETAIL: &str =
+    "the engine uses the embedding as its head, and the reference has a head of its own";
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let unrelated = case.judged.measure.error > 0.5;

@@ -14,7 +14,9 @@ pub(super) const KIND: Kind = Kind {
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let step = case.span.last();
-    let (Op::Embed { scale, .. }, false) = (&step.stage.op, case.wrong.is_empty()) else { return Vec::new() };
+    let (Op::Embed { scale, .. }, false) = (&step.stage.op, case.wrong.is_empty()) else {
+        return Vec::new();
+    };
     let (table, scale) = (step.weight(), *scale);
     let norms = table.map_rows(|_, row| columns::dot(row, row) as f32);
     let wrong = columns::gather_rows(case.recorded, &case.wrong);
@@ -22,10 +24,12 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut ids = case.span.pass.ids.to_vec();
     for (&token, products) in case.wrong.iter().zip(products.rows()) {
         let distance = |id: &usize| scale * norms[*id] - 2.0 * products[*id];
-        ids[token] = (0..norms.len()).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0) as u32;
+        ids[token] =
+            (0..norms.len()).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0) as u32;
     }
     let (engine, reference) = case.sides(case.span.pass.ids, &ids);
-    let Some(cause) = input::token_ids(reference, engine, None).and_then(|finding| finding.cause) else {
+    let Some(cause) = input::token_ids(reference, engine, None).and_then(|finding| finding.cause)
+    else {
         return Vec::new();
     };
     let mut looked_up = case.recorded.clone();
@@ -34,5 +38,11 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let rows = looked_up.map(|x| x * scale);
         step.after(move |_, _| rows.clone());
     });
-    vec![Hypothesis::new(edit, format!("the embedded tokens are not those of `input_ids`: {}", cause.detail)).fitted(2)]
+    vec![
+        Hypothesis::new(
+            edit,
+            format!("the embedded tokens are not those of `input_ids`: {}", cause.detail),
+        )
+        .fitted(2),
+    ]
 }

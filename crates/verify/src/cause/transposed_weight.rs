@@ -15,12 +15,15 @@ pub(super) const KIND: Kind = Kind {
 fn hypotheses<'a>(case: &Case<'a, '_>, square: bool) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     // A head is too large to try, and too far from square to pass unnoticed.
-    for sites in case.sites("every square projection", |step| is_product(step) && step.label() != "lm_head") {
+    for sites in
+        case.sites("every square projection", |step| is_product(step) && step.label() != "lm_head")
+    {
         for inverse in [false, true].into_iter().take(if square { 1 } else { 2 }) {
             let edit = reweigh(&sites, move |weight| {
                 let [rows, columns] = weight.shape();
                 let (height, width) = if inverse { (columns, rows) } else { (rows, columns) };
-                ((rows == columns) == square).then(|| rearranged(weight, |at| at % height * width + at / height))
+                ((rows == columns) == square)
+                    .then(|| rearranged(weight, |at| at % height * width + at / height))
             });
             let how = if square { "transposed" } else { "reshaped where it should be transposed" };
             found.push(Hypothesis::new(edit, format!("the weight of {} is {how}", sites.name)));

@@ -6,6 +6,7 @@ use bloomery_runtime::Matrix;
 use super::codes::{dense, reweigh};
 use super::sites::{is_linear, is_norm};
 use super::{Case, Hypothesis, Kind, at, norm_offset, tied_head};
+use crate::evidence::{confined_to, is_reordered};
 use crate::inspect::signs::looks_initialised;
 use crate::step::Step;
 use crate::{columns, measure};
@@ -26,17 +27,26 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     if case.undoing() {
         if let Some((edit, false)) = tied_head::tie(case) {
-            found.push(Hypothesis::new(edit, "the reference's head is its embedding, and the engine's is something else"));
+            found.push(Hypothesis::new(
+                edit,
+                "the reference's head is its embedding, and the engine's is something else",
+            ));
         }
         for (step, target) in case.targets(is_norm).into_iter().filter(|(step, _)| is_ones(step)) {
-            let detail = format!("the engine's {} has a gain of 1 in every channel, as if it was never loaded", step.name());
+            let detail = format!(
+                "the engine's {} has a gain of 1 in every channel, as if it was never loaded",
+                step.name()
+            );
             found.push(Hypothesis { detail, ..norm_offset::by_channel(case, step, &target) });
         }
         return found;
     }
     for sites in case.sites("the norms", is_norm) {
         let ones = reweigh(&sites, |gain| Some(dense(gain.shape(), &vec![1.0; gain.shape()[1]])));
-        found.push(Hypothesis::new(ones, format!("{} has a gain of 1 in every channel, as if it was never loaded", sites.name)));
+        found.push(Hypothesis::new(
+            ones,
+            format!("{} has a gain of 1 in every channel, as if it was never loaded", sites.name),
+        ));
     }
     found
 }
@@ -47,15 +57,33 @@ fn is_ones(step: &Step) -> bool {
 
 /// Random weights cannot be reproduced, so this cause is only ever suspected of them.
 fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+    // A random weight would leave no column right, and none of the right values.
+    let (replayed, variance) = (&case.judged.output().clean, &case.judged.variance);
+    let in_part = || confined_to(replayed, case.recorded, variance, 1).is_some();
+    if !case.undoing()
+        && !case.judged.output().quantized
+        && (is_reordered(replayed, case.recorded, variance) || in_part())
+    {
+        return Vec::new();
+    }
     let weighted = case.span.steps.iter().filter(|step| !step.operands.weights.is_empty());
     let suspicion = |step: &Step| {
         let sign = match case.undoing() {
-            true if is_norm(step) => return is_ones(step).then(|| format!("the engine's {} has a gain of 1 in every channel", step.name())),
+            true if is_norm(step) => {
+                return is_ones(step).then(|| {
+                    format!("the engine's {} has a gain of 1 in every channel", step.name())
+                });
+            }
             true => looks_initialised(step.weight(), Class::Linear)?,
             false if is_norm(step) => return None,
             false => random_output(case, step)?,
         };
-        is_unrelated(case, step).then(|| format!("the engine's {} has nothing in common with the reference's: {sign}", step.name()))
+        is_unrelated(case, step).then(|| {
+            format!(
+                "the engine's {} has nothing in common with the reference's: {sign}",
+                step.name()
+            )
+        })
     };
     weighted.filter_map(suspicion).take(1).map(Hypothesis::suspicion).collect()
 }
@@ -82,7 +110,8 @@ fn random_output(case: &Case, step: &Step) -> Option<String> {
     let spreads = norms(case.recorded).into_iter().zip(norms(case.input(only, 0)));
     let spreads: Vec<_> = spreads.map(|(output, input)| output / input / width).collect();
     let mean = spreads.iter().sum::<f64>() / spreads.len() as f64;
-    let variance = spreads.iter().map(|spread| (spread - mean).powi(2)).sum::<f64>() / spreads.len() as f64;
+    let variance =
+        spreads.iter().map(|spread| (spread - mean).powi(2)).sum::<f64>() / spreads.len() as f64;
     (case.span.rows.is_none() && variance.sqrt() < EVEN_SPREAD * mean)
         .then(|| format!("its output is what random weights of deviation {mean:.3} would give"))
 }

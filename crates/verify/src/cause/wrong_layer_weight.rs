@@ -23,21 +23,51 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let (head, _, tail) = split(step.label()).filter(|own| own.1 != layer)?;
         library.named(&format!("{head}layers.{layer}.{tail}"))
     };
-    let layers = case.library.replay.graph.stages.iter().filter_map(|stage| Some(split(stage.label())?.1)).max();
-    let sites = case.sites("the whole layer", |step| !step.operands.weights.is_empty() && split(step.label()).is_some());
-    for (sites, layer) in sites.iter().flat_map(|sites: &Sites| (0..=layers.unwrap_or(0)).map(move |layer| (sites, layer))) {
+    let layers = case
+        .library
+        .replay
+        .graph
+        .stages
+        .iter()
+        .filter_map(|stage| Some(split(stage.label())?.1))
+        .max();
+    let sites = case.sites("the whole layer", |step| {
+        !step.operands.weights.is_empty() && split(step.label()).is_some()
+    });
+    for (sites, layer) in sites
+        .iter()
+        .flat_map(|sites: &Sites| (0..=layers.unwrap_or(0)).map(move |layer| (sites, layer)))
+    {
         let edit = sites.edit(move |step| step.take_weights(&twin(step, layer)?));
         let detail = match case.undoing() {
-            true => format!("the right weights for {} are in the engine's layer {layer}", sites.name),
+            true => {
+                format!("the right weights for {} are in the engine's layer {layer}", sites.name)
+            }
             false => format!("the engine has layer {layer}'s weights in {}", sites.name),
         };
-        found.push(Hypothesis::new(edit, detail).fitted(1));
+        found.push(Hypothesis::new(edit, &detail).fitted(1));
+
+        if !sites.first.operands.bias.is_empty() {
+            let edit = sites.edit(move |step| {
+                let bias = step.operands.bias.clone();
+                step.take_weights(&twin(step, layer)?).map(|()| step.operands_mut().bias = bias)
+            });
+            found.push(Hypothesis::new(edit, detail).fitted(1));
+        }
 
         // A copy leaves nothing to undo it with, but shows in the checkpoint.
-        let is_copy = || twin(&sites.first, layer).is_some_and(|twin| twin.operands.weights == sites.first.operands.weights);
-        let varied = || sites.first.weight().map_rows(|_, row| row.iter().any(|&x| x != row[0])).contains(&true);
+        let is_copy = || {
+            twin(&sites.first, layer)
+                .is_some_and(|twin| twin.operands.weights == sites.first.operands.weights)
+        };
+        let varied = || {
+            sites.first.weight().map_rows(|_, row| row.iter().any(|&x| x != row[0])).contains(&true)
+        };
         if case.undoing() && sites.is_single() && is_copy() && varied() {
-            found.push(Hypothesis::suspicion(format!("the engine's {} is a copy of layer {layer}'s", sites.name)));
+            found.push(Hypothesis::suspicion(format!(
+                "the engine's {} is a copy of layer {layer}'s",
+                sites.name
+            )));
         }
     }
     found

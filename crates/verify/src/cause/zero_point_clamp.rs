@@ -19,7 +19,8 @@ pub(super) const KIND: Kind = Kind {
     search: None,
 };
 
-const DETAIL: &str = "the zero points were folded into the codes and clamped, which cuts one tail off most groups";
+const DETAIL: &str =
+    "the zero points were folded into the codes and clamped, which cuts one tail off most groups";
 const SWEEPS: usize = 60;
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
@@ -28,7 +29,8 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             let edit = recode(&sites, |parts, _| {
                 let (top, middle) = (f32::from(parts.top()?), f32::from(parts.code.midpoint()));
                 for (at, code) in parts.codes.iter_mut().enumerate() {
-                    let zero = parts.zeros[at / parts.columns * parts.groups + parts.g_idx[at % parts.columns]];
+                    let zero = parts.zeros
+                        [at / parts.columns * parts.groups + parts.g_idx[at % parts.columns]];
                     *code = (f32::from(*code) - zero + middle).clamp(0.0, top) as u8;
                 }
                 parts.zeros.fill(middle);
@@ -36,38 +38,74 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             });
             Hypothesis::new(edit, DETAIL)
         };
-        return case.sites("every projection", is_coded).into_iter().map(fold).collect();
+        let folded = case.sites("every projection", is_coded).into_iter().map(fold);
+        return folded.chain(cut_to_range(case)).collect();
     }
-    let signs = |step: &Step| step.operands.weights.iter().find_map(|weight| looks_clamped(weight.quantized()?));
+    let signs = |step: &Step| {
+        step.operands.weights.iter().find_map(|weight| looks_clamped(weight.quantized()?))
+    };
     let Some(sign) = case.span.steps.iter().find_map(signs) else { return Vec::new() };
     let targets = case.targets(|step| is_coded(step) && is_linear(step));
-    let mut found: Vec<_> = targets.iter().filter_map(|(step, target)| restore(case, step, target)).collect();
+    let mut found: Vec<_> =
+        targets.iter().filter_map(|(step, target)| restore(case, step, target)).collect();
     // Clamping leaves an output roughly right.
-    found.extend((case.judged.measure.error < 1.0).then(|| Hypothesis::suspicion(format!("{DETAIL}: {sign}"))));
+    found.extend(
+        (case.judged.measure.error < 1.0)
+            .then(|| Hypothesis::suspicion(format!("{DETAIL}: {sign}"))),
+    );
     found
+}
+
+/// With the float weights and the engine's codes both at hand: each weight is cut off at the ends
+/// of its group's range.
+fn cut_to_range<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
+    let step = Some(case.span.last()).filter(|step| is_linear(step) && !is_coded(step))?;
+    let parts = Parts::of(step.noisy(0)?);
+    let (top, middle) = (f32::from(parts.top()?), f32::from(parts.code.midpoint()));
+    let mut values = step.weight().to_f32();
+    for (at, value) in values.iter_mut().enumerate() {
+        let (row, column) = (at / parts.columns, at % parts.columns);
+        let unit =
+            parts.scales[row * parts.groups + parts.g_idx[column]] * parts.column_scale(column);
+        *value = (*value / unit).clamp(-middle, top - middle) * unit;
+    }
+    let weight = dense([parts.rows, parts.columns], &values);
+    let edit = reweigh(&Sites::only(step), move |_| Some(weight.clone()));
+    parts.zeros.iter().all(|&zero| zero == middle).then(|| Hypothesis::new(edit, DETAIL))
 }
 
 /// Lets each weight that sits on an end code lie further out, by least squares.
 fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypothesis<'a>> {
     let parts = Parts::of(step.weight().quantized()?);
     let (top, weights) = (parts.top()?, columns::token_weights(target));
-    let weighted = |x: Matrix| columns::transpose(&columns::edit(x, |token, _, x| x * weights[token].sqrt() as f32));
-    let (x, errors) = (weighted(case.input(step, 0).clone()), weighted(target.zip(case.output(step), |a, b| a - b)));
+    let weighted = |x: Matrix| {
+        columns::transpose(&columns::edit(x, |token, _, x| x * weights[token].sqrt() as f32))
+    };
+    let (x, errors) = (
+        weighted(case.input(step, 0).clone()),
+        weighted(target.zip(case.output(step), |a, b| a - b)),
+    );
     let energies: Vec<_> = x.rows().map(|x| columns::dot(x, x) as f32).collect();
     let mut values = step.weight().to_f32();
     let restore_row = |(row, values): (usize, &mut [f32])| {
-        let step = |column: usize| parts.scales[row * parts.groups + parts.g_idx[column]] * parts.column_scale(column);
+        let step = |column: usize| {
+            parts.scales[row * parts.groups + parts.g_idx[column]] * parts.column_scale(column)
+        };
         let outward = |column: usize| match parts.codes[row * parts.columns + column] {
             _ if energies[column] == 0.0 => None,
             0 => Some((column, -step(column), 0.0)),
             code => (code == top).then(|| (column, step(column), 0f32)),
         };
-        let (mut ends, mut left): (Vec<_>, _) = ((0..parts.columns).filter_map(outward).collect(), errors.row(row).to_vec());
+        let (mut ends, mut left): (Vec<_>, _) =
+            ((0..parts.columns).filter_map(outward).collect(), errors.row(row).to_vec());
         for _ in 0..SWEEPS {
             for (column, step, excess) in &mut ends {
                 let x = x.row(*column);
-                let wanted = (*excess + columns::dot(x, &left) as f32 / energies[*column] / *step).max(0.0);
-                left.iter_mut().zip(x).for_each(|(left, x)| *left -= (wanted - *excess) * *step * x);
+                let wanted =
+                    (*excess + columns::dot(x, &left) as f32 / energies[*column] / *step).max(0.0);
+                left.iter_mut()
+                    .zip(x)
+                    .for_each(|(left, x)| *left -= (wanted - *excess) * *step * x);
                 *excess = wanted;
             }
         }
@@ -77,7 +115,14 @@ fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypo
         ends.len()
     };
     let moved: usize = values.par_chunks_mut(parts.columns).enumerate().map(restore_row).sum();
-    let detail = format!("{DETAIL}: {} of the weights of {} belong further out", percent(moved as f64 / values.len() as f64), step.name());
+    let detail = format!(
+        "{DETAIL}: {} of the weights of {} belong further out",
+        percent(moved as f64 / values.len() as f64),
+        step.name()
+    );
     let weight = dense([parts.rows, parts.columns], &values);
-    Some(Hypothesis::new(reweigh(&Sites::only(step), move |_| Some(weight.clone())), detail).fitted(moved))
+    Some(
+        Hypothesis::new(reweigh(&Sites::only(step), move |_| Some(weight.clone())), detail)
+            .fitted(moved),
+    )
 }

@@ -32,15 +32,23 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         for shift in [1.0, -1.0].into_iter().chain(fitted) {
             let engine = if case.undoing() { -shift } else { shift };
             let detail = format!("the engine's zero points in {name} are off by {engine:+}");
-            found.push(Hypothesis::new(rezero(&|zero, _, shift| zero + shift, shift), &detail).fitted(1));
+            found.push(
+                Hypothesis::new(rezero(&|zero, _, shift| zero + shift, shift), &detail).fitted(1),
+            );
             let wrapped = rezero(&|zero, count, shift| (zero + shift).rem_euclid(count), shift);
             found.push(Hypothesis::new(wrapped, detail + ", and wrap around").fitted(1));
         }
         let wrapped = rezero(&|zero, count, _| if zero == 0.0 { count } else { zero }, 0.0);
-        found.push(Hypothesis::new(wrapped, format!("zero points of 0 in {name} wrap around, to one past the top code")));
+        found.push(Hypothesis::new(
+            wrapped,
+            format!("zero points of 0 in {name} wrap around, to one past the top code"),
+        ));
         for (share, what) in [(0.5, "the middle code"), (0.0, "0")] {
             let dropped = rezero(&|_, count, share| count * share, share);
-            found.push(Hypothesis::new(dropped, format!("the zero points of {name} are dropped, and taken to be {what}")));
+            found.push(Hypothesis::new(
+                dropped,
+                format!("the zero points of {name} are dropped, and taken to be {what}"),
+            ));
         }
     }
     found
@@ -59,11 +67,16 @@ fn by_group<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hyp
     let mut sums = vec![vec![0f32; target.tokens()]; parts.groups];
     for (token, row) in x.rows().enumerate().take(target.tokens()) {
         for (column, x) in row.iter().enumerate() {
-            sums[parts.g_idx[column]][token] += x * parts.column_scale(column) * weights[token].sqrt() as f32;
+            sums[parts.g_idx[column]][token] +=
+                x * parts.column_scale(column) * weights[token].sqrt() as f32;
         }
     }
-    let normal = Normal::new(sums.iter().map(|a| sums.iter().map(|b| columns::dot(a, b)).collect()).collect());
-    let errors = columns::edit(target.zip(case.output(step), |a, b| a - b), |token, _, x| x * weights[token].sqrt() as f32);
+    let normal = Normal::new(
+        sums.iter().map(|a| sums.iter().map(|b| columns::dot(a, b)).collect()).collect(),
+    );
+    let errors = columns::edit(target.zip(case.output(step), |a, b| a - b), |token, _, x| {
+        x * weights[token].sqrt() as f32
+    });
     let mut moved = 0;
     for (row, errors) in columns::transpose(&errors).rows().enumerate() {
         let offsets = normal.solve(sums.iter().map(|sums| columns::dot(sums, errors)).collect());
@@ -74,7 +87,14 @@ fn by_group<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hyp
             }
         }
     }
-    let detail = format!("{moved} of the {} zero points of {} are off by a whole number", parts.zeros.len(), step.name());
+    let detail = format!(
+        "{moved} of the {} zero points of {} are off by a whole number",
+        parts.zeros.len(),
+        step.name()
+    );
     let (sites, weight) = (Sites::only(step), parts.build());
-    Some(Hypothesis::new(super::codes::reweigh(&sites, move |_| Some(weight.clone())), detail).fitted(moved))
+    Some(
+        Hypothesis::new(super::codes::reweigh(&sites, move |_| Some(weight.clone())), detail)
+            .fitted(moved),
+    )
 }

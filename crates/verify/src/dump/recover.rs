@@ -69,6 +69,7 @@ pub fn ids(
         // Rows in each other's places are a fault of the cache, which replay will find.
         let moved = |id: &Option<u32>| id.is_some() && hints[..prompt].contains(id);
         if stage.ends_with("cache")
+            && ids.iter().zip(&hints[..prompt]).filter(|(id, hint)| id != hint).count() > 1
             && expected.is_some_and(|tokens| tokens.prompt == Some(prompt))
             && ids[..prompt].iter().all(moved)
         {

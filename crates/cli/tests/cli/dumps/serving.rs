@@ -4,7 +4,7 @@ use std::fs;
 
 use super::{DOWN, agrees, copy_folder, diff, dump, halved, llama, mentions, passed};
 use crate::support::{
-    Scratch, Stored, edit_tensors, fixture, ids_argument, read_tensors, trace_of,
+    Scratch, Stored, Tensors, edit_tensors, fixture, ids_argument, read_tensors, trace_of,
 };
 
 const RANK: &str = "sglang/TP0_PP0_Rank0_pid1";
@@ -58,7 +58,12 @@ fn of_an_edge_llm_batch_the_first_sequence_is_compared() {
 fn vllm_layers_are_inferred_only_where_that_is_clear() {
     let states = dump("vllm.safetensors");
     mentions(&agrees(diff!(llama(), states)), "notes", "inferred to be [0, 2]");
-    diff!(halved(DOWN), states).refuses(&["state 2 of 2", "--layers"]);
+    assert_eq!(diff!(halved(DOWN), states).findings(), ["model.layers.1"]);
+    let swamp = |t: &mut Tensors| {
+        t.get_mut(&format!("{DOWN}.weight")).unwrap().edit(|_, x| x * -8.0);
+    };
+    diff!(Scratch::copy_of("llama").with_weights(swamp), states)
+        .refuses(&["state 2 of 2", "--layers"]);
     diff!(trace_of("llama"), states).refuses(&["--layers"]);
 }
 
