@@ -1,6 +1,7 @@
 //! Replay: each recorded stage is recomputed from the nearest recorded stages before it. Its error
 //! is then its own, so one sweep finds every independent fault.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
@@ -10,6 +11,7 @@ use bloomery_runtime::{Graph, Loader, Matrix, StageId};
 use crate::basis::Kind;
 use crate::cause::{Diagnosis, Search};
 use crate::evidence::Pattern;
+use crate::inspect::signs::Clamp;
 use crate::measure::{Measure, Test};
 use crate::noise::Allowance;
 use crate::reading::{Readings, Ruling, Trial};
@@ -90,6 +92,7 @@ pub struct Steps<'a> {
     /// The replay itself stays exact. Quantized activations are noise that it allows for.
     exact: Loader<'a>,
     simulated: Loader<'a>,
+    clamp: OnceCell<Clamp>,
 }
 
 impl Steps<'_> {
@@ -107,6 +110,11 @@ impl Steps<'_> {
             step.before(move |inputs| inputs[0] = columns::gather_rows(&inputs[0], &rows));
         }
         Ok(step)
+    }
+
+    /// The signs of clamped zero points in the model as a whole.
+    pub fn clamp(&self) -> &Clamp {
+        self.clamp.get_or_init(|| Clamp::pooled(self.replay.model))
     }
 
     /// The step with this label, if there is one and it can be read.
@@ -176,6 +184,7 @@ impl Replay<'_> {
             replay: self,
             exact: Loader::new(self.model, false)?,
             simulated: Loader::new(self.model, self.quantized_activations)?,
+            clamp: OnceCell::new(),
         };
         let mut sweep = Sweep {
             steps: &steps,

@@ -151,11 +151,10 @@ pub fn write(architecture: Architecture, s: &Settings, metadata: &mut Object) {
     put(THETA, number(s.rope.theta));
     put(ROTATED, json!(s.rope.rotary_dim(s.head_dim)));
     let factors = factors(architecture, s);
+    // Under the type `none`, llama.cpp would silently ignore `--rope-freq-scale`.
+    put(KIND, json!("linear"));
     match s.rope.scaling {
-        RopeScaling::Linear { factor } => {
-            put(KIND, json!("linear"));
-            put(FACTOR, number(factor));
-        }
+        RopeScaling::Linear { factor } => put(FACTOR, number(factor)),
         RopeScaling::Yarn { factor, trained, .. } => {
             put(KIND, json!("yarn"));
             put(FACTOR, number(factor));
@@ -163,10 +162,12 @@ pub fn write(architecture: Architecture, s: &Settings, metadata: &mut Object) {
             put(AMPLITUDE, number(s.rope.amplitude / yarn_growth(factor)));
         }
         RopeScaling::Factors { trained, .. } if !factors.is_empty() => {
-            put(KIND, json!(if factors.contains_key(LONG) { "longrope" } else { "none" }));
+            if factors.contains_key(LONG) {
+                put(KIND, json!("longrope"));
+            }
             put(TRAINED, json!(trained));
             put(AMPLITUDE, number(s.rope.amplitude));
         }
-        _ => put(KIND, json!("none")),
+        _ => put(FACTOR, number(1.0)),
     }
 }

@@ -87,7 +87,9 @@ pub(super) fn choose<'a>(case: &Case<'a, '_>, candidates: &[Candidate<'a>]) -> F
     let finalists: Vec<_> = best.take(FINALISTS).filter_map(judge).collect();
     let (mut confirmed, rest): (Vec<_>, Vec<_>) = finalists
         .into_iter()
-        .filter(|(c, judged)| !is_free(c) || beats_decoy(case, c, judged))
+        .filter(|(c, judged)| {
+            !is_free(c) || (stands_out(case, c, judged) && beats_decoy(case, c, judged))
+        })
         .partition(|(c, judged)| reaches_floor(case, judged, c.hypothesis.freedom));
 
     let score = |(candidate, judged): &(Candidate, Judged)| {
@@ -118,6 +120,15 @@ pub(super) fn choose<'a>(case: &Case<'a, '_>, candidates: &[Candidate<'a>]) -> F
         (explain(&candidate, false, result, Vec::new()), candidate)
     });
     (suspect.into_iter().map(|(explanation, candidate)| (candidate, explanation)).collect(), None)
+}
+
+/// Quantization noise hides what a fit with many numbers gets wrong: a few wrong weights on a steady
+/// input look like a bias. Reaching that floor therefore proves little, unless it was far below.
+fn stands_out(case: &Case, candidate: &Candidate, after: &Judged) -> bool {
+    let Hypothesis { corroborated, freedom, .. } = candidate.hypothesis;
+    corroborated
+        || !after.output().quantized
+        || left(case, after, freedom) <= NEARLY_ALL * case.judged.measure.error
 }
 
 /// Whether a fit with many numbers leaves clearly less of the record's error than of a decoy's.

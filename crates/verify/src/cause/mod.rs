@@ -121,21 +121,27 @@ struct Hypothesis<'a> {
     detail: String,
     /// How many numbers were fitted.
     freedom: usize,
+    /// Whether the weights show the fault by themselves, apart from the fit.
+    corroborated: bool,
     /// The fault's size, where two of unlike sizes are two faults.
     size: Option<f64>,
 }
 
 impl<'a> Hypothesis<'a> {
     fn new(edit: Edit<'a>, detail: impl Into<String>) -> Self {
-        Self { edit: Some(edit), detail: detail.into(), freedom: 0, size: None }
+        Self { edit: Some(edit), ..Self::suspicion(detail) }
     }
 
     fn suspicion(detail: impl Into<String>) -> Self {
-        Self { edit: None, detail: detail.into(), freedom: 0, size: None }
+        Self { edit: None, detail: detail.into(), freedom: 0, corroborated: false, size: None }
     }
 
     fn fitted(self, freedom: usize) -> Self {
         Self { freedom, ..self }
+    }
+
+    fn corroborated(self) -> Self {
+        Self { corroborated: true, ..self }
     }
 
     fn sized(self, size: f64) -> Self {

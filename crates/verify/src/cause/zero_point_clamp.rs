@@ -8,7 +8,7 @@ use super::codes::{Parts, dense, recode, reweigh};
 use super::sites::{is_coded, is_linear};
 use super::{Case, Hypothesis, Kind, Sites};
 use crate::columns;
-use crate::inspect::signs::looks_clamped;
+use crate::inspect::signs::Clamp;
 use crate::step::Step;
 use crate::text::percent;
 
@@ -42,7 +42,8 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         return folded.chain(cut_to_range(case)).collect();
     }
     let signs = |step: &Step| {
-        step.operands.weights.iter().find_map(|weight| looks_clamped(weight.quantized()?))
+        let own = step.operands.weights.iter().find_map(|weight| Clamp::of(weight.quantized()?))?;
+        own.evidence().or_else(|| case.library.clamp().evidence())
     };
     let Some(sign) = case.span.steps.iter().find_map(signs) else { return Vec::new() };
     let targets = case.targets(|step| is_coded(step) && is_linear(step));
@@ -123,6 +124,7 @@ fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypo
     let weight = dense([parts.rows, parts.columns], &values);
     Some(
         Hypothesis::new(reweigh(&Sites::only(step), move |_| Some(weight.clone())), detail)
-            .fitted(moved),
+            .fitted(moved)
+            .corroborated(),
     )
 }

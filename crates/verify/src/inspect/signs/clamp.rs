@@ -7,11 +7,12 @@
 
 use std::ops::AddAssign;
 
-use bloomery_checkpoint::{Code, Granularity, Quantized};
+use bloomery_checkpoint::{Code, Granularity, Model, Quantized};
 
 use super::{DEVIATIONS, groups_of, spread_rows};
 
 const SAMPLED_ROWS: usize = 4096;
+const SAMPLED_MODULES: usize = 64;
 /// Pooled over SmolLM2's projections, the odds ratio is about 1 or less for honest quantizers,
 /// clipping or not, and 2 to 3 after the clamp.
 const LEAST_ODDS_RATIO: f64 = 1.5;
@@ -19,10 +20,6 @@ const LEAST_ODDS_RATIO: f64 = 1.5;
 const LEAST_EXCESS: f64 = 10.0;
 /// The clamp leaves every group at one end or the other, unless GPTQ moved its extreme weight.
 const LEAST_SHARE_AT_AN_END: f64 = 0.95;
-
-pub fn looks_clamped(weight: &Quantized) -> Option<String> {
-    Clamp::of(weight)?.evidence()
-}
 
 /// The terms of a Mantel–Haenszel test, which add up over modules.
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,6 +72,16 @@ impl Clamp {
             variance: (a + b) * (c + d) * (a + c) * (b + d) / (total * total * (total - 1.0)),
             odds: [a * d / total, b * c / total],
         })
+    }
+
+    /// That of a model's first quantized modules together, as a small one says little.
+    pub fn pooled(model: &Model) -> Self {
+        let quantized = model.modules().iter().filter(|module| module.encoding.scheme().is_some());
+        let terms = quantized
+            .filter_map(|module| Self::of(model.weight(&module.role.name).ok()?.quantized()?));
+        let mut all = Self::default();
+        terms.take(SAMPLED_MODULES).for_each(|terms| all += terms);
+        all
     }
 
     /// Whether it points the clamp's way, however weakly.

@@ -4,7 +4,7 @@ mod clamp;
 mod initialised;
 mod shift;
 
-pub(crate) use clamp::{Clamp, looks_clamped};
+pub(crate) use clamp::Clamp;
 pub(crate) use initialised::{Draw, looks_initialised};
 pub(crate) use shift::Shift;
 

@@ -100,6 +100,10 @@ fn only_a_constant_norm_looks_initialised() {
     assert!(norm(&[1.0; 8]) && norm(&[0.0; 8]) && !norm(&[1.0, 1.0, 1.01]));
 }
 
+fn looks_clamped(weight: &Quantized) -> Option<String> {
+    Clamp::of(weight)?.evidence()
+}
+
 #[test]
 fn the_clamp_is_told_from_honest_clipping() {
     for values in [0.0, 0.7, 2.5].map(skewed) {
