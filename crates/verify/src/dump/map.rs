@@ -40,7 +40,9 @@ impl Map {
             return Err(refuse(path, "is over 1 MiB, too large for a map", FORM));
         }
         let text = fs::read_to_string(path).map_err(checkpoint::Error::io("read", path))?;
-        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+        // A lone CR ends a line too, or a comment would swallow the rules after it.
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        let lines = (1..).zip(lines.map(str::trim));
         let mut rules = Vec::new();
         for (line, text) in lines.filter(|(_, text)| !text.is_empty() && !text.starts_with('#')) {
             let rule = Rule::parse(line, text);

@@ -31,6 +31,7 @@ fn a_map_names_stages_and_ids_however_it_was_saved() {
     for rules in [
         RULES,
         &windows,
+        &RULES.replace('\n', "\r"),
         &RULES.replace("$1", r"\1  # as in Python"),
         &RULES.replace(" -> ", "\t->"),
     ] {
