@@ -27,6 +27,8 @@ const OUTLIER_SHARE: f64 = 0.5;
 const SAME_CODES: f64 = 0.1;
 /// The stages that are held at once: two layers and a little more. Causes are sought among them.
 const LONGEST_SPAN: usize = 48;
+/// How many further sweeps may go to causes that lost a tie.
+const RIVALS: usize = 2;
 
 #[derive(Clone, Debug)]
 pub enum Outcome {
@@ -89,6 +91,8 @@ pub struct Replay<'a> {
 /// Loads a replay's steps.
 pub struct Steps<'a> {
     pub replay: &'a Replay<'a>,
+    /// The causes that give way to another that fits as well.
+    pub yielding: &'a [&'static str],
     /// The replay itself stays exact. Quantized activations are noise that it allows for.
     exact: Loader<'a>,
     simulated: Loader<'a>,
@@ -135,6 +139,8 @@ struct Sweep<'a> {
     outcomes: Vec<Outcome>,
     readings: Readings<'a>,
     search: Search<'a>,
+    /// The first cause that won a tie, and whose edit later stages inherit.
+    tied: Option<&'static str>,
 }
 
 impl Replay<'_> {
@@ -178,10 +184,35 @@ impl Replay<'_> {
         self.run(task, progress)
     }
 
+    /// Two causes can be one and the same at a stage, and differ only in the unrecorded values that
+    /// it hands on. The wrong one then makes later stages fail, so the other gets its turn.
     pub fn run(&self, task: &str, progress: &dyn Progress) -> Result<Vec<Outcome>> {
+        let mut yielding = Vec::new();
+        let (mut best, mut tied) = self.sweep(&yielding, task, progress)?;
+        while let Some(winner) = tied.filter(|id| !yielding.contains(id))
+            && count_faults(&best) > 1
+            && yielding.len() < RIVALS
+        {
+            yielding.push(winner);
+            let outcomes;
+            (outcomes, tied) = self.sweep(&yielding, task, progress)?;
+            if count_faults(&outcomes) < count_faults(&best) {
+                best = outcomes;
+            }
+        }
+        Ok(best)
+    }
+
+    fn sweep(
+        &self,
+        yielding: &[&'static str],
+        task: &str,
+        progress: &dyn Progress,
+    ) -> Result<(Vec<Outcome>, Option<&'static str>)> {
         let (stages, spans) = (&self.graph.stages, self.spans());
         let steps = Steps {
             replay: self,
+            yielding,
             exact: Loader::new(self.model, false)?,
             simulated: Loader::new(self.model, self.quantized_activations)?,
             clamp: OnceCell::new(),
@@ -195,6 +226,7 @@ impl Replay<'_> {
             outcomes: vec![Outcome::Unreached; stages.len()],
             readings: Readings::new(self.graph, self.model.float_type()),
             search: Search::new(&steps),
+            tied: None,
         };
         let needed = spans.iter().flatten();
         needed.clone().flat_map(|&id| &stages[id].inputs).for_each(|&id| sweep.readers[id] += 1);
@@ -206,7 +238,7 @@ impl Replay<'_> {
         let mut outcomes = sweep.outcomes;
         mark_bases(&mut outcomes, &sweep.readings.healthy);
         count_outliers(&mut outcomes);
-        Ok(outcomes)
+        Ok((outcomes, sweep.tied))
     }
 
     fn modules(&self, id: StageId) -> impl Iterator<Item = &Module> {
@@ -301,6 +333,10 @@ impl<'a> Sweep<'a> {
             true => self.search.diagnose(trial),
             false => Default::default(),
         };
+        if trial.span.carries && self.tied.is_none() {
+            let mut causes = diagnosis.causes.iter().map(|explanation| &explanation.cause);
+            self.tied = causes.find(|cause| !cause.alternatives.is_empty()).map(|cause| cause.id);
+        }
         measure.also(diagnosis.test);
         let failed = [Some(measure.test), tail].into_iter().flatten().any(|test| !test.passes());
         let pattern = failed.then(|| Pattern::of(trial));
@@ -357,6 +393,17 @@ fn fit_width<'a>(mut span: Span<'a>, recorded: &Matrix) -> Span<'a> {
         });
     }
     span
+}
+
+/// How many causes are confirmed, and one more if a divergence has none.
+fn count_faults(outcomes: &[Outcome]) -> usize {
+    let mut faults = BTreeSet::new();
+    for Judgement { diagnosis, .. } in outcomes.iter().filter_map(Outcome::divergence) {
+        let causes = diagnosis.causes.iter().map(|explanation| &explanation.cause);
+        faults.extend(causes.map(|cause| cause.confirmed.then_some(cause.id)));
+        faults.extend(diagnosis.causes.is_empty().then_some(None));
+    }
+    faults.len()
 }
 
 fn mark_bases(outcomes: &mut [Outcome], healthy: &BTreeMap<StageId, Kind>) {

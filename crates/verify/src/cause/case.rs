@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use bloomery_runtime::{Matrix, Op, StageId};
 
+use super::fit::PROGRESS;
 use super::{Edit, Sites};
 use crate::evidence::wrong_tokens;
 use crate::replay::Steps;
@@ -210,6 +211,11 @@ impl<'a, 'c> Case<'a, 'c> {
 
     pub fn loss_with(&self, edit: &Edit) -> f64 {
         self.replay(edit).map_or(self.loss, |output| self.loss_of(&output))
+    }
+
+    /// Whether the record cannot tell `other` from the `fitted` edit.
+    pub fn fits_alike(&self, fitted: &Edit, other: &Edit) -> bool {
+        self.loss_with(other) <= self.loss_with(fitted) + PROGRESS
     }
 }
 

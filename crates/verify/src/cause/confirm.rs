@@ -99,6 +99,10 @@ pub(super) fn choose<'a>(case: &Case<'a, '_>, candidates: &[Candidate<'a>]) -> F
     };
     let lowest = confirmed.iter().map(score).fold(f64::INFINITY, f64::min);
     confirmed.retain(|finalist| score(finalist) <= TIE * lowest);
+    let yields = |candidate: &Candidate| case.library.yielding.contains(&KINDS[candidate.kind].id);
+    if !confirmed.iter().all(|(candidate, _)| yields(candidate)) {
+        confirmed.retain(|(candidate, _)| !yields(candidate));
+    }
     confirmed.sort_by_key(|(candidate, _)| {
         (candidate.hypothesis.freedom.saturating_sub(1), candidate.kind)
     });

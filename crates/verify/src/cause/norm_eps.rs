@@ -28,7 +28,9 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             })
         };
         let eps = case.fit_number(LEAST..=1e3, 7, own.into(), edit)?;
-        let (engine, reference) = case.sides(number(own.into()), number(eps));
+        let negligible = eps < own.into() && case.fits_alike(&edit(eps), &edit(LEAST));
+        let shown = if negligible { "negligible".into() } else { number(eps) };
+        let (engine, reference) = case.sides(number(own.into()), shown);
         let detail = format!("the engine's norm epsilon is {engine}, the reference's {reference}");
         Some(Hypothesis::new(edit(eps), detail).fitted(1))
     };

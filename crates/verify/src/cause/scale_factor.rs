@@ -5,7 +5,7 @@ use bloomery_runtime::Op;
 
 use super::codes::recode;
 use super::sites::{is_coded, is_product};
-use super::{Case, Edit, Hypothesis, Kind, Sites, number, together};
+use super::{Case, Edit, Hypothesis, Kind, Sites, at, number, together};
 use crate::step::Step;
 
 pub(super) const KIND: Kind = Kind {
@@ -17,6 +17,7 @@ pub(super) const KIND: Kind = Kind {
 
 /// A fitted gain is taken for a stored number that lies within this share of it.
 const RECOGNISED: f64 = 0.02;
+const GAINS: std::ops::RangeInclusive<f64> = 1e-5..=1e5;
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let weighted = |step: &Step| !step.operands.weights.is_empty() && !is_product(step);
@@ -29,7 +30,32 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     for sites in case.sites("every projection", is_coded) {
         found.extend(by_stored_scale(&sites));
     }
+    found.extend(by_hidden_embedding(case));
     found
+}
+
+/// The first norm hides a factor on an embedding that was not recorded. It shows only when the
+/// first sum reads the embedding, in a later span.
+fn by_hidden_embedding<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
+    let (library, steps) = (case.library, &case.span.steps);
+    let is_hidden = |id: usize| {
+        matches!(library.replay.graph.stages[id].op, Op::Embed { .. })
+            && !library.replay.taps.has(id)
+            && steps.iter().all(|step| step.id != id)
+    };
+    let sum =
+        steps.iter().find(|step| step.stage.op == Op::Add && is_hidden(step.stage.inputs[0]))?;
+    let embed = library.load(sum.stage.inputs[0]).ok()?;
+    let own = embed.eval(&[], case.span.pass);
+    let edit = |gain: f64| {
+        let scaled = own.map(|x| x * gain as f32);
+        at(sum, move |step| {
+            let scaled = scaled.clone();
+            step.before(move |inputs| inputs[0] = scaled.clone());
+        })
+    };
+    let gain = case.fit_number(GAINS, 4, 1.0, edit)?;
+    describe(case, &Sites::only(&embed), gain, edit(gain))
 }
 
 /// A factor of its own on each projection in the span, as when fused ones share one scale.
@@ -64,8 +90,22 @@ fn by_gain<'a>(case: &Case<'a, '_>, sites: &Sites) -> Option<Hypothesis<'a>> {
         let (p, loss) = case.fit([vec![1.0]], |p| times(sites, middle * p[0]))?;
         case.round(middle * p[0], loss, |gain| times(sites, gain))
     } else {
-        case.fit_number(1e-5..=1e5, 4, 1.0, |gain| times(sites, gain))?
+        case.fit_number(GAINS, 4, 1.0, |gain| times(sites, gain))?
     };
+    let edit = times(sites, gain);
+    // Past some size, a norm that follows gives the same output for every gain.
+    if gain > 1.0 && case.fits_alike(&edit, &times(sites, 10.0 * gain)) {
+        let (size, _) = case.sides("smaller", "larger");
+        let detail = format!(
+            "the engine's output of {} is {size} than the reference's, by a factor that the next norm hides",
+            sites.name
+        );
+        return Some(Hypothesis::new(edit, detail).fitted(1));
+    }
+    describe(case, sites, gain, edit)
+}
+
+fn describe<'a>(case: &Case, sites: &Sites, gain: f64, edit: Edit<'a>) -> Option<Hypothesis<'a>> {
     let factor = if case.undoing() { gain.recip() } else { gain };
     let mut detail = format!(
         "the engine's output of {} is {} times the reference's",
@@ -76,7 +116,7 @@ fn by_gain<'a>(case: &Case<'a, '_>, sites: &Sites) -> Option<Hypothesis<'a>> {
     if let Some(known) = &known {
         detail += &format!(", which is {known}");
     }
-    let hypothesis = Hypothesis::new(times(sites, gain), detail).fitted(1);
+    let hypothesis = Hypothesis::new(edit, detail).fitted(1);
     // A stored scale differs from module to module, and is one fault all the same.
     (factor.is_normal() && factor.abs() > 1e-12)
         .then(|| if known.is_some() { hypothesis } else { hypothesis.sized(factor) })
