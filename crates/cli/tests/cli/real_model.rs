@@ -31,6 +31,7 @@ fn the_main_job() {
 }
 
 #[test]
+#[ignore = "slow: tools/full-check runs it"]
 fn symmetric_rounding_shrinks_outlier_weights_and_still_agrees() {
     let Some(models) = folder_from("BLOOMERY_SMOLLM2") else { return };
     for format in ["compressed-tensors", "awq"] {
@@ -91,6 +92,7 @@ fn each_broken_export_is_one_finding_at_its_first_stage_with_its_cause() {
 }
 
 #[test]
+#[ignore = "slow: tools/full-check runs it"]
 fn clamped_zero_points_are_caught_in_every_pairing() {
     let (Some(models), scratch) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
     let (honest, clamped, float) =
