@@ -19,7 +19,7 @@ from pathlib import Path
 
 from gpu_check import benchmark, checks, model
 from gpu_check.runner import Row, Runner, Status, attempt
-from gpu_check.stage import stage
+from gpu_check.stage import PROGRAMS, stage, unpack
 
 # Seconds from the start. Checks share the GPU; benchmarks then have it alone.
 CHECKS_DEADLINE = 230
@@ -46,11 +46,11 @@ def main() -> int:
     arguments = parser.parse_args()
 
     beside = Path(__file__).resolve().parent.parent
-    staging = beside if (beside / "bloomery").exists() else beside.parent / "staging"
+    staging = beside if (beside / PROGRAMS).exists() else beside.parent / "staging"
     if arguments.action == "stage":
         stage(beside, beside.parent / "staging")
         return 0
-    if not (staging / "bloomery").exists():
+    if not (staging / PROGRAMS).exists():
         print(f"error: {staging} is not there", file=sys.stderr)
         print("\nhint: run `tools/gpu-check stage` on a machine with Rust", file=sys.stderr)
         return 2
@@ -58,7 +58,7 @@ def main() -> int:
     log = (arguments.logs or staging) / "gpu-check.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, log.open("w") as file:
-        runner = Runner(staging, file, CHECKS_DEADLINE)
+        runner = Runner(unpack(staging, Path(scratch, "staging")), file, CHECKS_DEADLINE)
         rows = run_all(runner, Path(scratch), rehearsal="BLOOMERY_EMULATOR" in os.environ)
     width = max(len(row.name) for row in rows)
     for row in rows:

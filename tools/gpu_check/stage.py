@@ -4,9 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
-MAX_BYTES = 64 << 20
+# With the checkout beside it, the folder must fit an upload of 64 MiB.
+MAX_BYTES = 40 << 20
+PROGRAMS = "programs.zip"
 # By the kind and name of the cargo target.
 BINARIES = {
     ("bin", "bloomery"): "bloomery",
@@ -31,10 +35,24 @@ def stage(tools: Path, staging: Path) -> None:
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(tools / "gpu_check", staging / "gpu_check", ignore=ignore)
     shutil.copy(tools / "gpu-check", staging)
-    for target, name in BINARIES.items():
-        subprocess.run(["strip", "-o", staging / name, built[target]], check=True)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        zipfile.ZipFile(staging / PROGRAMS, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        for target, name in BINARIES.items():
+            subprocess.run(["strip", "-o", Path(scratch, name), built[target]], check=True)
+            archive.write(Path(scratch, name), name)
 
     size = sum(file.stat().st_size for file in staging.rglob("*") if file.is_file())
     if size > MAX_BYTES:
         sys.exit(f"error: {staging} holds {size >> 20} MiB, over the limit of {MAX_BYTES >> 20}")
     print(f"{staging} holds {size / (1 << 20):.1f} MiB")
+
+
+def unpack(staging: Path, folder: Path) -> Path:
+    """Lays out the programs and fixtures in `folder`, so that `staging` stays small."""
+    shutil.unpack_archive(staging / PROGRAMS, folder)
+    for name in BINARIES.values():
+        (folder / name).chmod(0o755)
+    (folder / "fixtures").symlink_to(staging / "fixtures")
+    return folder
