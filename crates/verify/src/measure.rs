@@ -108,6 +108,8 @@ pub struct Measure {
     /// The error of the whole stage, and the healthy noise predicted for it.
     pub error: f64,
     pub floor: f64,
+    /// How much of that noise can pass for a gain: all of it, where one element dwarfs the rest.
+    chance: f64,
     pub signature: Signature,
 }
 
@@ -225,9 +227,10 @@ impl Measure {
         let floor = mean(rows, |row| row.variance / row.norm()).sqrt();
         let margin = STAGE_MARGIN + (PART_MARGIN - STAGE_MARGIN) / (rows.len() as f64).sqrt();
         let whole = Test { scope: Scope::Stage, error, limit: margin * floor };
+        let chance = gain_by_chance(rows);
         if !error.is_finite() {
             let test = Test { error: f64::NAN, ..whole };
-            return Self { test, error, floor, signature: Signature::NonFinite };
+            return Self { test, error, floor, chance, signature: Signature::NonFinite };
         }
 
         let (gain, gain_test) = fit_gain(rows, floor);
@@ -243,7 +246,7 @@ impl Measure {
         } else {
             Signature::Distorted { cosine: mean(rows, Sums::cosine) }
         };
-        let mut measure = Self { test: whole, error, floor, signature };
+        let mut measure = Self { test: whole, error, floor, chance, signature };
         // A row's own floor is a noisy estimate, so the stage's is added to it.
         measure.also(Test::worst(rows.iter().enumerate().map(|(index, row)| Test {
             scope: scope(index),
@@ -259,8 +262,8 @@ impl Measure {
 
     /// The test that fails if the edit that left `after` has removed more than rounding could add.
     pub fn slight_fault(&self, after: &Self, roundoff: f32) -> Option<Test> {
-        let limit =
-            after.error.hypot(ONE_CONSTANT * f64::from(roundoff)).max(after.error / NOT_NOISE);
+        let healthy = (ONE_CONSTANT * f64::from(roundoff)).max(self.chance);
+        let limit = after.error.hypot(healthy).max(after.error / NOT_NOISE);
         Some(Test { scope: Scope::Stage, error: self.error, limit }).filter(|test| !test.passes())
     }
 
@@ -282,10 +285,13 @@ fn row_sums(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Vec<Sums>
     rows.map(|((r, e), v)| Sums::of(r, e, v.iter().copied())).collect()
 }
 
+fn gain_by_chance(rows: &[Sums]) -> f64 {
+    GAIN_MARGIN * mean(rows, |row| row.cross_variance.sqrt() / row.norm())
+}
+
 fn fit_gain(rows: &[Sums], floor: f64) -> (f64, Test) {
     let gain = mean(rows, |row| if row.error == 0.0 { 1.0 } else { row.cross / row.norm() });
-    let deviation = mean(rows, |row| row.cross_variance.sqrt() / row.norm());
-    let limit = GAIN_BIAS * floor + GAIN_MARGIN * deviation;
+    let limit = GAIN_BIAS * floor + gain_by_chance(rows);
     (gain, Test { scope: Scope::Gain, error: (gain - 1.0).abs(), limit })
 }
 
@@ -362,6 +368,23 @@ mod tests {
         let measure = judge(|_, _, x| x * 0.5);
         assert!(!measure.test.passes());
         assert_eq!(measure.signature, Signature::Gain(0.5));
+    }
+
+    #[test]
+    fn two_roundings_of_one_huge_element_are_no_slight_fault() {
+        const ROUNDOFF: f32 = 1.0 / 256.0;
+        let is_slight_fault = |first: f32| {
+            let mut reference = Matrix::zeros(1, 256).map(|_| 1.0);
+            reference.values_mut()[0] = first;
+            let variance = reference.map(|x| 2.0 / 3.0 * (ROUNDOFF * x).powi(2));
+            let engine = reference.map(|x| x * (1.0 + 1.5 * ROUNDOFF));
+            let [before, after] = [&reference, &engine]
+                .map(|replay| Measure::of(replay, &engine, &variance, None, &BTreeSet::new()));
+            assert!(before.test.passes());
+            before.slight_fault(&after, ROUNDOFF).is_some()
+        };
+        assert!(!is_slight_fault(1e4));
+        assert!(is_slight_fault(1.0));
     }
 
     #[test]

@@ -271,6 +271,25 @@ fn a_fault_of_no_known_kind_gets_evidence_and_no_cause() {
 }
 
 #[test]
+fn noise_in_the_first_token_is_not_explained_by_itself() {
+    let (scratch, stage) = (Scratch::new(), "model.layers.1.self_attn.q_proj");
+    for ids in ["--ids=5", "--ids=5,6,7"] {
+        let healthy = scratch.path(ids);
+        bloomery!("run", fixture("llama"), ids, "-n0", "--trace", healthy).exits(0);
+        let (_scratch, broken) = edited_trace(&healthy, |tensors| {
+            tensors.retain(|name, _| {
+                name == "input_ids" || name.ends_with("layernorm") || name == stage
+            });
+            let mut rng = fastrand::Rng::with_seed(1);
+            edit(tensors, stage, |at, x| if at < 128 { x + rng.f32() - 0.5 } else { x });
+        });
+        let report = bloomery!("diff", fixture("llama"), broken, "--json").json();
+        let finding = &report["findings"][0];
+        assert_eq!((&finding["stage"], &finding["cause"]), (&json!(stage), &json!(null)), "{ids}");
+    }
+}
+
+#[test]
 fn a_nan_weight_is_one_finding() {
     let stage = "model.layers.0.self_attn.v_proj";
     let broken = Scratch::copy_of("llama").with_weights(|t| {

@@ -110,9 +110,13 @@ pub(super) fn choose<'a>(case: &Case<'a, '_>, candidates: &[Candidate<'a>]) -> F
     if let Some((winner, judged)) = confirmed.next() {
         let others = confirmed.map(|(other, _)| other.kind).filter(|&kind| kind != winner.kind);
         let result = fall(case, &judged, "with that change");
+        // Across several stages, a fitted number can stand in for another fault: a theta for a scaling.
+        let sure = winner.hypothesis.freedom == 0
+            || case.span.steps.len() == 1
+            || stands_out(case, &winner, &judged);
         let explanation =
-            explain(&winner, true, result, others.map(|kind| KINDS[kind].id).collect());
-        return (vec![(winner, explanation)], Some(judged));
+            explain(&winner, sure, result, others.map(|kind| KINDS[kind].id).collect());
+        return (vec![(winner, explanation)], sure.then_some(judged));
     }
     let suspect = rest.into_iter().find(|(candidate, judged)| {
         left(case, judged, candidate.hypothesis.freedom) <= SUSPECT * case.judged.measure.error

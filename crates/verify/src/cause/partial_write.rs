@@ -23,7 +23,11 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     for (step, target) in case.targets(|_| true) {
         let (engine, reference) = case.sides(case.output(step), &target);
         let mut leftovers = vec![("zero".to_owned(), engine.map(|_| 0.0))];
-        let previous = |token: usize, column: usize, _| engine.row(token.saturating_sub(1))[column];
+        // Nothing comes before the first token, and its own record would explain any error in it.
+        let previous = |token: usize, column: usize, _| match token {
+            0 => reference.row(0)[column],
+            _ => engine.row(token - 1)[column],
+        };
         leftovers.push((
             "as the token before left them".into(),
             columns::edit(engine.clone(), previous),
