@@ -24,7 +24,13 @@ GROUP = 64
 SAMPLES, SAMPLE_TOKENS, AWQ_GRID = 4, 128, 10
 LONG_TOKENS, LONG_LAYER = 2000, 11
 REFERENCE = "reference.safetensors"
-TRACES = ("long-bf16.safetensors", "one-token-bf16.safetensors")
+LONG_TRACE = "long-bf16.safetensors"
+# A first token has one huge activation, so its rounding does not average out, and varies by token.
+ONE_TOKEN_TRACES = {
+    f"token-{token}-{dtype}.safetensors": (token, dtype)
+    for token in range(100, 2000, 200)
+    for dtype in ("bf16", "f16")
+}
 K_QUANTS = ("Q4_K_M", "Q3_K_M")
 # These two also leave the model with its scales folded in and nothing quantized.
 FOLDED = {"awq-w4a16-asym": "awq-folded", "smoothquant-w8a8": "smoothquant-folded"}
@@ -130,10 +136,10 @@ def reference_trace(source: Path, out: Path) -> None:
     trace(load(source, "f32"), encode(AutoTokenizer.from_pretrained(source), PROMPT), out)
 
 
-def one_token_trace(source: Path, out: Path) -> None:
+def one_token_trace(token: int, dtype: str, source: Path, out: Path) -> None:
     from trace_hf import load, trace
 
-    trace(load(source, "bf16"), prose_ids(source)[1:2], out)
+    trace(load(source, dtype), [token], out)
 
 
 def long_trace(source: Path, out: Path) -> None:
@@ -159,7 +165,8 @@ def make(source: Path, out: Path, bloomery: Path | None, llama_cpp: Path | None)
         makers |= {f"{name}.gguf": partial(k_quant, name, bloomery, llama_cpp) for name in K_QUANTS}
     elif not all((out / f"{name}.gguf").exists() for name in K_QUANTS):
         print("SKIPPED the k-quants: they need --bloomery and --llama-cpp", file=sys.stderr)
-    makers |= dict(zip(TRACES, (long_trace, one_token_trace), strict=True))
+    makers[LONG_TRACE] = long_trace
+    makers |= {name: partial(one_token_trace, *run) for name, run in ONE_TOKEN_TRACES.items()}
     out.mkdir(parents=True, exist_ok=True)
     for name, maker in makers.items():
         if not (out / name).exists():
@@ -171,7 +178,7 @@ def pairs(source: Path, out: Path) -> Iterator[tuple[Path, Path]]:
     for name in CHECKPOINTS:
         yield out / REFERENCE, out / name
         yield source, out / name
-    for name in TRACES:
+    for name in (LONG_TRACE, *ONE_TOKEN_TRACES):
         yield source, out / name
 
 

@@ -15,6 +15,8 @@ use crate::text::percent;
 const MUST_FALL_TO: f64 = 0.5;
 /// What it leaves of the whole stage's error must be this share of it, or be within the floor.
 const NEARLY_ALL: f64 = 1.0 / 3.0;
+/// A theta that stands in for a scaling leaves about a third of the error, and so more than this.
+const BEYOND_MIMICRY: f64 = 0.1;
 /// The floors that a healthy stage reaches. Rounding's floor allows for more roundings than most
 /// engines make, and quantization's is a plain estimate.
 const AT_ROUNDING_FLOOR: f64 = 0.8;
@@ -110,10 +112,7 @@ pub(super) fn choose<'a>(case: &Case<'a, '_>, candidates: &[Candidate<'a>]) -> F
     if let Some((winner, judged)) = confirmed.next() {
         let others = confirmed.map(|(other, _)| other.kind).filter(|&kind| kind != winner.kind);
         let result = fall(case, &judged, "with that change");
-        // Across several stages, a fitted number can stand in for another fault: a theta for a scaling.
-        let sure = winner.hypothesis.freedom == 0
-            || case.span.steps.len() == 1
-            || stands_out(case, &winner, &judged);
+        let sure = !may_be_a_stand_in(case, &winner, &judged);
         let explanation =
             explain(&winner, sure, result, others.map(|kind| KINDS[kind].id).collect());
         return (vec![(winner, explanation)], sure.then_some(judged));
@@ -137,6 +136,18 @@ fn stands_out(case: &Case, candidate: &Candidate, after: &Judged) -> bool {
     corroborated
         || !after.output().quantized
         || left(case, after, freedom) <= NEARLY_ALL * case.judged.measure.error
+}
+
+/// Across several quantized stages, one fitted number can mimic another fault, as a theta does a
+/// scaling. That is likeliest when undoing, where the true settings are not among the rivals.
+fn may_be_a_stand_in(case: &Case, candidate: &Candidate, after: &Judged) -> bool {
+    let Hypothesis { corroborated, freedom, .. } = candidate.hypothesis;
+    let share = if case.undoing() { BEYOND_MIMICRY } else { NEARLY_ALL };
+    freedom > 0
+        && !corroborated
+        && case.span.steps.len() > 1
+        && after.output().quantized
+        && left(case, after, freedom) > share * case.judged.measure.error
 }
 
 /// Whether a fit with many numbers leaves clearly less of the record's error than of a decoy's.

@@ -41,6 +41,25 @@ fn a_gain_below_the_quantization_noise_is_found() {
 }
 
 #[test]
+fn a_lost_rope_scaling_is_not_confirmed_as_a_theta_amid_quantization_noise() {
+    for factor in [2, 8, 32] {
+        let scaled = Scratch::copy_of("llama").with_config(|config| {
+            config["rope_parameters"] = json!({
+                "rope_type": "llama3", "rope_theta": 100_000, "factor": factor,
+                "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 32,
+            });
+        });
+        let (_scratch, sparse) = edited_trace(&record(&scaled, &scaled, "f32"), |tensors| {
+            tensors.retain(|name, _| is_layer_output(name))
+        });
+        let report = bloomery!("diff", sparse, fixture("ct-w4a16-asym"), "--json").exits(1).json();
+        for cause in report["findings"].as_array().unwrap().iter().map(|found| &found["cause"]) {
+            assert!(cause["confirmed"] != true || cause["id"] == "rope-scaling", "{cause}");
+        }
+    }
+}
+
+#[test]
 fn codes_that_moved_into_smaller_groups_get_no_allowance() {
     let (wide, gguf) = (Scratch::new(), Scratch::new());
     let flags = ["--quantize=W4A16", "--group-size=64", "--ignore=re:.*down_proj"];
