@@ -242,6 +242,7 @@ CONSUMERS = {
 }
 SYMMETRIC = "--quantize W4A16 --group-size 32"
 ASYMMETRIC = "--quantize W4A16_ASYM --group-size 32"
+CALIBRATED = "--calibration TEXT"
 CHAIN_IDS = [1, *((37 * n * n + 11 * n + 5) % 64 for n in range(15))]
 # Families whose outputs fuse or rename modules. Their float sources are made here.
 FAMILIES: dict[str, Json] = {
@@ -259,6 +260,18 @@ CHAINS = (
     ("llama", f"awq {ASYMMETRIC}"),
     ("llama", f"gptq {SYMMETRIC} --ignore re:.*0.mlp.down_proj"),
     ("llama", f"awq {SYMMETRIC} --ignore re:.*0.mlp.down_proj"),
+    ("llama", f"awq {ASYMMETRIC} --method awq {CALIBRATED}"),
+    ("llama", f"gptq {SYMMETRIC} --method gptq {CALIBRATED}"),
+    ("llama", "gptq --quantize W8A16 --group-size 32"),
+    ("llama", "fp8 --quantize FP8_BLOCK --group-size 32"),
+    *(
+        ("llama", f"{to} --quantize {scheme} --method awq+gptq {CALIBRATED}")
+        for to, schemes in {
+            "compressed-tensors": ("W8A8", "FP8", "NVFP4", "MXFP4A16"),
+            "modelopt": ("FP8", "NVFP4", "NVFP4A16"),
+        }.items()
+        for scheme in schemes
+    ),
     ("awq-internlm2", "gptq"),
     ("awq-llama", "compressed-tensors"),
     ("ct-w4a16-asym", "awq"),
@@ -297,11 +310,16 @@ def check_chain(source: str, steps: list[str], bloomery: Bloomery) -> str:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
         model.save_pretrained(out)
     for number, step in enumerate(steps):
-        out = bloomery.convert(out, f"step-{number}", "--to", *step.split())
+        words = [str(FIXTURES / "eval/text.txt") if w == "TEXT" else w for w in step.split()]
+        out = bloomery.convert(out, f"step-{number}", "--to", *words)
     method = steps[-1].split()[0]
     require(quantization(out).get("quant_method") == method, f"the output is not {method}")
     ours = bloomery.logits(out, ids)
     what = "logits vs bloomery"
+    if quantization(out).get("format") == "nvfp4-pack-quantized":
+        rounded = ("--to", "dense", "--dtype", "bf16", "--allow-lossy")
+        ours = bloomery.logits(bloomery.convert(out, "rounded", *rounded), ids)
+        what += ", with the weights in bf16 as transformers decodes them"
     if "names of its own" in str(read_json(out / "bloomery.json")["warnings"]):
         respell_for_gptqmodel(out)
         require(np.array_equal(bloomery.logits(out, ids), ours), "bloomery misreads its names")

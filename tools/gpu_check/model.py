@@ -34,6 +34,8 @@ class Shape:
 
 SHAPES = {
     "llama-8b": Shape(32, 4096, 14336, 32, 8, 128256, prompt_tokens=512, decode_tokens=128),
+    "llama-1b": Shape(22, 2048, 5632, 32, 4, 32000, prompt_tokens=128, decode_tokens=32),
+    "llama-11b": Shape(48, 4096, 14336, 32, 8, 32000, prompt_tokens=128, decode_tokens=32),
     "tiny": Shape(2, 128, 256, 4, 2, 300, prompt_tokens=16, decode_tokens=4),
 }
 
@@ -117,9 +119,12 @@ def save(contents: dict[str, Tensor], path: Path) -> None:
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for tensor in contents.values():
-            for done in range(0, tensor.size(), len(tensor.pattern)):
-                file.write(tensor.pattern[: tensor.size() - done])
+        for index, tensor in enumerate(contents.values()):
+            # Each tensor starts at another place, so that no two are alike.
+            start = 4 * 7919 * index % len(tensor.pattern) if tensor.dtype != "I64" else 0
+            pattern = tensor.pattern[start:] + tensor.pattern[:start]
+            for done in range(0, tensor.size(), len(pattern)):
+                file.write(pattern[: tensor.size() - done])
 
 
 def write(shape: Shape, folder: Path, quantized: bool) -> None:

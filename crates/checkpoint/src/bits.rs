@@ -1,5 +1,10 @@
 //! Bit streams: element `n` lies at bits `n·b … n·b+b−1`, lowest bit first, and may straddle bytes.
 
+use rayon::prelude::*;
+
+/// Fewer elements than this are not worth another thread.
+const TASK: usize = 1 << 16;
+
 /// The bytes that `count` elements take when padded to whole 32-bit words.
 pub fn padded_bytes(count: usize, bits: u8) -> usize {
     (count * usize::from(bits)).div_ceil(32) * 4
@@ -10,18 +15,17 @@ pub fn pack(values: &[u8], bits: u8, out: &mut [u8]) {
     match bits {
         8 => out[..values.len()].copy_from_slice(values),
         4 if values.len().is_multiple_of(2) => {
-            for (byte, [low, high]) in out.iter_mut().zip(values.as_chunks().0) {
-                *byte = low | high << 4;
+            for (byte, &pair) in out.iter_mut().zip(values.as_chunks().0) {
+                let pair = u16::from_le_bytes(pair);
+                *byte = (pair | pair >> 4) as u8;
             }
         }
+        // Eight values are `bits` whole bytes.
         _ => {
-            for (n, &value) in values.iter().enumerate() {
-                let at = n * usize::from(bits);
-                let [low, high] = (u16::from(value) << (at % 8)).to_le_bytes();
-                out[at / 8] |= low;
-                if high != 0 {
-                    out[at / 8 + 1] |= high;
-                }
+            for (out, eight) in out.chunks_mut(bits.into()).zip(values.chunks(8)) {
+                let word =
+                    eight.iter().rev().fold(0, |word, &value| word << bits | u64::from(value));
+                out.iter_mut().zip(word.to_le_bytes()).for_each(|(out, byte)| *out = byte);
             }
         }
     }
@@ -32,16 +36,16 @@ pub fn unpack(stream: &[u8], bits: u8, out: &mut [u8]) {
     match bits {
         8 => out.copy_from_slice(&stream[..out.len()]),
         4 if out.len().is_multiple_of(2) => {
-            for (pair, byte) in out.as_chunks_mut().0.iter_mut().zip(stream) {
-                *pair = [byte & 15, byte >> 4];
+            for (pair, &byte) in out.as_chunks_mut().0.iter_mut().zip(stream) {
+                *pair = ((u16::from(byte) << 4 | u16::from(byte)) & 0x0f0f).to_le_bytes();
             }
         }
         _ => {
-            for (n, value) in out.iter_mut().enumerate() {
-                let at = n * usize::from(bits);
-                let next = stream.get(at / 8 + 1).copied().unwrap_or(0);
-                let window = u16::from_le_bytes([stream[at / 8], next]);
-                *value = (window >> (at % 8) & ((1 << bits) - 1)) as u8;
+            for (eight, bytes) in out.chunks_mut(8).zip(stream.chunks(bits.into())) {
+                let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+                for (n, value) in (0..).zip(eight) {
+                    *value = (word >> (n * bits)) as u8 & ((1 << bits) - 1);
+                }
             }
         }
     }
@@ -51,9 +55,8 @@ pub fn unpack(stream: &[u8], bits: u8, out: &mut [u8]) {
 pub fn pack_rows(values: &[u8], cols: usize, bits: u8) -> Vec<u8> {
     let stride = padded_bytes(cols, bits);
     let mut out = vec![0; values.len() / cols * stride];
-    for (row, packed) in values.chunks(cols).zip(out.chunks_mut(stride)) {
-        pack(row, bits, packed);
-    }
+    let rows = values.par_chunks(cols).zip(out.par_chunks_mut(stride));
+    rows.with_min_len(TASK.div_ceil(cols)).for_each(|(row, packed)| pack(row, bits, packed));
     out
 }
 
@@ -61,25 +64,25 @@ pub fn pack_rows(values: &[u8], cols: usize, bits: u8) -> Vec<u8> {
 pub fn unpack_rows(stream: &[u8], cols: usize, bits: u8) -> Vec<u8> {
     let stride = padded_bytes(cols, bits);
     let mut out = vec![0; stream.len() / stride * cols];
-    for (packed, row) in stream.chunks(stride).zip(out.chunks_mut(cols)) {
-        unpack(packed, bits, row);
-    }
+    let rows = stream.par_chunks(stride).zip(out.par_chunks_mut(cols));
+    rows.with_min_len(TASK.div_ceil(cols)).for_each(|(packed, row)| unpack(packed, bits, row));
     out
 }
 
 /// Turns `values: [rows, cols]` into `[cols, rows]`.
-pub fn transpose<T: Copy + Default>(values: &[T], cols: usize) -> Vec<T> {
-    // A band of rows at a time, so that both sides stay in cache.
-    const BAND: usize = 64;
+pub fn transpose<T: Copy + Default + Send + Sync>(values: &[T], cols: usize) -> Vec<T> {
+    // A square at a time, so that both sides stay in cache.
+    const SIDE: usize = 16;
     let rows = values.len() / cols;
     let mut out = vec![T::default(); values.len()];
-    for first in (0..rows).step_by(BAND) {
-        for col in 0..cols {
-            for row in first..rows.min(first + BAND) {
-                out[col * rows + row] = values[row * cols + col];
+    out.par_chunks_mut(SIDE * rows.max(1)).enumerate().for_each(|(band, out)| {
+        for (square, from) in values.chunks(SIDE * cols).enumerate() {
+            for (col, out) in (band * SIDE..).zip(out.chunks_mut(rows)) {
+                let pairs = out[square * SIDE..].iter_mut().zip(from.chunks_exact(cols));
+                pairs.for_each(|(out, row)| *out = row[col]);
             }
         }
-    }
+    });
     out
 }
 

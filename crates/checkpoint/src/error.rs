@@ -35,6 +35,9 @@ pub enum Error {
     #[error(transparent)]
     Ledger(Box<Imbalance>),
 
+    #[error("{problem}\n\nhint: {hint}")]
+    Memory { problem: String, hint: String },
+
     #[error("cannot get `{id}`: {problem}\n\nhint: {hint}")]
     Hub { id: String, problem: String, hint: String },
 }

@@ -20,6 +20,7 @@ mod model;
 mod progress;
 mod restate;
 mod role;
+pub mod room;
 mod rope;
 mod rope_config;
 mod scheme;
@@ -51,4 +52,12 @@ pub fn some_of<S: AsRef<str>>(names: &[S], shown: usize) -> String {
         0 => first.join(", "),
         more => format!("{} and {more} more", first.join(", ")),
     }
+}
+
+/// Runs `work` with the widest SIMD that the CPU has. Only code that is inlined into it gains, so
+/// pass an `#[inline(always)]` closure.
+#[inline(always)]
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    // The bound matters: a closure of another kind would be called through a shim without SIMD.
+    pulp::Arch::new().dispatch(work)
 }

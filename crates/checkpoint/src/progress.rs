@@ -5,6 +5,8 @@
 pub enum Unit {
     Bytes,
     Steps,
+    /// Steps that are slow enough for a log to list.
+    SlowSteps,
 }
 
 /// Receives one task at a time: starting a task ends the one before.

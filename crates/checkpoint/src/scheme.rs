@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::FloatType;
+use crate::gguf::Type;
 
 /// The values of GGUF's IQ4 codes.
 const IQ4: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -65,6 +66,7 @@ impl Code {
 }
 
 /// Decodes FP8 E4M3: `s eeee mmm`, bias 7, no infinity, and NaN where all seven bits are set.
+#[inline]
 pub fn e4m3_to_f32(code: u8) -> f32 {
     let steps = (code & 7) + if code & 0x78 == 0 { 0 } else { 8 };
     let magnitude = if code & 0x7f == 0x7f { f32::NAN } else { f32::from(steps) * e4m3_step(code) };
@@ -72,6 +74,7 @@ pub fn e4m3_to_f32(code: u8) -> f32 {
 }
 
 /// The value of the lowest mantissa bit, `2^(exponent − 7 − 3)`.
+#[inline]
 fn e4m3_step(code: u8) -> f32 {
     let exponent = u32::from(code >> 3 & 15).max(1);
     f32::from_bits((exponent + 127 - 10) << 23)
@@ -175,6 +178,22 @@ impl Encoding {
         match self {
             Self::Dense(_) => None,
             Self::Quantized(scheme) => Some(scheme),
+        }
+    }
+
+    /// The stored size of a matrix, less any padding and tables by column.
+    pub fn bytes(self, shape @ [rows, columns]: [usize; 2]) -> usize {
+        match (Type::of(self), self) {
+            (Some(kind), _) => rows * kind.row_bytes(columns),
+            (_, Self::Dense(dtype)) => rows * columns * dtype.bytes(),
+            (_, Self::Quantized(scheme)) => {
+                let bits = usize::from(scheme.code.bits());
+                let scale =
+                    if scheme.scaling == Scaling::Plain { scheme.scale_type.bytes() } else { 1 };
+                let per_group = 8 * scale + bits * usize::from(scheme.zero_point);
+                (rows * columns * bits + scheme.grid(shape).iter().product::<usize>() * per_group)
+                    / 8
+            }
         }
     }
 

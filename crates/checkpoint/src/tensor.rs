@@ -9,7 +9,7 @@ use half::{bf16, f16};
 pub use safetensors::Dtype;
 use serde::Serialize;
 
-use crate::e4m3_to_f32;
+use crate::{e4m3_to_f32, vectorized};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -60,6 +60,7 @@ impl FloatType {
     }
 
     /// The nearest value of this type.
+    #[inline]
     pub fn round(self, x: f32) -> f32 {
         match self {
             Self::F32 => x,
@@ -85,10 +86,32 @@ impl FloatType {
             Self::F16 => aligned::<f16>(bytes).convert_to_f32_slice(out),
             Self::Bf16 => {
                 assert_eq!(bytes.len(), out.len() * 2);
-                for (x, &pair) in out.iter_mut().zip(bytes.as_chunks().0) {
-                    *x = f32::from_bits(u32::from(u16::from_le_bytes(pair)) << 16);
-                }
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for (x, &pair) in out.iter_mut().zip(bytes.as_chunks().0) {
+                            *x = f32::from_bits(u32::from(u16::from_le_bytes(pair)) << 16);
+                        }
+                    },
+                );
             }
+        }
+    }
+
+    /// Whether no stored value has an exponent of all ones.
+    pub(crate) fn are_finite(self, bytes: &[u8]) -> bool {
+        let halves = |exponent: u16| {
+            let pairs = bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair));
+            pairs.fold(0, |top, bits| top.max((bits & exponent) as i16)) < exponent as i16
+        };
+        match self {
+            Self::F32 => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .fold(true, |all, &x| all & f32::from_le_bytes(x).is_finite()),
+            Self::F16 => halves(0x7c00),
+            Self::Bf16 => halves(0x7f80),
         }
     }
 

@@ -6,7 +6,9 @@ use std::ops::Range;
 use bytes::Bytes;
 use rayon::prelude::*;
 
-use crate::{Code, Encoding, FloatType, Granularity, Scaling, Scheme, bits};
+use crate::{
+    Code, Encoding, FloatType, Granularity, Scaling, Scheme, bits, e4m3_to_f32, gguf, vectorized,
+};
 
 /// A matrix `[out, in]`. A norm's gain or a bias is one row.
 #[derive(Clone, Debug, PartialEq)]
@@ -114,6 +116,19 @@ impl Quantized {
         }
     }
 
+    /// The same scales with other codes, given a byte each.
+    pub fn with_codes(self, codes: &[u8]) -> Self {
+        let stored = match (self.scheme.scaling, &self.stored) {
+            (Scaling::Nested(_), Some(blocks)) => Some(gguf::with_codes(&self, blocks, codes)),
+            (_, stored) => stored.clone(),
+        };
+        Self {
+            codes: bits::pack_rows(codes, self.shape[1], self.scheme.code.bits()).into(),
+            stored,
+            ..self
+        }
+    }
+
     /// Sets what is added to each block after scaling.
     pub fn with_offsets(self, offsets: Vec<f32>) -> Self {
         assert!(self.scheme.offset && offsets.len() == self.scales.len());
@@ -196,11 +211,25 @@ impl Quantized {
             (f32::from(zero), scales[group], offsets.map_or(-0.0, |offsets| offsets[group]))
         };
         let size = if self.g_idx.is_some() { 1 } else { self.group_size() };
-        for (run, (out, codes)) in out.chunks_mut(size).zip(codes.chunks(size)).enumerate() {
-            let (zero, scale, offset) =
-                of_group(self.g_idx().map_or(run, |g_idx| g_idx[run] as usize));
-            out.iter_mut().zip(codes).for_each(|(x, &code)| *x = f(code, zero, scale, offset));
-        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for (run, (out, codes)) in out.chunks_mut(size).zip(codes.chunks(size)).enumerate()
+                {
+                    let (zero, scale, offset) =
+                        of_group(self.g_idx().map_or(run, |g_idx| g_idx[run] as usize));
+                    // Whole vectors first: a loop of unknown length leaves a short group to its scalar tail.
+                    let ((wide, rest), (wide_codes, rest_codes)) =
+                        (out.as_chunks_mut::<16>(), codes.as_chunks::<16>());
+                    for (out, codes) in wide.iter_mut().zip(wide_codes) {
+                        *out = codes.map(|code| f(code, zero, scale, offset));
+                    }
+                    rest.iter_mut()
+                        .zip(rest_codes)
+                        .for_each(|(x, &code)| *x = f(code, zero, scale, offset));
+                }
+            },
+        );
         out.iter_mut()
             .zip(self.column_scales().unwrap_or_default())
             .for_each(|(x, scale)| *x *= scale);
@@ -288,8 +317,14 @@ impl Weight {
                 Code::Int(_) => weight.map_row(row, out, |code, zero, scale, offset| {
                     (f32::from(code) - zero) * scale + offset
                 }),
-                kind => weight
-                    .map_row(row, out, |code, _, scale, offset| kind.value(code) * scale + offset),
+                Code::Fp8 => weight
+                    .map_row(row, out, |code, _, scale, offset| e4m3_to_f32(code) * scale + offset),
+                kind => {
+                    let table: [f32; 16] = std::array::from_fn(|code| kind.value(code as u8));
+                    weight.map_row(row, out, |code, _, scale, offset| {
+                        table[usize::from(code & 15)] * scale + offset
+                    })
+                }
             },
         }
     }
@@ -309,6 +344,28 @@ impl Weight {
             f(row, values)
         };
         (0..rows).into_par_iter().map_init(|| vec![0.0; cols], one).collect()
+    }
+
+    pub fn is_finite(&self) -> bool {
+        /// No product of a code and two factors below this overflows.
+        const MODEST: f32 = 1e17;
+        const RUN: usize = 1 << 18;
+        match self {
+            Self::Dense(Dense { dtype, data, .. }) => {
+                data.par_chunks(RUN).all(|run| dtype.are_finite(run))
+            }
+            Self::Quantized(Quantized {
+                scales, offsets, column_scales, codes, scheme, ..
+            }) => {
+                let mut factors = std::iter::once(scales).chain(offsets).chain(column_scales);
+                let has_nan =
+                    |run: &[u8]| run.iter().fold(false, |nan, code| nan | (code & 0x7f == 0x7f));
+                let sure = factors
+                    .all(|all| all.iter().fold(true, |modest, x| modest & (x.abs() < MODEST)))
+                    && !(scheme.code == Code::Fp8 && codes.par_chunks(RUN).any(has_nan));
+                sure || !self.map_rows(|_, row| row.iter().all(|x| x.is_finite())).contains(&false)
+            }
+        }
     }
 
     /// Each value plus `amount`, in f32.

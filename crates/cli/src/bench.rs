@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use bloomery_checkpoint::{FloatType, Model};
-use bloomery_runtime::{Options, Session};
+use bloomery_checkpoint::{FloatType, Model, Module, Role, Vision};
+use bloomery_runtime::{Device, Options, Session, instruction_set};
 use serde::Serialize;
 
 use crate::Outcome;
@@ -50,6 +50,14 @@ struct Timing {
     options: Options,
     prefill_tokens_per_s: f64,
     decode_tokens_per_s: f64,
+    /// The slowest and the fastest run.
+    prefill_range: [f64; 2],
+    decode_range: [f64; 2],
+    /// The stored size of the weights that a decode step reads.
+    bytes_per_token: u64,
+    /// The instruction set, where the cpu backend ran.
+    simd: Option<&'static str>,
+    threads: usize,
     /// The prompt and the steps together, at those rates.
     latency_s: f64,
 }
@@ -76,16 +84,22 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         }
         decode.push(f64::from(decode_tokens) / started.elapsed().as_secs_f64());
     }
-    let [prefill, decode] = [prefill, decode].map(|mut rates| {
+    let [(prefill, prefill_range), (decode, decode_range)] = [prefill, decode].map(|mut rates| {
         rates[1..].sort_by(f64::total_cmp);
-        rates[1 + REPETITIONS / 2]
+        (rates[1 + REPETITIONS / 2], [rates[1], rates[REPETITIONS]])
     });
 
+    let (bytes_per_token, threads) = (bytes_per_token(&model), rayon::current_num_threads());
+    let simd = (options.device == Device::Cpu).then(instruction_set);
+    let [prefills, decodes] =
+        [prefill_range, decode_range].map(|[low, high]| format!("{low:.1} to {high:.1}"));
     let text = format!(
-        "prefill  {prefill:9.1} tokens/s  ({prompt_tokens} tokens)\n\
-         decode   {decode:9.1} tokens/s  ({decode_tokens} tokens)\n\
-         on {} in {}, with {}\n",
+        "prefill  {prefill:9.1} tokens/s  ({prompt_tokens} tokens; {prefills})\n\
+         decode   {decode:9.1} tokens/s  ({decode_tokens} tokens; {decodes}; {:.1} GB/s of weights)\n\
+         on {}{} in {}, with {}\n",
+        decode * bytes_per_token as f64 / 1e9,
         options.device,
+        simd.map(|simd| format!(" ({simd}, {threads} threads)")).unwrap_or_default(),
         options.dtype_for(&model),
         options.decisions
     );
@@ -95,8 +109,25 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         options: session.options(),
         prefill_tokens_per_s: prefill,
         decode_tokens_per_s: decode,
+        prefill_range,
+        decode_range,
+        bytes_per_token,
+        simd,
+        threads,
         latency_s: f64::from(prompt_tokens) / prefill + f64::from(decode_tokens) / decode,
     };
     console.result(text, &timing)?;
     Ok(Outcome::Passed)
+}
+
+/// A step reads one row of the embedding, and only the experts that it chose.
+fn bytes_per_token(model: &Model) -> u64 {
+    let read = |Module { role, encoding, .. }: &Module| match &model.settings.moe {
+        _ if role.name == Role::EMBEDDING || Vision::owns(&role.name) => 0,
+        Some(moe) if role.name.contains(".experts.") => {
+            encoding.bytes(role.shape) * moe.top_k / moe.experts
+        }
+        _ => encoding.bytes(role.shape),
+    };
+    model.modules().iter().map(read).sum::<usize>() as u64
 }

@@ -28,12 +28,18 @@ pub struct Common {
 impl Common {
     pub fn start_threads(&self) -> Result<()> {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads.map_or(0, usize::from));
-        pool.build_global().context("cannot start threads")
+        // A verb runs on one of them, so they get the stack of a main thread.
+        pool.stack_size(8 << 20).build_global().context("cannot start threads")
     }
 
     pub fn options(&self, dtype: Option<FloatType>) -> Result<Options> {
+        self.options_from(|options| options.dtype = dtype)
+    }
+
+    /// The options, with a verb's own `defaults` set before those of the user.
+    pub fn options_from(&self, defaults: impl FnOnce(&mut Options)) -> Result<Options> {
         let mut options = Options::new(self.device);
-        options.dtype = dtype;
+        defaults(&mut options);
         self.settings.iter().try_for_each(|setting| options.set(setting))?;
         Ok(options)
     }

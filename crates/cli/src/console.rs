@@ -2,26 +2,38 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::sync::Mutex;
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bloomery_checkpoint::{self as checkpoint, Model, Progress, Unit, some_of};
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
 
 /// Without a terminal to draw a bar on, only work on this many bytes is announced.
 const ANNOUNCED_BYTES: u64 = 64 << 20;
+/// There, slow steps get a line this often.
+const LOG_INTERVAL: Duration = Duration::from_secs(15);
 
 pub struct Console {
     pub json: bool,
     bar: Mutex<ProgressBar>,
+    log: Mutex<Option<Log>>,
+}
+
+/// Slow work that has no bar.
+struct Log {
+    task: String,
+    total: u64,
+    done: u64,
+    started: Instant,
+    said: Instant,
 }
 
 impl Console {
     pub fn new(json: bool) -> Self {
-        Self { json, bar: Mutex::new(ProgressBar::hidden()) }
+        Self { json, bar: Mutex::new(ProgressBar::hidden()), log: Mutex::default() }
     }
 
     /// Prints a result, as text or as JSON.
@@ -83,16 +95,29 @@ impl Console {
         }
     }
 
-    fn bar(&self) -> std::sync::MutexGuard<'_, ProgressBar> {
+    fn log(&self) -> MutexGuard<'_, Option<Log>> {
+        self.log.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    fn bar(&self) -> MutexGuard<'_, ProgressBar> {
         self.bar.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 }
 
 impl Progress for Console {
     fn start(&self, task: &str, total: u64, unit: Unit) {
+        *self.log() = None;
         if !io::stderr().is_terminal() {
-            if unit == Unit::Bytes && total >= ANNOUNCED_BYTES {
-                self.say(format_args!("{task} ({})", HumanBytes(total)));
+            match unit {
+                Unit::Bytes if total >= ANNOUNCED_BYTES => {
+                    self.say(format_args!("{task} ({})", HumanBytes(total)))
+                }
+                Unit::SlowSteps => {
+                    let now = Instant::now();
+                    *self.log() =
+                        Some(Log { task: task.into(), total, done: 0, started: now, said: now });
+                }
+                _ => {}
             }
             return;
         }
@@ -100,6 +125,7 @@ impl Progress for Console {
             _ if total == 0 => "{msg} {spinner}",
             Unit::Bytes => "{msg} [{bar:30}] {bytes}/{total_bytes}, {eta} left",
             Unit::Steps => "{msg} [{bar:30}] {pos}/{len}",
+            Unit::SlowSteps => "{msg} [{bar:30}] {pos}/{len}, {eta} left",
         };
         let style =
             ProgressStyle::with_template(template).expect("valid template").progress_chars("=> ");
@@ -111,5 +137,12 @@ impl Progress for Console {
 
     fn advance(&self, amount: u64) {
         self.bar().inc(amount);
+        let Some(Log { task, total, done, started, said }) = &mut *self.log() else { return };
+        *done += amount;
+        if amount > 0 && done < total && (*done == amount || said.elapsed() >= LOG_INTERVAL) {
+            let left = started.elapsed().mul_f64((*total - *done) as f64 / *done as f64);
+            *said = Instant::now();
+            self.say(format_args!("{task}: {done}/{total}, {} left", HumanDuration(left)));
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{FloatType, Model, some_of};
-use bloomery_convert::{Method, ModuleRecord, Options, Plan, Preset, Record, convert};
+use bloomery_convert::{Calibration, Method, ModuleRecord, Options, Plan, Preset, Record, convert};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -21,6 +21,8 @@ use crate::console::Console;
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   bloomery convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize W4A16_ASYM --group-size 64
+  bloomery convert model out --quantize W4A16 --method awq+gptq --calibration text.txt
+  bloomery convert model model.gguf --quantize Q4_K_M
   bloomery convert internlm2-awq out --to compressed-tensors")]
 pub struct Args {
     /// A model folder, a GGUF file or a hub id
@@ -38,17 +40,29 @@ pub struct Args {
     #[arg(long)]
     dtype: Option<FloatType>,
 
-    /// Quantize to W4A16 or W4A16_ASYM, or for GGUF to Q8_0 or Q4_0
+    /// Quantize to W4A16, W4A16_ASYM, W8A16, W8A8, FP8, FP8_DYNAMIC, FP8_BLOCK, NVFP4, NVFP4A16, MXFP4 or MXFP4A16, or for GGUF to Q4_0, Q5_0, Q8_0, Q4_K_M, Q5_K_M or Q6_K
     #[arg(long, value_name = "SCHEME")]
     quantize: Option<Preset>,
 
-    /// The inputs that share a scale
+    /// The inputs that share a scale in W4A16, W4A16_ASYM and W8A16, and the side of FP8_BLOCK's blocks
     #[arg(long, value_name = "N", default_value_t = 128, requires = "quantize", value_parser = clap::value_parser!(u32).range(1..))]
     group_size: u32,
 
-    /// How codes are chosen: rtn rounds to nearest
+    /// How codes are chosen: rtn rounds to nearest; awq, gptq and awq+gptq do better, with `--calibration`
     #[arg(long, default_value = "rtn", requires = "quantize")]
     method: Method,
+
+    /// Plain text, or JSON lines with `text` or `messages`, like that which the model will see
+    #[arg(long, value_name = "TEXT_FILE", requires = "quantize")]
+    calibration: Option<PathBuf>,
+
+    /// The windows to calibrate on, spread evenly over the text
+    #[arg(long, value_name = "N", default_value_t = 32, requires = "calibration", value_parser = clap::value_parser!(u32).range(1..))]
+    samples: u32,
+
+    /// The tokens in each
+    #[arg(long, value_name = "TOKENS", default_value_t = 256, requires = "calibration", value_parser = clap::value_parser!(u32).range(2..))]
+    window: u32,
 
     /// Quantize these: a module's full name, `re:PATTERN`, `Linear` or `Embedding` [default: every Linear but the head]
     #[arg(long, value_name = "TARGET", requires = "quantize")]
@@ -91,6 +105,8 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     (options.to, options.dtype, options.allow_lossy) = (args.to, args.dtype, args.allow_lossy);
     (options.quantize, options.group_size, options.method) =
         (args.quantize, args.group_size as usize, args.method);
+    (options.calibration, options.samples, options.window) =
+        (args.calibration.clone(), args.samples as usize, args.window as usize);
     (options.targets, options.ignore) = (args.targets.clone(), args.ignore.clone());
     (options.verify, options.reference, options.force) =
         (!args.no_verify, args.reference.clone(), args.force);
@@ -193,6 +209,13 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
             text,
             "  {count} module{plural} {}: {change}",
             if *exact { "exact" } else { "rounded" }
+        )?;
+    }
+    if let Some(Calibration { file, samples, window, .. }) = &record.calibration {
+        writeln!(
+            text,
+            "  by {}, calibrated on {samples} × {window} tokens of {file}",
+            record.options.method
         )?;
     }
     record.losses.iter().try_for_each(|loss| writeln!(text, "  loss: {loss}"))?;

@@ -7,6 +7,7 @@ mod common;
 mod console;
 mod convert;
 mod diff;
+mod eval;
 mod hosting;
 mod inspect;
 mod run;
@@ -27,6 +28,7 @@ enum Verb {
     Convert(convert::Args),
     Diff(diff::Args),
     Run(run::Args),
+    Eval(eval::Args),
     Inspect(inspect::Args),
     Bisect(bisect::Args),
     Check(check::Args),
@@ -67,6 +69,7 @@ fn execute(verb: &Verb) -> ExitCode {
         Verb::Convert(args) => &args.common,
         Verb::Diff(args) => &args.common,
         Verb::Run(args) => &args.common,
+        Verb::Eval(args) => &args.common,
         Verb::Inspect(args) => &args.common,
         Verb::Bisect(args) => &args.common,
         Verb::Check(args) => &args.common,
@@ -75,15 +78,17 @@ fn execute(verb: &Verb) -> ExitCode {
     let console = Console::new(common.json);
     let work = || {
         common.start_threads()?;
-        match verb {
+        // On a thread of the pool, parallel work starts without waking another first.
+        rayon::scope(|_| match verb {
             Verb::Convert(args) => convert::run(args, &console),
             Verb::Diff(args) => diff::run(args, &console),
             Verb::Run(args) => run::run(args, &console),
+            Verb::Eval(args) => eval::run(args, &console),
             Verb::Inspect(args) => inspect::run(args, &console),
             Verb::Bisect(args) => bisect::run(args, &console),
             Verb::Check(args) => check::run(args, &console),
             Verb::Bench(args) => bench::run(args, &console),
-        }
+        })
     };
     // Whatever goes wrong, the status must not be mistaken for a verdict.
     let bug = |_| {

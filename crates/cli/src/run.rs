@@ -75,15 +75,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     };
 
     let prompt = &generation.prompt_ids;
-    let (recording, generated) = if args.tokens == 0 {
-        (
-            Some(Session::record(
-                &model,
-                &options,
-                Pass { image: image.as_ref(), ..Pass::together(prompt, 0) },
-            )?),
-            Ok(()),
-        )
+    let (trace, generated) = if args.tokens == 0 {
+        let pass = Pass { image: image.as_ref(), ..Pass::together(prompt, 0) };
+        (Some(Trace::record(&model, &options, pass)?), Ok(()))
     } else {
         let mut session = Session::new(
             &model,
@@ -98,11 +92,14 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         let nan = |error: &anyhow::Error| {
             matches!(error.downcast_ref(), Some(bloomery_runtime::Error::NanLogits { .. }))
         };
-        (session.finish()?.filter(|_| generated.as_ref().err().is_none_or(nan)), generated)
+        (
+            session.finish()?.filter(|_| generated.as_ref().err().is_none_or(nan)).map(Trace::from),
+            generated,
+        )
     };
-    if let (Some(path), Some(recording)) = (&args.trace, recording) {
-        let (stages, tokens) = (recording.stages.len(), recording.ids.len());
-        Trace::from(recording).save(path)?;
+    if let (Some(path), Some(trace)) = (&args.trace, trace) {
+        let [stages, tokens] = trace.size();
+        trace.save(path)?;
         console.say(format_args!("wrote {stages} stages of {tokens} tokens to {}", path.display()));
     }
     generated?;

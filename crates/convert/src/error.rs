@@ -9,6 +9,9 @@ pub enum Error {
     Checkpoint(#[from] bloomery_checkpoint::Error),
 
     #[error(transparent)]
+    Runtime(#[from] bloomery_runtime::Error),
+
+    #[error(transparent)]
     Verify(#[from] bloomery_verify::Error),
 
     #[error("{problem}\n\nhint: {hint}")]

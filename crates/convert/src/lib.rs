@@ -3,14 +3,19 @@
 //! A [`Plan`] says what becomes of each module. [`convert`] writes it one tensor at a time into a
 //! hidden folder, reopens that for the proof, and only then moves it into place.
 
+mod calibrate;
+mod calibration;
 mod error;
 mod gguf;
+mod hashing;
+mod make;
 mod options;
 mod plan;
+mod preset;
 mod processor;
 mod proof;
+mod quantize;
 mod record;
-mod rtn;
 mod scales;
 mod side_files;
 mod staging;
@@ -20,13 +25,17 @@ mod write;
 use std::path::Path;
 
 use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Model, Progress};
+use bloomery_checkpoint::{Model, Progress, Unit, room};
 use bloomery_verify::Trace;
 
+pub use calibration::Calibration;
 pub use error::{Error, Result};
 pub use gguf::is_exact as is_exact_as_gguf;
-pub use options::{Method, Options, Preset};
+use hashing::Hashing;
+use make::Maker;
+pub use options::{Method, Options};
 pub use plan::{Action, Plan, Step};
+pub use preset::Preset;
 pub use proof::Proof;
 pub use record::{Checkpoint, ModuleRecord, Record, Source};
 use staging::Staging;
@@ -44,43 +53,56 @@ pub fn convert(
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Record> {
-    let plan = plan(source, out, options)?;
+    let mut plan = plan(source, out, options)?;
     let reference = options.reference.as_deref().map(Trace::open).transpose()?;
-    let (staging, written, files);
-    if plan.format == Format::Gguf {
-        staging = Staging::for_file(source, out, options.force)?;
-        written = gguf::write(source, &plan, &staging.model(), progress)?;
-        files = side_files::read_for_gguf(source);
+    let staging = match plan.format {
+        Format::Gguf => Staging::for_file(source, out, options.force)?,
+        _ => Staging::new(&source.folder, out, options.force)?,
+    };
+    staging.check_room(plan.bytes())?;
+    let hint = if plan.calibration.is_some() {
+        "use fewer `--samples`, or `--method rtn`"
     } else {
-        staging = Staging::new(&source.folder, out, options.force)?;
-        written = write::weights(source, &plan, &staging.model(), progress)?;
-        files = side_files::carry(source, &plan, &staging.model())?;
-    }
+        "raise the limit"
+    };
+    room::check_memory("this conversion", plan.least_memory() as u64, hint)?;
+    let source_hashes = Hashing::start(&source.weight_files);
+    let mut maker = Maker::new(source, &plan, progress);
+    let files = if plan.format == Format::Gguf {
+        gguf::write(source, &plan, &mut maker, &staging.model())?;
+        side_files::read_for_gguf(source)
+    } else {
+        write::weights(&plan, &mut maker, &staging.model())?;
+        side_files::carry(source, &plan, &staging.model())?
+    };
+    let (written, found) = maker.finish();
+    plan.warnings.extend(found.warnings());
+    plan.activation_scales = plan.scales_for(Some(&found.peaks));
 
     plan.settings
         .vision
         .iter()
         .try_for_each(|vision| processor::write(vision, &staging.model()))?;
 
+    let output_hashes = Hashing::start(&staging.files()?);
     let mut record = Record::new(source, options, &plan, &written, files);
-    if options.verify {
+    let prove = || {
         let mut output = Model::open(&staging.model())?;
         output.name = out.display().to_string();
-        let proof = proof::prove(
-            source,
-            &output,
-            &plan,
-            &written,
-            reference.as_ref(),
-            &options.run,
-            progress,
-        )?;
-        let passed = record.proof.insert(proof).passed;
-        if !passed {
-            return Ok(record);
-        }
+        proof::prove(source, &output, &plan, &written, reference.as_ref(), &options.run, progress)
+    };
+    // The disk catches up meanwhile. A write error is reported only once, so it must not be dropped.
+    let (synced, proof) = std::thread::scope(|scope| {
+        let syncing = scope.spawn(|| staging.sync());
+        let proof = options.verify.then(prove).transpose();
+        progress.start("hashing and syncing", 0, Unit::Steps);
+        (syncing.join().expect("syncing does not panic"), proof)
+    });
+    record.proof = synced.and(proof)?;
+    if record.proof.as_ref().is_some_and(|proof| !proof.passed) {
+        return Ok(record);
     }
-    record.write(source, &staging.record(), progress)?;
+    record.write(source, &staging.record(), source_hashes, output_hashes)?;
     staging.commit()?;
     Ok(record)
 }

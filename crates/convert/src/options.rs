@@ -1,5 +1,6 @@
 //! What the user asked for.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -7,35 +8,9 @@ use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::format::Format;
 use serde::Serialize;
 
-/// A quantization scheme, by the name that users know.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub enum Preset {
-    /// 4-bit integers in groups, symmetric about zero.
-    W4A16,
-    /// 4-bit integers in groups, each with a zero point.
-    #[serde(rename = "W4A16_ASYM")]
-    W4A16Asym,
-    /// GGUF's 8-bit integers, in blocks of 32.
-    Q8_0,
-    /// GGUF's 4-bit integers, in blocks of 32.
-    Q4_0,
-}
+use crate::Preset;
 
-impl FromStr for Preset {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name.to_uppercase().as_str() {
-            "W4A16" => Ok(Self::W4A16),
-            "W4A16_ASYM" => Ok(Self::W4A16Asym),
-            "Q8_0" => Ok(Self::Q8_0),
-            "Q4_0" => Ok(Self::Q4_0),
-            _ => Err("expected W4A16 or W4A16_ASYM, or for GGUF Q8_0 or Q4_0"),
-        }
-    }
-}
-
+/// How codes are chosen. See docs/quantization.md.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -43,13 +18,37 @@ pub enum Method {
     /// Round to nearest.
     #[default]
     Rtn,
+    Awq,
+    Gptq,
+    #[serde(rename = "awq+gptq")]
+    AwqGptq,
+}
+
+impl Method {
+    /// Whether it folds scales from one module into the next.
+    pub(crate) fn scales(self) -> bool {
+        matches!(self, Self::Awq | Self::AwqGptq)
+    }
+
+    /// Whether it lets weights make up for each other's errors.
+    pub(crate) fn compensates(self) -> bool {
+        matches!(self, Self::Gptq | Self::AwqGptq)
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 impl FromStr for Method {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        if name == "rtn" { Ok(Self::Rtn) } else { Err("expected rtn") }
+        let mut all = [Self::Rtn, Self::Awq, Self::Gptq, Self::AwqGptq].into_iter();
+        all.find(|method| method.to_string().eq_ignore_ascii_case(name))
+            .ok_or("expected rtn, awq, gptq or awq+gptq")
     }
 }
 
@@ -63,6 +62,14 @@ pub struct Options {
     pub quantize: Option<Preset>,
     pub group_size: usize,
     pub method: Method,
+    /// Plain text, or JSON lines with `text` or `messages`.
+    #[serde(skip)]
+    pub calibration: Option<PathBuf>,
+    /// The windows to take from it, and the tokens in each.
+    #[serde(skip)]
+    pub samples: usize,
+    #[serde(skip)]
+    pub window: usize,
     /// The modules to quantize. With none, every Linear but the head.
     pub targets: Vec<String>,
     pub ignore: Vec<String>,
@@ -88,6 +95,9 @@ impl Default for Options {
             quantize: None,
             group_size: 128,
             method: Method::Rtn,
+            calibration: None,
+            samples: 32,
+            window: 256,
             targets: Vec::new(),
             ignore: Vec::new(),
             allow_lossy: false,

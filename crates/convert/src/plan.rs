@@ -9,13 +9,13 @@ use bloomery_checkpoint::family::Naming;
 use bloomery_checkpoint::format::{Format, Output};
 use bloomery_checkpoint::json::Object;
 use bloomery_checkpoint::{
-    Code, Encoding, FloatType, Granularity, Model, Module, Role, Scheme, Settings, Targets, Tensor,
-    some_of,
+    Encoding, FloatType, Model, Module, Role, Settings, Targets, Tensor, some_of,
 };
 use serde::Serialize;
 
-use crate::transcode::{Loss, Transcoding, measure, transcode};
-use crate::{Error, Options, Preset, Result};
+use crate::quantize::Rounder;
+use crate::transcode::{Loss, Transcoding, Wish, measure, transcode};
+use crate::{Calibration, Error, Method, Options, Preset, Result};
 
 /// The shard size that the hub's tools have long used.
 const SHARD_BYTES: usize = 5_000_000_000;
@@ -33,6 +33,8 @@ pub enum Action {
     /// The codes move as they are, but their scales are rounded.
     Rescale,
     Quantize,
+    /// It stays in floats, but AWQ may fold a scale into it.
+    Fold,
 }
 
 impl Action {
@@ -50,8 +52,7 @@ pub struct Step {
     pub action: Action,
     /// Its share of the output. A tied head has none.
     pub bytes: usize,
-    /// What the quantizer is to make, before the format restates it.
-    pub(crate) quantizer: Option<Scheme>,
+    pub(crate) quantizer: Option<Rounder>,
 }
 
 /// A module of the output, which may fuse several roles.
@@ -85,18 +86,52 @@ pub struct Plan {
     pub(crate) activation_scales: BTreeMap<String, Tensor>,
     pub(crate) config: Object,
     pub(crate) shard_bytes: usize,
+    /// Whether a proof will follow, and so needs digests of what was chosen.
+    pub(crate) proved: bool,
+    pub(crate) method: Method,
+    pub(crate) calibration: Option<Calibration>,
 }
 
 impl Plan {
     pub fn new(source: &Model, options: &Options) -> Result<Self> {
-        let plan = match options.to {
+        let mut plan = match options.to {
             Some(Format::Gguf) => crate::gguf::plan(source, options)?,
             _ => Self::draft(source, options, false)?,
         };
-        if plan.losses.is_empty() || options.allow_lossy {
-            return Ok(plan);
+        if !plan.losses.is_empty() && !options.allow_lossy {
+            return Err(plan.refusal(source));
         }
-        Err(plan.refusal(source))
+        let own_groups = options.quantize.filter(|preset| !preset.takes_group_size());
+        if let Some(preset) =
+            own_groups.filter(|_| options.group_size != Options::default().group_size)
+        {
+            plan.warnings.push(format!("`--group-size` does not apply to {preset}"));
+        }
+        plan.prepare_calibration(source, options)?;
+        Ok(plan)
+    }
+
+    /// The size of the output's weights.
+    pub(crate) fn bytes(&self) -> usize {
+        self.steps.iter().map(|step| step.bytes).sum()
+    }
+
+    /// What it cannot do without. Mapped files are left out, as the kernel can drop their pages.
+    pub(crate) fn least_memory(&self) -> usize {
+        let made =
+            self.steps.iter().filter(|step| step.action != Action::Copy).map(|step| step.bytes);
+        let projections =
+            self.steps.iter().map(|step| &step.source.role).filter(|role| role.is_projection());
+        let widest = projections.map(|role| role.shape[1]).max().unwrap_or(0);
+        let tokens = self.calibration.as_ref().map_or(0, |text| text.samples * text.window);
+        // Each stream holds an MLP's gate, up and their product, and a Hessian is factored in a copy.
+        let (streams, hessians) =
+            if self.method.compensates() { (2, 2) } else { (1, usize::from(self.method.scales())) };
+        let activations = 3
+            * streams
+            * tokens
+            * if self.settings.moe.is_some() { self.settings.hidden_size } else { widest };
+        made.max().unwrap_or(0).max(size_of::<f32>() * activations.max(hessians * widest * widest))
     }
 
     /// The error that this plan's losses earn without `allow_lossy`.
@@ -129,15 +164,15 @@ impl Plan {
             && source.modules().iter().any(|m| m.encoding.scheme().is_some());
         let dtype = options.dtype.or(dequantizing.then_some(FloatType::F32));
         let float_type = dtype.unwrap_or(source.float_type());
-        let scheme_of = |preset| Scheme {
-            zero_point: preset == Preset::W4A16Asym,
-            ..Scheme::new(Code::Int(4), Granularity::Group(options.group_size), float_type)
+        let wish = |preset: Preset| Wish {
+            scheme: preset.scheme(options.group_size, float_type),
+            activations: preset.activations(options.group_size),
         };
         let mut warnings = Vec::new();
         let chosen = Self::choose(source, options, &mut warnings)?;
-        let chosen: Vec<_> = chosen.into_iter().map(|preset| preset.map(scheme_of)).collect();
+        let chosen: Vec<_> = chosen.into_iter().map(|preset| preset.map(wish)).collect();
         let Transcoding { output, mut steps, risks } = transcode(source, format, &chosen, dtype)?;
-        let losses = measure(source, &mut steps, risks, first_only)?;
+        let losses = measure(source, format, &mut steps, risks, first_only)?;
         let describe = |Loss { reason, modules, changed, total }| {
             format!("{changed} of {total} weights change in {}: {reason}", some_of(&modules, 1))
         };
@@ -154,6 +189,9 @@ impl Plan {
             activation_scales: BTreeMap::new(),
             config: source.config.clone(),
             shard_bytes: SHARD_BYTES,
+            proved: options.verify,
+            method: Method::Rtn,
+            calibration: None,
         };
         plan.note_growth(source, first_only)?;
         plan.tie();
@@ -249,10 +287,8 @@ impl Plan {
                 "the source is already quantized, so its error and the new one add up".into(),
             );
         }
-        check_group_size(
-            &quantized().map(|module| &module.role).collect::<Vec<_>>(),
-            options.group_size,
-        )?;
+        let roles: Vec<_> = quantized().map(|module| &module.role).collect();
+        preset.check_widths(&roles, options.group_size, 1)?;
         Ok(chosen)
     }
 
@@ -375,27 +411,4 @@ pub(crate) fn exact_targets(source: &Model, refused: Format) -> String {
         1 => format!("{} is exact{ACCEPT}", exact[0]),
         _ => format!("these are exact: {}{ACCEPT}", exact.join(", ")),
     }
-}
-
-/// Engines' kernels need whole groups.
-fn check_group_size(roles: &[&Role], size: usize) -> Result<()> {
-    let misfit = |size: usize| roles.iter().find(|role| !role.shape[1].is_multiple_of(size));
-    let Some(role) = misfit(size) else { return Ok(()) };
-    let fitting: Vec<_> =
-        [128, 64, 32, 16].into_iter().filter(|&size| misfit(size).is_none()).collect();
-    let hint = match fitting.split_first() {
-        Some((best, [])) => format!("`--group-size {best}` fits this model"),
-        Some((best, rest)) => {
-            let rest: Vec<_> = rest.iter().map(usize::to_string).collect();
-            format!("`--group-size {best}` fits this model, as does {}", rest.join(" or "))
-        }
-        None => "no usual group size fits; leave such modules in floats with `--ignore`".into(),
-    };
-    Err(Error::refused(
-        format!(
-            "group size {size} does not divide the {} inputs of `{}`",
-            role.shape[1], role.name
-        ),
-        hint,
-    ))
 }

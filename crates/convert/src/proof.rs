@@ -11,7 +11,7 @@ use bloomery_checkpoint::{
 use bloomery_verify::{PROBE, Report, Request, Side, Trace, Verdict, diff};
 use serde::Serialize;
 
-use crate::write::{Written, differences, digest};
+use crate::make::{Written, count_changes, digest};
 use crate::{Action, Plan, Result};
 
 /// Text on which tokenizers tend to differ.
@@ -132,9 +132,7 @@ fn check_weights(
                 let pairs = [(seen(source.weight(name)?), seen(weight))]
                     .into_iter()
                     .chain(source.bias(name)?.zip(bias));
-                pairs.into_iter().all(|(old, new)| {
-                    old == new || differences(&old, &new).iter().all(|row| row.0 == 0)
-                })
+                pairs.into_iter().all(|(old, new)| old == new || count_changes(&old, &new) == 0)
             }
         };
         // Readers leave out zero points and group indices that say only the obvious.
@@ -182,7 +180,7 @@ fn check_weights(
     if !(scales.is_empty() && plan.activation_scales.is_empty()) {
         proof.claim(
             scales == plan.activation_scales,
-            "activation scales are the same",
+            "activation scales are the source's, or those that were calibrated",
             "activation scales differ",
         );
     }
@@ -267,7 +265,7 @@ mod tests {
     use bloomery_checkpoint::Silent;
 
     use super::*;
-    use crate::{Options, Preset, side_files, write};
+    use crate::{Maker, Options, Preset, side_files, write};
 
     /// The failures of the proof of a conversion in which `damage` edits one written file.
     fn failures(
@@ -280,7 +278,9 @@ mod tests {
                 .unwrap();
         let options = Options { quantize, group_size: 32, ..Options::default() };
         let (plan, folder) = (Plan::new(&source, &options).unwrap(), tempfile::tempdir().unwrap());
-        let written = write::weights(&source, &plan, folder.path(), &Silent).unwrap();
+        let mut maker = Maker::new(&source, &plan, &Silent);
+        write::weights(&plan, &mut maker, folder.path()).unwrap();
+        let written = maker.written;
         side_files::carry(&source, &plan, folder.path()).unwrap();
         let mut bytes = fs::read(folder.path().join(file)).unwrap();
         damage(&mut bytes);
@@ -297,7 +297,7 @@ mod tests {
     fn one_flipped_bit_fails_the_proof() {
         // Past the header, among the codes if there are any.
         let flip = |bytes: &mut Vec<u8>| bytes[20_000] ^= 1;
-        for quantize in [None, Some(Preset::W4A16Asym)] {
+        for quantize in [None, Some(Preset::W4A16_ASYM)] {
             assert!(failures(quantize, "model.safetensors", |_| ()).is_empty());
             assert!(
                 failures(quantize, "model.safetensors", flip)[0]

@@ -1,21 +1,19 @@
 //! bloomery.json: where an output came from, and what was done to it. See docs/convert.md.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{self as checkpoint, Encoding, Model, Progress, Unit};
-use rayon::prelude::*;
+use bloomery_checkpoint::{self as checkpoint, Encoding, Model};
 use serde::Serialize;
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 
-use crate::side_files::{SideFiles, list};
-use crate::write::Written;
-use crate::{Action, Options, Plan, Proof, Result, Step};
+use crate::hashing::{Hashes, Hashing};
+use crate::make::Written;
+use crate::side_files::SideFiles;
+use crate::{Action, Calibration, Options, Plan, Proof, Result, Step};
 
 pub(crate) const RECORD: &str = "bloomery.json";
 const FORMAT: u32 = 1;
@@ -28,6 +26,7 @@ pub struct Record {
     pub source: Source,
     pub output: Checkpoint,
     pub options: Options,
+    pub calibration: Option<Calibration>,
     /// Whether every weight decodes to the source's value, and nothing was dropped.
     pub exact: bool,
     pub losses: Vec<String>,
@@ -133,6 +132,7 @@ impl Record {
                 files: BTreeMap::new(),
             },
             options: options.clone(),
+            calibration: plan.calibration.clone(),
             exact: plan.losses.is_empty() && modules.iter().all(|module| module.exact),
             losses: plan.losses.clone(),
             warnings: [plan.warnings.clone(), files.warnings].concat(),
@@ -141,12 +141,14 @@ impl Record {
         }
     }
 
-    /// Hashes the files of both sides, and writes the record at `path`, beside the output's.
+    /// Enters the hashes of the source's weights and of the `outputs`, and writes the record at
+    /// `path`, beside them.
     pub(crate) fn write(
         &mut self,
         source: &Model,
         path: &Path,
-        progress: &dyn Progress,
+        weights: Hashing,
+        outputs: Hashing,
     ) -> Result<()> {
         let folder = path.parent().unwrap_or(path);
         let source_folder = source
@@ -155,46 +157,19 @@ impl Record {
             .filter(|_| source.format == Format::Gguf)
             .unwrap_or(&source.folder);
         let small = self.source.carried.iter().map(String::as_str).chain(["config.json"]);
-        let sources: Vec<_> = small
-            .map(|name| source.folder.join(name))
-            .filter(|path| path.is_file())
-            .chain(source.weight_files.clone())
-            .collect();
-        let names = list(folder)?.into_iter().chain(self.source.carried.clone());
-        let mut outputs: Vec<_> =
-            names.map(|name| folder.join(name)).filter(|path| path.is_file()).collect();
-        outputs.sort();
-        outputs.dedup();
-        let sizes =
-            sources.iter().chain(&outputs).filter_map(|path| Some(path.metadata().ok()?.len()));
-        progress.start("hashing", sizes.sum(), Unit::Bytes);
-        let (sources, outputs) = rayon::join(
-            || hash_all(source_folder, &sources, progress),
-            || hash_all(folder, &outputs, progress),
-        );
-        (self.source.checkpoint.files, self.output.files) = (sources?, outputs?);
+        let small: Vec<_> =
+            small.map(|name| source.folder.join(name)).filter(|path| path.is_file()).collect();
+        let named = |folder: &Path, hashes: Hashes| {
+            let name = |path: PathBuf| {
+                path.strip_prefix(folder).unwrap_or(&path).to_string_lossy().into_owned()
+            };
+            hashes.into_iter().map(|(path, hash)| (name(path), hash)).collect()
+        };
+        let sources = [Hashing::start(&small).finish()?, weights.finish()?].concat();
+        self.source.checkpoint.files = named(source_folder, sources);
+        self.output.files = named(folder, outputs.finish()?);
 
         let text = serde_json::to_string_pretty(self).expect("a record always serializes") + "\n";
         Ok(fs::write(path, text).map_err(checkpoint::Error::io("write in", folder))?)
     }
-}
-
-fn hash_all(
-    folder: &Path,
-    paths: &[PathBuf],
-    progress: &dyn Progress,
-) -> Result<BTreeMap<String, String>> {
-    let hash = |path: &Path| {
-        let (mut file, mut hash, mut buffer) = (File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
-        while let count @ 1.. = file.read(&mut buffer)? {
-            hash.update(&buffer[..count]);
-            progress.advance(count as u64);
-        }
-        Ok(hex::encode(hash.finalize()))
-    };
-    let entry = |path: &PathBuf| {
-        let name = path.strip_prefix(folder).unwrap_or(path).to_string_lossy().into_owned();
-        Ok((name, hash(path).map_err(checkpoint::Error::io("read", path))?))
-    };
-    paths.par_iter().map(entry).collect()
 }

@@ -1,11 +1,15 @@
-//! Carries the calibrated scales of activations and of the KV cache. Dropping one is a loss.
+//! The static scales of activations and of the KV cache: carried from the source, where dropping
+//! one is a loss, or found by calibration.
 
 use std::collections::{BTreeMap, HashMap};
 
 use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{FloatType, Model, Tensor, some_of};
+use bloomery_checkpoint::{Code, FloatType, Model, Tensor, some_of};
 
-use crate::{Error, Plan, Result};
+use crate::{Action, Error, Plan, Result, Step};
+
+const E4M3_MAX: f32 = 448.0;
+const E2M1_MAX: f32 = 6.0;
 
 impl Plan {
     /// Fills `activation_scales`, under the roles that a reader of the output will give them.
@@ -59,11 +63,7 @@ impl Plan {
                 _ => (suffix, value),
             };
             inverted += usize::from(new != value && f64::from(new) * f64::from(value) != 1.0);
-            let shape: &[usize] = if self.format == Format::CompressedTensors { &[1] } else { &[] };
-            carried.insert(
-                format!("{owner}.{suffix}"),
-                Tensor::from_f32(FloatType::F32, shape, &[new]),
-            );
+            carried.insert(format!("{owner}.{suffix}"), self.scalar(new));
         }
 
         if inverted > 0 {
@@ -72,7 +72,10 @@ impl Plan {
             ));
         }
         let differing = || {
-            self.steps.iter().filter(|s| !s.source.activations.agrees_with(&s.target.activations))
+            let asked = |s: &Step| s.action == Action::Quantize && s.source.activations.is_empty();
+            self.steps.iter().filter(move |s| {
+                !asked(s) && !s.source.activations.agrees_with(&s.target.activations)
+            })
         };
         if !dropped.is_empty() {
             let (count, some) = (dropped.len(), some_of(&dropped, 2));
@@ -90,8 +93,55 @@ impl Plan {
         Ok(())
     }
 
-    /// The static activation scales, under their stored names.
-    pub(crate) fn stored_scales(&self) -> BTreeMap<String, &Tensor> {
+    fn scalar(&self, value: f32) -> Tensor {
+        let shape: &[usize] = if self.format == Format::CompressedTensors { &[1] } else { &[] };
+        Tensor::from_f32(FloatType::F32, shape, &[value])
+    }
+
+    /// The carried scales, and those that make each input's peak the largest code. An expert that
+    /// has no peak takes the largest among its layer's.
+    pub(crate) fn scales_for(
+        &self,
+        peaks: Option<&BTreeMap<String, f32>>,
+    ) -> BTreeMap<String, Tensor> {
+        let mut scales = self.activation_scales.clone();
+        let Some(peaks) = peaks.filter(|_| self.calibration.is_some()) else { return scales };
+        for Step { target, .. } in self.steps.iter().filter(|step| step.quantizer.is_some()) {
+            let name = &target.role.name;
+            if target.activations.input.as_ref().is_none_or(|input| input["dynamic"] == true) {
+                continue;
+            }
+            let of_siblings = || {
+                let (layer, part) = (name.split("experts").next()?, name.rsplit('.').next()?);
+                let siblings = peaks
+                    .iter()
+                    .filter(|(other, _)| other.starts_with(layer) && other.ends_with(part));
+                siblings.map(|(_, &peak)| peak).reduce(f32::max)
+            };
+            // An input that was always zero is served by any scale.
+            let peak = peaks
+                .get(name)
+                .copied()
+                .or_else(of_siblings)
+                .filter(|&peak| peak > 1e-30)
+                .unwrap_or(1.0);
+            let (suffix, value) = match (target.encoding.scheme().map(|s| s.code), self.format) {
+                (Some(Code::Fp4), Format::CompressedTensors) => {
+                    ("input_global_scale", E4M3_MAX * E2M1_MAX / peak)
+                }
+                (Some(Code::Fp4), _) => ("input_scale", peak / (E4M3_MAX * E2M1_MAX)),
+                _ => ("input_scale", peak / E4M3_MAX),
+            };
+            scales.insert(format!("{name}.{suffix}"), self.scalar(value));
+        }
+        scales
+    }
+
+    /// The same under their stored names.
+    pub(crate) fn stored_scales(
+        &self,
+        peaks: Option<&BTreeMap<String, f32>>,
+    ) -> BTreeMap<String, Tensor> {
         let targets = self.steps.iter().map(|step| &step.target);
         let stored: HashMap<_, _> = targets.map(|m| (m.role.name.as_str(), &m.stored_as)).collect();
         let name = |role: &str| {
@@ -100,6 +150,6 @@ impl Plan {
                 stored.get(owner).map_or_else(|| self.naming.spell(owner), |&name| name.clone());
             format!("{owner}.{}", self.output.scale_key(suffix))
         };
-        self.activation_scales.iter().map(|(role, tensor)| (name(role), tensor)).collect()
+        self.scales_for(peaks).into_iter().map(|(role, tensor)| (name(&role), tensor)).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::{self as checkpoint, Model, gguf};
+use bloomery_checkpoint::{self as checkpoint, Model, gguf, room};
 use tempfile::TempDir;
 
 use crate::record::RECORD;
@@ -111,16 +111,37 @@ impl Staging {
         self.new.join(self.file.as_ref().map_or(RECORD.into(), |name| format!("{name}.{RECORD}")))
     }
 
+    /// Every file that has been written.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let (mut files, mut pending) = (Vec::new(), vec![self.new.clone()]);
+        while let Some(path) = pending.pop() {
+            match path.is_dir() {
+                true => pending.extend(list(&path)?.iter().map(|name| path.join(name))),
+                false => files.push(path),
+            }
+        }
+        Ok(files)
+    }
+
+    /// Waits until they are all on the disk.
+    pub fn sync(&self) -> Result<()> {
+        let sync = |path: &PathBuf| fs::File::options().append(true).open(path)?.sync_all();
+        Ok(self
+            .files()?
+            .iter()
+            .try_for_each(sync)
+            .map_err(checkpoint::Error::io("write", &self.out))?)
+    }
+
+    pub fn check_room(&self, bytes: usize) -> Result<()> {
+        let folder = self.scratch.path().parent().unwrap_or(&self.out);
+        Ok(room::check_disk(folder, bytes as u64, "free some space, or write to another disk")?)
+    }
+
     pub fn commit(self) -> Result<()> {
+        self.sync()?;
         let failed = || checkpoint::Error::io("write", &self.out);
         let mut names = list(&self.new)?;
-        for path in names.iter().map(|name| self.new.join(name)).filter(|path| path.is_file()) {
-            fs::File::options()
-                .append(true)
-                .open(&path)
-                .and_then(|file| file.sync_all())
-                .map_err(failed())?;
-        }
         let Some(mut old) = self.old.clone() else {
             let parent = self.out.parent().unwrap_or(&self.out);
             return Ok(fs::create_dir_all(parent)

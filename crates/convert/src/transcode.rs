@@ -1,9 +1,12 @@
 //! Decides how each module gets into the output's format, and measures what that costs.
 
 use bloomery_checkpoint::format::{Activations, Candidate, Fit, Format, Output};
-use bloomery_checkpoint::{Encoding, FloatType, Granularity, Model, Module, Scaling, Scheme};
+use bloomery_checkpoint::{
+    Class, Encoding, FloatType, Granularity, Model, Module, Scaling, Scheme,
+};
 
-use crate::write::{differences, read_finite, recode};
+use crate::make::{count_changes, read_finite, recode};
+use crate::quantize::Rounder;
 use crate::{Action, Error, Result, Step};
 
 /// A step whose weights may change without the user having asked for that, and why.
@@ -18,20 +21,25 @@ pub struct Transcoding {
     pub risks: Vec<Risk>,
 }
 
-/// `chosen` has, for each module, the scheme that the user asked to quantize it to.
+/// What the user asked to quantize a module to.
+pub struct Wish {
+    pub scheme: Scheme,
+    pub activations: Activations,
+}
+
+/// `chosen` has an entry for each module.
 pub fn transcode(
     source: &Model,
     format: Format,
-    chosen: &[Option<Scheme>],
+    chosen: &[Option<Wish>],
     dtype: Option<FloatType>,
 ) -> Result<Transcoding> {
-    let none = Activations::default();
     let mut candidates = Vec::new();
     for (module, chosen) in source.modules().iter().zip(chosen) {
         let role = &module.role;
-        candidates.push(match (*chosen, module.encoding.scheme()) {
-            (Some(scheme), _) => {
-                Some(Candidate { role, scheme, activations: &none, lowest_zero_point: 0 })
+        candidates.push(match (chosen, module.encoding.scheme()) {
+            (Some(Wish { scheme, activations }), _) => {
+                Some(Candidate { role, scheme: *scheme, activations, lowest_zero_point: 0 })
             }
             (None, Some(scheme)) => Some(survey(source, module, scheme, format)?),
             (None, None) => None,
@@ -52,14 +60,25 @@ pub fn transcode(
             target,
             action: Action::Copy,
             bytes: 0,
-            quantizer: *chosen,
+            quantizer: None,
         };
         let mut risk = |reason: String| risks.push(Risk { step: steps.len(), reason });
         match (scheme.map(|scheme| (scheme, output.fit(&module.role, scheme))), chosen) {
-            (Some((_, Fit::Codes(stored))), Some(_)) => {
+            (Some((_, Fit::Codes(stored))), Some(wish)) => {
                 (step.action, step.target.encoding) =
                     (Action::Quantize, Encoding::Quantized(stored));
-                step.target.activations = Activations::default();
+                step.quantizer = Some(Rounder { fused: true, ..Rounder::new(wish.scheme, stored) });
+                let has_input = module.role.class == Class::Linear;
+                step.target.activations =
+                    if has_input { wish.activations.clone() } else { Activations::default() };
+                if !step.target.activations.is_empty()
+                    && output.activations(&step.target).is_empty()
+                {
+                    return Err(Error::refused(
+                        format!("{format} cannot ask for the quantized activations of this scheme"),
+                        "use `--to compressed-tensors`, or a scheme that ends in A16",
+                    ));
+                }
             }
             (Some((scheme, fit)), Some(_)) => {
                 let reason = if let Fit::Requantize(_, why) = fit {
@@ -83,7 +102,7 @@ pub fn transcode(
             (Some((_, Fit::Requantize(stored, reason))), None) => {
                 (step.action, step.target.encoding) =
                     (Action::Quantize, Encoding::Quantized(stored));
-                step.quantizer = Some(stored);
+                step.quantizer = Some(Rounder::new(stored, stored));
                 risk(format!("{reason}, so they are quantized again"));
             }
             (floats, _) => {
@@ -164,6 +183,7 @@ pub struct Loss {
 /// copies. With `first_only`, it stops at the first loss.
 pub fn measure(
     source: &Model,
+    format: Format,
     steps: &mut [Step],
     risks: Vec<Risk>,
     first_only: bool,
@@ -172,12 +192,12 @@ pub fn measure(
     for Risk { step, reason } in risks {
         let step = &mut steps[step];
         let old = read_finite(source, &step.source)?.0;
-        let new = recode(&old, step);
+        let new = recode(&old, step, format);
         let same_scales =
             old.quantized().zip(new.quantized()).is_some_and(|(a, b)| a.scales() == b.scales());
         let changed = match step.action {
             Action::Rescale if same_scales => 0,
-            _ => differences(&old, &new).iter().map(|row| row.0).sum(),
+            _ => count_changes(&old, &new),
         };
         if changed == 0 {
             step.action = if step.action == Action::Rescale { Action::Copy } else { step.action };

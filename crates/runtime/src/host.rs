@@ -2,51 +2,63 @@
 
 use bloomery_checkpoint::FloatType;
 
-use crate::backend::{Backend, Recorded};
-use crate::{Graph, Loader, Matrix, Op, Operands, Pass, Result, Stage, StageId};
+use crate::backend::{Backend, Recorded, Sink};
+use crate::{
+    Device, Graph, Kernel, Loader, Matrix, Op, Operands, Pass, Result, StageId, cpu, reference,
+};
 
-pub type Kernel = fn(&Stage, &Operands, &[&Matrix], Pass) -> Matrix;
+/// A stage whose weights are loaded.
+#[expect(clippy::large_enum_variant, reason = "a host holds only one of the two kinds")]
+enum Loaded {
+    Reference(Operands),
+    Cpu(Kernel),
+}
+
+/// What a walk is for.
+enum Goal<'a, 'b> {
+    LastLogits,
+    AllLogits,
+    /// Every named stage, and with it all the logits.
+    Record(&'a mut Recorded),
+    /// The same, each handed over as soon as it is whole. No weight and no cache is kept.
+    Stream(&'a mut Sink<'b>),
+}
 
 pub struct Host<'a> {
     loader: Loader<'a>,
     graph: Graph,
-    kernel: Kernel,
+    device: Device,
     /// Each stage's output is rounded to this.
     dtype: FloatType,
     /// By stage, loaded at first use.
-    operands: Vec<Option<Operands>>,
+    loaded: Vec<Option<Loaded>>,
     /// By stage; empty except for the cache stages.
     caches: Vec<Matrix>,
 }
 
 impl<'a> Host<'a> {
-    pub fn new(loader: Loader<'a>, graph: &Graph, kernel: Kernel, dtype: FloatType) -> Self {
-        let caches = graph.stages.iter().map(|stage| Matrix::zeros(0, stage.width)).collect();
-        let operands = vec![None; graph.stages.len()];
-        Self { loader, graph: graph.clone(), kernel, dtype, operands, caches }
+    pub fn new(loader: Loader<'a>, graph: &Graph, device: Device, dtype: FloatType) -> Self {
+        let caches = graph.empty_outputs();
+        let loaded = graph.stages.iter().map(|_| None).collect();
+        Self { loader, graph: graph.clone(), device, dtype, loaded, caches }
     }
 
-    /// Takes each stage over all of `passes` before the next stage, and returns the last logits.
-    fn walk(
-        &mut self,
-        passes: &[Pass],
-        keep_weights: bool,
-        mut recorded: Option<&mut Recorded>,
-    ) -> Result<Vec<f32>> {
+    /// Takes each stage over all of `passes` before the next stage, and returns the last pass's logits.
+    fn walk(&mut self, passes: &[Pass], mut goal: Goal) -> Result<Matrix> {
         let last_uses = self.graph.last_uses();
         let head = self.graph.stages.len() - 1;
         // By stage, then by pass.
         let mut values: Vec<Vec<Matrix>> = vec![Vec::new(); head + 1];
         for (id, stage) in self.graph.stages.iter().enumerate() {
-            if id == head && recorded.is_none() {
-                // Only the last token's logits will be read.
+            if id == head && matches!(goal, Goal::LastLogits) {
                 for x in &mut values[stage.inputs[0]] {
                     *x = Matrix::new(x.width(), x.row(x.tokens() - 1).to_vec());
                 }
             }
-            let operands = match self.operands[id].take() {
-                Some(operands) => operands,
-                None => self.loader.load(&stage.op)?,
+            let loaded = match (self.loaded[id].take(), self.device) {
+                (Some(loaded), _) => loaded,
+                (None, Device::Reference) => Loaded::Reference(self.loader.load(&stage.op)?),
+                (None, _) => Loaded::Cpu(Kernel::new(stage, self.loader.load(&stage.op)?)),
             };
             for (index, &pass) in passes.iter().enumerate() {
                 if stage.per_tile.is_some() && pass.image.is_none() {
@@ -58,7 +70,10 @@ impl<'a> Host<'a> {
                     _ => &values[input][index],
                 };
                 let inputs: Vec<_> = stage.inputs.iter().map(input).collect();
-                let mut output = (self.kernel)(stage, &operands, &inputs, pass);
+                let mut output = match &loaded {
+                    Loaded::Reference(operands) => reference::eval(stage, operands, &inputs, pass),
+                    Loaded::Cpu(kernel) => kernel.run(&inputs, pass),
+                };
                 if self.dtype != FloatType::F32 {
                     output = output.map(|x| self.dtype.round(x));
                 }
@@ -66,18 +81,26 @@ impl<'a> Host<'a> {
                     self.caches[id].append(&output);
                     continue;
                 }
-                if let (Some(recorded), Some(_)) = (&mut recorded, &stage.name) {
+                if let (Goal::Record(recorded), Some(_)) = (&mut goal, &stage.name) {
                     recorded[id].append(&output);
                 }
                 values[id].push(output);
             }
-            self.operands[id] = keep_weights.then_some(operands);
+            let streaming = matches!(goal, Goal::Stream(_));
+            self.loaded[id] = (!streaming).then_some(loaded);
+            if let (Goal::Stream(sink), Some(name)) = (&mut goal, &stage.name) {
+                let mut rows = self.caches[id].clone();
+                values[id].iter().for_each(|own| rows.append(own));
+                sink(name, rows)?;
+            }
             for &input in stage.inputs.iter().filter(|&&input| last_uses[input] == id) {
                 values[input].clear();
+                if streaming {
+                    self.caches[input] = Matrix::zeros(0, self.caches[input].width());
+                }
             }
         }
-        let logits = values[head].last().and_then(|logits| logits.rows().last());
-        Ok(logits.expect("a pass has a token").to_vec())
+        Ok(values[head].pop().expect("there is a pass"))
     }
 }
 
@@ -88,13 +111,19 @@ impl Backend for Host<'_> {
         limit: usize,
         recorded: Option<&mut Recorded>,
     ) -> Result<Option<u32>> {
-        let logits = &self.walk(&[pass], true, recorded)?[..limit];
+        let goal = recorded.map_or(Goal::LastLogits, Goal::Record);
+        let logits = cpu::awake(|| self.walk(&[pass], goal))?;
+        let logits = &logits.row(logits.tokens() - 1)[..limit];
         let best = (0..limit).fold(0, |best, id| if logits[id] > logits[best] { id } else { best });
         Ok((!logits.iter().any(|logit| logit.is_nan())).then_some(best as u32))
     }
 
-    fn record(&mut self, passes: &[Pass], recorded: &mut Recorded) -> Result<()> {
-        self.walk(passes, false, Some(recorded)).map(drop)
+    fn record(&mut self, passes: &[Pass], _: &Graph, sink: &mut Sink) -> Result<()> {
+        cpu::awake(|| self.walk(passes, Goal::Stream(sink)).map(drop))
+    }
+
+    fn logits(&mut self, pass: Pass, _: &Graph) -> Result<Matrix> {
+        cpu::awake(|| self.walk(&[pass], Goal::AllLogits))
     }
 
     fn restart(&mut self) {

@@ -19,11 +19,12 @@ pub mod reference;
 mod session;
 mod tiling;
 
+pub use cpu::{Kernel, cross, instruction_set, product};
 pub use error::{Error, Result};
 pub use graph::{Attention, Epilogue, Experts, Graph, Op, Stage, StageId};
 pub use image::Image;
 pub use matrix::Matrix;
 pub use operands::{Loader, Operands, Pass};
-pub use options::{Decisions, Device, Options};
+pub use options::{Activations, Decisions, Device, Options};
 pub use quantizer::{Quantizer, Scale};
 pub use session::{Recording, Session, check_ids};

@@ -65,6 +65,19 @@ impl Matrix {
         self.columns(std::slice::from_ref(&(start..start + width)))
     }
 
+    /// A matrix of no tokens stays as it is.
+    pub(crate) fn transposed(&self) -> Self {
+        const BAND: usize = 16;
+        let (tokens, mut out) = (self.tokens(), vec![0.0; self.values.len()]);
+        for (band, rows) in self.values.chunks(BAND * self.width).enumerate() {
+            for (column, out) in out.chunks_mut(tokens).enumerate() {
+                let pairs = out[band * BAND..].iter_mut().zip(rows.chunks_exact(self.width));
+                pairs.for_each(|(out, row)| *out = row[column]);
+            }
+        }
+        Self::new(if tokens > 0 { tokens } else { self.width }, out)
+    }
+
     pub fn map(&self, f: impl FnMut(f32) -> f32) -> Self {
         Self::new(self.width, self.values.iter().copied().map(f).collect())
     }
@@ -78,6 +91,6 @@ impl Matrix {
     }
 
     pub fn is_finite(&self) -> bool {
-        self.values.iter().all(|x| x.is_finite())
+        self.values.iter().fold(true, |all, x| all & x.is_finite())
     }
 }

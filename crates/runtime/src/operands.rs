@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::{Dense, FloatType, Model, Tensor, Weight};
+use bloomery_checkpoint::{Class, Dense, FloatType, Model, Module, Tensor, Weight};
 
-use crate::{Image, Matrix, Op, Quantizer, Result, image};
+use crate::{Activations, Image, Matrix, Op, Quantizer, Result, image};
 
 /// One stage's weights, in their stored type.
 #[derive(Clone, Debug, Default)]
@@ -22,24 +22,28 @@ pub struct Operands {
 /// Reads a model's operands.
 pub struct Loader<'a> {
     pub model: &'a Model,
-    /// The static activation scales, if activation quantization is simulated.
-    scales: Option<BTreeMap<String, Tensor>>,
+    activations: Activations,
+    /// The static activation scales, where they are needed.
+    scales: BTreeMap<String, Tensor>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(model: &'a Model, quantize_activations: bool) -> Result<Self> {
-        Ok(Self {
-            model,
-            scales: quantize_activations.then(|| model.activation_scales()).transpose()?,
-        })
+    pub fn new(model: &'a Model, activations: Activations) -> Result<Self> {
+        let scales = (activations == Activations::AsStated).then(|| model.activation_scales());
+        Ok(Self { model, activations, scales: scales.transpose()?.unwrap_or_default() })
     }
 
     /// How the input of `module` is quantized, if it is.
     pub fn quantizer(&self, module: &str) -> Result<Option<Quantizer>> {
-        self.model
-            .module(module)
-            .zip(self.scales.as_ref())
-            .map_or(Ok(None), |(module, scales)| Quantizer::of(module, scales))
+        match (self.model.module(module), self.activations) {
+            (Some(module), Activations::AsStated) => Quantizer::of(module, &self.scales),
+            (Some(Module { role, encoding, .. }), Activations::Int8) => {
+                let fits = role.class == Class::Linear
+                    && role.shape[1].is_multiple_of(Quantizer::INT8_BLOCKS.group);
+                Ok((fits && encoding.scheme().is_some()).then_some(Quantizer::INT8_BLOCKS))
+            }
+            _ => Ok(None),
+        }
     }
 
     pub fn load(&self, op: &Op) -> Result<Operands> {
@@ -68,7 +72,9 @@ impl<'a> Loader<'a> {
             bias.extend(self.model.bias(module)?.iter().flat_map(Weight::to_f32));
         }
         let mut quantizers = Vec::new();
-        if self.scales.is_some() && matches!(op, Op::Linear { .. } | Op::Experts(_)) {
+        if self.activations != Activations::Float
+            && matches!(op, Op::Linear { .. } | Op::Experts(_))
+        {
             quantizers =
                 op.modules().iter().map(|module| self.quantizer(module)).collect::<Result<_>>()?;
         }

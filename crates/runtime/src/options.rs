@@ -41,6 +41,17 @@ impl FromStr for Device {
     }
 }
 
+/// What becomes of the input of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activations {
+    Float,
+    /// It is quantized as the checkpoint asks.
+    AsStated,
+    /// Before quantized weights it is rounded to 8 bits, which integer kernels then multiply.
+    Int8,
+}
+
 /// The build decisions, each of which can be switched alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -48,7 +59,7 @@ pub struct Decisions {
     pub qkv: bool,
     pub gate_up: bool,
     pub epilogues: usize,
-    pub quantize_activations: bool,
+    pub quantize_activations: Activations,
 }
 
 impl Decisions {
@@ -57,13 +68,13 @@ impl Decisions {
 fuse.qkv=on|off              one product for q, k and v [default: on]
 fuse.gate_up=on|off          one product for gate and up [default: on]
 fuse.epilogues=N             at most N of bias, activation and residual inside a product [default: 0 on cpu, 2 on cuda]
-quantize.activations=on|off  simulate the activation quantization that a checkpoint asks for [default: off]";
+quantize.activations=off|on|int8  on simulates what a checkpoint asks for; int8 rounds the input of quantized weights to 8 bits, which is faster [default: off]";
 
     fn of(device: Device) -> Self {
         let fused = device != Device::Reference;
         // Epilogues save little on the CPU, and without them a trace holds every stage.
         let epilogues = if device == Device::Cuda { 2 } else { 0 };
-        Self { qkv: fused, gate_up: fused, epilogues, quantize_activations: false }
+        Self { qkv: fused, gate_up: fused, epilogues, quantize_activations: Activations::Float }
     }
 
     fn set(&mut self, setting: &str) -> Result<(), &'static str> {
@@ -77,7 +88,14 @@ quantize.activations=on|off  simulate the activation quantization that a checkpo
             "fuse.qkv" => self.qkv = switch()?,
             "fuse.gate_up" => self.gate_up = switch()?,
             "fuse.epilogues" => self.epilogues = value.parse().map_err(|_| "expected a count")?,
-            "quantize.activations" => self.quantize_activations = switch()?,
+            "quantize.activations" => {
+                self.quantize_activations = match switch() {
+                    Ok(true) => Activations::AsStated,
+                    Ok(false) => Activations::Float,
+                    Err(_) if value == "int8" => Activations::Int8,
+                    Err(_) => return Err("expected off, on or int8"),
+                }
+            }
             _ => {
                 return Err(
                     "the keys are fuse.qkv, fuse.gate_up, fuse.epilogues and quantize.activations",
@@ -90,11 +108,15 @@ quantize.activations=on|off  simulate the activation quantization that a checkpo
     /// Each key with its value, as `--set` takes them.
     fn listed(&self) -> [(&'static str, String); 4] {
         let switch = |on| if on { "on" } else { "off" }.to_owned();
+        let activations = match self.quantize_activations {
+            Activations::Int8 => "int8".into(),
+            other => switch(other == Activations::AsStated),
+        };
         [
             ("fuse.qkv", switch(self.qkv)),
             ("fuse.gate_up", switch(self.gate_up)),
             ("fuse.epilogues", self.epilogues.to_string()),
-            ("quantize.activations", switch(self.quantize_activations)),
+            ("quantize.activations", activations),
         ]
     }
 }

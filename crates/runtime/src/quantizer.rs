@@ -46,6 +46,9 @@ struct Arguments {
 }
 
 impl Quantizer {
+    /// Eight bits in blocks of 32, much as llama.cpp rounds the input of quantized weights.
+    pub const INT8_BLOCKS: Self = Self { code: Code::Int(8), group: 32, scale: Scale::Symmetric };
+
     /// How `module` asks for its input to be quantized. `scales` are the model's static ones.
     pub(crate) fn of(module: &Module, scales: &BTreeMap<String, Tensor>) -> Result<Option<Self>> {
         let name = &module.role.name;

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::{Attention, Epilogue, Experts, Matrix, Op, Operands, Pass, Stage, image};
 
 /// Weight rows decoded at a time, so that no whole matrix is ever widened.
-const PANEL: usize = 128;
+const PANEL: usize = 48;
 /// Queries scored at a time, so that no tokens × tokens matrix is ever held.
 const QUERIES: usize = 64;
 
@@ -146,12 +146,19 @@ fn rms_norm(x: &Matrix, gain: &[f32], eps: f32) -> Matrix {
 
 /// `x · Wᵀ`, where `fill(o, row)` writes row `o` of the `outputs` rows of `W`.
 pub fn product(x: &Matrix, outputs: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Matrix {
-    let panel = |first: usize| {
-        let mut w = Matrix::zeros(PANEL.min(outputs - first), x.width());
+    // As `W · xᵀ`, which gemm takes without copying the weights again.
+    let (tokens, width, columns) = (x.tokens(), x.width(), x.transposed());
+    let panel = |w: &mut Matrix, first: usize| {
+        if outputs - first < PANEL {
+            *w = Matrix::zeros(outputs - first, width);
+        }
         w.rows_mut().enumerate().for_each(|(row, out)| fill(first + row, out));
-        matmul(x, &w, true)
+        matmul(w, &columns, false).transposed()
     };
-    side_by_side(&(0..outputs).into_par_iter().step_by(PANEL).map(panel).collect::<Vec<_>>())
+    let firsts = (0..if tokens > 0 { outputs } else { 0 }).into_par_iter().step_by(PANEL);
+    let panels: Vec<_> =
+        firsts.map_init(|| Matrix::zeros(PANEL.min(outputs), width), panel).collect();
+    if panels.is_empty() { Matrix::zeros(0, outputs) } else { side_by_side(&panels) }
 }
 
 fn rotate(x: &Matrix, rope: &Rope, head_dim: usize, pass: Pass) -> Matrix {

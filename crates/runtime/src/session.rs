@@ -2,12 +2,10 @@
 
 use bloomery_checkpoint::{FloatType, Model, Settings};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Sink};
 use crate::cuda::Cuda;
 use crate::host::Host;
-use crate::{
-    Device, Error, Graph, Image, Loader, Matrix, Op, Options, Pass, Result, cpu, fusion, reference,
-};
+use crate::{Device, Error, Graph, Image, Loader, Matrix, Options, Pass, Result, fusion};
 
 /// Every named stage of a run.
 pub struct Recording {
@@ -52,14 +50,12 @@ impl<'a> Session<'a> {
             _ => fusion::fuse(&plain, &loader, &options.decisions),
         };
         let backend: Box<dyn Backend> = match options.device {
-            Device::Reference => Box::new(Host::new(loader, &graph, reference::eval, dtype)),
-            Device::Cpu => Box::new(Host::new(loader, &graph, cpu::eval, dtype)),
             Device::Cuda => Box::new(Cuda::new(&loader, &graph, dtype, capacity, image, record)?),
+            device => Box::new(Host::new(loader, &graph, device, dtype)),
         };
-        let empty = || graph.stages.iter().map(|stage| Matrix::zeros(0, stage.width)).collect();
         Ok(Self {
             backend,
-            recorded: record.then(empty),
+            recorded: record.then(|| graph.empty_outputs()),
             graph,
             options: Options { dtype: Some(dtype), ..*options },
             dtype,
@@ -74,6 +70,18 @@ impl<'a> Session<'a> {
     /// Records a sequence: its prefill together, then the rest as forced decode steps. On the host
     /// this holds one stage's weights at a time.
     pub fn record(model: &Model, options: &Options, sequence: Pass) -> Result<Recording> {
+        let mut stages = Vec::new();
+        let recording = Self::stream(model, options, sequence, &mut keep_in(&mut stages))?;
+        Ok(Recording { stages, ..recording })
+    }
+
+    /// The same, but each stage goes to `sink` and is not kept.
+    pub fn stream(
+        model: &Model,
+        options: &Options,
+        sequence: Pass,
+        sink: &mut Sink,
+    ) -> Result<Recording> {
         let Pass { ids, prefill, image, .. } = sequence;
         let mut session = Session::new(model, options, ids.len(), image, true)?;
         session.admit(ids, prefill)?;
@@ -82,8 +90,21 @@ impl<'a> Session<'a> {
             .into_iter()
             .chain(steps)
             .collect();
-        session.backend.record(&passes, session.recorded.as_mut().expect("made to record"))?;
-        Ok(session.finish()?.expect("made to record"))
+        session.backend.record(&passes, &session.graph, sink)?;
+        Ok(session.into_recording(Vec::new()))
+    }
+
+    /// Prepares to give [`Self::logits`] for texts of up to `capacity` tokens.
+    pub fn for_logits(model: &'a Model, options: &Options, capacity: usize) -> Result<Self> {
+        // CUDA hands values back only when it records.
+        Self::new(model, options, capacity, None, options.device == Device::Cuda)
+    }
+
+    /// Runs `ids` as a new sequence, and returns the logits of every token.
+    pub fn logits(&mut self, ids: &[u32]) -> Result<Matrix> {
+        self.restart();
+        self.admit(ids, ids.len())?;
+        self.backend.logits(Pass::together(ids, 0), &self.graph)
     }
 
     /// The options in force, with the activations' type filled in.
@@ -133,14 +154,22 @@ impl<'a> Session<'a> {
 
     /// What was recorded, with the caches as they are now.
     pub fn finish(mut self) -> Result<Option<Recording>> {
-        let Some(recorded) = self.recorded else { return Ok(None) };
+        let Some(recorded) = self.recorded.take() else { return Ok(None) };
         let mut stages = Vec::new();
-        for (id, (stage, rows)) in self.graph.stages.into_iter().zip(recorded).enumerate() {
-            let Some(name) = stage.name else { continue };
-            stages.push((name, if stage.op == Op::Cache { self.backend.cache(id)? } else { rows }));
-        }
+        self.backend.hand_over(&self.graph, recorded, &mut keep_in(&mut stages))?;
+        Ok(Some(self.into_recording(stages)))
+    }
+
+    fn into_recording(self, stages: Vec<(String, Matrix)>) -> Recording {
         let Self { ids, prefill, dtype, options, image, .. } = self;
-        Ok(Some(Recording { ids, prefill, dtype, image: image.cloned(), options, stages }))
+        Recording { ids, prefill, dtype, image: image.cloned(), options, stages }
+    }
+}
+
+fn keep_in(stages: &mut Vec<(String, Matrix)>) -> impl FnMut(&str, Matrix) -> Result<()> {
+    |name, rows| {
+        stages.push((name.into(), rows));
+        Ok(())
     }
 }
 

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Model, Progress, Role, Unit};
-use bloomery_runtime::{Device, Graph, Image, Options, Pass, Session, check_ids};
+use bloomery_checkpoint::{Model, Progress, Role, Unit, room};
+use bloomery_runtime::{Activations, Device, Graph, Image, Options, Pass, check_ids};
 
 use crate::inquiry::Inquiry;
 use crate::probe::probe_image;
@@ -16,6 +16,9 @@ use crate::{Error, Result, Trace, drift, dump, findings, input, probe_ids, text_
 /// The last tokens of an engine's run are decoded one at a time, to exercise its cache.
 const DECODE_STEPS: usize = 4;
 
+/// The logits are the widest stage, and judging them holds at least this many copies.
+const LOGIT_COPIES: usize = 3;
+
 /// One side of a diff.
 #[derive(Clone, Copy)]
 pub enum Side<'a> {
@@ -24,6 +27,10 @@ pub enum Side<'a> {
 }
 
 impl<'a> Side<'a> {
+    fn trace(self) -> Option<&'a Trace> {
+        if let Self::Trace(trace) = self { Some(trace) } else { None }
+    }
+
     pub fn model(self) -> Option<&'a Model> {
         match self {
             Self::Model(model) => Some(model),
@@ -66,6 +73,16 @@ pub fn diff(
             ));
         }
     }
+    let tokens = [reference, engine].into_iter().filter_map(|side| Some(side.trace()?.ids.len()));
+    let tokens = tokens.chain(request.ids.as_ref().map(Vec::len)).max().unwrap_or(0);
+    if let Some(model) = engine.model().or(reference.model()) {
+        let bytes = LOGIT_COPIES * tokens * model.settings.vocab_size * size_of::<f32>();
+        room::check_memory(
+            &format!("a diff of {tokens} tokens"),
+            bytes as u64,
+            "use fewer tokens",
+        )?;
+    }
     let mut report = match (reference, engine) {
         (_, Side::Model(_)) if request.model.is_some() => Err(Error::Incomparable {
             problem: "`--model` names the checkpoint behind a trace, but ENGINE is itself a model"
@@ -90,7 +107,7 @@ pub fn diff(
         model.kv_cache_scheme().is_some()
             || model.modules().iter().any(|module| !module.activations.is_empty())
     };
-    if !request.options.decisions.quantize_activations
+    if request.options.decisions.quantize_activations != Activations::AsStated
         && models.into_iter().flatten().any(quantizes_activations)
     {
         report.notes.push(
@@ -190,7 +207,7 @@ fn execute(
     } else {
         ids.len() - DECODE_STEPS.min(ids.len() / 2).min(after_image)
     };
-    let mut trace = run(engine, &request.options, Pass { prefill: split, ..pass }, progress)?;
+    let trace = run(engine, &request.options, Pass { prefill: split, ..pass }, progress)?;
     let taps = Taps::new(&trace, graph, &engine.settings)?;
     let execution = replay_engine(engine, graph, &taps, request);
     inquiry.add(Check::Execution, execution.run("checking the execution", progress)?, &execution);
@@ -199,10 +216,11 @@ fn execute(
     inquiry.report.execution = Some(options);
 
     // Under dynamic rope, decoding rightly differs from one pass, so drift needs a run like REF's.
-    if split != prefill && engine.settings.rope.is_stretched(ids.len()) {
-        trace = run(engine, &request.options, pass, progress)?;
-    }
-    let taps = Taps::new(&trace, graph, &engine.settings)?;
+    let unlike = split != prefill && engine.settings.rope.is_stretched(ids.len());
+    let again = unlike.then(|| run(engine, &request.options, pass, progress)).transpose()?;
+    let taps = again
+        .as_ref()
+        .map_or(Ok(taps.clone()), |trace| Taps::new(trace, graph, &engine.settings))?;
     inquiry.add_drift(reference, &taps)?;
     inquiry.check_drift(&[export, &replay_engine(engine, graph, &taps, request)])
 }
@@ -323,7 +341,7 @@ fn replay_reference<'a>(model: &'a Model, graph: &'a Graph, taps: &'a Taps) -> R
         trace_is_reference: true,
         source: None,
         allowances: HashMap::new(),
-        quantized_activations: false,
+        quantized_activations: Activations::Float,
         diagnose: true,
     }
 }
@@ -344,7 +362,7 @@ fn replay_engine<'a>(
 
 fn run(model: &Model, options: &Options, pass: Pass, progress: &dyn Progress) -> Result<Trace> {
     progress.start(&format!("running on the {} backend", options.device), 0, Unit::Steps);
-    Ok(Session::record(model, options, pass)?.into())
+    Trace::record(model, options, pass)
 }
 
 fn describe_trace(taps: &Taps) -> String {

@@ -49,8 +49,8 @@ const GROWTH: f32 = 1.0;
 pub fn pair(reference: &Taps, engine: &Taps, id: StageId) -> Result<Option<[Matrix; 2]>> {
     let Some(first) = reference.read(id, None)? else { return Ok(None) };
     let Some(theirs) = engine.read(id, Some(&first))? else { return Ok(None) };
-    // Only a tensor with as many heads as tokens has a second reading.
-    let square = first.width().is_multiple_of(first.tokens());
+
+    let square = reference.has_square_heads(id);
     let ours =
         square.then(|| reference.read(id, Some(&theirs))).transpose()?.flatten().unwrap_or(first);
     let tokens = [reference, engine].map(|taps| taps.rows(id));
@@ -78,12 +78,12 @@ pub fn logits(reference: &Matrix, engine: &Matrix) -> Logits {
         let total = shifted.clone().map(f64::exp).sum::<f64>().ln();
         (best, shifted.map(|x| x - total).collect::<Vec<_>>())
     };
-    let (mut kl, mut same) = (0.0, 0);
-    for ((a, p), (b, q)) in reference.rows().map(log_softmax).zip(engine.rows().map(log_softmax)) {
-        let row = p.iter().zip(&q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
-        kl += row;
-        same += usize::from(a == b && !row.is_nan());
-    }
+    let rows = measure::by_row(reference, engine, |_, ours, theirs| {
+        let ((a, p), (b, q)) = (log_softmax(ours), log_softmax(theirs));
+        let kl = p.iter().zip(&q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+        (kl, usize::from(a == b && !kl.is_nan()))
+    });
+    let (kl, same) = rows.iter().fold((0.0, 0), |sums, row| (sums.0 + row.0, sums.1 + row.1));
     let tokens = reference.tokens() as f64;
     Logits { kl: kl / tokens, top1: same as f64 / tokens }
 }

@@ -13,14 +13,19 @@ use crate::{Result, columns};
 const UNDONE: f64 = 0.94;
 
 /// The factors by which the engine's rows and columns are the reference's, by module.
+#[derive(Default)]
+pub struct Factors {
+    pub rows: HashMap<String, Vec<f32>>,
+    pub columns: HashMap<String, Vec<f32>>,
+}
+
 pub struct Folds<'a> {
     models: [&'a Model; 2],
     /// By module, the projections that would have to undo a scale on its outputs, each with the
     /// stage that spreads that scale over its inputs.
     readers: HashMap<String, Vec<(String, StageId)>>,
     graph: Graph,
-    rows: HashMap<String, Vec<f32>>,
-    columns: HashMap<String, Vec<f32>>,
+    pub found: Factors,
 }
 
 impl<'a> Folds<'a> {
@@ -48,17 +53,7 @@ impl<'a> Folds<'a> {
                 _ => {}
             }
         }
-        Self {
-            models: [reference, engine],
-            readers,
-            graph,
-            rows: HashMap::new(),
-            columns: HashMap::new(),
-        }
-    }
-
-    pub fn count(&self) -> usize {
-        self.rows.len()
+        Self { models: [reference, engine], readers, graph, found: Factors::default() }
     }
 
     /// Looks for a scale on the outputs of `module` that all its readers undo. Returns whether
@@ -108,8 +103,8 @@ impl<'a> Folds<'a> {
             }
             found.push((reader.clone(), undo));
         }
-        self.columns.extend(found);
-        self.rows.insert(module.into(), factors);
+        self.found.columns.extend(found);
+        self.found.rows.insert(module.into(), factors);
         Ok(true)
     }
 
@@ -127,8 +122,8 @@ impl<'a> Folds<'a> {
     /// One row is a gain or a bias, and `offset` is added to it before it is used.
     pub fn apply(&self, module: &str, weight: &Weight, offset: f32) -> Option<Weight> {
         let (rows, columns) = match weight.shape() {
-            [1, _] => (None, self.rows.get(module)),
-            _ => (self.rows.get(module), self.columns.get(module)),
+            [1, _] => (None, self.found.rows.get(module)),
+            _ => (self.found.rows.get(module), self.found.columns.get(module)),
         };
         rows.or(columns)?;
         let scaled = weight.map_rows(|row, values| {

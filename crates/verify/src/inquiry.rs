@@ -67,7 +67,7 @@ impl<'a> Inquiry<'a> {
             .collect();
         self.report.checks.extend([Check::Settings, Check::Weights]);
         self.report.notes.extend(weights.notes);
-        if weights.folds > 0 {
+        if !weights.folds.rows.is_empty() {
             self.healthy("folded-scales", FOLDED.into());
         }
         self.report.notes.push(format!(

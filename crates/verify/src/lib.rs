@@ -13,6 +13,7 @@ mod diff;
 mod drift;
 mod dump;
 mod error;
+pub mod eval;
 mod evidence;
 mod findings;
 mod folds;
@@ -39,6 +40,7 @@ mod text;
 mod text_io;
 mod trace;
 mod weights;
+mod windows;
 
 pub use diff::{Request, Side, diff};
 pub use error::{Error, Result};
@@ -50,3 +52,4 @@ pub use report::{
 };
 pub use subject::*;
 pub use trace::Trace;
+pub use windows::Windows;

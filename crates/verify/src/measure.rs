@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use bloomery_runtime::Matrix;
+use rayon::prelude::*;
 
 use crate::columns;
 
@@ -163,8 +164,7 @@ fn mean(rows: &[Sums], f: impl Fn(&Sums) -> f64) -> f64 {
 
 /// The error and the cosine of two stages, with no judgement. Extra columns are left out.
 pub fn distance(reference: &Matrix, engine: &Matrix) -> (f64, f64) {
-    let pairs = reference.rows().zip(engine.rows());
-    let rows: Vec<_> = pairs.map(|(r, e)| Sums::of(r, e, std::iter::repeat(0.0))).collect();
+    let rows = by_row(reference, engine, |_, r, e| Sums::of(r, e, std::iter::repeat(0.0)));
     (mean(&rows, |row| row.error / row.norm()).sqrt(), mean(&rows, Sums::cosine))
 }
 
@@ -281,8 +281,21 @@ impl Measure {
 }
 
 fn row_sums(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Vec<Sums> {
-    let rows = reference.rows().zip(engine.rows()).zip(variance.rows());
-    rows.map(|((r, e), v)| Sums::of(r, e, v.iter().copied())).collect()
+    by_row(reference, engine, |token, r, e| Sums::of(r, e, variance.row(token).iter().copied()))
+}
+
+/// `f(token, reference's row, engine's row)` of each token.
+pub fn by_row<T: Send>(
+    reference: &Matrix,
+    engine: &Matrix,
+    f: impl Fn(usize, &[f32], &[f32]) -> T + Sync,
+) -> Vec<T> {
+    /// Fewer values than this are not worth another thread.
+    const TASK: usize = 1 << 14;
+    let tokens = (0..reference.tokens().min(engine.tokens()))
+        .into_par_iter()
+        .with_min_len(TASK.div_ceil(reference.width()));
+    tokens.map(|token| f(token, reference.row(token), engine.row(token))).collect()
 }
 
 fn gain_by_chance(rows: &[Sums]) -> f64 {

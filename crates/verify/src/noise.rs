@@ -17,6 +17,10 @@ pub const TWINS: usize = 4;
 /// An operation may round twice, as a norm does before and after its gain.
 const ROUNDINGS: f32 = 2.0;
 
+/// MXFP4's scale cannot follow its group, so weights of one size all round the same way, and their
+/// errors add up to a gain. Its levels are a third of their size apart, which over √12 is this.
+const MXFP4_GAIN: f32 = 0.096;
+
 /// How a module's weights may differ from those behind the trace.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Allowance {
@@ -96,14 +100,20 @@ impl<'a> Noise<'a> {
     }
 
     /// The variance that quantizing the weights adds: `Σ x² · step² / 12`. It holds for one plain product.
-    pub fn quantization_variance(&self, inputs: &[&Matrix]) -> Option<Matrix> {
+    pub fn quantization_variance(&self, inputs: &[&Matrix], output: &Matrix) -> Option<Matrix> {
         let weight = self.single_quantized().filter(|_| self.step.is_plain())?;
         let gain = self.gain();
         let squares = inputs.first().map(|x| x.map(|x| x * x));
-        Some(self.apply(weight, squares.as_ref(), |row, out| {
+        let variance = self.apply(weight, squares.as_ref(), |row, out| {
             weight.row_steps(row, out);
             out.iter_mut().for_each(|step| *step *= *step * gain * gain / 12.0);
-        }))
+        });
+        Some(match (weight.scheme.code, weight.scheme.scaling) {
+            (Code::Fp4, Scaling::PowerOfTwo) => {
+                variance.zip(output, |own, y| own + (MXFP4_GAIN * y).powi(2))
+            }
+            _ => variance,
+        })
     }
 
     /// The step's output with its inputs and inner values nudged. Nudging a product's input

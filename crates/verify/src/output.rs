@@ -20,6 +20,7 @@ pub(crate) fn replace(
         tempfile::Builder::new().prefix(".bloomery").make_in(folder, |path| File::create_new(path));
     let mut partial = partial.map_err(Error::io("write", path))?;
     write(&mut partial)?;
+    partial.as_file().sync_all().map_err(Error::io("write", path))?;
     partial.persist(path).map_err(|failed| Error::io("write", path)(failed.error))?;
     Ok(())
 }

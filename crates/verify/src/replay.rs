@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
 use bloomery_checkpoint::{Encoding, Model, Module, Progress, Role, Unit};
-use bloomery_runtime::{Graph, Loader, Matrix, StageId};
+use bloomery_runtime::{Activations, Graph, Loader, Matrix, StageId};
 
 use crate::basis::Kind;
 use crate::cause::{Diagnosis, Search};
@@ -82,8 +82,8 @@ pub struct Replay<'a> {
     pub source: Option<&'a Model>,
     /// By module. One that is absent has the very weights that the trace was made with.
     pub allowances: HashMap<String, Allowance>,
-    /// Whether the engine quantized activations as its checkpoint asks.
-    pub quantized_activations: bool,
+    /// How the engine quantized activations.
+    pub quantized_activations: Activations,
     /// Whether to look for the cause of each divergence.
     pub diagnose: bool,
 }
@@ -213,7 +213,7 @@ impl Replay<'_> {
         let steps = Steps {
             replay: self,
             yielding,
-            exact: Loader::new(self.model, false)?,
+            exact: Loader::new(self.model, Activations::Float)?,
             simulated: Loader::new(self.model, self.quantized_activations)?,
             clamp: OnceCell::new(),
         };
@@ -286,9 +286,7 @@ impl<'a> Sweep<'a> {
 
         let (id, span) = (ids[ids.len() - 1], self.span(late)?);
         // With as many heads as tokens, only the replay tells a tensor's axes apart.
-        let stage = &graph.stages[id];
-        let square = stage.head_dim.is_some_and(|d| stage.width / d == span.pass.ids.len());
-        let expected = square.then(|| span.carry()[&id].clean.clone());
+        let expected = taps.has_square_heads(id).then(|| span.carry()[&id].clean.clone());
         let recorded = taps.read(id, expected.as_ref())?.expect("a span ends in a recorded stage");
         let mut trial = self.readings.judge(fit_width(span, &recorded), recorded);
         ids.iter().for_each(|&id| self.outcomes[id] = Outcome::Spanned);

@@ -111,7 +111,7 @@ impl Span<'_> {
             false => (&output.clean, recorded),
         };
         // The formula covers one product. Any other quantization in the span needs twins.
-        let formula = noise.quantization_variance(&cleans(&inputs));
+        let formula = noise.quantization_variance(&cleans(&inputs), &output.clean);
         let carried = inputs.iter().any(|input| input.quantized);
         let needs_twins = carried || (formula.is_none() && step.is_quantized());
         let mut variance = noise.output_variance(&output.clean);

@@ -71,6 +71,12 @@ impl<'a> Taps<'a> {
         self.taps[stage].is_some()
     }
 
+    /// Whether `stage` has as many heads as there are tokens, so that its shape hides which axis is which.
+    pub fn has_square_heads(&self, stage: StageId) -> bool {
+        let Stage { width, head_dim, .. } = self.graph.stages[stage];
+        head_dim.is_some_and(|d| width / d == self.trace.ids.len())
+    }
+
     /// The same trace with only `stage` recorded.
     pub fn only(&self, stage: StageId) -> Self {
         let mut only = self.clone();

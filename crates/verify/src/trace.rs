@@ -1,12 +1,14 @@
 //! A trace: token ids, and the tensors that an engine produced for them. See docs/trace.md.
 
+mod recorded;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use bloomery_checkpoint::container::{Metadata, Spec, Store, Writer};
 use bloomery_checkpoint::family::canonical_name;
 use bloomery_checkpoint::{self as checkpoint, FloatType, Role, Tensor, Vision, some_of};
-use bloomery_runtime::{Image, Matrix, Pass, Recording};
+use bloomery_runtime::{Image, Matrix, Pass};
 
 use crate::dump::{self, Origin};
 use crate::report::Report;
@@ -270,9 +272,14 @@ impl Trace {
             for stage in self.stages() {
                 writer.write(stage, &self.tensor(stage)?)?;
             }
-            writer.finish()?;
+            writer.finish();
             Ok(())
         })
+    }
+
+    /// The numbers of its stages and of its tokens.
+    pub fn size(&self) -> [usize; 2] {
+        [self.names.len(), self.ids.len()]
     }
 
     /// Gives the trace its token ids. Where it has its own, they must be the same.
@@ -402,31 +409,5 @@ impl Trace {
 
     pub(crate) fn error(&self, problem: String, hint: &'static str) -> Error {
         Error::Trace { trace: self.name.clone(), problem, hint }
-    }
-}
-
-impl From<Recording> for Trace {
-    fn from(recording: Recording) -> Self {
-        let Recording { ids, prefill, dtype, image, options, stages } = recording;
-        let names = stages.iter().map(|(name, _)| (name.clone(), name.clone())).collect();
-        let store = |(name, x): (String, Matrix)| {
-            (name, Tensor::from_f32(dtype, &[x.tokens(), x.width()], x.values()))
-        };
-        let version = env!("CARGO_PKG_VERSION");
-        Self {
-            ids,
-            prefill: Some(prefill),
-            image,
-            producer: Some(format!(
-                "bloomery {version} on {} in {dtype}, {}",
-                options.device, options.decisions
-            )),
-            dtype: Some(dtype),
-            names,
-            ..Self::new(
-                "the recorded run".into(),
-                Tensors::Memory(stages.into_iter().map(store).collect()),
-            )
-        }
     }
 }

@@ -9,7 +9,7 @@ use bloomery_checkpoint::{
 };
 use rayon::prelude::*;
 
-use crate::folds::Folds;
+use crate::folds::{Factors, Folds};
 use crate::measure::{Measure, Scope, Sums, Test, is_padding};
 use crate::noise::Allowance;
 use crate::report::{Check, Finding};
@@ -31,8 +31,7 @@ pub struct Comparison {
     /// Faults that belong to no one weight.
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
-    /// The modules whose outputs are scaled, as their readers undo.
-    pub folds: usize,
+    pub folds: Factors,
     pub identical: usize,
     pub compared: usize,
 }
@@ -52,7 +51,8 @@ pub fn compare(
     for role in roles {
         let mut difference = models.compare(role, &folds)?;
         // Under quantization a slight scale can pass here, and yet show in the next projection.
-        let suspect = difference.measure.is_some() || (folds.count() > 0 && !difference.identical);
+        let suspect =
+            difference.measure.is_some() || (!folds.found.rows.is_empty() && !difference.identical);
         if suspect && folds.find(&role.name)? {
             difference = models.compare(role, &folds)?;
         }
@@ -63,7 +63,7 @@ pub fn compare(
         comparison.allowances.insert(role.name.clone(), difference.allowance);
         progress.advance(1);
     }
-    comparison.folds = folds.count();
+    comparison.folds = folds.found;
     compare_activation_scales(reference, engine, &mut comparison)?;
     comparison.findings.extend(lost_tokens(reference, engine)?);
     Ok(comparison)

@@ -4,6 +4,7 @@ mod folder;
 mod names;
 mod pickle;
 mod safetensors;
+mod scratch;
 mod torch;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ use memmap2::{Mmap, MmapOptions};
 pub use self::folder::is_weights_file;
 pub(crate) use self::folder::{NAMINGS, open_folder, shards};
 pub use self::safetensors::{Metadata, Writer};
+pub use self::scratch::Scratch;
 use crate::{Dtype, Error, Result, Tensor};
 
 /// A tensor's name, type and shape.

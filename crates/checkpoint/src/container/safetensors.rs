@@ -95,8 +95,7 @@ impl Writer {
 
     /// # Panics
     /// If an announced tensor was not written.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(self) {
         assert!(self.pending.is_empty(), "unwritten tensors: {:?}", self.pending.keys());
-        self.file.sync_all().map_err(Error::io("write", &self.path))
     }
 }

@@ -31,12 +31,12 @@ impl Activations {
         Self { input: Some(input), output: None }
     }
 
-    pub(super) fn static_fp8() -> Self {
+    pub fn static_fp8() -> Self {
         Self::of_input(STATIC_FP8.clone())
     }
 
     /// FP8 with a scale for each `group` of a token's inputs, or for all of them.
-    pub(super) fn dynamic_fp8(group: Option<usize>) -> Self {
+    pub fn dynamic_fp8(group: Option<usize>) -> Self {
         Self::of_input(json!({
             "num_bits": 8,
             "type": "float",
@@ -47,8 +47,28 @@ impl Activations {
         }))
     }
 
+    /// INT8 with a scale for each token.
+    pub fn dynamic_int8() -> Self {
+        Self::of_input(
+            json!({"num_bits": 8, "type": "int", "symmetric": true, "strategy": "token", "dynamic": true}),
+        )
+    }
+
+    /// FP4 with a power of two for each `group`.
+    pub fn mxfp4(group: usize) -> Self {
+        Self::of_input(json!({
+            "num_bits": 4,
+            "type": "float",
+            "symmetric": true,
+            "strategy": "group",
+            "group_size": group,
+            "dynamic": true,
+            "scale_dtype": "torch.uint8",
+        }))
+    }
+
     /// FP4 with a scale for each `group`, under one calibrated global scale.
-    pub(super) fn nvfp4(group: usize) -> Self {
+    pub fn nvfp4(group: usize) -> Self {
         Self::of_input(json!({
             "num_bits": 4,
             "type": "float",

@@ -35,27 +35,51 @@ fn scale_and_minimum(packed: &[u8], group: usize) -> [u8; 2] {
     })
 }
 
+/// Appends the first `count` fields of `bytes`, or with `lowest` above 0 adds them to the last
+/// `count` codes, from that bit up.
+#[inline(always)]
+fn take_fields<const BITS: usize>(
+    bytes: &[u8],
+    lanes: usize,
+    count: usize,
+    lowest: u8,
+    codes: &mut Vec<u8>,
+) {
+    let start = codes.len() - if lowest > 0 { count } else { 0 };
+    codes.resize(start + count, 0);
+    for (codes, bytes) in
+        codes[start..].chunks_exact_mut(lanes * 8 / BITS).zip(bytes.chunks_exact(lanes))
+    {
+        for (place, codes) in codes.chunks_exact_mut(lanes).enumerate() {
+            let pairs = codes.iter_mut().zip(bytes);
+            pairs.for_each(|(code, byte)| {
+                *code |= (byte >> (place * BITS) & ((1 << BITS) - 1)) << lowest
+            });
+        }
+    }
+}
+
 impl Parts {
     /// Appends one block of a quantized type.
     pub fn unpack(&mut self, kind: Type, b: &[u8]) {
         let Self { codes, scales, offsets } = self;
         let nibble = |at: usize, lanes, i| field::<4>(&b[at..], lanes, i);
         let pair = |at: usize, lanes, i| field::<2>(&b[at..], lanes, i);
-        let bit = |at: usize, lanes, i| field::<1>(&b[at..], lanes, i);
         let biased = |scale: u8| f32::from(scale) - 32.0;
         match kind {
             // d, m (Q4_1 only), nibbles
             Type::Q4_0 | Type::Q4_1 | Type::IQ4_NL => {
                 scales.push(half(b));
                 offsets.extend((kind == Type::Q4_1).then(|| half(&b[2..])));
-                codes.extend((0..32).map(|i| nibble(b.len() - 16, 16, i)));
+                take_fields::<4>(&b[b.len() - 16..], 16, 32, 0, codes);
             }
             // d, m (Q5_1 only), fifth bits, nibbles
             Type::Q5_0 | Type::Q5_1 => {
                 scales.push(half(b));
                 offsets.extend((kind == Type::Q5_1).then(|| half(&b[2..])));
                 let low = b.len() - 16;
-                codes.extend((0..32).map(|i| nibble(low, 16, i) | bit(low - 4, 1, i) << 4));
+                take_fields::<4>(&b[low..], 16, 32, 0, codes);
+                take_fields::<1>(&b[low - 4..], 1, 32, 4, codes);
             }
             // d, signed bytes
             Type::Q8_0 => {
@@ -72,13 +96,14 @@ impl Parts {
                 let (d, m) = (half(&b[80..]), half(&b[82..]));
                 scales.extend(b[..16].iter().map(|both| d * f32::from(both & 15)));
                 offsets.extend(b[..16].iter().map(|both| -(m * f32::from(both >> 4))));
-                codes.extend((0..256).map(|i| pair(16, 32, i)));
+                take_fields::<2>(&b[16..], 32, 256, 0, codes);
             }
             // third bits, low bits, the scales' low nibbles, their high bits, d
             Type::Q3_K => {
                 let d = half(&b[108..]);
                 scales.extend((0..16).map(|g| d * biased(nibble(96, 8, g) | pair(104, 4, g) << 4)));
-                codes.extend((0..256).map(|i| pair(32, 32, i) | bit(0, 32, i) << 2));
+                take_fields::<2>(&b[32..], 32, 256, 0, codes);
+                take_fields::<1>(b, 32, 256, 2, codes);
             }
             // d, m, 6-bit scales and minimums, fifth bits (Q5_K only), nibbles
             Type::Q4_K | Type::Q5_K => {
@@ -87,22 +112,23 @@ impl Parts {
                     scales.push(half(b) * scale);
                     offsets.push(-(half(&b[2..]) * minimum));
                 }
-                match kind {
-                    Type::Q4_K => codes.extend((0..256).map(|i| nibble(16, 32, i))),
-                    _ => codes.extend((0..256).map(|i| nibble(48, 32, i) | bit(16, 32, i) << 4)),
+                take_fields::<4>(&b[b.len() - 128..], 32, 256, 0, codes);
+                if kind == Type::Q5_K {
+                    take_fields::<1>(&b[16..], 32, 256, 4, codes);
                 }
             }
             // nibbles, high bits, signed 8-bit scales, d
             Type::Q6_K => {
                 let d = half(&b[208..]);
                 scales.extend(b[192..208].iter().map(|&scale| d * f32::from(scale as i8)));
-                codes.extend((0..256).map(|i| nibble(0, 64, i) | pair(128, 32, i) << 4));
+                take_fields::<4>(b, 64, 256, 0, codes);
+                take_fields::<2>(&b[128..], 32, 256, 4, codes);
             }
             // d, the scales' high bits, their low nibbles, nibbles
             Type::IQ4_XS => {
                 let d = half(b);
                 scales.extend((0..8).map(|g| d * biased(nibble(4, 1, g) | pair(2, 1, g) << 4)));
-                codes.extend((0..256).map(|i| nibble(8, 16, i)));
+                take_fields::<4>(&b[8..], 16, 256, 0, codes);
             }
             Type::F32 | Type::F16 | Type::BF16 => unreachable!("floats have no blocks"),
         }
@@ -124,6 +150,37 @@ pub fn pack(kind: Type, codes: &[u8; 32], scale: f32, offset: f32, out: &mut Vec
     }
     match kind {
         Type::Q8_0 => out.extend(codes.iter().map(|code| code ^ 0x80)),
-        _ => out.extend((0..16).map(|i| codes[i] & 15 | codes[i + 16] << 4)),
+        _ => out.extend_from_slice(&std::array::from_fn::<_, 16, _>(|i| {
+            codes[i] & 15 | codes[i + 16] << 4
+        })),
+    }
+}
+
+/// Writes the 256 codes of a super-block of Q4_K, Q5_K or Q6_K, and leaves its scales.
+pub fn put_codes(kind: Type, codes: &[u8], block: &mut [u8]) {
+    match kind {
+        Type::Q4_K => put_fields::<4>(codes, 0, 32, &mut block[16..]),
+        Type::Q5_K => {
+            put_fields::<1>(codes, 4, 32, &mut block[16..48]);
+            put_fields::<4>(codes, 0, 32, &mut block[48..]);
+        }
+        Type::Q6_K => {
+            put_fields::<4>(codes, 0, 64, &mut block[..128]);
+            put_fields::<2>(codes, 4, 32, &mut block[128..192]);
+        }
+        _ => unreachable!("bloomery chooses no codes for {kind}"),
+    }
+}
+
+/// Stores `BITS` bits of each code, from bit `lowest` up, where [`field`] finds them.
+fn put_fields<const BITS: usize>(codes: &[u8], lowest: u8, lanes: usize, bytes: &mut [u8]) {
+    bytes.fill(0);
+    for (bytes, codes) in bytes.chunks_mut(lanes).zip(codes.chunks(lanes * 8 / BITS)) {
+        for (place, codes) in codes.chunks(lanes).enumerate() {
+            let pairs = bytes.iter_mut().zip(codes);
+            pairs.for_each(|(byte, code)| {
+                *byte |= (code >> lowest & ((1 << BITS) - 1)) << (place * BITS)
+            });
+        }
     }
 }

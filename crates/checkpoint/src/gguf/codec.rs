@@ -60,6 +60,7 @@ pub fn decode(kind: Type, shape @ [rows, columns]: [usize; 2], data: Bytes) -> W
     data.par_chunks(kind.row_bytes(columns)).zip(outputs).for_each(
         |(row, (codes, scales, offsets))| {
             let mut parts = Parts::default();
+            parts.codes.reserve(columns);
             row.chunks(block_bytes).for_each(|block| parts.unpack(kind, block));
             bits::pack(&parts.codes, width, codes);
             scales.copy_from_slice(&parts.scales);
@@ -74,6 +75,17 @@ pub fn decode(kind: Type, shape @ [rows, columns]: [usize; 2], data: Bytes) -> W
     })
 }
 
+/// The super-blocks of a k-quant, with other `codes` under the same scales.
+pub fn with_codes(weight: &Quantized, blocks: &[u8], codes: &[u8]) -> Bytes {
+    let kind = Type::of(Encoding::Quantized(weight.scheme)).expect("a weight of a GGUF type");
+    let mut blocks = blocks.to_vec();
+    let pairs = blocks
+        .par_chunks_mut(kind.row_bytes(kind.block_len()))
+        .zip(codes.par_chunks(kind.block_len()));
+    pairs.for_each(|(block, codes)| blocks::put_codes(kind, codes, block));
+    blocks.into()
+}
+
 /// # Panics
 /// If the weight's encoding is no GGUF type.
 pub fn encode(weight: &Weight) -> Bytes {
@@ -85,16 +97,23 @@ pub fn encode(weight: &Weight) -> Bytes {
         }
         Weight::Quantized(weight) => weight,
     };
-    let row = |row| {
-        let (mut codes, mut out) = (vec![0; weight.shape[1]], Vec::new());
-        weight.row_codes(row, &mut codes);
-        for (group, codes) in codes.as_chunks().0.iter().enumerate() {
-            let offset = weight.row_offsets(row).map_or(0.0, |offsets| offsets[group]);
-            blocks::pack(kind, codes, weight.row_scales(row)[group], offset, &mut out);
-        }
-        out
-    };
-    (0..weight.shape[0]).into_par_iter().map(row).collect::<Vec<_>>().concat().into()
+    let ([rows, columns], stride) = (weight.shape, kind.row_bytes(weight.shape[1]));
+    let mut data = vec![0; rows * stride];
+    let scratch = || (vec![0; columns], Vec::with_capacity(stride));
+    data.par_chunks_mut(stride).enumerate().for_each_init(
+        scratch,
+        |(codes, packed), (row, out)| {
+            let (scales, offsets) = (weight.row_scales(row), weight.row_offsets(row));
+            weight.row_codes(row, codes);
+            packed.clear();
+            for (group, codes) in codes.as_chunks().0.iter().enumerate() {
+                let offset = offsets.map_or(0.0, |offsets| offsets[group]);
+                blocks::pack(kind, codes, scales[group], offset, packed);
+            }
+            out.copy_from_slice(packed);
+        },
+    );
+    data.into()
 }
 
 #[cfg(test)]

@@ -7,9 +7,11 @@ mod codec;
 mod describe;
 mod file;
 mod header;
+mod k_quants;
 mod layout;
 mod open;
 mod quantize;
+mod quantized_model;
 mod rope;
 mod settings;
 mod types;
@@ -20,10 +22,13 @@ use std::io::Read;
 use std::path::Path;
 
 pub use self::codec::decode;
+pub(crate) use self::codec::with_codes;
 pub use self::describe::Description;
+pub use self::k_quants::quantize_for;
 pub use self::layout::{Layout, architecture_of, pairs_rows};
 pub(crate) use self::open::open;
-pub use self::quantize::{quantize, quantized_model};
+pub use self::quantize::quantize;
+pub use self::quantized_model::quantized_model;
 pub use self::types::Type;
 pub use self::writer::Writer;
 

@@ -1,28 +1,14 @@
 //! Rounds weights to GGUF's types, choosing the codes that llama-quantize chooses when it has no
 //! importance matrix.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use rayon::prelude::*;
 
-use super::Type;
-use crate::model::Source;
-use crate::{
-    Dense, Encoding, FloatType, Model, Module, Quantized, Result, Role, Tensor, Tokenizer, Weight,
-};
+use super::{Type, blocks, decode};
+use crate::{Dense, Encoding, FloatType, Quantized, Weight, bits, vectorized};
 
-/// A quantized model keeps this many bytes of its weights, and rounds the others on every read.
-const KEPT_BYTES: usize = 1 << 29;
-
-/// One row's codes, and each group's scale and offset.
-#[derive(Default)]
-struct Row {
-    codes: Vec<u8>,
-    scales: Vec<f32>,
-    offsets: Vec<f32>,
-}
+const BLOCK: usize = 32;
 
 /// `weight`, whose rows are whole blocks, in a float type, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 or Q6_K.
-/// The last can be computed with, but not written.
 ///
 /// # Panics
 /// On any other type.
@@ -35,160 +21,169 @@ pub fn quantize(weight: &Weight, kind: Type) -> Weight {
         }
         Encoding::Quantized(scheme) => scheme,
     };
-    let top = ((1u16 << scheme.code.bits()) - 1) as u8;
-    let rows = weight.map_rows(|_, values| {
-        let mut row = Row::default();
-        for block in values.chunks(kind.block_len()) {
-            match kind {
-                Type::Q8_0 => row.push_q8(block),
-                Type::Q4_0 | Type::Q5_0 => row.push_symmetric(block, top),
-                Type::Q4_1 | Type::Q5_1 => row.push_offset(block, top),
-                Type::Q6_K => row.push_q6(block),
-                _ => panic!("{kind} has no quantizer"),
-            }
-        }
-        row
-    });
-    let mut all = Row::default();
-    for row in rows {
-        all.codes.extend(row.codes);
-        all.scales.extend(row.scales);
-        all.offsets.extend(row.offsets);
+    let shape @ [rows, columns] = weight.shape();
+    if kind == Type::Q6_K {
+        let row = |_, values: &[f32]| {
+            let mut blocks = vec![[0; 210]; columns / 256];
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (block, values) in blocks.iter_mut().zip(values.as_chunks().0) {
+                        *block = q6_block(values);
+                    }
+                },
+            );
+            blocks
+        };
+        return decode(kind, shape, weight.map_rows(row).concat().into_flattened().into());
     }
-    let zeros = scheme.zero_point.then(|| vec![0; all.scales.len()]);
-    let codes = Quantized::new(weight.shape(), scheme, &all.codes, all.scales, zeros, None);
-    Weight::Quantized(if scheme.offset { codes.with_offsets(all.offsets) } else { codes })
+    let (top, stride) = (
+        f32::from(u8::MAX >> (8 - scheme.code.bits())),
+        bits::padded_bytes(columns, scheme.code.bits()),
+    );
+    let (mut packed, mut grid) = (vec![0; rows * stride], vec![(0.0, 0.0); rows * columns / BLOCK]);
+    let by_row =
+        packed.par_chunks_mut(stride).zip(grid.par_chunks_mut(columns / BLOCK)).enumerate();
+    by_row.for_each_init(
+        || (vec![0.0; columns], vec![0; columns]),
+        |(values, codes), (row, (packed, grid))| {
+            weight.decode_row(row, values);
+            vectorized(
+                #[inline(always)]
+                || {
+                    for ((values, codes), grid) in
+                        values.as_chunks().0.iter().zip(codes.as_chunks_mut().0).zip(grid)
+                    {
+                        *grid = round_block(kind, top, values, codes);
+                    }
+                },
+            );
+            bits::pack(codes, scheme.code.bits(), packed);
+        },
+    );
+    let in_f16 = |part: fn(&(f32, f32)) -> f32| {
+        let mut values: Vec<_> = grid.iter().map(part).collect();
+        FloatType::F16.decode(&FloatType::F16.encode(&values), &mut values);
+        values
+    };
+    Weight::Quantized(Quantized {
+        zeros: scheme.zero_point.then(|| vec![0; grid.len()]),
+        offsets: scheme.offset.then(|| in_f16(|grid| grid.1)),
+        ..Quantized::from_packed(shape, scheme, packed.into(), in_f16(|grid| grid.0))
+    })
 }
 
-impl Row {
-    fn push_q8(&mut self, block: &[f32]) {
-        let inverse = self.push_scale(peak(block).abs() / 127.0);
-        self.codes.extend(block.iter().map(|x| ((x * inverse).round() + 128.0) as u8));
-    }
-
-    /// The peak gets the lowest code, whatever its sign, so that every code is used.
-    fn push_symmetric(&mut self, block: &[f32], top: u8) {
-        let middle = f32::from(top / 2 + 1);
-        let inverse = self.push_scale(peak(block) / -middle);
-        self.codes.extend(block.iter().map(|x| ((x * inverse + (middle + 0.5)) as u8).min(top)));
-    }
-
-    fn push_offset(&mut self, block: &[f32], top: u8) {
-        let least = block.iter().copied().fold(f32::MAX, f32::min);
-        let most = block.iter().copied().fold(f32::MIN, f32::max);
-        let inverse = self.push_scale((most - least) / f32::from(top));
-        self.offsets.push(FloatType::F16.round(least));
-        self.codes.extend(block.iter().map(|x| (((x - least) * inverse + 0.5) as u8).min(top)));
-    }
-
-    /// Each group of 16 has a fitted scale, which is stored as a signed byte times one f16.
-    fn push_q6(&mut self, block: &[f32]) {
-        let fitted: Vec<_> = block.chunks(16).map(fit_q6).collect();
-        let per_unit = if peak(&fitted) == 0.0 { 0.0 } else { -128.0 / peak(&fitted) };
-        let unit = FloatType::F16.round(reciprocal(per_unit));
-        for (group, fitted) in block.chunks(16).zip(fitted) {
-            let scale = unit * (fitted * per_unit).round_ties_even().min(127.0);
-            self.codes.extend(group.iter().map(|x| (q6_code(x / scale) + 32.0) as u8));
-            self.scales.push(scale);
+/// Fills `codes`, and returns the scale and the offset. The codes are set by those as they are
+/// before they are rounded to f16.
+#[inline(always)]
+fn round_block(kind: Type, top: f32, values: &[f32; BLOCK], codes: &mut [u8; BLOCK]) -> (f32, f32) {
+    let middle = (top + 1.0) / 2.0;
+    let (scale, offset, shift) = match kind {
+        Type::Q8_0 => (peak(values).abs() / 127.0, 0.0, 0.0),
+        // The peak gets the lowest code, whatever its sign, so that every code is used.
+        Type::Q4_0 | Type::Q5_0 => (peak(values) / -middle, 0.0, middle + 0.5),
+        Type::Q4_1 | Type::Q5_1 => {
+            let least = values.iter().copied().fold(f32::MAX, f32::min);
+            ((values.iter().copied().fold(f32::MIN, f32::max) - least) / top, least, 0.5)
         }
+        _ => panic!("{kind} has no quantizer"),
+    };
+    let inverse = reciprocal(scale);
+    for (code, x) in codes.iter_mut().zip(values) {
+        let scaled = (x - offset) * inverse;
+        *code = byte(clamp(
+            if kind == Type::Q8_0 { scaled.round() + middle } else { (scaled + shift).floor() },
+            0.0,
+            top,
+        ));
     }
-
-    /// Returns the reciprocal of the scale before it is rounded, which is what sets the codes.
-    fn push_scale(&mut self, scale: f32) -> f32 {
-        self.scales.push(FloatType::F16.round(scale));
-        reciprocal(scale)
-    }
+    (scale, offset)
 }
 
 /// The first value of the largest magnitude.
-fn peak(values: &[f32]) -> f32 {
-    values.iter().fold(0f32, |peak, &x| if x.abs() > peak.abs() { x } else { peak })
+#[inline(always)]
+fn peak<const N: usize>(values: &[f32; N]) -> f32 {
+    // As words, the most negative float is the largest unsigned, and the most positive the largest signed.
+    let extremes =
+        |(min, max): (u32, i32), x: &f32| (min.max(x.to_bits()), max.max(x.to_bits() as i32));
+    let (min, max) = values.iter().fold((1 << 31, 0), extremes);
+    let (below, above) = (min & !(1 << 31), max as u32);
+    if below == above && above > 0 {
+        return values.iter().copied().find(|x| x.abs().to_bits() == above).unwrap_or_default();
+    }
+    f32::from_bits(below.max(above) | u32::from(below > above) << 31)
 }
 
+#[inline(always)]
 fn reciprocal(x: f32) -> f32 {
     if x == 0.0 { 0.0 } else { 1.0 / x }
 }
 
+/// Unlike `f32::clamp`, it turns NaN into `low`.
+#[inline(always)]
+fn clamp(x: f32, low: f32, high: f32) -> f32 {
+    let x = if x > low { x } else { low };
+    if x < high { x } else { high }
+}
+
+/// A whole number from 0 to 255, in a way that vectorizes, which a cast does not.
+#[inline(always)]
+fn byte(x: f32) -> u8 {
+    (x + (1 << 23) as f32).to_bits() as u8
+}
+
+/// Each group of 16 has a fitted scale, which is stored as a signed byte times one f16.
+#[inline(always)]
+fn q6_block(values: &[f32; 256]) -> [u8; 210] {
+    let (mut block, mut codes, groups) = ([0; 210], [[0; 16]; 16], values.as_chunks::<16>().0);
+    let mut fitted = [0.0; 16];
+    for (fitted, group) in fitted.iter_mut().zip(groups) {
+        *fitted = fit_q6(group);
+    }
+    let per_unit = if peak(&fitted) == 0.0 { 0.0 } else { -128.0 / peak(&fitted) };
+    let unit = half::f16::from_f32(reciprocal(per_unit));
+    for (n, (codes, group)) in codes.iter_mut().zip(groups).enumerate() {
+        let units = (fitted[n] * per_unit).round_ties_even().min(127.0);
+        let scale = unit.to_f32_const() * units;
+        block[192 + n] = units as i8 as u8;
+        for (code, x) in codes.iter_mut().zip(group) {
+            *code = byte(q6_code(x / scale) + 32.0);
+        }
+    }
+    block[208..].copy_from_slice(&unit.to_le_bytes());
+    blocks::put_codes(Type::Q6_K, codes.as_flattened(), &mut block);
+    block
+}
+
+#[inline(always)]
 fn q6_code(x: f32) -> f32 {
-    x.round_ties_even().clamp(-32.0, 31.0)
+    clamp(x.round_ties_even(), -32.0, 31.0)
 }
 
 /// The least-squares scale, weighted by x², of the best of 19 roundings, which put the peak at
-/// −31.1 to −32.9.
-fn fit_q6(group: &[f32]) -> f32 {
-    let (peak, mut scale, mut explained) = (peak(group), 0.0, 0.0);
-    for tenths in [0i8].into_iter().chain((-9..=9).filter(|&tenths| tenths != 0)) {
-        let inverse = -(32.0 + 0.1 * f32::from(tenths)) / peak;
-        let (cross, square) = group.iter().fold((0.0, 0.0), |(cross, square), &x| {
-            let code = q6_code(inverse * x);
-            (cross + x * x * x * code, square + x * x * code * code)
-        });
+/// −31.1 to −32.9. They are tried side by side.
+#[inline(always)]
+fn fit_q6(group: &[f32; 16]) -> f32 {
+    const LANES: usize = 32;
+    let (peak, mut inverses) = (peak(group), [0.0; LANES]);
+    for (lane, inverse) in inverses.iter_mut().enumerate() {
+        *inverse = -(32.0 + 0.1 * (lane as i32 - 9) as f32) / peak;
+    }
+    let (mut crosses, mut squares) = ([0.0; LANES], [0.0; LANES]);
+    for &x in group {
+        for lane in 0..LANES {
+            let code = q6_code(inverses[lane] * x);
+            crosses[lane] += x * x * x * code;
+            squares[lane] += x * x * code * code;
+        }
+    }
+    let (mut scale, mut explained) = (0.0, 0.0);
+    for lane in [9].into_iter().chain(0..9).chain(10..19) {
+        let (cross, square) = (crosses[lane], squares[lane]);
         if square > 0.0 && cross * cross > explained * square {
             scale = cross / square;
             explained = scale * cross;
         }
     }
     scale
-}
-
-/// `model` as it would be after a conversion to `via` and llama-quantize. `choose` gives the type
-/// of each role that changes. Weights are rounded when they are read.
-pub fn quantized_model(
-    model: &Model,
-    via: Option<FloatType>,
-    choose: impl Fn(&Role) -> Option<Type>,
-) -> Model {
-    let chosen = |module: &Module| Some((module.role.name.clone(), choose(&module.role)?));
-    let kinds: HashMap<_, _> = model.modules().iter().filter_map(chosen).collect();
-    let requantized = |module: &Module| Module {
-        encoding: kinds.get(&module.role.name).map_or(module.encoding, |kind| kind.encoding()),
-        ..module.clone()
-    };
-    let modules: Vec<_> = model.modules().iter().map(requantized).collect();
-    let source = Rounding { inner: model.source.clone(), via, kinds, kept: Mutex::default() };
-    Model {
-        modules: modules.into(),
-        source: Arc::new(source),
-        ..model.with_settings(model.settings.clone())
-    }
-}
-
-struct Rounding {
-    inner: Arc<dyn Source>,
-    via: Option<FloatType>,
-    kinds: HashMap<String, Type>,
-    /// The weights that are kept, and their bytes.
-    kept: Mutex<(HashMap<String, Weight>, usize)>,
-}
-
-impl Source for Rounding {
-    fn weight(&self, role: &str) -> Result<Weight> {
-        let Some(&kind) = self.kinds.get(role) else { return self.inner.weight(role) };
-        let kept = || self.kept.lock().expect("nothing panics while it is held");
-        if let Some(weight) = kept().0.get(role) {
-            return Ok(weight.clone());
-        }
-        let mut weight = self.inner.weight(role)?;
-        for kind in self.via.map(Type::from).into_iter().chain([kind]) {
-            weight = quantize(&weight, kind);
-        }
-        let ([rows, columns], (weights, bytes)) = (weight.shape(), &mut *kept());
-        if *bytes + rows * kind.row_bytes(columns) <= KEPT_BYTES {
-            *bytes += rows * kind.row_bytes(columns);
-            weights.insert(role.into(), weight.clone());
-        }
-        Ok(weight)
-    }
-
-    fn bias(&self, role: &str) -> Result<Option<Weight>> {
-        self.inner.bias(role)
-    }
-
-    fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>> {
-        self.inner.activation_scales()
-    }
-
-    fn tokenizer(&self) -> Result<Option<Tokenizer>> {
-        self.inner.tokenizer()
-    }
 }

@@ -102,7 +102,8 @@ impl Type {
         columns / self.block_len() * self.row().2
     }
 
-    pub(super) fn file_type(self) -> u32 {
+    /// The `general.file_type` of a model that is mostly of this type.
+    pub fn file_type(self) -> u32 {
         self.row().3
     }
 

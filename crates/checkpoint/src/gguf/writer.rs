@@ -46,7 +46,7 @@ impl Writer {
             listed.extend(bias);
         }
         let mut metadata = metadata.clone();
-        metadata.insert("general.file_type".into(), usual_type(&listed).file_type().into());
+        metadata.entry("general.file_type").or_insert(usual_type(&listed).file_type().into());
         metadata.insert("general.quantization_version".into(), 2.into());
 
         let mut writer = Self::announce(path, layout, &metadata, &listed)?;
@@ -121,9 +121,8 @@ impl Writer {
 
     /// # Panics
     /// If an announced module was not written.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(self) {
         assert_eq!(self.unwritten, 0, "some tensors were not written");
-        self.file.sync_all().map_err(Error::io("write", &self.path))
     }
 }
 

@@ -318,3 +318,16 @@ fn with_no_driver_cuda_is_refused() {
     run(command.args(["--ids=1", "-n1"]).env_remove("LD_LIBRARY_PATH"))
         .refuses(&["no CUDA driver"]);
 }
+
+#[test]
+fn eval_gives_the_kl_of_transformers() {
+    if !has_gpu() {
+        return;
+    }
+    let mut eval = on_cuda("eval", &[fixture("llama"), fixture("ct-w4a16-asym")]);
+    eval.args(["--window=50", "--samples=3", "--text"]).arg(fixture("eval/text.txt"));
+    let expected = read_json(&fixture("eval/expected.json"))["sampled"]["kl"].as_f64().unwrap();
+    let found = run(&mut eval).exits(0).json()["kl"].as_f64().unwrap();
+    // The engine runs in its own type.
+    approx::assert_relative_eq!(found, expected, max_relative = BF16.1);
+}

@@ -163,3 +163,22 @@ fn nan_logits_are_an_error_and_their_trace_is_kept() {
         ["model.norm"]
     );
 }
+
+#[test]
+fn a_long_recording_waits_on_disk_and_starts_as_a_short_one_does() {
+    let scratch = Scratch::new();
+    let record = |tokens: usize, temporary: &str| {
+        let ids = crate::support::ids_argument((0..tokens).map(|n| n % 280));
+        let mut command = crate::support::command(&["run".as_ref(), fixture("llama").as_ref()]);
+        command.args([&ids, "-n0", "--trace"]).arg(scratch.path(&tokens.to_string()));
+        crate::support::run(command.env("TMPDIR", scratch.path(temporary)))
+    };
+    record(12, "absent").exits(0);
+    record(7000, "absent").refuses(&["absent"]);
+    record(7000, "").exits(0);
+    assert_eq!(scratch.entries(), ["12", "7000"]);
+    let [short, long] =
+        ["12", "7000"].map(|name| crate::support::read_tensors(&scratch.path(name)));
+    assert!(short.keys().eq(long.keys()));
+    assert!(short.iter().all(|(name, tensor)| long[name].data.starts_with(&tensor.data)));
+}

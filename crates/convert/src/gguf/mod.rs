@@ -1,6 +1,7 @@
 //! Conversion to GGUF: one file, in which each tensor has a type of its own.
 
 mod codes;
+mod mix;
 mod plan;
 mod write;
 
@@ -11,13 +12,14 @@ use bloomery_checkpoint::format::Format;
 
 use crate::{Error, Options, Preset, Result};
 
+pub use codes::moved;
 pub use plan::{is_exact, plan};
 pub use write::write;
 
 /// `options` with the format stated, where GGUF on either side has a say in it.
 pub fn settle(source: &Model, out: &Path, options: &Options) -> Result<Options> {
     let named = out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
-    let implied = named || matches!(options.quantize, Some(Preset::Q8_0 | Preset::Q4_0));
+    let implied = named || options.quantize.and_then(Preset::gguf_type).is_some();
     let is_quantized = source.modules().iter().any(|module| module.encoding.scheme().is_some());
     let to = match options.to {
         Some(format) if implied && format != Format::Gguf => {

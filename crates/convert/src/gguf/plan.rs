@@ -8,9 +8,10 @@ use bloomery_checkpoint::gguf::{Description, Layout, Type};
 use bloomery_checkpoint::{Encoding, FloatType, Model, Module, Role, Targets, Vision, some_of};
 
 use super::codes::{self, INTEGERS};
-use super::write::recode;
-use crate::write::{differences, read_finite};
-use crate::{Action, Error, Options, Plan, Preset, Result, Step};
+use super::mix;
+use crate::make::{count_changes, read_finite, recode};
+use crate::quantize::Rounder;
+use crate::{Action, Error, Method, Options, Plan, Preset, Result, Step};
 
 /// What becomes of the modules that share one tensor.
 #[derive(Clone)]
@@ -49,14 +50,16 @@ pub fn plan(source: &Model, options: &Options) -> Result<Plan> {
         if let Some(why) = choice.loss.as_ref().filter(|_| step.bytes > 0) {
             let (old, _) = read_finite(source, module)?;
             let [count, total] = changed.entry(why).or_default();
-            *count +=
-                differences(&old, &recode(&old, &step)).iter().map(|row| row.0).sum::<usize>();
+            *count += count_changes(&old, &recode(&old, &step, Format::Gguf));
             *total += module.role.shape[0] * module.role.shape[1];
         }
         steps.push(step);
     }
     let mut warnings = planner.warnings(&steps)?;
-    let Description { metadata, settings, losses, warnings: more, .. } = planner.description;
+    let Description { mut metadata, settings, losses, warnings: more, .. } = planner.description;
+    // A mix is known by its usual type, even where most tensors fall back to another.
+    let named = options.quantize.and_then(Preset::gguf_type);
+    metadata.extend(named.map(|kind| ("general.file_type".into(), kind.file_type().into())));
     warnings.extend(more);
     let changed = changed
         .into_iter()
@@ -74,6 +77,9 @@ pub fn plan(source: &Model, options: &Options) -> Result<Plan> {
         stored: Vec::new(),
         activation_scales: BTreeMap::new(),
         shard_bytes: usize::MAX,
+        proved: options.verify,
+        method: Method::Rtn,
+        calibration: None,
     })
 }
 
@@ -82,24 +88,24 @@ struct Planner<'a> {
     options: &'a Options,
     description: Description,
     layout: Layout,
-    /// The type that `--quantize` asks for.
+    /// The usual type of what `--quantize` asks for.
     asked: Option<Type>,
     targets: [Targets; 2],
 }
 
 impl<'a> Planner<'a> {
     fn new(source: &'a Model, options: &'a Options) -> Result<Self> {
-        let asked = match options.quantize {
-            None => None,
-            Some(Preset::Q8_0) => Some(Type::Q8_0),
-            Some(Preset::Q4_0) => Some(Type::Q4_0),
-            Some(_) => {
-                return Err(Error::refused(
-                    "that `--quantize` scheme is not one of GGUF's",
-                    "choose Q8_0 or Q4_0, or quantize to a folder and convert that",
-                ));
-            }
+        let holder = |preset: Preset| match preset {
+            Preset::W4A16 => Ok(Type::Q4_0),
+            Preset::W4A16_ASYM => Ok(Type::Q5_0),
+            Preset::W8A16 => Ok(Type::Q8_0),
+            Preset::MXFP4 | Preset::MXFP4A16 => Ok(Type::MXFP4),
+            _ => preset.gguf_type().ok_or_else(|| {
+                let hint = "choose Q4_0, Q5_0, Q8_0, Q4_K_M, Q5_K_M or Q6_K, or write a folder";
+                Error::refused(format!("GGUF cannot hold {preset}"), hint)
+            }),
         };
+        let asked = options.quantize.map(holder).transpose()?;
         let mut description = Description::new(source)?;
         let dropped: Vec<_> = source.activation_scales()?.into_keys().collect();
         if !dropped.is_empty() {
@@ -125,9 +131,15 @@ impl<'a> Planner<'a> {
         tensors
     }
 
+    /// The scheme that was asked for, if it is one of a folder's, whose codes move into blocks.
+    fn folder_preset(&self) -> Option<Preset> {
+        self.options.quantize.filter(|preset| preset.gguf_type().is_none())
+    }
+
     /// Whether `--quantize` takes the tensor of these modules.
     fn is_targeted(&self, modules: &[&Module]) -> Result<bool> {
-        let mut found = [self.options.targets.is_empty(), false];
+        let by_default = self.folder_preset().is_none() || modules[0].role.is_projection();
+        let mut found = [self.options.targets.is_empty() && by_default, false];
         for Module { role, .. } in modules {
             let stored = self.source.naming.locate(role, &self.source.settings).0.name;
             for (found, targets) in found.iter_mut().zip(&self.targets) {
@@ -141,12 +153,15 @@ impl<'a> Planner<'a> {
         let Module { role, encoding, .. } = modules[0];
         let in_blocks = role.shape[1].is_multiple_of(Type::Q8_0.block_len());
         let alike = modules.iter().all(|module| module.encoding == *encoding);
-        if let Some(kind) = self.asked.filter(|_| in_blocks)
+        if let Some(usual) = self.asked.filter(|_| in_blocks)
             && self.is_targeted(modules)?
         {
-            // As in llama.cpp, the head keeps more bits than the rest.
-            let is_head = modules.iter().any(|module| module.role.name == Role::HEAD);
-            let kind = if is_head { Type::Q8_0 } else { kind };
+            let roles: Vec<_> = modules.iter().map(|module| &module.role).collect();
+            if let Some(preset) = self.folder_preset() {
+                preset.check_widths(&roles, self.options.group_size, usual.block_len())?;
+                return Ok(Choice::of(usual, Action::Quantize));
+            }
+            let kind = mix::kind(usual, &roles, &self.description.settings);
             let action =
                 if alike && *encoding == kind.encoding() { Action::Copy } else { Action::Quantize };
             return Ok(Choice::of(kind, action));
@@ -215,7 +230,15 @@ impl<'a> Planner<'a> {
                     + usize::from(role.bias) * Type::F32.row_bytes(*rows)
             }
         };
-        Step { source: module.clone(), target, action: choice.action, bytes, quantizer: None }
+        let quantizer = match (self.folder_preset(), Rounder::of_gguf(choice.kind)) {
+            _ if choice.action != Action::Quantize => None,
+            (Some(preset), Some(blocks)) if choice.loss.is_none() => {
+                let scheme = preset.scheme(self.options.group_size, FloatType::F16);
+                Some(Rounder::new(scheme, blocks.scheme))
+            }
+            (_, blocks) => blocks,
+        };
+        Step { source: module.clone(), target, action: choice.action, bytes, quantizer }
     }
 
     fn warnings(&self, steps: &[Step]) -> Result<Vec<String>> {
@@ -247,6 +270,9 @@ impl<'a> Planner<'a> {
             warnings.push(
                 "the source is already quantized, so its error and the new one add up".into(),
             );
+        }
+        if self.options.quantize == Some(Preset::MXFP4) {
+            warnings.push("GGUF cannot ask for MXFP4's activations, so this is MXFP4A16".into());
         }
         if self.source.kv_cache_scheme().is_some()
             || self.modules().any(|module| !module.activations.is_empty())

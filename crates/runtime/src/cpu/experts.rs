@@ -1,17 +1,9 @@
 //! A mixture of experts: each expert runs once, over the tokens that chose it.
 
-use pulp::Arch;
+use super::{Kernel, pointwise};
+use crate::{Experts, Matrix};
 
-use super::{linear, pointwise};
-use crate::{Experts, Matrix, Operands};
-
-pub fn mix(
-    arch: Arch,
-    shape: &Experts,
-    operands: &Operands,
-    x: &Matrix,
-    logits: &Matrix,
-) -> Matrix {
+pub fn mix(kernel: &Kernel, shape: &Experts, x: &Matrix, logits: &Matrix) -> Matrix {
     // By expert: its tokens, each with its weight.
     let mut chosen = vec![Vec::new(); logits.width()];
     for (token, row) in logits.rows().enumerate() {
@@ -34,14 +26,16 @@ pub fn mix(
     for (expert, tokens) in chosen.iter().enumerate().filter(|(_, tokens)| !tokens.is_empty()) {
         let project = |x: &Matrix, part: usize| {
             let index = 3 * expert + part;
-            linear::product(arch, &operands.input_of(index, x), &operands.weights[index..=index])
+            kernel.product(index..index + 1, x)
         };
         let own = Matrix::new(
             x.width(),
             tokens.iter().flat_map(|&(token, _)| x.row(token)).copied().collect(),
         );
-        let output =
-            project(&pointwise::gated(shape.activation, &project(&own, 0), project(&own, 1)), 2);
+        let output = project(
+            &pointwise::gated(kernel.isa, shape.activation, &project(&own, 0), project(&own, 1)),
+            2,
+        );
         for (&(token, weight), row) in tokens.iter().zip(output.rows()) {
             let sums = &mut y.values_mut()[token * x.width()..];
             sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);

@@ -1,122 +1,175 @@
-//! Matrix products. Each task widens a panel of weight rows and takes it over every token.
+//! Matrix products. Each task takes 64 outputs over every token, and decodes its weights as it
+//! goes, in cache.
+
+use std::borrow::Cow;
+use std::ops::Range;
 
 use bloomery_checkpoint::Weight;
-use pulp::{Arch, Simd, WithSimd};
+use bytemuck::{Zeroable, cast_slice};
 use rayon::prelude::*;
 
-use super::decode;
-use crate::Matrix;
+use super::int8::{self, Block};
+use super::packed::Packed;
+use super::rows::Rows;
+use super::simd::{Isa, Simd, with_simd};
+use super::tile::{self, DEPTH, Inputs, OUTPUTS, Outputs, TOKENS};
+use crate::{Matrix, Quantizer};
 
-/// Four rows by three tokens keeps twelve sums, and their operands, in sixteen registers.
-const ROWS: usize = 4;
-const TOKENS: usize = 3;
-/// The weight rows of one task.
-const PANEL: usize = 64;
+/// With more tokens than this, it pays to decode the weights once for all of them.
+const FEW_TOKENS: usize = 3;
 
-/// `x · Wᵀ`, with `weights` stacked along the output.
-pub fn product(arch: Arch, x: &Matrix, weights: &[Weight]) -> Matrix {
-    let tokens = x.tokens();
-    let outputs = weights.iter().map(|weight| weight.shape()[0]).sum();
-    let mut by_output = vec![0.0; outputs * tokens];
-    let mut rest = &mut by_output[..];
-    let mut panels = Vec::new();
-    for weight in weights {
-        let own = rest.split_off_mut(..weight.shape()[0] * tokens).expect("sized above");
-        let chunks = own.chunks_mut(PANEL * tokens).enumerate();
-        panels.extend(chunks.map(|(index, out)| (weight, index * PANEL, out)));
+/// A weight, as a product reads it.
+pub enum Factor {
+    Packed(Packed),
+    /// Floats, or codes that cannot be packed.
+    Stored(Weight),
+}
+
+impl From<Weight> for Factor {
+    fn from(weight: Weight) -> Self {
+        weight.quantized().and_then(Packed::new).map_or(Self::Stored(weight), Self::Packed)
     }
-    panels.into_par_iter().for_each_init(Vec::new, |scratch, (weight, first, out)| {
-        arch.dispatch(Panel { x, weight, first, out, scratch });
+}
+
+impl Factor {
+    fn outputs(&self) -> usize {
+        match self {
+            Self::Packed(packed) => packed.shape[0],
+            Self::Stored(weight) => weight.shape()[0],
+        }
+    }
+
+    fn packed(&self) -> Option<&Packed> {
+        if let Self::Packed(packed) = self { Some(packed) } else { None }
+    }
+}
+
+/// The activations, as the tasks of one product share them.
+enum Input<'a> {
+    /// With the sum of each of the weights' groups.
+    Few(Cow<'a, Matrix>, Vec<f32>),
+    /// `[inputs / DEPTH, tokens / TOKENS]`.
+    Tiles(Vec<Inputs>),
+    Int8(Vec<Block>),
+}
+
+/// `x · Wᵀ`, with `factors` stacked along the output. Stacked factors have one encoding, and no
+/// table by column.
+pub fn product(isa: Isa, x: &Matrix, factors: &[Factor], quantizer: Option<Quantizer>) -> Matrix {
+    let (width, input) = (x.width(), Input::new(isa, x, factors, quantizer));
+    let mut y = Matrix::zeros(x.tokens(), factors.iter().map(Factor::outputs).sum());
+    let mut tasks = Vec::new();
+    for factor in factors {
+        let rows = |first| (factor, first..factor.outputs().min(first + OUTPUTS));
+        tasks.extend((0..factor.outputs()).step_by(OUTPUTS).map(rows));
+    }
+    // By task, then by token.
+    let mut parts = Vec::with_capacity(tasks.len() * x.tokens());
+    let mut rests: Vec<_> = y.rows_mut().collect();
+    for (_, rows) in &tasks {
+        parts.extend(rests.iter_mut().filter_map(|rest| rest.split_off_mut(..rows.len())));
+    }
+    let work = tasks.into_par_iter().zip(parts.par_chunks_mut(x.tokens().max(1)));
+    work.with_max_len(2).for_each(|((factor, rows), out)| match (factor, &input) {
+        (Factor::Packed(weight), Input::Int8(blocks)) => {
+            let (task, mut sums) = (weight.task(rows.start), vec![Outputs::zeroed(); out.len()]);
+            with_simd!(isa, |s| int8::dots(s, task, blocks, &mut sums));
+            out.iter_mut().zip(&sums).for_each(|(out, sums)| store(sums, out));
+        }
+        (Factor::Packed(weight), Input::Few(x, sums)) => {
+            for ((x, sums), out) in x.rows().zip(sums.chunks(width / weight.group)).zip(out) {
+                store(&with_simd!(isa, |s| weight.task(rows.start).dots(s, x, sums)), out);
+            }
+        }
+        (Factor::Packed(weight), Input::Tiles(tiles)) => {
+            over_tiles(isa, tiles, width, weight.after(rows.start), out, |start, panel| {
+                with_simd!(isa, |s| weight.task(rows.start).fill(s, start, panel))
+            });
+        }
+        (Factor::Stored(weight), _) => with_rows(weight, rows, |rows, next| match &input {
+            Input::Tiles(tiles) => over_tiles(isa, tiles, width, next, out, |start, panel| {
+                with_simd!(isa, |s| rows.fill(s, start, panel))
+            }),
+            Input::Few(x, _) => {
+                x.rows().zip(out).for_each(|(x, out)| with_simd!(isa, |s| rows.dots(s, x, out)));
+            }
+            Input::Int8(_) => unreachable!("only packed weights take integers"),
+        }),
     });
-
-    let mut y = Matrix::zeros(tokens, outputs);
-    for (token, row) in y.rows_mut().enumerate() {
-        row.iter_mut()
-            .zip(by_output[token..].iter().step_by(tokens))
-            .for_each(|(y, &sum)| *y = sum);
-    }
     y
 }
 
-struct Panel<'a> {
-    x: &'a Matrix,
-    weight: &'a Weight,
-    first: usize,
-    /// `[rows, tokens]`.
-    out: &'a mut [f32],
-    scratch: &'a mut Vec<f32>,
-}
-
-impl WithSimd for Panel<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { x, weight, first, out, scratch } = self;
-        let (tokens, width) = (x.tokens(), x.width());
-        // With few tokens each weight is used at once, so widen no more than stays in L1.
-        let band = if tokens <= TOKENS { ROWS } else { PANEL };
-        scratch.resize(band * width, 0.0);
-        for (index, out) in out.chunks_mut(band * tokens).enumerate() {
-            for (row, widened) in scratch.chunks_mut(width).take(out.len() / tokens).enumerate() {
-                decode::row(weight, first + index * band + row, widened);
-            }
-            let whole = tokens - tokens % TOKENS;
-            for token in (0..whole).step_by(TOKENS) {
-                tiles::<S, TOKENS>(simd, scratch, x, token, out);
-            }
-            for token in whole..tokens {
-                tiles::<S, 1>(simd, scratch, x, token, out);
-            }
+impl<'a> Input<'a> {
+    fn new(isa: Isa, x: &'a Matrix, factors: &[Factor], quantizer: Option<Quantizer>) -> Self {
+        let packed = factors.iter().find_map(Factor::packed);
+        let integers =
+            packed.filter(|_| factors.iter().all(|f| f.packed().is_some_and(int8::serves)));
+        if let Some(weight) = integers.filter(|_| quantizer == Some(Quantizer::INT8_BLOCKS)) {
+            let count = x.width() / Quantizer::INT8_BLOCKS.group;
+            let mut blocks = vec![Block::default(); x.tokens() * count];
+            let rows = x.values().par_chunks(x.width()).zip(blocks.par_chunks_mut(count));
+            rows.for_each(|(x, out)| with_simd!(isa, |_s| int8::round(x, weight.codes, out)));
+            return Self::Int8(blocks);
         }
+        let mut x = quantizer.map_or(Cow::Borrowed(x), |quantizer| Cow::Owned(quantizer.apply(x)));
+        if let Some(weight) = packed {
+            x = weight.arrange(x);
+        }
+        if x.tokens() <= FEW_TOKENS {
+            let groups = packed.iter().flat_map(|weight| x.values().chunks(weight.group));
+            let sums = groups.map(|group| group.iter().sum()).collect();
+            return Self::Few(x, sums);
+        }
+        let count = x.tokens().div_ceil(TOKENS);
+        let mut tiles = bytemuck::zeroed_vec(x.width().div_ceil(DEPTH) * count);
+        tiles.par_iter_mut().enumerate().for_each(|(index, tile)| {
+            let (start, first) = (index / count * DEPTH, index % count * TOKENS);
+            tile::gather(tile, (first..x.tokens()).map(|token| &x.row(token)[start..]));
+        });
+        Self::Tiles(tiles)
     }
 }
 
-/// Takes `N` tokens over the widened rows. Sums for rows past the end of `out` are dropped.
-#[inline(always)]
-fn tiles<S: Simd, const N: usize>(
-    simd: S,
-    widened: &[f32],
-    x: &Matrix,
-    token: usize,
-    out: &mut [f32],
+/// Calls `work` with `rows` of `weight` as floats, and with the bytes that the next task will read.
+fn with_rows(weight: &Weight, rows: Range<usize>, work: impl FnOnce(Rows, &[u8])) {
+    let width = weight.shape()[1];
+    if let Weight::Dense(dense) = weight {
+        let stride = width * dense.dtype.bytes();
+        let (data, rest) = dense.data[rows.start * stride..].split_at(rows.len() * stride);
+        return work(Rows { dtype: dense.dtype, width, data }, &rest[..rest.len().min(data.len())]);
+    }
+    let mut values = vec![0.0; rows.len() * width];
+    rows.zip(values.chunks_mut(width)).for_each(|(row, out)| weight.decode_row(row, out));
+    work(Rows::of_f32(width, &values), &[]);
+}
+
+/// One task over many tokens. `fill` decodes the weights from an input on. `next` is fetched
+/// meanwhile, a little with each tile.
+fn over_tiles(
+    isa: Isa,
+    tiles: &[Inputs],
+    width: usize,
+    next: &[u8],
+    out: &mut [&mut [f32]],
+    fill: impl Fn(usize, &mut [Outputs]),
 ) {
-    let (tokens, width) = (x.tokens(), x.width());
-    let xs = std::array::from_fn(|n| x.row(token + n));
-    for (w, out) in widened.chunks(ROWS * width).zip(out.chunks_mut(ROWS * tokens)) {
-        let sums = dots::<S, ROWS, N>(simd, std::array::from_fn(|r| &w[r * width..][..width]), xs);
-        for (out, sums) in out.chunks_mut(tokens).zip(sums) {
-            out[token..token + N].copy_from_slice(&sums);
-        }
+    let mut sums = vec![<[Outputs; TOKENS]>::zeroed(); out.len().div_ceil(TOKENS)];
+    let mut panel = [Outputs::zeroed(); DEPTH];
+    let mut shares = next.chunks(next.len().div_ceil(tiles.len()).max(1));
+    for (start, tiles) in (0..width).step_by(DEPTH).zip(tiles.chunks(sums.len())) {
+        let panel = &mut panel[..DEPTH.min(width - start)];
+        fill(start, panel);
+        with_simd!(isa, |s| for (x, sums) in tiles.iter().zip(&mut sums) {
+            for line in shares.next().unwrap_or_default().chunks(64) {
+                s.prefetch::<false>(line.as_ptr());
+            }
+            tile::accumulate(s, x, panel, sums);
+        });
     }
+    out.iter_mut().zip(sums.as_flattened()).for_each(|(out, sums)| store(sums, out));
 }
 
-/// The dot product of each of `a` with each of `b`.
-#[inline(always)]
-pub fn dots<S: Simd, const M: usize, const N: usize>(
-    simd: S,
-    a: [&[f32]; M],
-    b: [&[f32]; N],
-) -> [[f32; N]; M] {
-    let count = S::as_simd_f32s(a[0]).0.len();
-    let wide_a: [_; M] = std::array::from_fn(|m| &S::as_simd_f32s(a[m]).0[..count]);
-    let wide_b: [_; N] = std::array::from_fn(|n| &S::as_simd_f32s(b[n]).0[..count]);
-    let mut sums = [[simd.splat_f32s(0.0); N]; M];
-    for at in 0..count {
-        for m in 0..M {
-            for n in 0..N {
-                sums[m][n] = simd.mul_add_e_f32s(wide_a[m][at], wide_b[n][at], sums[m][n]);
-            }
-        }
-    }
-    let mut out = [[0.0; N]; M];
-    for m in 0..M {
-        for n in 0..N {
-            out[m][n] = simd.reduce_sum_f32s(sums[m][n]);
-            for (a, b) in S::as_simd_f32s(a[m]).1.iter().zip(S::as_simd_f32s(b[n]).1) {
-                out[m][n] += a * b;
-            }
-        }
-    }
-    out
+/// Copies as many of `sums` as `out` has room for.
+fn store(sums: &Outputs, out: &mut [f32]) {
+    out.copy_from_slice(&cast_slice(sums)[..out.len()]);
 }

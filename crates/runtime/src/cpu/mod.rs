@@ -1,91 +1,129 @@
-//! The threaded cpu backend. Weights stay in their stored type and are widened a few rows at a
-//! time, in cache. SIMD is chosen at run time.
+//! The threaded cpu backend. Weights stay in their stored width and are decoded inside the product.
+//! SIMD is chosen at run time.
 
 mod attention;
-mod decode;
+mod cross;
 mod experts;
+mod int8;
 mod linear;
+mod packed;
 mod pointwise;
+mod pool;
+mod rows;
+mod simd;
 #[cfg(test)]
 mod tests;
+mod tile;
 
-use pulp::Arch;
+use std::ops::Range;
 
-use crate::{Epilogue, Matrix, Op, Operands, Pass, Stage, image};
+use bloomery_checkpoint::Weight;
 
-pub fn eval(stage: &Stage, operands: &Operands, inputs: &[&Matrix], pass: Pass) -> Matrix {
-    eval_with(Arch::new(), stage, operands, inputs, pass)
+pub use self::cross::cross;
+use self::linear::Factor;
+pub(crate) use self::pool::awake;
+use self::simd::Isa;
+use crate::{Epilogue, Matrix, Op, Operands, Pass, Quantizer, Stage, image};
+
+/// The name of the instruction set that the cpu backend uses on this machine.
+pub fn instruction_set() -> &'static str {
+    Isa::best().name()
 }
 
-fn eval_with(
-    arch: Arch,
-    stage: &Stage,
-    operands: &Operands,
-    inputs: &[&Matrix],
-    pass: Pass,
-) -> Matrix {
-    match &stage.op {
-        Op::Embed { scale, .. } => {
-            let mut y = Matrix::zeros(pass.ids.len(), stage.width);
-            for (row, &id) in y.rows_mut().zip(pass.ids) {
-                decode::row(&operands.weights[0], id as usize, row);
+/// `x · Wᵀ`.
+pub fn product(x: &Matrix, weight: Weight) -> Matrix {
+    linear::product(Isa::best(), x, &[weight.into()], None)
+}
+
+/// One stage with its weights, ready to run on the CPU.
+pub struct Kernel {
+    isa: Isa,
+    op: Op,
+    width: usize,
+    factors: Vec<Factor>,
+    /// An embedding.
+    table: Option<Weight>,
+    /// Any other weight, widened.
+    gain: Vec<f32>,
+    bias: Vec<f32>,
+    quantizers: Vec<Option<Quantizer>>,
+}
+
+impl Kernel {
+    pub fn new(stage: &Stage, Operands { mut weights, bias, quantizers }: Operands) -> Self {
+        let (mut factors, mut table, mut gain) = Default::default();
+        match stage.op {
+            Op::Linear { .. } | Op::Experts(_) => {
+                factors = weights.into_iter().map(Factor::from).collect();
             }
-            y.map(|x| x * scale)
+            Op::Embed { .. } => table = weights.pop(),
+            _ => gain = weights.first().map(Weight::to_f32).unwrap_or_default(),
         }
-        Op::RmsNorm { eps, .. } => {
-            pointwise::norm(arch, inputs[0], &operands.weights[0], *eps, false)
-        }
-        Op::Linear { epilogues, .. } => {
-            let product =
-                linear::product(arch, &operands.input_of(0, inputs[0]), &operands.weights);
-            epilogues.iter().fold(product, |y, epilogue| match *epilogue {
-                Epilogue::Bias => pointwise::add_rows(y, &operands.bias),
-                Epilogue::Residual => pointwise::add_rows(y, inputs[1].values()),
-                Epilogue::GatedBy(activation) => pointwise::gated(activation, inputs[1], y),
-                Epilogue::GatedHalves(activation) => {
-                    let [gate, up] = [0, stage.width].map(|start| y.slice(start, stage.width));
-                    pointwise::gated(activation, &gate, up)
+        let (isa, op, width) = (Isa::best(), stage.op.clone(), stage.width);
+        Self { isa, op, width, factors, table, gain, bias, quantizers }
+    }
+
+    /// Computes the stage. A cache stage passes its new rows through; attention takes whole caches.
+    pub fn run(&self, inputs: &[&Matrix], pass: Pass) -> Matrix {
+        let Self { isa, width, ref gain, ref bias, .. } = *self;
+        let gated = |activation, gate: &Matrix, up| pointwise::gated(isa, activation, gate, up);
+        match &self.op {
+            Op::Embed { scale, .. } => {
+                let table = self.table.as_ref().expect("a lookup has a table");
+                let mut y = Matrix::zeros(pass.ids.len(), width);
+                y.rows_mut()
+                    .zip(pass.ids)
+                    .for_each(|(row, &id)| table.decode_row(id as usize, row));
+                y.map(|x| x * scale)
+            }
+            Op::RmsNorm { eps, .. } => pointwise::norm(isa, inputs[0], gain, *eps, false),
+            Op::Linear { epilogues, .. } => {
+                let product = self.product(0..self.factors.len(), inputs[0]);
+                epilogues.iter().fold(product, |y, epilogue| match *epilogue {
+                    Epilogue::Bias => pointwise::add_rows(y, bias),
+                    Epilogue::Residual => pointwise::add_rows(y, inputs[1].values()),
+                    Epilogue::GatedBy(activation) => gated(activation, inputs[1], y),
+                    Epilogue::GatedHalves(activation) => {
+                        gated(activation, &y.slice(0, width), y.slice(width, width))
+                    }
+                })
+            }
+            Op::Bias { .. } => pointwise::add_rows(inputs[0].clone(), bias),
+            Op::Rope { rope, head_dim } => pointwise::rope(inputs[0], rope, *head_dim, pass),
+            Op::Attention(shape) => attention::attend(isa, shape, inputs, pass.start),
+            Op::Gated(activation) => gated(*activation, inputs[0], inputs[1].clone()),
+            Op::Add => pointwise::add_rows(inputs[0].clone(), inputs[1].values()),
+            Op::Experts(shape) => experts::mix(self, shape, inputs[0], inputs[1]),
+            Op::Patches { size } => {
+                pass.image.expect("the tower runs only on an image").patches(*size)
+            }
+            Op::Positions { grid, .. } => {
+                let mut y = Matrix::zeros(0, width);
+                for patches in inputs[0].values().chunks(grid * grid * width) {
+                    y.append(&Matrix::zeros(1, width));
+                    y.append(&Matrix::new(width, patches.to_vec()));
                 }
-            })
-        }
-        Op::Bias { .. } => pointwise::add_rows(inputs[0].clone(), &operands.bias),
-        Op::Rope { rope, head_dim } => pointwise::rope(inputs[0], rope, *head_dim, pass),
-        Op::Attention(shape) => attention::attend(arch, shape, inputs, pass.start),
-        Op::Gated(activation) => pointwise::gated(*activation, inputs[0], inputs[1].clone()),
-        Op::Add => pointwise::add_rows(inputs[0].clone(), inputs[1].values()),
-        Op::Experts(shape) => experts::mix(arch, shape, operands, inputs[0], inputs[1]),
-        Op::Patches { size } => pass.image.expect("the tower runs only on an image").patches(*size),
-        Op::Positions { grid, .. } => {
-            let mut y = Matrix::zeros(0, stage.width);
-            for patches in inputs[0].values().chunks(grid * grid * stage.width) {
-                y.append(&Matrix::zeros(1, stage.width));
-                y.append(&Matrix::new(stage.width, patches.to_vec()));
+                pointwise::add_rows(y, gain)
             }
-            pointwise::add_rows(y, &decode::all(&operands.weights[0]))
+            Op::LayerNorm { eps, .. } => {
+                pointwise::add_rows(pointwise::norm(isa, inputs[0], gain, *eps, true), bias)
+            }
+            Op::Scale { .. } => {
+                let pairs = inputs[0].values().iter().zip(gain.iter().cycle());
+                Matrix::new(width, pairs.map(|(x, scale)| x * scale).collect())
+            }
+            Op::Activate(activation) => gated(*activation, inputs[0], inputs[0].map(|_| 1.0)),
+            Op::PixelShuffle { .. } | Op::Splice { .. } => {
+                image::gather(&self.op, width, inputs, pass)
+            }
+            Op::Cache | Op::Copy => inputs[0].clone(),
+            Op::Slice { start } => inputs[0].slice(*start, width),
         }
-        Op::LayerNorm { eps, .. } => pointwise::add_rows(
-            pointwise::norm(arch, inputs[0], &operands.weights[0], *eps, true),
-            &operands.bias,
-        ),
-        Op::Scale { .. } => {
-            let scales = decode::all(&operands.weights[0]);
-            Matrix::new(
-                stage.width,
-                inputs[0]
-                    .values()
-                    .iter()
-                    .zip(scales.iter().cycle())
-                    .map(|(x, scale)| x * scale)
-                    .collect(),
-            )
-        }
-        Op::Activate(activation) => {
-            pointwise::gated(*activation, inputs[0], inputs[0].map(|_| 1.0))
-        }
-        Op::PixelShuffle { .. } | Op::Splice { .. } => {
-            image::gather(&stage.op, stage.width, inputs, pass)
-        }
-        Op::Cache | Op::Copy => inputs[0].clone(),
-        Op::Slice { start } => inputs[0].slice(*start, stage.width),
+    }
+
+    /// The product with some of the stage's weights, stacked.
+    fn product(&self, weights: Range<usize>, x: &Matrix) -> Matrix {
+        let quantizer = self.quantizers.get(weights.start).copied().flatten();
+        linear::product(self.isa, x, &self.factors[weights], quantizer)
     }
 }

@@ -5,11 +5,12 @@ use bloomery_checkpoint::{
     Activation, Code, Dense, FloatType, Granularity, Quantized, Rope, RopeScaling, Scheme, Weight,
 };
 use fastrand::Rng;
-use pulp::Arch;
 
-use crate::{Attention, Matrix, Op, Operands, Pass, Stage, reference};
+use super::Kernel;
+use super::simd::Isa;
+use crate::{Attention, Matrix, Op, Operands, Pass, Quantizer, Stage, reference};
 
-/// Sums of up to a hundred f32 terms in another order, relative to the largest output.
+/// Sums of a few hundred f32 terms in another order, relative to the largest output.
 const SUMMATION_ORDER: f32 = 1e-5;
 
 fn random(rng: &mut Rng, tokens: usize, width: usize) -> Matrix {
@@ -17,12 +18,16 @@ fn random(rng: &mut Rng, tokens: usize, width: usize) -> Matrix {
 }
 
 fn check(op: Op, width: usize, weights: &[Weight], inputs: &[&Matrix], pass: Pass) {
-    let stage = Stage { name: None, op, inputs: Vec::new(), width, head_dim: None, per_tile: None };
     let operands = Operands { weights: weights.to_vec(), ..Operands::default() };
-    let expected = reference::eval(&stage, &operands, inputs, pass);
+    check_with(op, width, &operands, inputs, pass);
+}
+
+fn check_with(op: Op, width: usize, operands: &Operands, inputs: &[&Matrix], pass: Pass) {
+    let stage = Stage { name: None, op, inputs: Vec::new(), width, head_dim: None, per_tile: None };
+    let expected = reference::eval(&stage, operands, inputs, pass);
     let peak = expected.values().iter().fold(0.0, |peak, x| x.abs().max(peak));
-    for arch in [Arch::Scalar, Arch::new()] {
-        let found = super::eval_with(arch, &stage, &operands, inputs, pass);
+    for isa in Isa::available() {
+        let found = Kernel { isa, ..Kernel::new(&stage, operands.clone()) }.run(inputs, pass);
         assert_abs_diff_eq!(found.values(), expected.values(), epsilon = SUMMATION_ORDER * peak);
     }
 }
@@ -47,11 +52,14 @@ fn random_weight(rng: &mut Rng, shape: [usize; 2]) -> Weight {
         Granularity::Channel,
         Granularity::Group(7),
         Granularity::Block(5, 16),
+        Granularity::Group(32),
+        Granularity::Group(96),
     ];
-    let granularity = granularities[rng.usize(..4)];
+    let granularity = granularities[rng.usize(..6)];
+    let grouped = matches!(granularity, Granularity::Group(_));
     let (zero_point, group_index) =
-        (matches!(code, Code::Int(_)) && rng.bool(), granularity == granularities[2] && rng.bool());
-    let (offset, column_scale) = (rng.bool(), rng.bool().then_some(FloatType::F32));
+        (matches!(code, Code::Int(_)) && rng.bool(), grouped && rng.u8(..3) == 0);
+    let (offset, column_scale) = (rng.bool(), (rng.u8(..4) == 0).then_some(FloatType::F32));
     let scheme = Scheme {
         zero_point,
         offset,
@@ -61,10 +69,19 @@ fn random_weight(rng: &mut Rng, shape: [usize; 2]) -> Weight {
     };
     let [bands, groups] = scheme.grid(shape);
     let scales = (0..bands * groups).map(|_| scale_type.round(rng.f32())).collect();
-    let g_idx = group_index.then(|| (0..shape[1]).map(|_| rng.u32(..groups as u32)).collect());
-    // Clearing one bit keeps FP8 clear of its NaN.
-    let mask = if code == Code::Fp8 { 0xbf } else { 0xff >> (8 - code.bits()) };
-    let mut draw = |count| (0..count).map(|_| rng.u8(..) & mask).collect::<Vec<_>>();
+    let g_idx = group_index.then(|| {
+        let size = scheme.block(shape)[1];
+        let mut g_idx: Vec<_> = (0..shape[1]).map(|column| (column / size) as u32).collect();
+        // Now and then this makes the groups unequal.
+        g_idx[0] = rng.u32(..groups as u32) * rng.u32(..2);
+        rng.shuffle(&mut g_idx);
+        g_idx
+    });
+    // Every code but FP8's NaN.
+    let drawn = |byte: u8| {
+        if code == Code::Fp8 && byte & 0x7f == 0x7f { 0 } else { byte >> (8 - code.bits()) }
+    };
+    let mut draw = |count| (0..count).map(|_| drawn(rng.u8(..))).collect::<Vec<_>>();
     let codes = draw(shape[0] * shape[1]);
     let mut weight = Quantized::new(
         shape,
@@ -86,18 +103,18 @@ fn random_weight(rng: &mut Rng, shape: [usize; 2]) -> Weight {
 #[test]
 fn products_and_lookups_match_the_reference() {
     let rng = &mut Rng::with_seed(1);
-    for _ in 0..400 {
-        let shape = [rng.usize(2..150), [8, 48, 96, rng.usize(8..100)][rng.usize(..4)]];
+    for _ in 0..1500 {
+        let shape = [rng.usize(2..150), [8, 48, 96, 288, rng.usize(8..200)][rng.usize(..5)]];
         let weights = [random_weight(rng, shape)];
-        let ids: Vec<_> = (0..rng.usize(1..9)).map(|_| rng.u32(..shape[0] as u32)).collect();
+        let ids: Vec<_> = (0..[rng.usize(1..4), rng.usize(4..20)][rng.usize(..2)])
+            .map(|_| rng.u32(..shape[0] as u32))
+            .collect();
         let (x, pass) = (random(rng, ids.len(), shape[1]), Pass::together(&ids, 0));
-        check(
-            Op::Linear { modules: vec![String::new()], epilogues: Vec::new() },
-            shape[0],
-            &weights,
-            &[&x],
-            pass,
-        );
+        let rounded = shape[1].is_multiple_of(32) && rng.bool();
+        let quantizers = vec![rounded.then_some(Quantizer::INT8_BLOCKS)];
+        let operands = Operands { weights: weights.to_vec(), quantizers, ..Operands::default() };
+        let op = Op::Linear { modules: vec![String::new()], epilogues: Vec::new() };
+        check_with(op, shape[0], &operands, &[&x], pass);
         check(Op::Embed { module: String::new(), scale: 1.5 }, shape[1], &weights, &[], pass);
     }
 }
@@ -105,22 +122,28 @@ fn products_and_lookups_match_the_reference() {
 #[test]
 fn attention_matches_the_reference() {
     let rng = &mut Rng::with_seed(2);
-    for (tokens, start, window) in
-        [(1, 0, None), (71, 0, None), (70, 0, None), (1, 33, Some(5)), (9, 4, Some(1))]
-    {
+    let cases = [
+        (1, 0, None, 10),
+        (71, 0, None, 10),
+        (70, 0, None, 10),
+        (1, 33, Some(5), 32),
+        (9, 4, Some(1), 64),
+        (150, 60, Some(140), 136),
+    ];
+    for (tokens, start, window, head_dim) in cases {
         let shape = Attention {
             heads: 6,
             kv_heads: 2,
-            head_dim: 10,
-            scale: 0.3,
+            head_dim,
+            scale: 1.0 / (head_dim as f32).sqrt(),
             window,
             tile: (tokens == 70).then_some(35),
         };
-        let q = random(rng, tokens, 60);
-        let [k, v] = [0, 1].map(|_| random(rng, start + tokens, 20));
+        let q = random(rng, tokens, 6 * head_dim);
+        let [k, v] = [0, 1].map(|_| random(rng, start + tokens, 2 * head_dim));
         check(
             Op::Attention(shape),
-            60,
+            6 * head_dim,
             &[],
             &[&q, &k, &v],
             Pass::together(&vec![0; tokens], start),
@@ -150,4 +173,53 @@ fn pointwise_operations_match_the_reference() {
         &[&a],
         pass,
     );
+}
+
+#[test]
+fn a_nan_in_an_input_or_a_code_reaches_the_output() {
+    let op = Op::Linear { modules: vec![String::new()], epilogues: Vec::new() };
+    let stage =
+        Stage { name: None, op, inputs: Vec::new(), width: 2, head_dim: None, per_tile: None };
+    let cases = [
+        (Code::Fp8, 0x7f, 1.0, None),
+        (Code::Int(4), 3, f32::NAN, None),
+        (Code::Int(4), 3, f32::NAN, Some(Quantizer::INT8_BLOCKS)),
+    ];
+    for (isa, (code, stored, first, quantizer)) in
+        Isa::available().into_iter().flat_map(|isa| cases.map(|case| (isa, case)))
+    {
+        let scheme = Scheme::new(code, Granularity::Channel, FloatType::F32);
+        let weight = Quantized::new([2, 32], scheme, &[stored; 64], vec![1.0; 2], None, None);
+        let (weights, quantizers) = (vec![Weight::Quantized(weight)], vec![quantizer]);
+        let kernel = Kernel::new(&stage, Operands { weights, quantizers, ..Operands::default() });
+        let mut x = Matrix::zeros(1, 32).map(|_| 1.0);
+        x.values_mut()[0] = first;
+        let y = Kernel { isa, ..kernel }.run(&[&x], Pass::together(&[0], 0));
+        assert!(y.values().iter().all(|y| y.is_nan()), "{} {code:?}", isa.name());
+    }
+}
+
+#[test]
+fn exp_is_within_two_roundings() {
+    use super::pointwise::exp;
+    for x in (-8700..8800).map(|n| n as f32 / 100.0) {
+        let exact = f64::from(x).exp();
+        assert!((f64::from(exp(x)) / exact - 1.0).abs() <= f64::from(f32::EPSILON), "{x}");
+    }
+    assert_eq!([f32::NEG_INFINITY, 100.0].map(exp), [0.0, f32::INFINITY]);
+    assert!(exp(f32::NAN).is_nan());
+}
+
+#[test]
+fn cross_products_match_the_plain_sums() {
+    let rng = &mut Rng::with_seed(4);
+    let (a, b) = (random(rng, 300, 139), random(rng, 300, 70));
+    for other in [Some(&b), None] {
+        let (found, b) = (super::cross(&a, other), other.unwrap_or(&a));
+        let sum = |at: usize| {
+            a.rows().zip(b.rows()).map(|(x, y)| x[at / y.len()] * y[at % y.len()]).sum()
+        };
+        let expected: Vec<f32> = (0..a.width() * b.width()).map(sum).collect();
+        assert_abs_diff_eq!(found.values(), &expected[..], epsilon = SUMMATION_ORDER * 1000.0);
+    }
 }

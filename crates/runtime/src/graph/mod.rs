@@ -5,6 +5,8 @@ mod tower;
 
 use bloomery_checkpoint::{Activation, Rope, Settings};
 
+use crate::Matrix;
+
 /// A stage's place in [`Graph::stages`].
 pub type StageId = usize;
 
@@ -218,6 +220,20 @@ impl Graph {
     pub(crate) fn add(&mut self, stage: Stage) -> StageId {
         self.stages.push(stage);
         self.stages.len() - 1
+    }
+
+    /// The place after the embedding, and after each layer. Only the residual stream crosses them.
+    pub fn layer_ends(&self) -> Vec<StageId> {
+        let is_end = |stage: &Stage| {
+            let layer = stage.label().strip_prefix("model.layers.");
+            matches!(stage.op, Op::Embed { .. }) || layer.is_some_and(|layer| !layer.contains('.'))
+        };
+        (1..).zip(&self.stages).filter(|(_, stage)| is_end(stage)).map(|(end, _)| end).collect()
+    }
+
+    /// For each stage, its output for no tokens.
+    pub(crate) fn empty_outputs(&self) -> Vec<Matrix> {
+        self.stages.iter().map(|stage| Matrix::zeros(0, stage.width)).collect()
     }
 
     /// For each stage, the last stage that reads it, or itself if none does.

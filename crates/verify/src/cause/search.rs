@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use bloomery_runtime::{Graph, Loader};
+use bloomery_runtime::{Activations, Graph, Loader};
 
 use super::confirm::{Candidate, Found, SIMPLE, choose, explain, fall, propose, reaches_floor};
 use super::fit::PROGRESS;
@@ -248,7 +248,8 @@ impl<'a> Search<'a> {
         let stage =
             self.source.as_ref()?.stages.iter().find(|stage| stage.name == step.stage.name)?;
         let mut mirrored = step.clone();
-        mirrored.operands = Arc::new(Loader::new(source, false).ok()?.load(&stage.op).ok()?);
+        mirrored.operands =
+            Arc::new(Loader::new(source, Activations::Float).ok()?.load(&stage.op).ok()?);
         mirrored.stage.op = stage.op.clone();
         let alike = stage.width == step.stage.width
             && stage.inputs.len() == step.stage.inputs.len()

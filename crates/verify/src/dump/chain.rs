@@ -2,7 +2,8 @@
 
 use bloomery_checkpoint::{Dense, FloatType, Model, Progress, Unit, Weight};
 use bloomery_runtime::{
-    Device, Graph, Loader, Matrix, Op, Operands, Options, Pass, Session, Stage, reference,
+    Activations, Device, Graph, Loader, Matrix, Op, Operands, Options, Pass, Session, Stage,
+    reference,
 };
 
 use crate::Result;
@@ -16,7 +17,8 @@ pub struct Chain {
 
 impl Chain {
     pub fn to(model: &Model, stage: &str) -> Result<Self> {
-        let (graph, loader) = (Graph::new(&model.settings, false), Loader::new(model, false)?);
+        let (graph, loader) =
+            (Graph::new(&model.settings, false), Loader::new(model, Activations::Float)?);
         let last = graph.stages.iter().find(|found| found.label() == stage);
         let input = |stage: &&Stage| stage.inputs.first().map(|&input| &graph.stages[input]);
         let mut steps = Vec::new();

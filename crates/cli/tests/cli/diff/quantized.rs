@@ -138,3 +138,29 @@ fn quantized_activations_are_allowed_for_only_with_their_switch() {
     bloomery!("diff", model, scratch.path("t"), on).exits(0);
     bloomery!("diff", trace_of("llama"), model, on).exits(0);
 }
+
+#[test]
+fn activations_in_8_bits_are_allowed_for_only_with_their_switch() {
+    let int8 = "--set=quantize.activations=int8";
+    for model in ["awq-llama", "gguf/llama-Q4_K_M-00001-of-00002.gguf"].map(fixture) {
+        let scratch = Scratch::new();
+        let trace = scratch.path("t");
+        bloomery!("run", model, ids_argument(1..20), "-n3", "--trace", trace, int8).exits(0);
+        assert_eq!(bloomery!("diff", model, trace, "--json").findings()[0], FIRST_PROJECTION);
+        bloomery!("diff", model, trace, int8).exits(0);
+    }
+}
+
+#[test]
+fn mxfp4_weights_that_all_round_the_same_way_are_healthy() {
+    let model = Scratch::copy_of("llama").with_weights(|tensors| {
+        for name in ["model.embed_tokens.weight", "model.layers.0.input_layernorm.weight"] {
+            tensors.get_mut(name).unwrap().edit(|_, x| x.abs());
+        }
+        // Each becomes 2/64, as the next level is 3/64.
+        tensors.get_mut("model.layers.0.self_attn.v_proj.weight").unwrap().edit(|_, _| 2.3 / 64.0);
+    });
+    let out = Scratch::new();
+    bloomery!("convert", model, out, "--quantize=MXFP4A16", "--no-verify").exits(0);
+    assert_eq!(findings(&model, &out), [""; 0]);
+}

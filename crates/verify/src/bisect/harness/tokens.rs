@@ -4,7 +4,7 @@
 //! model, and each must be the model's choice there or tie with it.
 
 use bloomery_checkpoint::{FloatType, Model, Tokenizer};
-use bloomery_runtime::{Device, Matrix, Options, Pass, Session};
+use bloomery_runtime::{Activations, Device, Matrix, Options, Pass, Session};
 
 use super::{Proof, Result, Standing, counted};
 
@@ -29,7 +29,7 @@ pub(crate) enum Reply {
 pub(crate) struct Oracle<'a> {
     model: &'a Model,
     prompt: &'a [u32],
-    quantize_activations: bool,
+    quantize_activations: Activations,
     tokenizer: Option<Tokenizer>,
     stops: Vec<u32>,
     /// Rows of the head past this are padding.
@@ -37,7 +37,11 @@ pub(crate) struct Oracle<'a> {
 }
 
 impl<'a> Oracle<'a> {
-    pub fn new(model: &'a Model, prompt: &'a [u32], quantize_activations: bool) -> Result<Self> {
+    pub fn new(
+        model: &'a Model,
+        prompt: &'a [u32],
+        quantize_activations: Activations,
+    ) -> Result<Self> {
         let tokenizer = model.tokenizer()?;
         let mut stops = model.eos_ids()?;
         stops.extend(tokenizer.as_ref().and_then(Tokenizer::eos_id));

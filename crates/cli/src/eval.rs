@@ -1,0 +1,80 @@
+//! `bloomery eval`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bloomery_checkpoint::Model;
+use bloomery_verify::eval::{Request, eval};
+use bytesize::ByteSize;
+
+use crate::Outcome;
+use crate::common::Common;
+use crate::console::Console;
+
+/// Measure how far an engine's predictions are from a reference's, over a text
+///
+/// Activations are quantized as the engine's checkpoint asks, unless `--set` says otherwise. Exits
+/// 1 if KL is above `--max-kl`, or is not a number.
+#[derive(clap::Parser)]
+#[command(after_help = "Examples:
+  bloomery eval model out --text held-out.txt --max-kl 0.15
+  bloomery eval model out --text held-out.txt --sensitivity --max-size 130MB")]
+pub struct Args {
+    /// The float model: a folder, a GGUF file or a hub id
+    #[arg(value_name = "REF")]
+    reference: PathBuf,
+
+    /// The model to judge
+    engine: PathBuf,
+
+    /// Plain text, or JSON lines with `text` or `messages`. It should not be the calibration text
+    #[arg(long, value_name = "FILE")]
+    text: PathBuf,
+
+    /// The tokens in each window
+    #[arg(long, value_name = "TOKENS", default_value_t = 256, value_parser = clap::value_parser!(u32).range(2..))]
+    window: u32,
+
+    /// Take this many windows, spread evenly [default: the whole text, and 2 for --sensitivity]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    samples: Option<u32>,
+
+    /// Fail if the mean KL is above this
+    #[arg(long, value_name = "KL", value_parser = limit)]
+    max_kl: Option<f64>,
+
+    /// Rank the modules by the KL that each one's quantization costs, and suggest an `--ignore` list
+    #[arg(long)]
+    sensitivity: bool,
+
+    /// The size that the list may bring the weights to, such as 130MB [default: a tenth more than now]
+    #[arg(long, value_name = "SIZE", requires = "sensitivity")]
+    max_size: Option<ByteSize>,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+fn limit(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|kl: &f64| kl.is_finite() && *kl >= 0.0)
+        .ok_or("expected a number, 0 or more")
+}
+
+pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    let mut request = Request::default();
+    let activations = request.options.decisions.quantize_activations;
+    request.options =
+        args.common.options_from(|options| options.decisions.quantize_activations = activations)?;
+    (request.window, request.samples) = (args.window as usize, args.samples.map(|n| n as usize));
+    (request.max_kl, request.sensitivity) = (args.max_kl, args.sensitivity);
+    request.max_size = args.max_size.map(|size| size.as_u64());
+    let (reference, engine) =
+        (Model::fetch(&args.reference, console)?, Model::fetch(&args.engine, console)?);
+    console.opened(&reference);
+    console.opened(&engine);
+    let evaluation = eval(&reference, &engine, &args.text, &request, console)?;
+    console.result(&evaluation, &evaluation)?;
+    Ok(if evaluation.passed { Outcome::Passed } else { Outcome::Failed })
+}

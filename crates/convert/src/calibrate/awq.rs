@@ -1,0 +1,241 @@
+//! AWQ (Lin et al., 2023): the columns that meet large activations are scaled up before rounding,
+//! and the module that makes those activations is scaled down to match.
+
+use std::collections::HashMap;
+
+use bloomery_checkpoint::{Class, Code, Dense, FloatType, Granularity, Model, Scheme, Weight};
+use bloomery_runtime::{Attention, Graph, Matrix, Op, StageId};
+use rayon::prelude::*;
+
+use super::layer::{Layer, edited};
+use super::samples::Samples;
+use crate::quantize::Rounder;
+use crate::quantize::linalg::{self, View};
+use crate::{Action, Result, Step};
+
+/// The rows, among all the readers, that a candidate is judged on.
+const SAMPLED_ROWS: usize = 384;
+/// The scales are tried at this many strengths, from none to the activations' own spread.
+const STRENGTHS: usize = 8;
+/// A fold must leave at most this share of the error. A slighter one only costs a rounding.
+const WORTHWHILE: f64 = 0.97;
+/// And its scales must differ from 1 by this much, as an RMS of logarithms. Anything less would be
+/// lost in 4-bit noise, and `diff` could not tell it from a wrong gain.
+const SLIGHTEST: f32 = 0.1;
+/// No scale is further than this factor from 1, so that f16 holds what a norm then gives.
+const WIDEST: f32 = 32.0;
+
+/// A place where a scale can move without changing the function.
+pub struct Fold {
+    /// The norm or projection whose outputs are divided.
+    pub producer: String,
+    /// The projections whose columns are multiplied.
+    pub readers: Vec<String>,
+    /// Set where attention lies between, so that query heads share the scales of their KV head.
+    through: Option<Attention>,
+}
+
+/// Every fold that serves a quantized reader and rewrites no codes that should stay.
+pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
+    let stages = Graph::new(&source.settings, false).stages;
+    let mut readers = vec![Vec::new(); stages.len()];
+    let mut folds = Vec::new();
+    for stage in &stages {
+        match &stage.op {
+            Op::Linear { modules, .. } => readers[stage.inputs[0]].extend_from_slice(modules),
+            Op::Experts(experts) => {
+                for [gate, up, down] in experts.modules.as_chunks().0.iter().cloned() {
+                    readers[stage.inputs[0]].extend([gate, up.clone()]);
+                    folds.push(Fold { producer: up, readers: vec![down], through: None });
+                }
+            }
+            _ => {}
+        }
+    }
+    let label = |id: StageId| stages[id].label().to_owned();
+    // The last norm is left alone, as the head that reads it may be the embedding too.
+    for (stage, readers) in stages[..stages.len() - 2].iter().zip(readers) {
+        let (producer, through) = match stage.op {
+            Op::RmsNorm { ref module, .. } => (module.clone(), None),
+            Op::Gated(_) => (label(stage.inputs[1]), None),
+            // A calibrated scale of the V cache would no longer fit.
+            Op::Attention(shape) if source.kv_cache_scheme().is_none() => {
+                (label(stages[stage.inputs[2]].inputs[0]), Some(shape))
+            }
+            _ => continue,
+        };
+        folds.push(Fold { producer, readers, through });
+    }
+    let steps: HashMap<_, _> = steps.iter().map(|step| (&*step.source.role.name, step)).collect();
+    let is_rounded = |name: &String| steps[name.as_str()].action == Action::Quantize;
+    let is_float = |name: &String| {
+        let target = &steps[name.as_str()].target;
+        target.encoding.scheme().is_none() && target.activations.is_empty()
+    };
+    folds.retain(|fold| {
+        fold.readers.iter().any(is_rounded)
+            && fold.modules().all(|name| is_rounded(name) || is_float(name))
+    });
+    folds
+}
+
+impl Fold {
+    pub fn modules(&self) -> impl Iterator<Item = &String> {
+        self.readers.iter().chain([&self.producer])
+    }
+
+    /// The producer's output that each of the readers' `columns` carries.
+    fn sources(&self, columns: usize) -> Vec<usize> {
+        let source = |column: usize| match self.through {
+            Some(Attention { heads, kv_heads, head_dim: d, .. }) => {
+                column / d / (heads / kv_heads) * d + column % d
+            }
+            None => column,
+        };
+        (0..columns).map(source).collect()
+    }
+
+    /// The scale of each of the producer's outputs, if any is worth having.
+    pub fn search(&self, layer: &Layer, samples: &Samples) -> Result<Option<Vec<f32>>> {
+        let Some(importance) = samples.importance() else { return Ok(None) };
+        let (trials, hessian) = (self.trials(layer)?, samples.hessian());
+        let sources = self.sources(importance.len());
+        let pooled = |values: &[f32]| {
+            let mut sums = vec![0.0; sources[sources.len() - 1] + 1];
+            sources.iter().zip(values).for_each(|(&source, x)| sums[source] += x);
+            sums
+        };
+        let (activations, weights) = (pooled(&importance), pooled(&column_energy(&trials)));
+        let candidate = |index: usize| {
+            // These are mean squares, and half of the candidates also even out the weights.
+            let (strength, evening) =
+                ((index / 2) as f32 / STRENGTHS as f32, (index % 2) as f32 * 0.5);
+            let logs = activations
+                .iter()
+                .zip(&weights)
+                .map(|(x, w)| (strength * x.ln() - evening * w.ln()) / 2.0);
+            let mean = logs.clone().sum::<f32>() / activations.len() as f32;
+            let scales: Vec<_> =
+                logs.map(|log| (log - mean).exp().clamp(WIDEST.recip(), WIDEST)).collect();
+            let spread: Vec<_> = sources.iter().map(|&source| scales[source]).collect();
+            (
+                trials.iter().map(|trial| trial.error(&spread, &importance, &hessian)).sum::<f64>(),
+                scales,
+            )
+        };
+        let tried: Vec<_> = (0..2 * STRENGTHS).into_par_iter().map(candidate).collect();
+        let limit = WORTHWHILE * tried[0].0;
+        let shows = |scales: &[f32]| {
+            scales.iter().map(|s| s.ln().powi(2)).sum::<f32>()
+                >= SLIGHTEST.powi(2) * scales.len() as f32
+        };
+        let fit = tried.into_iter().filter(|(error, scales)| *error < limit && shows(scales));
+        let best = fit.min_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(best.map(|(_, scales)| scales))
+    }
+
+    /// Enters `scales` in the layer. A norm is stored rounded, so its readers get the scales that
+    /// the rounded gain really has.
+    pub fn apply(&self, layer: &mut Layer, mut scales: Vec<f32>) -> Result<()> {
+        let producer = &layer.step(&self.producer).target;
+        if producer.role.class == Class::Norm {
+            let (offset, dtype) = (layer.gain_offset(), producer.encoding.float_type());
+            for (scale, stored) in scales.iter_mut().zip(layer.floats(&self.producer)?.0.to_f32()) {
+                let real =
+                    (stored + offset) / (dtype.round((stored + offset) / *scale - offset) + offset);
+                *scale = if real.is_normal() { real } else { 1.0 };
+            }
+        }
+        let sources = self.sources(layer.step(&self.readers[0]).source.role.shape[1]);
+        let spread: Vec<_> = sources.iter().map(|&source| scales[source]).collect();
+        layer.input_scales.extend(self.readers.iter().map(|name| (name.clone(), spread.clone())));
+        layer.output_scales.insert(self.producer.clone(), scales);
+        Ok(())
+    }
+
+    /// Evenly spaced rows of some of the quantized readers.
+    fn trials(&self, layer: &Layer) -> Result<Vec<Trial>> {
+        /// Of a layer's many experts, this many projections stand for all.
+        const MOST: usize = 12;
+        let quantized =
+            self.readers.iter().filter_map(|name| Some((name, layer.step(name).quantizer?)));
+        let quantized: Vec<_> = quantized.take(MOST).collect();
+        let trial = |&(name, rounder): &(&String, Rounder)| {
+            let weight = layer.floats(name)?.0;
+            let [rows, columns] = weight.shape();
+            let count = rows.min(SAMPLED_ROWS / quantized.len());
+            let mut values = vec![0.0; count * columns];
+            for (n, out) in values.chunks_mut(columns).enumerate() {
+                weight.decode_row(n * rows / count, out);
+            }
+            // Each reader counts alike, whatever the size of its weights.
+            let peak = values.iter().fold(f32::MIN_POSITIVE, |peak, x| peak.max(x.abs()));
+            let size = peak
+                * values.iter().map(|x| (x / peak).powi(2)).sum::<f32>().sqrt().max(1.0)
+                / (values.len() as f32).sqrt();
+
+            values.iter_mut().for_each(|x| *x /= size);
+            let rows = Weight::Dense(Dense::from_f32(FloatType::F32, [count, columns], &values));
+            Ok(Trial { rows, rounder: quick(rounder) })
+        };
+        quantized.iter().map(trial).collect()
+    }
+}
+
+/// A stand-in for the k-quants, whose own search is slow.
+fn quick(rounder: Rounder) -> Rounder {
+    let Scheme {
+        code: code @ Code::Int(_),
+        granularity: groups @ Granularity::Group(_),
+        offset,
+        ..
+    } = rounder.scheme
+    else {
+        return rounder;
+    };
+    let scheme = Scheme { zero_point: offset, ..Scheme::new(code, groups, FloatType::F32) };
+    if rounder.gguf.is_some_and(|kind| kind.block_len() > 32) {
+        Rounder::new(scheme, scheme)
+    } else {
+        rounder
+    }
+}
+
+/// Some rows of one reader.
+struct Trial {
+    rows: Weight,
+    rounder: Rounder,
+}
+
+impl Trial {
+    /// The squared error of a row's outputs, after rounding the rows under `scales`.
+    fn error(&self, scales: &[f32], importance: &[f32], hessian: &Matrix) -> f64 {
+        let scaled = edited(&self.rows, |_, column, x| x * scales[column]);
+        let importance: Vec<_> =
+            importance.iter().zip(scales).map(|(cost, scale)| cost / (scale * scale)).collect();
+        let mut errors =
+            Weight::Quantized(self.rounder.nearest(&scaled, Some(&importance))).to_f32();
+        for ((error, exact), scale) in
+            errors.iter_mut().zip(scaled.to_f32()).zip(scales.iter().cycle())
+        {
+            *error = (*error - exact) / scale;
+        }
+        let response = linalg::product(View::new(&errors, scales.len()), hessian.into());
+        let total =
+            errors.iter().zip(response.values()).map(|(a, b)| f64::from(a * b)).sum::<f64>();
+        total / self.rows.shape()[0] as f64
+    }
+}
+
+/// Each column's mean square over the trials' rows, in which each row counts alike.
+fn column_energy(trials: &[Trial]) -> Vec<f32> {
+    let columns = trials[0].rows.shape()[1];
+    let mut sums = vec![1e-3; columns];
+    for trial in trials {
+        for row in trial.rows.to_f32().chunks(columns) {
+            let total = row.iter().map(|x| x * x).sum::<f32>().max(f32::MIN_POSITIVE);
+            sums.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x / total);
+        }
+    }
+    sums
+}

@@ -1,0 +1,239 @@
+//! The methods that look at activations. They take one layer at a time, just before it is written.
+
+mod awq;
+mod layer;
+mod samples;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use bloomery_checkpoint::{Class, Progress, Role, Unit, Weight, some_of};
+use bloomery_runtime::{Graph, StageId};
+
+use self::awq::Fold;
+pub use self::awq::folds;
+pub use self::layer::Layer;
+use self::samples::Samples;
+use self::walk::{Site, Walk, Windows};
+use crate::quantize::gptq::{self, Hessian};
+use crate::{Error, Method, Plan, Result};
+
+const IDLE: &str = "no calibration token reached them";
+const SINGULAR: &str = "their inputs' Hessian is singular";
+
+pub struct Calibrator<'a> {
+    graph: Graph,
+    ids: &'a [Vec<u32>],
+    method: Method,
+    /// By their first reader.
+    folds: HashMap<String, Fold>,
+    /// Whether a norm has been rescaled. Until `diff` has seen that, it does not look for a scale
+    /// under a projection's quantization noise, so until then none is put there.
+    has_folded: bool,
+    /// The stages of the embedding, of each layer and of the head that are still to run, last first.
+    parts: Vec<Range<StageId>>,
+    /// The residual stream of the float model and, for GPTQ, of the quantized one.
+    streams: Vec<Windows>,
+    /// Whether the head is the embedding too, so that its inputs have no say in its codes.
+    tied: bool,
+    progress: &'a dyn Progress,
+    pub found: Findings,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    /// The largest magnitude of each projection's input.
+    pub peaks: BTreeMap<String, f32>,
+    /// By reason, the modules that were rounded to nearest after all.
+    fallbacks: BTreeMap<&'static str, Vec<String>>,
+}
+
+impl Findings {
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.fallbacks.iter().map(|(reason, modules)| {
+            format!(
+                "{} modules were rounded to nearest, as {reason}: {}",
+                modules.len(),
+                some_of(modules, 2)
+            )
+        })
+    }
+
+    /// The samples of `site`'s input in its last stream, if any module of it is to be quantized.
+    fn sample(&mut self, layer: &Layer, site: &Site) -> Result<Option<Samples>> {
+        let windows = site.inputs[site.inputs.len() - 1];
+        if !windows.iter().all(|window| window.is_finite()) {
+            let problem =
+                format!("the input of `{}` is not finite on the calibration text", site.modules[0]);
+            return Err(Error::refused(
+                problem,
+                "the source is damaged; look it over with `bloomery inspect`",
+            ));
+        }
+        let samples = Samples::new(windows);
+        if samples.is_none() {
+            self.fall_back(IDLE, layer, site);
+        }
+        Ok(samples)
+    }
+
+    fn fall_back(&mut self, reason: &'static str, layer: &Layer, site: &Site) {
+        for module in site.modules.iter().filter(|module| layer.step(module).quantizer.is_some()) {
+            let known = self.fallbacks.entry(reason).or_default();
+            if !known.contains(module) {
+                known.push(module.clone());
+            }
+        }
+    }
+}
+
+impl<'a> Calibrator<'a> {
+    pub fn new(
+        layer: &Layer,
+        plan: &Plan,
+        ids: &'a [Vec<u32>],
+        progress: &'a dyn Progress,
+    ) -> Self {
+        let graph = Graph::new(&layer.source.settings, false);
+        let mut ends = graph.layer_ends();
+        ends.push(graph.stages.len());
+        let starts = [0].into_iter().chain(ends.clone());
+        let mut parts: Vec<_> = starts.zip(ends).map(|(start, end)| start..end).collect();
+        parts.reverse();
+        progress.start(
+            &format!("quantizing by {}", plan.method),
+            layer.source.settings.layers as u64,
+            Unit::SlowSteps,
+        );
+        let folds =
+            if plan.method.scales() { folds(layer.source, &plan.steps) } else { Vec::new() };
+        Self {
+            graph,
+            ids,
+            method: plan.method,
+            folds: folds.into_iter().map(|fold| (fold.readers[0].clone(), fold)).collect(),
+            has_folded: false,
+            parts,
+            streams: vec![Vec::new(); 1 + usize::from(plan.method.compensates())],
+            tied: plan.settings.tied,
+            progress,
+            found: Findings::default(),
+        }
+    }
+
+    /// If `module` is the first of the next part of the model, decides for all of that part.
+    pub fn reach(&mut self, module: &str, layer: &mut Layer) -> Result<()> {
+        let Some(stages) =
+            self.parts.pop_if(|next| self.graph.stages[next.start].label() == module)
+        else {
+            return Ok(());
+        };
+        layer.clear();
+        if self.parts.is_empty() && (self.tied || layer.step(Role::HEAD).quantizer.is_none()) {
+            return Ok(());
+        }
+        let streams = std::mem::take(&mut self.streams);
+        self.streams = match self.method {
+            Method::Gptq => self.compensate(stages.clone(), streams, layer)?,
+            Method::AwqGptq => {
+                self.observe(stages.clone(), streams[..1].to_vec(), layer)?;
+                self.compensate(stages.clone(), streams, layer)?
+            }
+            Method::Rtn | Method::Awq => self.observe(stages.clone(), streams, layer)?,
+        };
+        self.progress.advance(u64::from(stages.start > 0 && !self.parts.is_empty()));
+        Ok(())
+    }
+
+    /// Runs the float layer, notes how large each input is, and folds AWQ's scales in.
+    fn observe(
+        &mut self,
+        stages: Range<StageId>,
+        streams: Vec<Windows>,
+        layer: &mut Layer,
+    ) -> Result<Vec<Windows>> {
+        let (mut chosen, mut seen) = (Vec::new(), Vec::new());
+        let streams = Walk { graph: &self.graph, ids: self.ids }.run(
+            stages,
+            streams,
+            layer,
+            &mut |layer, site| {
+                let Some(samples) = self.found.sample(layer, &site)? else { return Ok(()) };
+                let is_norm =
+                    |fold: &Fold| layer.step(&fold.producer).source.role.class == Class::Norm;
+                if let Some(fold) =
+                    self.folds.get(&site.modules[0]).filter(|fold| self.has_folded || is_norm(fold))
+                {
+                    chosen.extend(fold.search(layer, &samples)?.map(|scales| (fold, scales)));
+                    self.has_folded |= !chosen.is_empty();
+                }
+                seen.push((site.modules, samples.importance(), samples.peaks));
+                Ok(())
+            },
+        )?;
+        chosen.into_iter().try_for_each(|(fold, scales)| fold.apply(layer, scales))?;
+        for (modules, importance, peaks) in seen {
+            for module in modules {
+                let scales = layer
+                    .input_scales
+                    .get(&module)
+                    .cloned()
+                    .unwrap_or_else(|| vec![1.0; peaks.len()]);
+                let folded = |values: &[f32], power| -> Vec<_> {
+                    values.iter().zip(&scales).map(|(x, scale)| x / scale.powi(power)).collect()
+                };
+                layer
+                    .importance
+                    .extend(importance.as_ref().map(|costs| (module.clone(), folded(costs, 2))));
+                self.found.peaks.insert(module, folded(&peaks, 1).into_iter().fold(0.0, f32::max));
+            }
+        }
+        Ok(streams)
+    }
+
+    /// GPTQ. Each projection gets the inputs of the model as quantized so far, and aims at the
+    /// outputs of the float one.
+    fn compensate(
+        &mut self,
+        stages: Range<StageId>,
+        streams: Vec<Windows>,
+        layer: &mut Layer,
+    ) -> Result<Vec<Windows>> {
+        Walk { graph: &self.graph, ids: self.ids }.run(
+            stages,
+            streams,
+            layer,
+            &mut |layer, mut site| {
+                site.modules.retain(|module| layer.step(module).quantizer.is_some());
+                if site.modules.is_empty() {
+                    return Ok(());
+                }
+                let Some(samples) = self.found.sample(layer, &site)? else { return Ok(()) };
+                let peak = samples.peaks.iter().copied().fold(0.0, f32::max);
+                self.found.peaks.extend(site.modules.iter().map(|module| (module.clone(), peak)));
+                let floats = site.modules.iter().map(|module| Ok(layer.floats(module)?.0));
+                let floats: Vec<Weight> = floats.collect::<Result<_>>()?;
+                let (hessian, pulls) = rayon::join(
+                    || Hessian::new(samples.hessian(), samples.tokens()),
+                    || samples.pulls(&floats, &site.inputs, &site.residuals),
+                );
+                let Some(hessian) = hessian else {
+                    self.found.fall_back(SINGULAR, layer, &site);
+                    return Ok(());
+                };
+                for ((module, weight), pull) in site.modules.iter().zip(&floats).zip(&pulls) {
+                    let rounder = layer.rounder(module)?.expect("the others were left out");
+                    // `diff` holds the head's weights closer to the source's than it does a projection's.
+                    let pull = Some(pull).filter(|_| module != Role::HEAD);
+                    layer
+                        .rounded
+                        .insert(module.clone(), gptq::quantize(&rounder, weight, &hessian, pull));
+                }
+                Ok(())
+            },
+        )
+    }
+}

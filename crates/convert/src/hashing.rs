@@ -1,0 +1,61 @@
+//! Hashes files on threads of their own, while the conversion goes on.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+
+use bloomery_checkpoint::{Error, Result};
+use sha2::{Digest, Sha256};
+
+/// Small enough to stay in cache between the read and the hash.
+const BUFFER: usize = 256 << 10;
+
+/// Each file with its SHA-256.
+pub type Hashes = Vec<(PathBuf, String)>;
+
+/// Dropping it abandons the work.
+pub struct Hashing {
+    threads: Vec<JoinHandle<Result<Hashes>>>,
+    abandoned: Arc<AtomicBool>,
+}
+
+impl Hashing {
+    pub fn start(paths: &[PathBuf]) -> Self {
+        let abandoned = Arc::new(AtomicBool::new(false));
+        let spawn = |paths: &[PathBuf]| {
+            let (paths, abandoned) = (paths.to_vec(), abandoned.clone());
+            let entry = move |path: PathBuf| {
+                hash(&path, &abandoned).map_err(Error::io("read", &path)).map(|hash| (path, hash))
+            };
+            thread::spawn(|| paths.into_iter().map(entry).collect())
+        };
+        let share = paths.len().div_ceil(rayon::current_num_threads()).max(1);
+        Self { threads: paths.chunks(share).map(spawn).collect(), abandoned }
+    }
+
+    pub fn finish(mut self) -> Result<Hashes> {
+        let parts =
+            self.threads.drain(..).map(|thread| thread.join().expect("hashing does not panic"));
+        Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+    }
+}
+
+impl Drop for Hashing {
+    fn drop(&mut self) {
+        self.abandoned.store(true, Ordering::Relaxed);
+    }
+}
+
+fn hash(path: &Path, abandoned: &AtomicBool) -> io::Result<String> {
+    let (mut file, mut hash, mut buffer) = (File::open(path)?, Sha256::new(), vec![0; BUFFER]);
+    while let count @ 1.. = file.read(&mut buffer)? {
+        if abandoned.load(Ordering::Relaxed) {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        hash.update(&buffer[..count]);
+    }
+    Ok(hex::encode(hash.finalize()))
+}

@@ -1,0 +1,134 @@
+//! Round-to-nearest. Narrow codes get the scale, among several, that leaves the least error.
+
+use bloomery_checkpoint::{Code, Quantized, Weight, gguf, vectorized};
+use rayon::prelude::*;
+
+use super::levels::Levels;
+use super::search::Search;
+use super::{ROWS, Rounder};
+
+impl Rounder {
+    /// `importance` is what a unit of squared error costs in each column, where that is known.
+    pub fn nearest(&self, weight: &Weight, importance: Option<&[f32]>) -> Quantized {
+        match self.gguf {
+            Some(kind) if importance.is_none() || !self.tunes_scales() => {
+                match gguf::quantize_for(weight, kind, importance) {
+                    Weight::Quantized(blocks) => blocks,
+                    Weight::Dense(_) => unreachable!("a rounder has a quantized type"),
+                }
+            }
+            _ if self.has_global_scale() && self.peak.is_none() => {
+                Self { peak: Some(peak(weight)), ..*self }.round_rows(weight, importance)
+            }
+            _ => self.round_rows(weight, importance),
+        }
+    }
+
+    fn round_rows(&self, weight: &Weight, importance: Option<&[f32]>) -> Quantized {
+        let shape @ [rows, columns] = weight.shape();
+        let ([height, width], [bands, groups]) =
+            (self.scheme.block(shape), self.scheme.grid(shape));
+        let levels = Levels::of(self.scheme.code);
+        let mut grid = vec![(0.0, self.scheme.code.midpoint()); bands * groups];
+        if height > 1 {
+            for (row, peaks) in weight.map_rows(|_, row| peaks(row, width)).into_iter().enumerate()
+            {
+                for ((scale, _), peak) in grid[row / height * groups..].iter_mut().zip(peaks) {
+                    let peak = self.peak.unwrap_or(peak);
+                    *scale = self.spanning(levels, -peak, peak).0.max(*scale);
+                }
+            }
+            grid = grid
+                .chunks(groups)
+                .flat_map(|band| band.repeat(height))
+                .take(rows * groups)
+                .collect();
+        }
+        let mut codes = vec![0; rows * columns];
+        let bands = codes.par_chunks_mut(ROWS * columns).zip(grid.par_chunks_mut(ROWS * groups));
+        bands.enumerate().for_each_init(Vec::new, |values, (band, (codes, grid))| {
+            values.resize(codes.len(), 0.0);
+            (band * ROWS..)
+                .zip(values.chunks_mut(columns))
+                .for_each(|(row, out)| weight.decode_row(row, out));
+            if self.tunes_scales() {
+                Search { rounder: self, importance }.fill(values, columns, grid);
+            }
+            vectorized(
+                #[inline(always)]
+                || {
+                    let rows = values
+                        .chunks(columns)
+                        .zip(codes.chunks_mut(columns))
+                        .zip(grid.chunks_mut(groups));
+                    for ((values, codes), grid) in rows {
+                        for ((values, codes), grid) in
+                            values.chunks(width).zip(codes.chunks_mut(width)).zip(grid)
+                        {
+                            if height == 1 && !self.tunes_scales() {
+                                let (min, max) = range(values);
+                                *grid = self.spanning(levels, min, max);
+                            }
+                            // Each arm is compiled for its own levels.
+                            match self.scheme.code {
+                                Code::Fp4 => round(Levels::of(Code::Fp4), *grid, values, codes),
+                                Code::Fp8 => round(Levels::of(Code::Fp8), *grid, values, codes),
+                                code => {
+                                    round(Levels::of(Code::Int(code.bits())), *grid, values, codes)
+                                }
+                            }
+                        }
+                    }
+                },
+            );
+        });
+        let (scales, zeros) = grid.chunks(groups).step_by(height).flatten().copied().unzip();
+        self.assemble(shape, &codes, scales, zeros)
+    }
+
+    /// The scale and zero point under which no value from `min` to `max` is clipped.
+    #[inline(always)]
+    fn spanning(&self, levels: Levels, min: f32, max: f32) -> (f32, u8) {
+        let range = if self.scheme.zero_point { max - min } else { 2.0 * max.max(-min) };
+        let scale = self.covering(range / (levels.high - levels.low));
+        match self.scheme.zero_point {
+            true => (scale, levels.code(levels.nearest(-min / scale))),
+            false => (scale, self.scheme.code.midpoint()),
+        }
+    }
+}
+
+/// Whole vectors go first, as a loop of unknown length would leave a short group to its scalar tail.
+#[inline(always)]
+fn round(levels: Levels, (scale, zero): (f32, u8), values: &[f32], codes: &mut [u8]) {
+    let ((wide, rest), (wide_codes, rest_codes)) =
+        (values.as_chunks::<16>(), codes.as_chunks_mut::<16>());
+    for (values, codes) in wide.iter().zip(wide_codes) {
+        let mut levelled = *values;
+        levelled.iter_mut().for_each(|x| *x = levels.nearest(*x / scale + f32::from(zero)));
+        codes.iter_mut().zip(levelled).for_each(|(code, level)| *code = levels.code(level));
+    }
+    for (x, code) in rest.iter().zip(rest_codes) {
+        *code = levels.code(levels.nearest(x / scale + f32::from(zero)));
+    }
+}
+
+/// The least and the greatest of 0 and `values`. With 0 in it, the zero point is one of the codes.
+#[inline(always)]
+fn range(values: &[f32]) -> (f32, f32) {
+    // As words, the most negative float is the largest unsigned, and the most positive the largest signed.
+    let extremes =
+        |(min, max): (u32, i32), x: &f32| (min.max(x.to_bits()), max.max(x.to_bits() as i32));
+    let (min, max) = values.iter().fold((1 << 31, 0), extremes);
+    (f32::from_bits(min), f32::from_bits(max as u32))
+}
+
+/// The largest magnitude in each run of `width` values.
+fn peaks(values: &[f32], width: usize) -> Vec<f32> {
+    values.chunks(width).map(range).map(|(min, max)| max.max(-min)).collect()
+}
+
+/// The largest magnitude in `weight`.
+pub fn peak(weight: &Weight) -> f32 {
+    weight.map_rows(|_, row| peaks(row, row.len())[0]).into_iter().fold(0.0, f32::max)
+}

@@ -1,0 +1,313 @@
+//! Quantized weights, laid out so that a lane is an output: sixteen rows make a band, and each line
+//! holds one word of each of them. A scale is then a vector, and no sum crosses lanes.
+
+use std::borrow::Cow;
+
+use bloomery_checkpoint::{Code, FloatType, Quantized};
+use bytemuck::cast;
+use rayon::prelude::*;
+
+use super::simd::{LANES, Line, Simd};
+use super::tile::{LINES, OUTPUTS, Outputs};
+use crate::Matrix;
+
+/// What a word holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Codes {
+    /// Eight integers.
+    Nibbles,
+    /// Eight indices into a table.
+    Table,
+    /// Four integers.
+    Bytes,
+    /// Four E4M3 floats, none of them NaN.
+    Fp8,
+}
+
+impl Codes {
+    pub const fn per_word(self) -> usize {
+        match self {
+            Self::Nibbles | Self::Table => 8,
+            Self::Bytes | Self::Fp8 => 4,
+        }
+    }
+}
+
+pub struct Packed {
+    pub shape: [usize; 2],
+    pub codes: Codes,
+    pub group: usize,
+    /// `[bands, words]`, padded to whole tasks.
+    words: Vec<Line>,
+    /// `[tasks, groups, bands, lanes]`, in the narrowest type that holds them.
+    scales: Vec<u8>,
+    scale_type: FloatType,
+    /// Laid out as the scales. Where there are none, each is `midpoint`.
+    zeros: Vec<[u8; LANES]>,
+    midpoint: f32,
+    offsets: Vec<Line>,
+    table: Line,
+    /// Under act-order, the column that each packed column came from.
+    order: Option<Vec<usize>>,
+    column_scales: Option<Vec<f32>>,
+}
+
+/// The [`LINES`] bands that one task takes. They are read side by side, as one stream gets only two
+/// thirds of a core's bandwidth.
+#[derive(Clone, Copy)]
+pub struct Task<'a> {
+    pub weight: &'a Packed,
+    pub bands: [&'a [Line]; LINES],
+    /// The place of its first group among the scales.
+    first: usize,
+}
+
+/// Runs `$body` with `$codes` as a constant, so that each kind gets a loop of its own.
+macro_rules! with_codes {
+    ($value:expr, |$codes:ident| $body:expr) => {
+        match $value {
+            $codes @ Codes::Nibbles => $body,
+            $codes @ Codes::Table => $body,
+            $codes @ Codes::Bytes => $body,
+            $codes @ Codes::Fp8 => $body,
+        }
+    };
+}
+
+impl Packed {
+    /// `None` where groups are unequal or not whole words, or a code is NaN.
+    pub fn new(weight: &Quantized) -> Option<Self> {
+        let (shape @ [rows, columns], code) = (weight.shape, weight.scheme.code);
+        let group = weight.group_size().min(columns);
+        let is_nan = |row| {
+            weight.packed_row(row).iter().fold(false, |nan, code| nan | (code & 0x7f == 0x7f))
+        };
+        if !group.is_multiple_of(8)
+            || !columns.is_multiple_of(group)
+            || (code == Code::Fp8 && (0..rows).any(is_nan))
+        {
+            return None;
+        }
+        let order = match weight.g_idx() {
+            Some(g_idx) => Some(by_group(g_idx, group)?),
+            None => None,
+        };
+        let codes = match code {
+            Code::Int(..=4) => Codes::Nibbles,
+            Code::Int(_) => Codes::Bytes,
+            Code::Fp4 | Code::Iq4 => Codes::Table,
+            Code::Fp8 => Codes::Fp8,
+        };
+        let groups = columns / group;
+        let scales = banded(rows, groups, |row| Some(weight.row_scales(row))).into_flattened();
+        let narrowed = |scale_type: FloatType| {
+            let (bytes, mut back) = (scale_type.encode(&scales), vec![0.0; scales.len()]);
+            scale_type.decode(&bytes, &mut back);
+            (back == scales || scale_type == FloatType::F32).then_some((bytes, scale_type))
+        };
+        let types = [FloatType::F16, FloatType::Bf16, FloatType::F32];
+        let (scales, scale_type) = types.into_iter().find_map(narrowed)?;
+        Some(Self {
+            shape,
+            codes,
+            group,
+            words: interleave(weight, codes, order.as_deref()),
+            scales,
+            scale_type,
+            zeros: banded(rows, groups, |row| weight.row_zeros(row)),
+            midpoint: code.midpoint().into(),
+            offsets: banded(rows, groups, |row| weight.row_offsets(row))
+                .into_iter()
+                .map(Line)
+                .collect(),
+            table: Line(std::array::from_fn(|nibble| code.value(nibble as u8))),
+            order,
+            column_scales: weight.column_scales().map(<[_]>::to_vec),
+        })
+    }
+
+    /// Whether [`Self::arrange`] leaves an input as it is.
+    pub fn takes_plain_input(&self) -> bool {
+        self.order.is_none() && self.column_scales.is_none()
+    }
+
+    /// `x` with the columns' scales applied, and in the packed order.
+    pub fn arrange<'a>(&self, mut x: Cow<'a, Matrix>) -> Cow<'a, Matrix> {
+        if let Some(scales) = &self.column_scales {
+            let values = x.to_mut().values_mut().iter_mut();
+            values.zip(scales.iter().cycle()).for_each(|(x, scale)| *x *= scale);
+        }
+        let Some(order) = &self.order else { return x };
+        let rows = x.rows().flat_map(|row| order.iter().map(|&column| row[column]));
+        Cow::Owned(Matrix::new(x.width(), rows.collect()))
+    }
+
+    /// The task whose first output is `row`.
+    #[inline(always)]
+    pub fn task(&self, row: usize) -> Task<'_> {
+        let stride = self.shape[1] / self.codes.per_word();
+        let bands =
+            std::array::from_fn(|band| &self.words[(row / LANES + band) * stride..][..stride]);
+        Task { weight: self, bands, first: row / LANES * (self.shape[1] / self.group) }
+    }
+
+    /// The codes of the task after that one.
+    pub fn after(&self, row: usize) -> &[u8] {
+        let mut tasks = self.words.chunks(LINES * self.shape[1] / self.codes.per_word());
+        bytemuck::cast_slice(tasks.nth(row / OUTPUTS + 1).unwrap_or_default())
+    }
+
+    #[inline(always)]
+    fn grid<S: Simd>(&self, s: S, at: usize) -> [S::V; 3] {
+        s.read_ahead(
+            &self.scales[at * LANES * if self.scale_type == FloatType::F32 { 4 } else { 2 }],
+        );
+        let zero = match self.zeros.get(at) {
+            Some(zeros) => s.mul(s.to_floats(s.widen_u8(zeros)), s.splat(-1.0)),
+            None => s.splat(-self.midpoint),
+        };
+        let offset = match self.offsets.get(at) {
+            Some(offsets) => cast(*offsets),
+            None => s.splat(0.0),
+        };
+        [s.widen(self.scale_type, &self.scales, at * LANES), zero, offset]
+    }
+
+    /// The value of code `n` of each word.
+    #[inline(always)]
+    fn value<S: Simd>(&self, s: S, codes: Codes, words: S::V, n: u32) -> S::V {
+        match codes {
+            Codes::Nibbles => s.nibbles(s.shr(words, 4 * n)),
+            Codes::Table => s.lookup(s.shr(words, 4 * n), cast(self.table)),
+            Codes::Bytes => s.to_floats(s.and(s.shr(words, 8 * n), s.word(255))),
+            Codes::Fp8 => {
+                let top = s.shl(words, 24 - 8 * n);
+                let normal =
+                    s.add_words(s.and(s.shr(top, 4), s.word(0x7f << 20)), s.word(120 << 23));
+                // With an exponent of 0 there is no leading 1, and then this is the smaller.
+                let subnormal = s.fma(normal, s.splat(2.0), s.splat(-1.0 / 64.0));
+                s.add_words(s.min(normal, subnormal), s.and(top, s.word(1 << 31)))
+            }
+        }
+    }
+}
+
+impl Task<'_> {
+    /// The scale, the negated zero point and the offset of one group of one band.
+    #[inline(always)]
+    pub fn grid<S: Simd>(self, s: S, group: usize, band: usize) -> [S::V; 3] {
+        self.weight.grid(s, self.first + group * LINES + band)
+    }
+
+    /// The products with one token, whose groups add up to `sums`.
+    #[inline(always)]
+    pub fn dots<S: Simd>(self, s: S, x: &[f32], sums: &[f32]) -> Outputs {
+        with_codes!(self.weight.codes, |codes| self.dots_of(s, codes, x, sums))
+    }
+
+    #[inline(always)]
+    fn dots_of<S: Simd>(self, s: S, codes: Codes, x: &[f32], sums: &[f32]) -> Outputs {
+        let (per_word, mut word, mut totals) = (codes.per_word(), 0, Outputs::default());
+        for (group, (x, &sum)) in x.chunks_exact(self.weight.group).zip(sums).enumerate() {
+            let mut dots = [s.splat(0.0); LINES];
+            for x in x.chunks_exact(per_word) {
+                for (dot, band) in dots.iter_mut().zip(self.bands) {
+                    s.read_ahead(&band[word]);
+                    for (n, &x) in x.iter().enumerate() {
+                        let value = self.weight.value(s, codes, cast(band[word]), n as u32);
+                        *dot = s.fma(value, s.splat(x), *dot);
+                    }
+                }
+                word += 1;
+            }
+            for (band, (total, dot)) in totals.iter_mut().zip(dots).enumerate() {
+                let ([scale, zero, offset], sum) = (self.grid(s, group, band), s.splat(sum));
+                *total =
+                    cast(s.fma(s.fma(zero, sum, dot), scale, s.fma(offset, sum, cast(*total))));
+            }
+        }
+        totals
+    }
+
+    /// Decodes the columns from `start` on as the rows of `panel`.
+    #[inline(always)]
+    pub fn fill<S: Simd>(self, s: S, start: usize, panel: &mut [Outputs]) {
+        with_codes!(self.weight.codes, |codes| self.fill_of(s, codes, start, panel));
+    }
+
+    #[inline(always)]
+    fn fill_of<S: Simd>(self, s: S, codes: Codes, start: usize, panel: &mut [Outputs]) {
+        let (per_word, size) = (codes.per_word(), self.weight.group);
+        for (band, lines) in self.bands.into_iter().enumerate() {
+            let (mut group, mut left) = (start / size, size - start % size);
+            let mut grid = self.grid(s, group, band);
+            for (line, columns) in
+                lines[start / per_word..].iter().zip(panel.chunks_exact_mut(per_word))
+            {
+                if left == 0 {
+                    group += 1;
+                    (left, grid) = (size, self.grid(s, group, band));
+                }
+                left -= per_word;
+                let [scale, zero, offset] = grid;
+                for (n, column) in columns.iter_mut().enumerate() {
+                    let value = self.weight.value(s, codes, cast(*line), n as u32);
+                    column[band] = cast(s.fma(s.add(value, zero), scale, offset));
+                }
+            }
+        }
+    }
+}
+
+/// The columns sorted by group, if each group has `size` of them.
+fn by_group(g_idx: &[u32], size: usize) -> Option<Vec<usize>> {
+    let mut order: Vec<_> = (0..g_idx.len()).collect();
+    order.sort_by_key(|&column| g_idx[column]);
+    order
+        .iter()
+        .enumerate()
+        .all(|(at, &column)| g_idx[column] as usize == at / size)
+        .then_some(order)
+}
+
+/// Each row's value for each group, as `[tasks, groups, bands]` of lanes. Empty if rows have none.
+fn banded<'a, T: Copy + Default + 'a>(
+    rows: usize,
+    groups: usize,
+    of_row: impl Fn(usize) -> Option<&'a [T]>,
+) -> Vec<[T; LANES]> {
+    let mut out = Vec::new();
+    for (row, values) in (0..rows).map_while(of_row).enumerate() {
+        out.resize((row / OUTPUTS + 1) * groups * LINES, [T::default(); LANES]);
+        let own =
+            out[row / OUTPUTS * groups * LINES + row / LANES % LINES..].iter_mut().step_by(LINES);
+        own.zip(values).for_each(|(to, &x)| to[row % LANES] = x);
+    }
+    out
+}
+
+fn interleave(weight: &Quantized, codes: Codes, order: Option<&[usize]>) -> Vec<Line> {
+    let ([rows, columns], bits) = (weight.shape, 32 / codes.per_word());
+    let stride = columns / codes.per_word();
+    let mut lines = vec![Line::default(); rows.div_ceil(OUTPUTS) * LINES * stride];
+    lines.par_chunks_mut(stride).enumerate().for_each(|(band, lines)| {
+        for (lane, row) in (band * LANES..rows).take(LANES).enumerate() {
+            let mut stream = Cow::Borrowed(weight.packed_row(row));
+            if order.is_some() || usize::from(weight.scheme.code.bits()) != bits {
+                let mut own = vec![0; columns];
+                weight.row_codes(row, &mut own);
+                if let Some(order) = order {
+                    own = order.iter().map(|&column| own[column]).collect();
+                }
+                if bits == 4 {
+                    own = own.as_chunks().0.iter().map(|[low, high]| low | high << 4).collect();
+                }
+                stream = own.into();
+            }
+            for (line, &word) in lines.iter_mut().zip(stream.as_chunks().0) {
+                line.0[lane] = f32::from_le_bytes(word);
+            }
+        }
+    });
+    lines
+}

@@ -1,0 +1,211 @@
+//! How far one model's predictions are from another's, over a text.
+
+mod distribution;
+mod ignore;
+mod sensitivity;
+
+use std::fmt;
+use std::path::Path;
+
+use bloomery_checkpoint::{Model, Progress, Unit};
+use bloomery_runtime::{Activations, Device, Options, Session};
+use serde::Serialize;
+
+use self::distribution::{Distributions, Token};
+pub use self::ignore::Suggestion;
+pub use self::sensitivity::{Cost, Sensitivity};
+use crate::{Error, PROBE, Result, Windows, measure};
+
+/// Sensitivity runs the model once for each module, so by default it takes only this many windows.
+const SENSITIVITY_SAMPLES: usize = 2;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// The tokens in a window.
+    pub window: usize,
+    /// The windows to take, spread evenly. The default is the whole text.
+    pub samples: Option<usize>,
+    pub max_kl: Option<f64>,
+    /// Whether to measure what each quantized module costs.
+    pub sensitivity: bool,
+    /// The bytes that the engine may grow to. The default is a tenth more than it has.
+    pub max_size: Option<u64>,
+    /// How to run the engine. The reference runs on the same device, in f32.
+    pub options: Options,
+}
+
+impl Default for Request {
+    fn default() -> Self {
+        let mut options = Options::default();
+        options.decisions.quantize_activations = Activations::AsStated;
+        Self {
+            window: 256,
+            samples: None,
+            max_kl: None,
+            sensitivity: false,
+            max_size: None,
+            options,
+        }
+    }
+}
+
+/// Each figure is over the tokens that have a next one in their window. See docs/eval.md.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    pub reference: String,
+    pub engine: String,
+    pub tokens: usize,
+    pub windows: usize,
+    pub execution: Options,
+    pub kl: f64,
+    pub kl_standard_error: f64,
+    pub kl_p99: f64,
+    pub top1: f64,
+    /// The engine's.
+    pub perplexity: f64,
+    pub reference_perplexity: f64,
+    pub max_kl: Option<f64>,
+    /// False if KL is above `max_kl`, or is not a number.
+    pub passed: bool,
+    pub notes: Vec<String>,
+    pub sensitivity: Option<Sensitivity>,
+}
+
+pub fn eval(
+    reference: &Model,
+    engine: &Model,
+    text: &Path,
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Evaluation> {
+    let mut notes = Vec::new();
+    let sizes = [reference, engine].map(|model| model.settings.vocab_size);
+    let incomparable = |problem: String, hint| Err(Error::Incomparable { problem, hint });
+    let tokenizer = match (reference.tokenizer()?, engine.tokenizer()?) {
+        _ if !measure::is_padding(sizes[0], sizes[1]) => {
+            let problem =
+                format!("the reference has {} tokens, and the engine {}", sizes[0], sizes[1]);
+            return incomparable(problem, "KL needs two models with one vocabulary");
+        }
+        (Some(ours), Some(theirs)) => {
+            if ours.encode(PROBE)? != theirs.encode(PROBE)? {
+                notes.push(
+                    "the engine's tokenizer gives other ids; both models got the reference's"
+                        .into(),
+                );
+            }
+            ours
+        }
+        (Some(only), None) | (None, Some(only)) => only,
+        (None, None) => {
+            return incomparable(
+                "neither model has a tokenizer".into(),
+                "add tokenizer.json to one of them",
+            );
+        }
+    };
+    let smaller = if sizes[1] < sizes[0] { engine } else { reference };
+    let read =
+        |samples| Windows::read(text, &tokenizer, request.window, samples)?.for_model(smaller);
+    let windows = read(request.samples)?;
+    if engine.kv_cache_scheme().is_some() {
+        notes.push("the engine asks for a quantized KV cache, which is not simulated".into());
+    }
+    // What each module costs comes first, as it can refuse the pair.
+    let sensitivity = request.sensitivity.then(|| {
+        let windows = read(request.samples.or(Some(SENSITIVITY_SAMPLES)))?;
+        sensitivity::measure(reference, engine, &windows, request, progress)
+    });
+    let sensitivity = sensitivity.transpose()?;
+
+    let mut plain = Options::new(request.options.device);
+    plain.dtype = (plain.device == Device::Cuda).then_some(bloomery_checkpoint::FloatType::F32);
+    let mut ours = Session::for_logits(reference, &plain, windows[0].len())?;
+    let mut theirs = Session::for_logits(engine, &request.options, windows[0].len())?;
+    progress.start("evaluating", windows.len() as u64, Unit::SlowSteps);
+    let mut by_window = Vec::new();
+    for ids in &windows {
+        let expected = Distributions::new(ours.logits(ids)?, smaller.settings.vocab_size);
+        by_window.push(expected.compare(&theirs.logits(ids)?, ids));
+        progress.advance(1);
+    }
+
+    let tokens = by_window.concat();
+    let mean = |of: fn(&Token) -> f64| tokens.iter().map(of).sum::<f64>() / tokens.len() as f64;
+    let kl = mean(|token| token.kl);
+    if kl.is_nan() {
+        notes.push("some logits are not numbers; `bloomery diff` finds where they begin".into());
+    }
+    Ok(Evaluation {
+        reference: reference.name.clone(),
+        engine: engine.name.clone(),
+        tokens: tokens.len(),
+        windows: windows.len(),
+        execution: theirs.options(),
+        kl,
+        kl_standard_error: standard_error(&by_window, kl)
+            .max(standard_error(&tokens.chunks(1).collect::<Vec<_>>(), kl)),
+        kl_p99: percentile(tokens.iter().map(|token| token.kl).collect(), 0.99),
+        top1: mean(|token| f64::from(u8::from(token.same_top))),
+        perplexity: mean(|token| token.losses[1]).exp(),
+        reference_perplexity: mean(|token| token.losses[0]).exp(),
+        max_kl: request.max_kl,
+        passed: kl <= request.max_kl.unwrap_or(f64::INFINITY),
+        notes,
+        sensitivity,
+    })
+}
+
+/// Of the `mean` KL, taking `clusters` to be independent, but not the tokens within one.
+fn standard_error(clusters: &[impl AsRef<[Token]>], mean: f64) -> f64 {
+    let excess = |tokens: &[Token]| tokens.iter().map(|token| token.kl - mean).sum::<f64>();
+    let squares: f64 = clusters.iter().map(|cluster| excess(cluster.as_ref()).powi(2)).sum();
+    let (count, tokens) = (
+        clusters.len() as f64,
+        clusters.iter().map(|cluster| cluster.as_ref().len()).sum::<usize>(),
+    );
+    (squares * count / (count - 1.0).max(1.0)).sqrt() / tokens as f64
+}
+
+/// Between the two nearest ranks, as NumPy takes it.
+fn percentile(mut values: Vec<f64>, share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let rank = share * (values.len() - 1) as f64;
+    let (below, above) = (values[rank.floor() as usize], values[rank.ceil() as usize]);
+    below + (above - below) * rank.fract()
+}
+
+/// Three significant digits, with no exponent.
+fn digits(x: f64) -> String {
+    let places = if x.is_normal() { 2.0 - x.abs().log10().floor() } else { 0.0 };
+    format!("{x:.*}", places.clamp(0.0, 7.0) as usize)
+}
+
+impl fmt::Display for Evaluation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { reference, engine, tokens, windows, execution, .. } = self;
+        let [kl, error, p99] = [self.kl, self.kl_standard_error, self.kl_p99].map(digits);
+        let plural = if *windows == 1 { "" } else { "s" };
+        writeln!(
+            f,
+            "{engine} against {reference}, over {tokens} tokens in {windows} window{plural}"
+        )?;
+        writeln!(f, "  run         on {}, {}", execution.device, execution.decisions)?;
+        writeln!(f, "  KL          {kl} ± {error}, 99th percentile {p99}")?;
+        writeln!(f, "  top-1       {:.1}% the same", 100.0 * self.top1)?;
+        writeln!(
+            f,
+            "  perplexity  {:.3}, the reference {:.3}",
+            self.perplexity, self.reference_perplexity
+        )?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "note: {note}"))?;
+        self.sensitivity.iter().try_for_each(|sensitivity| write!(f, "\n{sensitivity}"))?;
+        match (self.max_kl, self.passed) {
+            (Some(limit), true) => writeln!(f, "PASS: KL is within {limit}"),
+            (Some(limit), false) => writeln!(f, "FAIL: KL is not within {limit}"),
+            (None, _) => Ok(()),
+        }
+    }
+}

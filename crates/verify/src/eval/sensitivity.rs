@@ -1,0 +1,208 @@
+//! What each module's quantization costs: the KL of the reference with that module alone taken
+//! from the engine.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+
+use bloomery_checkpoint::{Model, Module, Progress, Role, Unit};
+use bloomery_runtime::{Activations, Graph, Kernel, Loader, Matrix, Op, Pass, StageId};
+use bytesize::ByteSize;
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::distribution::Distributions;
+use super::{Request, Suggestion, digits};
+use crate::folds::Factors;
+use crate::{Error, Result, columns, weights};
+
+/// The modules that the text lists. JSON has all.
+const SHOWN: usize = 12;
+
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Sensitivity {
+    pub tokens: usize,
+    /// From the most costly down.
+    pub modules: Vec<Cost>,
+    pub suggestion: Suggestion,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Cost {
+    /// A module, or the block that holds a layer's experts.
+    pub name: String,
+    pub kl: f64,
+    /// What leaving it in floats would add.
+    pub extra_bytes: u64,
+    /// How `--ignore` names it.
+    pub target: String,
+}
+
+/// A stage as the engine has it.
+struct Swap {
+    id: StageId,
+    kernel: Kernel,
+    /// Where AWQ moved scales, the factors that take the input to the engine's basis, and the
+    /// output back.
+    into: Option<Vec<f32>>,
+    back: Option<Vec<f32>>,
+}
+
+struct Reference {
+    graph: Graph,
+    kernels: Vec<Kernel>,
+}
+
+pub fn measure(
+    reference: &Model,
+    engine: &Model,
+    windows: &[Vec<u32>],
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Sensitivity> {
+    let graph = Graph::new(&reference.settings, false);
+    let is_quantized =
+        |name: &String| engine.module(name).is_some_and(|own| own.encoding.scheme().is_some());
+    let quantized: Vec<_> = (0..graph.stages.len())
+        .filter(|&id| graph.stages[id].op.modules().iter().any(is_quantized))
+        .collect();
+    let theirs = Graph::new(&engine.settings, false);
+    if quantized.is_empty()
+        || !graph.stages.iter().map(|s| s.label()).eq(theirs.stages.iter().map(|s| s.label()))
+    {
+        let problem = format!("{} is not a quantization of {}", engine.name, reference.name);
+        return Err(Error::Incomparable {
+            problem,
+            hint: "`--sensitivity` takes a float model, and then a quantized one",
+        });
+    }
+    let Factors { rows, columns } = weights::compare(reference, engine, true, progress)?.folds;
+    let loaders = [
+        Loader::new(reference, Activations::Float)?,
+        Loader::new(engine, request.options.decisions.quantize_activations)?,
+    ];
+    let kernels =
+        graph.stages.iter().map(|stage| Ok(Kernel::new(stage, loaders[0].load(&stage.op)?)));
+    let float = Reference { kernels: kernels.collect::<Result<_>>()?, graph };
+
+    let (count, ends) = (float.graph.stages.len(), float.graph.layer_ends());
+    let width = reference.settings.vocab_size.min(engine.settings.vocab_size);
+    let expect = |ids: &Vec<u32>| Distributions::new(float.run(0..count, None, None, ids), width);
+    let expected: Vec<_> = windows.par_iter().map(expect).collect();
+    let tokens = windows.iter().map(|ids| ids.len() - 1).sum();
+    // What lies before a module's layer is the same for every trial, and is run only once.
+    let (mut start, mut residuals, mut modules) = (0, vec![None; windows.len()], Vec::new());
+    progress.start(
+        "trying each module",
+        quantized.iter().map(|id| (count - id) as u64).sum(),
+        Unit::SlowSteps,
+    );
+    for id in quantized {
+        if let Some(&end) = ends.iter().rfind(|&&end| start < end && end <= id) {
+            let advance =
+                |(x, ids): (Option<Matrix>, &Vec<u32>)| Some(float.run(start..end, x, None, ids));
+            (residuals, start) =
+                (residuals.into_par_iter().zip(windows).map(advance).collect(), end);
+        }
+        let stage = &theirs.stages[id];
+        let inverse =
+            |factors: Option<&Vec<f32>>| factors.map(|all| all.iter().map(|x| x.recip()).collect());
+        let swap = Swap {
+            id,
+            kernel: Kernel::new(stage, loaders[1].load(&stage.op)?),
+            into: inverse(columns.get(&stage.op.modules()[0])),
+            back: inverse(rows.get(stage.label())),
+        };
+        let trial = |((x, ids), expected): ((&Option<Matrix>, &Vec<u32>), &Distributions)| {
+            let logits = float.run(start..count, x.clone(), Some(&swap), ids);
+            expected.compare(&logits, ids).iter().map(|token| token.kl).sum::<f64>()
+        };
+        let sums: Vec<_> = residuals.par_iter().zip(windows).zip(&expected).map(trial).collect();
+        let name = stage.label().to_owned();
+        let own = stage.op.modules().iter().filter_map(|name| engine.module(name));
+        let shared = engine.settings.tied && name == Role::HEAD;
+        modules.push(Cost {
+            kl: sums.iter().sum::<f64>() / tokens as f64,
+            extra_bytes: own.filter(|_| !shared).map(|module| extra_bytes(module, reference)).sum(),
+            target: match stage.op {
+                Op::Experts(_) => format!("re:{}", regex::escape(&format!("{name}.experts."))),
+                _ => name.clone(),
+            },
+            name,
+        });
+        progress.advance((count - id) as u64);
+    }
+    let bytes =
+        engine.weight_files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+    let suggestion = Suggestion::new(
+        &modules,
+        engine.settings.tied,
+        bytes,
+        request.max_size.unwrap_or(bytes + bytes / 10),
+    );
+    modules.sort_by(|a, b| b.kl.total_cmp(&a.kl));
+    Ok(Sensitivity { tokens, modules, suggestion })
+}
+
+impl Reference {
+    /// The output of the last of `stages`, given that of the stage before them.
+    fn run(
+        &self,
+        stages: Range<StageId>,
+        before: Option<Matrix>,
+        swap: Option<&Swap>,
+        ids: &[u32],
+    ) -> Matrix {
+        let (pass, last_uses) = (Pass::together(ids, 0), self.graph.last_uses());
+        let mut values: HashMap<_, _> = before.map(|x| (stages.start - 1, x)).into_iter().collect();
+        for id in stages.clone() {
+            let mut inputs: Vec<_> =
+                self.graph.stages[id].inputs.iter().map(|input| &values[input]).collect();
+            let output = match swap.filter(|swap| swap.id == id) {
+                None => self.kernels[id].run(&inputs, pass),
+                Some(Swap { kernel, into, back, .. }) => {
+                    let moved = into.as_ref().map(|factors| columns::scale(inputs[0], factors));
+                    inputs.iter_mut().zip(&moved).for_each(|(input, moved)| *input = moved);
+                    back.iter()
+                        .fold(kernel.run(&inputs, pass), |y, factors| columns::scale(&y, factors))
+                }
+            };
+            values.retain(|&known, _| last_uses[known] > id);
+            values.insert(id, output);
+        }
+        values.remove(&(stages.end - 1)).expect("the last stage has run")
+    }
+}
+
+/// The size of `module` in the reference's floats, less its size now.
+fn extra_bytes(module: &Module, reference: &Model) -> u64 {
+    let Module { role, encoding, .. } = module;
+    let floats = reference.module(&role.name).map_or(*encoding, |own| own.encoding);
+    floats.bytes(role.shape).saturating_sub(encoding.bytes(role.shape)) as u64
+}
+
+impl fmt::Display for Sensitivity {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let shown = &self.modules[..self.modules.len().min(SHOWN)];
+        let width = shown.iter().map(|cost| cost.name.len()).max().unwrap_or(0);
+        writeln!(
+            f,
+            "KL with one module quantized, over {} tokens, and the size of leaving it in floats:",
+            self.tokens
+        )?;
+        for Cost { name, kl, extra_bytes, .. } in shown {
+            writeln!(
+                f,
+                "  {name:width$}  {:>9}  +{}",
+                digits(*kl),
+                ByteSize(*extra_bytes).display().si()
+            )?;
+        }
+        if self.modules.len() > SHOWN {
+            writeln!(f, "  and {} more, which `--json` lists", self.modules.len() - SHOWN)?;
+        }
+        write!(f, "\n{}", self.suggestion)
+    }
+}

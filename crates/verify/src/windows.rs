@@ -1,0 +1,155 @@
+//! A text file as windows of tokens, to calibrate or evaluate on.
+
+use std::path::{Path, PathBuf};
+
+use bloomery_checkpoint::{self as checkpoint, Model, Tokenizer, json};
+use rayon::prelude::*;
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// Plain text is tokenized in pieces of about this many bytes, as a tokenizer needs a hundred times
+/// its input in memory.
+const PIECE: usize = 1 << 20;
+const RECORDS: &str =
+    r#"each line must be {"text": "…"} or {"messages": [{"role": "user", "content": "…"}]}"#;
+
+pub struct Windows {
+    path: PathBuf,
+    ids: Vec<Vec<u32>>,
+}
+
+impl Windows {
+    /// With `samples`, up to that many whole windows, spread evenly from the text's start to its
+    /// end. Without, all of the text in turn, and the last window may be short. Each starts with
+    /// whatever the tokenizer puts before a prompt.
+    pub fn read(
+        path: &Path,
+        tokenizer: &Tokenizer,
+        length: usize,
+        samples: Option<usize>,
+    ) -> Result<Self> {
+        let (all, [opening, _]) = (tokens(path, tokenizer)?, tokenizer.around_prompt()?);
+        if all.len() < 2 {
+            return Err(refuse(path, "holds too little text".into(), "a few pages are enough"));
+        }
+        let room = length.saturating_sub(opening.len()).clamp(1, all.len());
+        let starts: Vec<_> = match samples.map(|samples| samples.clamp(1, all.len() / room)) {
+            Some(count) => {
+                (0..count).map(|n| n * (all.len() - room) / (count - 1).max(1)).collect()
+            }
+            None => (0..all.len()).step_by(room).collect(),
+        };
+        let window = |start: usize| {
+            let own = all[start..]
+                .strip_prefix(&opening[..])
+                .filter(|rest| rest.len() >= room)
+                .unwrap_or(&all[start..]);
+            opening.iter().chain(own.iter().take(room)).copied().collect::<Vec<_>>()
+        };
+        let ids = starts.into_iter().map(window).filter(|ids| ids.len() > 1).collect();
+        Ok(Self { path: path.to_owned(), ids })
+    }
+
+    /// The ids, if `model` has an embedding for each.
+    pub fn for_model(self, model: &Model) -> Result<Vec<Vec<u32>>> {
+        let limit = model.settings.vocab_size;
+        match self.ids.iter().flatten().find(|&&id| id as usize >= limit) {
+            None if !self.ids.is_empty() => Ok(self.ids),
+            None => Err(refuse(
+                &self.path,
+                "makes no window of two tokens".into(),
+                "use a longer `--window`",
+            )),
+            Some(id) => {
+                let problem = format!("has token {id}, and {} has only {limit}", model.name);
+                Err(refuse(&self.path, problem, "check that the tokenizer is this model's"))
+            }
+        }
+    }
+}
+
+fn refuse(path: &Path, problem: String, hint: &str) -> Error {
+    checkpoint::Error::file(path, problem, hint).into()
+}
+
+fn tokens(path: &Path, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    let text = json::read_text(path)?.replace("\r\n", "\n");
+    let pieces: Vec<Result<_>> = match is_records(path, &text) {
+        true => records(path, &text)?
+            .par_iter()
+            .map(|(line, record)| encode(path, *line, record, tokenizer))
+            .collect(),
+        false => pieces(&text).par_iter().map(|piece| Ok(tokenizer.encode_bare(piece)?)).collect(),
+    };
+    Ok(pieces.into_iter().collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn is_records(path: &Path, text: &str) -> bool {
+    let named = |ending: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
+    let first =
+        text.trim_start().lines().next().and_then(|line| serde_json::from_str::<Value>(line).ok());
+    ["json", "jsonl", "ndjson"].into_iter().any(named)
+        || first.is_some_and(|first| first.is_object())
+}
+
+/// Each record with the line that it ends on. A list of records counts as its items.
+fn records(path: &Path, text: &str) -> Result<Vec<(usize, Value)>> {
+    let (mut stream, mut all) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
+    let (mut line, mut counted) = (1, 0);
+    while let Some(value) = stream.next() {
+        let value =
+            value.map_err(|cause| refuse(path, format!("is not JSON lines: {cause}"), RECORDS))?;
+        line += text[counted..stream.byte_offset()].matches('\n').count();
+        counted = stream.byte_offset();
+        match value {
+            Value::Array(items) => all.extend(items.into_iter().map(|item| (line, item))),
+            record => all.push((line, record)),
+        }
+    }
+    Ok(all)
+}
+
+fn encode(path: &Path, line: usize, record: &Value, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    if let (Some(text), true) = (record["text"].as_str(), record["messages"].is_null()) {
+        return Ok(tokenizer.encode(&format!("{text}\n"))?);
+    }
+    let turn = |message: &Value| {
+        let content = match &message["content"] {
+            Value::String(text) => text.clone(),
+            Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+            // A turn that only calls a tool.
+            Value::Null if message.get("tool_calls").is_some() => String::new(),
+            _ => return None,
+        };
+        Some((message["role"].as_str()?.to_owned(), content))
+    };
+    let turns: Option<Vec<_>> =
+        record["messages"].as_array().and_then(|all| all.iter().map(turn).collect());
+    let turns = turns.ok_or_else(|| {
+        refuse(path, format!("has neither `text` nor `messages` on line {line}"), RECORDS)
+    })?;
+    let turns: Vec<_> =
+        turns.iter().map(|(role, content)| (role.as_str(), content.as_str())).collect();
+    let missing = || {
+        refuse(
+            path,
+            "has `messages`, and the model has no chat template".into(),
+            "give each record as `text`",
+        )
+    };
+    Ok(tokenizer.encode_bare(&tokenizer.render_turns(&turns)?.ok_or_else(missing)?)?)
+}
+
+fn pieces(mut text: &str) -> Vec<&str> {
+    let mut all = Vec::new();
+    while !text.is_empty() {
+        let cut = text
+            .char_indices()
+            .find(|&(at, c)| at >= PIECE && (c.is_whitespace() || at >= 2 * PIECE));
+        let (piece, rest) = text.split_at(cut.map_or(text.len(), |(at, _)| at));
+        all.push(piece);
+        text = rest;
+    }
+    all
+}
