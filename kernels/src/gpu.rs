@@ -67,6 +67,13 @@ impl Gpu {
         Ok(Self { stream: context.new_stream()?, loaded: Mutex::default() })
     }
 
+    /// The device's name and compute capability.
+    pub fn describe(&self) -> Result<String> {
+        let context = self.stream.context();
+        let (major, minor) = context.compute_capability()?;
+        Ok(format!("{}, compute capability {major}.{minor}", context.name()?))
+    }
+
     /// Fails with [`Error::OutOfMemory`] unless `needed` bytes are free.
     pub fn require_memory(&self, needed: usize) -> Result<()> {
         let free = self.free_memory()?;

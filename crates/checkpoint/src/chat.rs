@@ -4,15 +4,22 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use minijinja::value::{Kwargs, Value};
 use minijinja::{Environment, ErrorKind, context};
 use regex::Regex;
 
-use crate::{Error, Result, json};
+use crate::{Error, Result, file, guard, json};
 
 /// Real templates take a few thousand instructions for one turn; an endless one stops here.
 const FUEL: u64 = 5_000_000;
+/// One instruction can be endless too. Real templates take a millisecond.
+const TIME_LIMIT: Duration = Duration::from_secs(3);
+/// Several times the longest real template.
+const MAX_BYTES: usize = 128 << 10;
+/// The parser may recurse once for each byte.
+const STACK_PER_BYTE: usize = 2 << 10;
 
 /// transformers' own tag marks the assistant's text for training, and renders as nothing.
 static GENERATION_TAG: LazyLock<Regex> =
@@ -40,9 +47,9 @@ impl ChatTemplate {
             .collect();
 
         let jinja = folder.join("chat_template.jinja");
-        let source = if jinja.exists() {
+        let source = if jinja.symlink_metadata().is_ok() {
             path = jinja;
-            Some(json::read_text(&path)?)
+            Some(file::read_text(&path, file::MAX_TEXT_BYTES)?)
         } else {
             let template = config.get("chat_template");
             let named =
@@ -92,9 +99,16 @@ impl ChatTemplate {
 
     pub fn render_turns(&self, turns: &[(&str, &str)]) -> Result<Option<String>> {
         let Some(source) = &self.source else { return Ok(None) };
+        let refuse = |cause: String| {
+            let problem = format!("has a chat template that fails: {cause}");
+            Error::file(&self.path, problem, "leave out `--chat` and format the prompt yourself")
+        };
+        if source.len() > MAX_BYTES {
+            return Err(refuse(format!("it is over {} KiB", MAX_BYTES >> 10)));
+        }
         // Jinja reads every line ending as a line feed.
         let source = source.replace("\r\n", "\n");
-        let source = GENERATION_TAG.replace_all(&source, "${1}${2}with${3}");
+        let source = GENERATION_TAG.replace_all(&source, "${1}${2}with${3}").into_owned();
         let values = context! {
             messages => turns.iter().map(|(role, content)| context! { role, content }).collect::<Vec<_>>(),
             add_generation_prompt => turns.last().is_none_or(|(role, _)| *role != "assistant"),
@@ -102,10 +116,9 @@ impl ChatTemplate {
             documents => (),
             ..Value::from_serialize(&self.special_tokens)
         };
-        environment().render_str(&source, values).map(Some).map_err(|cause| {
-            let problem = format!("has a chat template that fails: {cause}");
-            Error::file(&self.path, problem, "leave out `--chat` and format the prompt yourself")
-        })
+        let limits = (TIME_LIMIT, (8 << 20) + STACK_PER_BYTE * source.len());
+        let render = move || environment().render_str(&source, values);
+        guard::in_time(&self.path, limits, render).map(Some).map_err(refuse)
     }
 }
 

@@ -131,6 +131,9 @@ impl<'a> Config<'a> {
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         match self.get::<f64>(key)? {
             Some(x) if x <= 0.0 => Err(self.error(key, format!("is {x}, expected more than 0"))),
+            Some(x) if !(x as f32).is_normal() => {
+                Err(self.error(key, format!("is {x:e}, which f32 cannot hold")))
+            }
             x => Ok(x),
         }
     }

@@ -35,6 +35,10 @@ pub enum Error {
     #[error(transparent)]
     Ledger(Box<Imbalance>),
 
+    /// An error that does not itself say which file it is about.
+    #[error("{}: {cause}", path.display())]
+    Within { path: PathBuf, cause: Box<Self> },
+
     #[error("{problem}\n\nhint: {hint}")]
     Memory { problem: String, hint: String },
 
@@ -50,6 +54,16 @@ impl Error {
 
     pub fn file(path: &Path, problem: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::File { path: path.to_owned(), problem: problem.into(), hint: hint.into() }
+    }
+
+    /// Names `path`, if this error names no file.
+    pub fn within(self, path: &Path) -> Self {
+        match self {
+            Self::Tensor { .. } | Self::Unsupported { .. } => {
+                Self::Within { path: path.to_owned(), cause: Box::new(self) }
+            }
+            named => named,
+        }
     }
 
     pub(crate) fn unsupported(what: impl Into<String>, hint: impl Into<String>) -> Self {

@@ -102,6 +102,7 @@ pub fn open(path: &Path) -> Result<Model> {
         weight_files,
         modules: modules.into(),
         source: std::sync::Arc::new(folder),
+        held: Default::default(),
     })
 }
 
@@ -263,10 +264,15 @@ impl Source for Folder {
         let location @ Location { stored, quantized, tensors, .. } = &self.locations[role];
         Ok(location.own_rows(match quantized {
             Some((codec, scheme)) => {
-                let tensors =
+                let loaded =
                     tensors.iter().map(|name| self.store.load(name)).collect::<Result<_>>()?;
-                let decoded = codec.decode(*scheme, stored.shape, tensors);
-                Weight::Quantized(decoded.map_err(|problem| Error::tensor(&stored.name, problem))?)
+                let refuse = |problem| {
+                    Error::tensor(
+                        &stored.name,
+                        format!("in {} {problem}", self.store.file_of(&tensors[0])),
+                    )
+                };
+                Weight::Quantized(codec.decode(*scheme, stored.shape, loaded).map_err(refuse)?)
             }
             None => self.dense(&tensors[0], stored.shape)?,
         }))

@@ -1,38 +1,39 @@
 //! The one JSON reader and writer for configs and side files, in Python's dialect.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use crate::{Error, Result};
+use crate::{Error, Result, file};
 
 pub type Object = Map<String, Value>;
 
-/// Far above the largest real index or tokenizer, which are tens of megabytes.
-const MAX_TEXT_BYTES: u64 = 256 << 20;
+/// Several times those of the largest real tokenizer. Each takes about 100 bytes in memory.
+const MAX_VALUES: usize = 1 << 23;
 
 /// Python writes these bare. Strings are matched too, so that words inside them are passed over.
 static BARE_FLOAT: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("valid pattern"));
+    LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"?|(-?Infinity|NaN)"#).expect("valid pattern"));
 static WRAPPED_FLOAT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"\{\s*"__bare__": "(-?Infinity|NaN)"\s*\}"#).expect("valid pattern")
 });
 
-/// Reads a UTF-8 file without its byte-order mark.
-pub fn read_text(path: &Path) -> Result<String> {
-    let mut text = String::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_string(&mut text))
-        .map_err(Error::io("read", path))?;
-    if text.len() as u64 > MAX_TEXT_BYTES {
-        let problem = format!("is larger than {} MiB", MAX_TEXT_BYTES >> 20);
+/// The text of a JSON file, for a parser of its own.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let text = file::read_text(path, file::MAX_TEXT_BYTES)?;
+    check_size(&text, path).map(|()| text)
+}
+
+/// Fails if the JSON `text` of `path` could take far more memory than any real file does.
+pub fn check_size(text: &str, path: &Path) -> Result<()> {
+    if text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > MAX_VALUES {
+        let problem = format!("has over {MAX_VALUES} commas and brackets");
         return Err(Error::file(path, problem, "check that this is the right file"));
     }
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(())
 }
 
 pub fn read(path: &Path) -> Result<Object> {

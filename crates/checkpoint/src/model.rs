@@ -9,10 +9,11 @@ use serde_json::Value;
 use crate::config::Config;
 use crate::family::Naming;
 use crate::format::{Activations, Format, STATIC_FP8};
+use crate::held::{Held, Hold};
 use crate::json::{self, Object};
 use crate::{
     Encoding, Error, FloatType, Ledger, Progress, Result, Role, Settings, Tensor, Tokenizer,
-    Vision, Weight, hub, hugging_face,
+    Vision, Weight, hub, hugging_face, partial, record,
 };
 
 /// A filled role.
@@ -63,16 +64,22 @@ pub struct Model {
     pub weight_files: Vec<PathBuf>,
     pub(crate) modules: Modules,
     pub(crate) source: Arc<dyn Source>,
+    pub(crate) held: Held,
 }
 
 impl Model {
     /// Opens a folder or a GGUF file, or downloads a hub id into the standard cache and opens that.
     pub fn fetch(name: &Path, progress: &dyn Progress) -> Result<Self> {
-        Ok(Self { name: name.display().to_string(), ..Self::open(&hub::resolve(name, progress)?)? })
+        let path = hub::resolve(name, progress)?;
+        partial::refuse_unfinished(&path)?;
+        Ok(Self { name: name.display().to_string(), ..Self::open(&path)? })
     }
 
+    /// Opens a folder or a GGUF file.
     pub fn open(path: &Path) -> Result<Self> {
-        if path.is_file() { crate::gguf::open(path) } else { hugging_face::open(path) }
+        record::refuse_newer(path)?;
+        let open = if path.is_file() { crate::gguf::open } else { hugging_face::open };
+        open(path).map_err(|error| error.within(path))
     }
 
     /// The same weights under other settings, which must call for the same roles.
@@ -86,6 +93,7 @@ impl Model {
             weight_files: self.weight_files.clone(),
             modules: self.modules().iter().filter(kept).cloned().collect::<Vec<_>>().into(),
             source: self.source.clone(),
+            held: Held::default(),
             settings,
             ..*self
         }
@@ -117,9 +125,17 @@ impl Model {
             .ok_or_else(|| Error::tensor(role, "is not a module of this model"))
     }
 
-    /// Reads one role's weight. Nothing is kept: it is released when the caller drops it.
+    /// Reads one role's weight. Unless it is [held](Self::hold), it is released when the caller
+    /// drops it.
     pub fn weight(&self, role: &str) -> Result<Weight> {
-        self.check_role(role).and_then(|()| self.source.weight(role))
+        self.check_role(role)?;
+        let read = || self.source.weight(role).map_err(|error| error.within(&self.folder));
+        self.held.get_or_read(role, read)
+    }
+
+    /// While the result lives, all who ask for the weight of `role` share one read of it.
+    pub fn hold<'a>(&'a self, role: &'a str) -> Hold<'a> {
+        self.held.hold(role)
     }
 
     /// Reads one role's bias, as a column `[out, 1]`.

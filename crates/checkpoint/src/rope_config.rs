@@ -60,6 +60,9 @@ pub(crate) fn read(config: &Config, context: Context) -> Result<Rope> {
             format!("needs {} positive short and long factors", rotated / 2),
         ));
     }
+    if !(rope.amplitude as f32).is_finite() {
+        return Err(config.error("rope_scaling", "gives an attention factor that is not finite"));
+    }
     Ok(rope)
 }
 

@@ -8,6 +8,7 @@ use crate::{Result, Rope, Vision, rope_config};
 
 /// Eight times the deepest real model, and small enough to list every role at once.
 pub(crate) const MAX_LAYERS: usize = 1024;
+const MAX_HEADS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
@@ -108,7 +109,7 @@ impl Settings {
         let size = |key, default| config.size(key).map(|size| size.unwrap_or(default));
         let hidden_size = size("hidden_size", defaults.hidden_size)?;
         let layers = config.at_most("num_hidden_layers", defaults.layers, MAX_LAYERS)?;
-        let heads = size("num_attention_heads", defaults.heads)?;
+        let heads = config.at_most("num_attention_heads", defaults.heads, MAX_HEADS)?;
         let kv_default = defaults.kv_heads.filter(|_| !config.is_null("num_key_value_heads"));
         let kv_heads = size("num_key_value_heads", kv_default.unwrap_or(heads))?;
         if heads % kv_heads != 0 {

@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use fancy_regex::Regex;
+use fancy_regex::{Regex, RegexBuilder};
 
 use crate::{Class, Error, Result};
+
+/// For each name, which is under 100 bytes. A lookaround that is tried everywhere takes a few thousand.
+const MAX_BACKTRACKS: usize = 50_000;
+const MAX_REGEX_BYTES: usize = 4 << 20;
 
 /// The classes of the supported families that hold no quantizable weight of their own.
 const OTHER_CLASSES: [&str; 14] = [
@@ -102,7 +106,9 @@ fn check_class(class: &str) -> Result<()> {
 }
 
 pub(crate) fn compile(pattern: &str) -> Result<Regex> {
-    Regex::new(pattern).map_err(|cause| bad_pattern(pattern, &cause))
+    let mut builder = RegexBuilder::new(pattern);
+    builder.backtrack_limit(MAX_BACKTRACKS).delegate_size_limit(MAX_REGEX_BYTES);
+    builder.build().map_err(|cause| bad_pattern(pattern, &cause))
 }
 
 /// Python's `re.match` on any of `names`: anchored at the start, and not at the end.

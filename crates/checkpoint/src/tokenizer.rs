@@ -11,8 +11,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 pub use self::from_json::Gaps;
-use self::vocabulary::Vocabulary;
+use self::vocabulary::{MAX_TOKENS, Vocabulary};
 use crate::chat::ChatTemplate;
+use crate::guard::catching;
 use crate::{Error, Result, json};
 
 const FILE: &str = "tokenizer.json";
@@ -129,13 +130,13 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode(text.trim_start_matches('\u{feff}'), add_special_tokens);
-        Ok(encoding.map_err(|cause| self.failed(&cause))?.get_ids().to_vec())
+        let text = text.trim_start_matches('\u{feff}');
+        Ok(self.attempt(|inner| inner.encode(text, add_special_tokens))?.get_ids().to_vec())
     }
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, true).map_err(|cause| self.failed(&cause))
+        self.attempt(|inner| inner.decode(ids, true))
     }
 
     /// One past the largest id. An embedding may have more rows, as padding.
@@ -155,20 +156,33 @@ impl Tokenizer {
         }
     }
 
-    fn failed(&self, cause: &tokenizers::Error) -> Error {
-        Error::file(
-            &self.path,
-            format!("fails on this text: {cause}"),
-            "pass token ids with `--ids`",
-        )
+    fn attempt<T>(
+        &self,
+        work: impl FnOnce(&tokenizers::Tokenizer) -> tokenizers::Result<T>,
+    ) -> Result<T> {
+        catching(&self.path, || work(&self.inner)).map_err(|cause| {
+            Error::file(
+                &self.path,
+                format!("fails on this text: {cause}"),
+                "pass token ids with `--ids`",
+            )
+        })
     }
 }
 
 fn parse(text: &str, path: &Path) -> Result<tokenizers::Tokenizer> {
-    let unreadable =
-        |cause| Error::file(path, format!("is not a tokenizer: {cause}"), "fetch it again");
-    let mut inner = crate::added_tokens::keep_ids(text.parse().map_err(unreadable)?, text);
-    // Training settings are often saved along; they must never cut or pad a prompt.
-    inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
-    Ok(inner)
+    let read = || -> tokenizers::Result<_> {
+        let mut inner = crate::added_tokens::keep_ids(text.parse()?, text);
+        // Training settings are often saved along; they must never cut or pad a prompt.
+        inner.with_padding(None).with_truncation(None)?;
+        match inner.get_vocab(true).into_values().max() {
+            Some(id) if id as usize >= MAX_TOKENS => {
+                Err(format!("it has the id {id}, expected less than {MAX_TOKENS}").into())
+            }
+            _ => Ok(inner),
+        }
+    };
+    catching(path, read).map_err(|cause| {
+        Error::file(path, format!("is not a tokenizer: {cause}"), "fetch it again")
+    })
 }

@@ -10,6 +10,9 @@ use crate::{
     Code, Encoding, FloatType, Granularity, Scaling, Scheme, bits, e4m3_to_f32, gguf, vectorized,
 };
 
+/// The bytes that one task of a scan takes.
+const RUN: usize = 1 << 18;
+
 /// A matrix `[out, in]`. A norm's gain or a bias is one row.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(clippy::large_enum_variant, reason = "few are alive at once, beside megabytes of data")]
@@ -168,6 +171,12 @@ impl Quantized {
     /// Every code, a byte each.
     pub fn codes(&self) -> Vec<u8> {
         bits::unpack_rows(&self.codes, self.shape[1], self.scheme.code.bits())
+    }
+
+    /// Only FP8 has such a code.
+    pub fn has_nan_code(&self) -> bool {
+        let has_nan = |run: &[u8]| run.iter().fold(false, |nan, code| nan | (code & 0x7f == 0x7f));
+        self.scheme.code == Code::Fp8 && self.codes.par_chunks(RUN).any(has_nan)
     }
 
     pub fn scales(&self) -> &[f32] {
@@ -349,20 +358,15 @@ impl Weight {
     pub fn is_finite(&self) -> bool {
         /// No product of a code and two factors below this overflows.
         const MODEST: f32 = 1e17;
-        const RUN: usize = 1 << 18;
         match self {
             Self::Dense(Dense { dtype, data, .. }) => {
                 data.par_chunks(RUN).all(|run| dtype.are_finite(run))
             }
-            Self::Quantized(Quantized {
-                scales, offsets, column_scales, codes, scheme, ..
-            }) => {
+            Self::Quantized(weight @ Quantized { scales, offsets, column_scales, .. }) => {
                 let mut factors = std::iter::once(scales).chain(offsets).chain(column_scales);
-                let has_nan =
-                    |run: &[u8]| run.iter().fold(false, |nan, code| nan | (code & 0x7f == 0x7f));
                 let sure = factors
                     .all(|all| all.iter().fold(true, |modest, x| modest & (x.abs() < MODEST)))
-                    && !(scheme.code == Code::Fp8 && codes.par_chunks(RUN).any(has_nan));
+                    && !weight.has_nan_code();
                 sure || !self.map_rows(|_, row| row.iter().all(|x| x.is_finite())).contains(&false)
             }
         }

@@ -8,9 +8,9 @@ use bloomery_checkpoint::{FloatType, Model, Module, Role, Vision};
 use bloomery_runtime::{Device, Options, Session, instruction_set};
 use serde::Serialize;
 
-use crate::Outcome;
 use crate::common::Common;
 use crate::console::Console;
+use crate::{Outcome, Verb};
 
 /// Timed runs, after one that warms up. Each rate is their median.
 const REPETITIONS: usize = 3;
@@ -21,7 +21,7 @@ const REPETITIONS: usize = 3;
   bloomery bench out
   bloomery bench out --device cuda --set fuse.epilogues=1")]
 pub struct Args {
-    /// A model folder or a hub id
+    /// A model folder, a GGUF file or a hub id
     model: PathBuf,
 
     /// The tokens of the prompt
@@ -39,7 +39,7 @@ pub struct Args {
     dtype: Option<FloatType>,
 
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
 }
 
 #[derive(Serialize)]
@@ -62,11 +62,15 @@ struct Timing {
     latency_s: f64,
 }
 
+impl Verb for Args {
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        (&self.common, vec![&mut self.model])
+    }
+}
+
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let Args { prompt_tokens, decode_tokens, .. } = *args;
-    let options = args.common.options(args.dtype)?;
-    let model = Model::fetch(&args.model, console)?;
-    console.opened(&model);
+    let (model, options) = args.common.open_to_run(&args.model, args.dtype, console)?;
     let mut session =
         Session::new(&model, &options, (prompt_tokens + decode_tokens) as usize, None, false)?;
     let vocab_size = model.settings.vocab_size;

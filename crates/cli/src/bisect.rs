@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use bloomery_verify::bisect::{Case, Error, bisect};
 
-use crate::Outcome;
 use crate::common::Common;
 use crate::console::Console;
 use crate::hosting::CaseInput;
+use crate::{Outcome, Verb};
 
 /// Find the narrowest change of an engine's build decisions that restores agreement
 ///
@@ -34,7 +34,15 @@ pub struct Args {
     journal: Option<PathBuf>,
 
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
+}
+
+impl Verb for Args {
+    const HAS_ENGINES: bool = true;
+
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        (&self.common, self.model.iter_mut().chain([&mut self.first]).collect())
+    }
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {

@@ -8,10 +8,10 @@ use bloomery_verify::check::{CaseReport, Grade, check, record};
 use bloomery_verify::write_whole;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::Outcome;
 use crate::common::Common;
 use crate::console::Console;
 use crate::hosting::CaseInput;
+use crate::{Outcome, Verb};
 
 /// Run a folder of regression cases, or record one
 ///
@@ -40,7 +40,7 @@ pub struct Args {
     input: CaseInput,
 
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
 }
 
 #[derive(clap::Args)]
@@ -83,6 +83,17 @@ impl Args {
         draft.convert = recording.convert.iter().map(split).collect();
         (draft.command, draft.prints) = (recording.command.clone(), recording.prints);
         draft
+    }
+}
+
+impl Verb for Args {
+    const HAS_ENGINES: bool = true;
+
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        (
+            &self.common,
+            self.recording.model.iter_mut().chain(&mut self.recording.reference).collect(),
+        )
     }
 }
 

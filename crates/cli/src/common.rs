@@ -1,10 +1,13 @@
 //! Arguments that several verbs share.
 
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bloomery_checkpoint::{FloatType, Model, Tiling};
+use bloomery_checkpoint::{FloatType, Model, Tiling, file, hub};
 use bloomery_runtime::{Decisions, Device, Image, Options};
+
+use crate::console::Console;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Running")]
@@ -20,12 +23,28 @@ pub struct Common {
     #[arg(long = "set", value_name = "KEY=VALUE", help = format!("Change one build decision:\n{}", Decisions::HELP))]
     settings: Vec<String>,
 
+    /// The branch, tag or commit of a hub id. One id can also have its own, as owner/name@REV [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
+
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
 }
 
 impl Common {
+    /// Gives `--revision` to each hub id among `names`.
+    pub fn pin_revision(&self, names: Vec<&mut PathBuf>) -> Result<()> {
+        let Some(revision) = &self.revision else { return Ok(()) };
+        let pin =
+            |name: &mut PathBuf| hub::at_revision(name, revision).map(|pinned| *name = pinned);
+        ensure!(
+            names.into_iter().filter_map(pin).count() > 0,
+            "`--revision` is for a hub id, and no argument is one without a revision\n\nhint: leave it out"
+        );
+        Ok(())
+    }
+
     pub fn start_threads(&self) -> Result<()> {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads.map_or(0, usize::from));
         // A verb runs on one of them, so they get the stack of a main thread.
@@ -34,6 +53,24 @@ impl Common {
 
     pub fn options(&self, dtype: Option<FloatType>) -> Result<Options> {
         self.options_from(|options| options.dtype = dtype)
+    }
+
+    /// The model called `name`, and how `run` and `bench` take it.
+    pub fn open_to_run(
+        &self,
+        name: &Path,
+        dtype: Option<FloatType>,
+        console: &Console,
+    ) -> Result<(Model, Options)> {
+        // A mistyped setting should not wait for a download.
+        let stated = self.options(dtype)?;
+        let model = Model::fetch(name, console)?;
+        console.opened(&model);
+        let options = self.options_from(|options| {
+            options.dtype = Some(stated.dtype_for(&model));
+            options.favour_speed(&model);
+        })?;
+        Ok((model, options))
     }
 
     /// The options, with a verb's own `defaults` set before those of the user.
@@ -105,8 +142,8 @@ impl Input {
 }
 
 fn read_image(path: &Path, tiling: &Tiling) -> Result<Image> {
-    let decode =
-        || anyhow::Ok(image::ImageReader::open(path)?.with_guessed_format()?.decode()?.into_rgb8());
+    let reader = image::ImageReader::new(BufReader::new(file::open(path)?));
+    let decode = || anyhow::Ok(reader.with_guessed_format()?.decode()?.into_rgb8());
     let rgb = decode().with_context(|| format!("cannot read the picture {}", path.display()))?;
     Ok(Image::from_rgb(&rgb, rgb.width() as usize, rgb.height() as usize, tiling))
 }

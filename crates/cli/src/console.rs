@@ -13,7 +13,7 @@ use serde_json::json;
 
 /// Without a terminal to draw a bar on, only work on this many bytes is announced.
 const ANNOUNCED_BYTES: u64 = 64 << 20;
-/// There, slow steps get a line this often.
+/// There, any work gets a line this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(15);
 
 pub struct Console {
@@ -22,9 +22,10 @@ pub struct Console {
     log: Mutex<Option<Log>>,
 }
 
-/// Slow work that has no bar.
+/// Work that has no bar.
 struct Log {
     task: String,
+    unit: Unit,
     total: u64,
     done: u64,
     started: Instant,
@@ -108,17 +109,12 @@ impl Progress for Console {
     fn start(&self, task: &str, total: u64, unit: Unit) {
         *self.log() = None;
         if !io::stderr().is_terminal() {
-            match unit {
-                Unit::Bytes if total >= ANNOUNCED_BYTES => {
-                    self.say(format_args!("{task} ({})", HumanBytes(total)))
-                }
-                Unit::SlowSteps => {
-                    let now = Instant::now();
-                    *self.log() =
-                        Some(Log { task: task.into(), total, done: 0, started: now, said: now });
-                }
-                _ => {}
+            if unit == Unit::Bytes && total >= ANNOUNCED_BYTES {
+                self.say(format_args!("{task} ({})", HumanBytes(total)));
             }
+            let now = Instant::now();
+            *self.log() =
+                Some(Log { task: task.into(), unit, total, done: 0, started: now, said: now });
             return;
         }
         let template = match unit {
@@ -137,12 +133,17 @@ impl Progress for Console {
 
     fn advance(&self, amount: u64) {
         self.bar().inc(amount);
-        let Some(Log { task, total, done, started, said }) = &mut *self.log() else { return };
+        let Some(Log { task, unit, total, done, started, said }) = &mut *self.log() else { return };
         *done += amount;
-        if amount > 0 && done < total && (*done == amount || said.elapsed() >= LOG_INTERVAL) {
+        let is_first = *done == amount && *unit == Unit::SlowSteps;
+        if amount > 0 && done < total && (is_first || said.elapsed() >= LOG_INTERVAL) {
             let left = started.elapsed().mul_f64((*total - *done) as f64 / *done as f64);
             *said = Instant::now();
-            self.say(format_args!("{task}: {done}/{total}, {} left", HumanDuration(left)));
+            let count = match unit {
+                Unit::Bytes => format!("{}/{}", HumanBytes(*done), HumanBytes(*total)),
+                _ => format!("{done}/{total}"),
+            };
+            self.say(format_args!("{task}: {count}, {} left", HumanDuration(left)));
         }
     }
 }

@@ -10,9 +10,9 @@ use bloomery_convert::{Calibration, Method, ModuleRecord, Options, Plan, Preset,
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use crate::Outcome;
 use crate::common::Common;
 use crate::console::Console;
+use crate::{Outcome, Verb};
 
 /// Remap, transcode or quantize a checkpoint, and prove the result
 ///
@@ -97,7 +97,13 @@ pub struct Args {
     force: bool,
 
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
+}
+
+impl Verb for Args {
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        (&self.common, vec![&mut self.source])
+    }
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {

@@ -6,9 +6,9 @@ use anyhow::Result;
 use bloomery_checkpoint::FloatType;
 use bloomery_verify::{Extras, Request, Sides, Verdict, write_whole};
 
-use crate::Outcome;
 use crate::common::{Common, Input};
 use crate::console::Console;
+use crate::{Outcome, Verb};
 
 /// Find the first tensor at which an engine departs from a reference
 ///
@@ -55,7 +55,16 @@ pub struct Args {
     junit: Option<PathBuf>,
 
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
+}
+
+impl Verb for Args {
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        (
+            &self.common,
+            [&mut self.reference, &mut self.engine].into_iter().chain(&mut self.model).collect(),
+        )
+    }
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {

@@ -7,9 +7,9 @@ use bloomery_checkpoint::Model;
 use bloomery_verify::eval::{Request, eval};
 use bytesize::ByteSize;
 
-use crate::Outcome;
 use crate::common::Common;
 use crate::console::Console;
+use crate::{Outcome, Verb};
 
 /// Measure how far an engine's predictions are from a reference's, over a text
 ///
@@ -52,7 +52,7 @@ pub struct Args {
     max_size: Option<ByteSize>,
 
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
 }
 
 fn limit(text: &str) -> Result<f64, &'static str> {
@@ -60,6 +60,12 @@ fn limit(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|kl: &f64| kl.is_finite() && *kl >= 0.0)
         .ok_or("expected a number, 0 or more")
+}
+
+impl Verb for Args {
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        (&self.common, vec![&mut self.reference, &mut self.engine])
+    }
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {

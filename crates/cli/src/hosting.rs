@@ -1,7 +1,4 @@
-//! What `bisect` and `check` share: the input of a case, and ending its engine on Ctrl-C.
-
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+//! What `bisect` and `check` share: the input of a case, and what runs it.
 
 use anyhow::{Context, Result};
 use bloomery_checkpoint::FloatType;
@@ -9,6 +6,7 @@ use bloomery_verify::bisect::{Draft, Host};
 
 use crate::common::Common;
 use crate::console::Console;
+use crate::signals::INTERRUPTED;
 
 #[derive(clap::Args)]
 pub struct CaseInput {
@@ -45,42 +43,7 @@ impl CaseInput {
         work: impl FnOnce(&Host) -> T,
     ) -> Result<T> {
         let program = std::env::current_exe().context("cannot find bloomery's own program")?;
-        let (interrupted, say) = (watch_signals()?, |line: &str| console.say(line));
-        Ok(work(&Host::new(program, common.options(self.dtype)?, console, &say, &interrupted)))
+        let say = |line: &str| console.say(line);
+        Ok(work(&Host::new(program, common.options(self.dtype)?, console, &say, &INTERRUPTED)))
     }
-}
-
-/// An engine runs in a process group of its own, which Ctrl-C does not reach, so it is ended
-/// through the flag that this returns.
-#[cfg(unix)]
-fn watch_signals() -> Result<Arc<AtomicBool>> {
-    use std::io::IsTerminal;
-    use std::sync::atomic::Ordering;
-    use std::time::Duration;
-
-    use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-
-    /// Longer than it takes to end an engine. Only a long diff is cut short by it.
-    const GRACE: Duration = Duration::from_secs(10);
-
-    // Under `nohup`, which takes stderr off the terminal, a hang-up must stay ignored.
-    let hang_up = std::io::stderr().is_terminal().then_some(SIGHUP);
-    let watched = [SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hang_up);
-    let mut signals =
-        signal_hook::iterator::Signals::new(watched).context("cannot watch for Ctrl-C")?;
-    let interrupted = Arc::new(AtomicBool::new(false));
-    let flag = interrupted.clone();
-    std::thread::spawn(move || {
-        signals.forever().next();
-        flag.store(true, Ordering::Relaxed);
-        std::thread::sleep(GRACE);
-        std::process::exit(crate::TROUBLE.into());
-    });
-    Ok(interrupted)
-}
-
-/// The engine shares the console, and gets Ctrl-C itself.
-#[cfg(not(unix))]
-fn watch_signals() -> Result<Arc<AtomicBool>> {
-    Ok(Arc::default())
 }

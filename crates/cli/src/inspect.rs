@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bloomery_verify::inspect::inspect;
 
-use crate::Outcome;
 use crate::common::Common;
 use crate::console::Console;
+use crate::{Outcome, Verb};
 
 /// Find what is wrong with a model or a trace, with no reference
 ///
@@ -23,7 +23,13 @@ pub struct Args {
     subject: PathBuf,
 
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
+}
+
+impl Verb for Args {
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        (&self.common, vec![&mut self.subject])
+    }
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {

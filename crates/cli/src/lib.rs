@@ -1,9 +1,12 @@
 //! The command line: parses arguments, calls the libraries and prints.
 
+#![doc(hidden)]
+
 mod bench;
 mod bisect;
 mod check;
 mod common;
+mod completions;
 mod console;
 mod convert;
 mod diff;
@@ -11,20 +14,25 @@ mod eval;
 mod hosting;
 mod inspect;
 mod run;
+mod signals;
+mod version;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::{Result, anyhow};
+use clap::{Command, CommandFactory, FromArgMatches, Parser};
 
+use crate::common::Common;
 use crate::console::Console;
 
 /// Convert, run and debug LLM checkpoints.
 ///
 /// Exit status: 0 for success or agreement, 1 for a divergence or a failed proof, 2 for trouble.
 #[derive(Parser)]
-#[command(name = "bloomery", version)]
-enum Verb {
+#[command(name = "bloomery")]
+enum Verbs {
     Convert(convert::Args),
     Diff(diff::Args),
     Run(run::Args),
@@ -33,6 +41,16 @@ enum Verb {
     Bisect(bisect::Args),
     Check(check::Args),
     Bench(bench::Args),
+    Completions(completions::Args),
+}
+
+/// The arguments of a verb that works on models.
+trait Verb: Sync {
+    /// Whether it starts other programs, which an interrupt must end first.
+    const HAS_ENGINES: bool = false;
+
+    /// The shared arguments, and each name that may be a hub id.
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>);
 }
 
 /// How a verb that gave a result ended.
@@ -47,56 +65,66 @@ enum Outcome {
 const TROUBLE: u8 = 2;
 
 pub fn main() -> ExitCode {
-    execute(&Verb::parse())
+    let [program, ..] = programs();
+    match parse(program) {
+        Verbs::Convert(args) => execute(args, convert::run),
+        Verbs::Diff(args) => execute(args, diff::run),
+        Verbs::Run(args) => execute(args, run::run),
+        Verbs::Eval(args) => execute(args, eval::run),
+        Verbs::Inspect(args) => execute(args, inspect::run),
+        Verbs::Bisect(args) => execute(args, bisect::run),
+        Verbs::Check(args) => execute(args, check::run),
+        Verbs::Bench(args) => execute(args, bench::run),
+        Verbs::Completions(args) => {
+            let console = Console::new(false);
+            conclude(completions::run(&args, programs(), &console), &console)
+        }
+    }
 }
 
 pub fn main_convert() -> ExitCode {
-    execute(&Verb::Convert(parse_alone("bloomery-convert")))
+    let [_, program, _] = programs();
+    execute(parse(program), convert::run)
 }
 
 pub fn main_diff() -> ExitCode {
-    execute(&Verb::Diff(parse_alone("bloomery-diff")))
+    let [.., program] = programs();
+    execute(parse(program), diff::run)
 }
 
-/// Parses one verb's arguments for the program that equals it.
-fn parse_alone<A: Parser>(name: &'static str) -> A {
-    let matches = A::command().name(name).version(env!("CARGO_PKG_VERSION")).get_matches();
+/// `bloomery`, and the two programs that equal one of its verbs.
+fn programs() -> [Command; 3] {
+    [
+        Verbs::command(),
+        convert::Args::command().name("bloomery-convert"),
+        diff::Args::command().name("bloomery-diff"),
+    ]
+}
+
+fn parse<A: FromArgMatches>(program: Command) -> A {
+    let matches = version::with_flags(program).get_matches();
     A::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
-fn execute(verb: &Verb) -> ExitCode {
-    let common = match verb {
-        Verb::Convert(args) => &args.common,
-        Verb::Diff(args) => &args.common,
-        Verb::Run(args) => &args.common,
-        Verb::Eval(args) => &args.common,
-        Verb::Inspect(args) => &args.common,
-        Verb::Bisect(args) => &args.common,
-        Verb::Check(args) => &args.common,
-        Verb::Bench(args) => &args.common,
-    };
-    let console = Console::new(common.json);
+fn execute<V: Verb>(mut args: V, run: fn(&V, &Console) -> Result<Outcome>) -> ExitCode {
+    let console = Console::new(args.parts().0.json);
     let work = || {
+        let (common, names) = args.parts();
+        common.pin_revision(names)?;
+        signals::watch(V::HAS_ENGINES)?;
         common.start_threads()?;
         // On a thread of the pool, parallel work starts without waking another first.
-        rayon::scope(|_| match verb {
-            Verb::Convert(args) => convert::run(args, &console),
-            Verb::Diff(args) => diff::run(args, &console),
-            Verb::Run(args) => run::run(args, &console),
-            Verb::Eval(args) => eval::run(args, &console),
-            Verb::Inspect(args) => inspect::run(args, &console),
-            Verb::Bisect(args) => bisect::run(args, &console),
-            Verb::Check(args) => check::run(args, &console),
-            Verb::Bench(args) => bench::run(args, &console),
-        })
+        let args = &args;
+        rayon::scope(|_| run(args, &console))
     };
     // Whatever goes wrong, the status must not be mistaken for a verdict.
-    let bug = |_| {
-        Err(anyhow::anyhow!(
-            "bloomery stopped on a bug of its own; please report the message above"
-        ))
-    };
-    match catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug) {
+    let bug =
+        |_| Err(anyhow!("bloomery stopped on a bug of its own; please report the message above"));
+    conclude(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug), &console)
+}
+
+fn conclude(outcome: Result<Outcome>, console: &Console) -> ExitCode {
+    match outcome {
         Ok(Outcome::Passed) => ExitCode::SUCCESS,
         Ok(Outcome::Failed) => ExitCode::FAILURE,
         Ok(Outcome::Unfinished) => ExitCode::from(TROUBLE),

@@ -9,9 +9,9 @@ use bloomery_runtime::{Options, Pass, Session};
 use bloomery_verify::Trace;
 use serde::Serialize;
 
-use crate::Outcome;
 use crate::common::{Common, Input, Prompt};
 use crate::console::Console;
+use crate::{Outcome, Verb};
 
 /// Generate text greedily, or record a trace
 #[derive(clap::Parser)]
@@ -39,7 +39,7 @@ pub struct Args {
     dtype: Option<FloatType>,
 
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
 }
 
 #[derive(Serialize)]
@@ -55,11 +55,14 @@ struct Generation {
     decode_tokens_per_s: Option<f64>,
 }
 
+impl Verb for Args {
+    fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        (&self.common, vec![&mut self.model])
+    }
+}
+
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
-    let mut options = args.common.options(args.dtype)?;
-    let model = Model::fetch(&args.model, console)?;
-    console.opened(&model);
-    options.dtype = Some(options.dtype_for(&model));
+    let (model, options) = args.common.open_to_run(&args.model, args.dtype, console)?;
     let Prompt { ids: prompt_ids, image } = args
         .input
         .prompt(&[&model])?

@@ -7,7 +7,6 @@ mod calibrate;
 mod calibration;
 mod error;
 mod gguf;
-mod hashing;
 mod make;
 mod options;
 mod plan;
@@ -19,19 +18,20 @@ mod record;
 mod scales;
 mod side_files;
 mod staging;
+mod swap;
 mod transcode;
 mod write;
 
 use std::path::Path;
 
 use bloomery_checkpoint::format::Format;
+use bloomery_checkpoint::hashing::Hashing;
 use bloomery_checkpoint::{Model, Progress, Unit, room};
 use bloomery_verify::Trace;
 
 pub use calibration::Calibration;
 pub use error::{Error, Result};
 pub use gguf::is_exact as is_exact_as_gguf;
-use hashing::Hashing;
 use make::Maker;
 pub use options::{Method, Options};
 pub use plan::{Action, Plan, Step};

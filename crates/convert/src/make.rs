@@ -99,7 +99,8 @@ impl<'a> Maker<'a> {
 pub fn read_finite(source: &Model, module: &Module) -> Result<(Weight, Option<Weight>)> {
     let (weight, bias) = (source.weight(&module.role.name)?, source.bias(&module.role.name)?);
     if !std::iter::once(&weight).chain(&bias).all(Weight::is_finite) {
-        let problem = format!("`{}` holds NaN or infinite values", module.stored_as);
+        let problem =
+            format!("{}: `{}` holds NaN or infinite values", source.name, module.stored_as);
         return Err(Error::refused(problem, "the source is damaged; save or download it again"));
     }
     Ok((weight, bias))

@@ -6,17 +6,15 @@ use std::path::{Path, PathBuf};
 
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::gguf::Type;
+use bloomery_checkpoint::hashing::{Hashes, Hashing};
+use bloomery_checkpoint::record::FORMAT;
 use bloomery_checkpoint::{self as checkpoint, Encoding, Model};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::hashing::{Hashes, Hashing};
 use crate::make::Written;
 use crate::side_files::SideFiles;
 use crate::{Action, Calibration, Options, Plan, Proof, Result, Step};
-
-pub(crate) const RECORD: &str = "bloomery.json";
-const FORMAT: u32 = 1;
 
 #[derive(Debug, Serialize)]
 #[non_exhaustive]

@@ -5,9 +5,8 @@ use std::path::Path;
 
 use bloomery_checkpoint::container::is_weights_file;
 use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{self as checkpoint, Model, json};
+use bloomery_checkpoint::{self as checkpoint, Model, file, json, record};
 
-use crate::record::RECORD;
 use crate::{Action, Plan, Result};
 
 /// Files that repeat the source's quantization settings. The output states its own.
@@ -52,7 +51,7 @@ fn is_side_file(source: &Model, name: &str) -> bool {
     let is_weights = source.weight_files.contains(&source.folder.join(name));
     !(name.starts_with('.')
         || name == "config.json"
-        || name == RECORD
+        || name == record::NAME
         || QUANTIZATION_FILES.contains(&name)
         || is_weights)
 }
@@ -97,7 +96,7 @@ fn copy(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
             continue;
         }
         // Not `fs::copy`, which would carry a read-only source's permissions along.
-        let mut from = fs::File::open(&path).map_err(checkpoint::Error::io("read", &path))?;
+        let mut from = file::open(&path)?;
         let to = out.join(&name);
         let copied = fs::File::create(&to).and_then(|mut file| std::io::copy(&mut from, &mut file));
         copied.map_err(checkpoint::Error::io("write", &to))?;

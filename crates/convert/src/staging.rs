@@ -1,27 +1,25 @@
 //! Makes the output appear whole or not at all.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-use bloomery_checkpoint::{self as checkpoint, Model, gguf, room};
-use tempfile::TempDir;
+use bloomery_checkpoint::partial::{PREFIX, Partial};
+use bloomery_checkpoint::{self as checkpoint, Model, gguf, record, room};
 
-use crate::record::RECORD;
 use crate::side_files::list;
+use crate::swap::{self, NEW};
 use crate::{Error, Result};
-
-const PREFIX: &str = ".bloomery-partial-";
 
 /// A hidden folder on the output's filesystem, removed unless it is committed.
 pub struct Staging {
-    scratch: TempDir,
+    partial: Partial,
     new: PathBuf,
     /// The folder that receives what `new` holds.
     out: PathBuf,
     /// The name of the model's file, if it is one file.
     file: Option<String>,
-    /// What is to be replaced in `out`, or `None` if that does not exist.
-    old: Option<Vec<String>>,
+    /// What is to be replaced in `out`.
+    old: Vec<String>,
 }
 
 impl Staging {
@@ -36,11 +34,10 @@ impl Staging {
         if out.exists() && !out.is_dir() {
             return Err(refuse("is a file", "the output is a folder; choose another path"));
         }
-        let mut old = out.exists().then(|| list(&out)).transpose()?;
-        old.iter_mut().for_each(|names| {
-            names.retain(|name| !name.starts_with(PREFIX) && name != "lost+found")
-        });
-        if let Some(names) = old.as_ref().filter(|names| !names.is_empty()) {
+        let mut staging = Self::claim(out.clone(), None)?;
+        let mut names = if out.exists() { list(&out)? } else { Vec::new() };
+        names.retain(|name| !name.starts_with(PREFIX) && name != "lost+found");
+        if !names.is_empty() {
             let has_weights = names.iter().any(|name| checkpoint::container::is_weights_file(name));
             if !(has_weights && out.join("config.json").exists()) {
                 return Err(refuse(
@@ -55,7 +52,10 @@ impl Staging {
                 ));
             }
         }
-        Self::create(out, None, old)
+        // A repository's history is not part of the model.
+        names.retain(|name| !name.starts_with(".git"));
+        staging.old = names;
+        Ok(staging)
     }
 
     /// For a GGUF file and its record. Whatever else is in their folder stays.
@@ -70,6 +70,8 @@ impl Staging {
         if source.weight_files.iter().any(|file| resolve(file).is_ok_and(|file| file == resolved)) {
             return Err(refuse("is the source", "write to a file of its own"));
         }
+        // The name itself is not resolved, so that a link into a cache is replaced and not followed.
+        let mut staging = Self::claim(resolve(&out.with_file_name("."))?, Some(name.into()))?;
         if out.exists() && !gguf::is_gguf(out) {
             return Err(refuse(
                 "exists, and is not a GGUF file",
@@ -82,23 +84,28 @@ impl Staging {
                 "choose another name, or replace it with `--force`",
             ));
         }
-        // The name itself is not resolved, so that a link into a cache is replaced and not followed.
-        let folder = resolve(&out.with_file_name("."))?;
-        let present = [name.to_owned(), format!("{name}.{RECORD}")]
-            .into_iter()
-            .filter(|name| folder.join(name).is_file());
-        let old = folder.exists().then(|| present.collect());
-        Self::create(folder, Some(name.into()), old)
+        staging.old = vec![name.to_owned(), format!("{name}.{}", record::NAME)];
+        staging.old.retain(|name| {
+            staging.out.join(name).symlink_metadata().is_ok_and(|old| !old.is_dir())
+        });
+        Ok(staging)
     }
 
-    fn create(out: PathBuf, file: Option<String>, old: Option<Vec<String>>) -> Result<Self> {
+    /// Also finishes or undoes what a killed conversion to the same place left.
+    fn claim(out: PathBuf, file: Option<String>) -> Result<Self> {
+        let target = file.iter().fold(out.clone(), |folder, name| folder.join(name));
+        let claim = |folder| Partial::claim(folder, &target, |left| swap::recover(left, &out));
         // An existing folder may be a mount point, which cannot be renamed over, so work inside it.
-        let beside = out.ancestors().find(|folder| folder.exists()).unwrap_or(&out);
-        let scratch = tempfile::Builder::new().prefix(PREFIX).tempdir_in(beside);
-        let scratch = scratch.map_err(checkpoint::Error::io("write in", beside))?;
-        let new = scratch.path().join("new");
-        fs::create_dir(&new).map_err(checkpoint::Error::io("write in", beside))?;
-        Ok(Self { scratch, new, out, file, old })
+        let mut existing = out.ancestors().filter(|folder| folder.exists());
+        let nearest = existing.next().unwrap_or(&out);
+        // The nearest folder may have been made after another conversion started.
+        for folder in existing.filter(|folder| Partial::place(folder, &target).exists()) {
+            drop(claim(folder)?);
+        }
+        let partial = claim(nearest)?;
+        let new = partial.path().join(NEW);
+        fs::create_dir(&new).map_err(checkpoint::Error::io("write in", nearest))?;
+        Ok(Self { partial, new, out, file, old: Vec::new() })
     }
 
     /// Where to write the model: a folder that exists, or a file that does not.
@@ -108,7 +115,7 @@ impl Staging {
 
     /// Where to write its record.
     pub fn record(&self) -> PathBuf {
-        self.new.join(self.file.as_ref().map_or(RECORD.into(), |name| format!("{name}.{RECORD}")))
+        record::path(&self.model())
     }
 
     /// Every file that has been written.
@@ -134,38 +141,21 @@ impl Staging {
     }
 
     pub fn check_room(&self, bytes: usize) -> Result<()> {
-        let folder = self.scratch.path().parent().unwrap_or(&self.out);
+        let folder = self.partial.path().parent().unwrap_or(&self.out);
         Ok(room::check_disk(folder, bytes as u64, "free some space, or write to another disk")?)
     }
 
     pub fn commit(self) -> Result<()> {
         self.sync()?;
-        let failed = || checkpoint::Error::io("write", &self.out);
-        let mut names = list(&self.new)?;
-        let Some(mut old) = self.old.clone() else {
-            let parent = self.out.parent().unwrap_or(&self.out);
-            return Ok(fs::create_dir_all(parent)
-                .and_then(|()| fs::rename(&self.new, &self.out))
-                .map_err(failed())?);
-        };
-        // A folder is a model only with its config.json, so that goes first and comes last. A
-        // repository's history is not part of the model.
-        old.retain(|name| !name.starts_with(".git"));
-        old.sort_by_key(|name| name != "config.json");
-        names.sort_by_key(|name| name == self.file.as_deref().unwrap_or("config.json"));
-        let aside = self.scratch.path().join("old");
-        fs::create_dir(&aside).map_err(failed())?;
-        let leaving = old.iter().map(|name| (self.out.join(name), aside.join(name)));
-        let moves: Vec<_> = leaving
-            .chain(names.iter().map(|name| (self.new.join(name), self.out.join(name))))
-            .collect();
-        for (done, (from, to)) in moves.iter().enumerate() {
-            if let Err(cause) = fs::rename(from, to) {
-                moves[..done].iter().rev().for_each(|(from, to)| drop(fs::rename(to, from)));
-                return Err(failed()(cause).into());
-            }
+        let whole = self.file.is_none() && !self.out.exists();
+        let moved = self.partial.uninterrupted(|| match whole {
+            true => swap::whole(&self.new, &self.out),
+            false => swap::entries(self.partial.path(), &self.out, &self.old),
+        });
+        if moved.is_err() && swap::has_begun(self.partial.path()) {
+            self.partial.keep();
         }
-        Ok(())
+        Ok(moved.map_err(checkpoint::Error::io("write", &self.out))?)
     }
 }
 
@@ -173,9 +163,16 @@ impl Staging {
 fn resolve(path: &Path) -> Result<PathBuf> {
     let absolute = std::path::absolute(path).map_err(checkpoint::Error::io("find", path))?;
     let existing = absolute.ancestors().find(|folder| folder.exists()).unwrap_or(&absolute);
-    let resolved = existing.canonicalize().map_err(checkpoint::Error::io("find", path))?;
-    Ok(resolved
-        .components()
-        .chain(absolute.components().skip(existing.components().count()))
-        .collect())
+    let mut resolved = existing.canonicalize().map_err(checkpoint::Error::io("find", path))?;
+    let mut rest = absolute.components().skip(existing.components().count());
+    while let Some(part) = rest.next() {
+        // `new/../model` may lead back to what exists.
+        if part == Component::ParentDir {
+            resolved.pop();
+            resolved.extend(rest);
+            return resolve(&resolved);
+        }
+        resolved.push(part);
+    }
+    Ok(resolved)
 }

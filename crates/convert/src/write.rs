@@ -58,7 +58,7 @@ pub fn weights(plan: &Plan, maker: &mut Maker, folder: &Path) -> Result<()> {
                 .try_for_each(|(spec, tensor)| writer.write(&spec.name, tensor))?;
         }
         scales(maker).iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
-        writer.finish();
+        writer.finish()?;
     }
     if shards.len() > 1 {
         let index = [

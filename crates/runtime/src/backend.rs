@@ -5,8 +5,8 @@ use crate::{Graph, Matrix, Op, Pass, Result, StageId};
 /// The rows that each stage has produced so far, by stage. Only named stages are filled.
 pub type Recorded = [Matrix];
 
-/// Takes one stage of a recording, by name.
-pub type Sink<'a> = dyn FnMut(&str, Matrix) -> Result<()> + Send + 'a;
+/// The outputs that later stages of a walk still need: by stage, then by pass.
+pub type Live = [Vec<Matrix>];
 
 pub trait Backend {
     /// Runs `pass`, which follows the tokens already cached, and returns the id below `limit` with
@@ -21,21 +21,28 @@ pub trait Backend {
         recorded: Option<&mut Recorded>,
     ) -> Result<Option<u32>>;
 
-    /// Records all of `passes`, which start the sequence, and hands over each named stage in turn. A
-    /// backend may take them a stage at a time, so that it holds only that stage's weights.
-    fn record(&mut self, passes: &[Pass], graph: &Graph, sink: &mut Sink) -> Result<()> {
-        let mut recorded = graph.empty_outputs();
-        passes.iter().try_for_each(|&pass| self.pass(pass, 1, Some(&mut recorded)).map(drop))?;
-        self.hand_over(graph, recorded, sink)
+    /// The rows of stage `id` over all of `passes`, which start the sequence. It is called for each
+    /// stage in turn, so a backend may hold only that stage's weights. An unnamed one has no rows.
+    fn record(
+        &mut self,
+        id: StageId,
+        passes: &[Pass],
+        graph: &Graph,
+        live: &mut Live,
+    ) -> Result<Matrix> {
+        if id == 0 {
+            let mut recorded = graph.empty_outputs();
+            passes
+                .iter()
+                .try_for_each(|&pass| self.pass(pass, 1, Some(&mut recorded)).map(drop))?;
+            live.iter_mut().zip(recorded).for_each(|(live, rows)| live.push(rows));
+        }
+        self.recorded(id, graph, live[id].pop().expect("each stage is taken once"))
     }
 
-    /// Hands over what was recorded, with the caches as they are now.
-    fn hand_over(&mut self, graph: &Graph, recorded: Vec<Matrix>, sink: &mut Sink) -> Result<()> {
-        for (id, (stage, rows)) in graph.stages.iter().zip(recorded).enumerate() {
-            let Some(name) = &stage.name else { continue };
-            sink(name, if stage.op == Op::Cache { self.cache(id)? } else { rows })?;
-        }
-        Ok(())
+    /// The `rows` that were recorded of stage `id`, or for a cache those that it holds now.
+    fn recorded(&mut self, id: StageId, graph: &Graph, rows: Matrix) -> Result<Matrix> {
+        if graph.stages[id].op == Op::Cache { self.cache(id) } else { Ok(rows) }
     }
 
     /// Runs `pass`, and returns the logits of each of its tokens. `graph` is the backend's own.

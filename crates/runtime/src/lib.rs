@@ -20,6 +20,7 @@ mod session;
 mod tiling;
 
 pub use cpu::{Kernel, cross, instruction_set, product};
+pub use cuda::gpu;
 pub use error::{Error, Result};
 pub use graph::{Attention, Epilogue, Experts, Graph, Op, Stage, StageId};
 pub use image::Image;
@@ -27,4 +28,4 @@ pub use matrix::Matrix;
 pub use operands::{Loader, Operands, Pass};
 pub use options::{Activations, Decisions, Device, Options};
 pub use quantizer::{Quantizer, Scale};
-pub use session::{Recording, Session, check_ids};
+pub use session::{Recording, Session, Stream, check_ids};

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::{Class, Dense, FloatType, Model, Module, Tensor, Weight};
+use bloomery_checkpoint::{Dense, FloatType, Model, Module, Tensor, Weight};
 
 use crate::{Activations, Image, Matrix, Op, Quantizer, Result, image};
 
@@ -38,9 +38,7 @@ impl<'a> Loader<'a> {
         match (self.model.module(module), self.activations) {
             (Some(module), Activations::AsStated) => Quantizer::of(module, &self.scales),
             (Some(Module { role, encoding, .. }), Activations::Int8) => {
-                let fits = role.class == Class::Linear
-                    && role.shape[1].is_multiple_of(Quantizer::INT8_BLOCKS.group);
-                Ok((fits && encoding.scheme().is_some()).then_some(Quantizer::INT8_BLOCKS))
+                Ok(encoding.scheme().and(Quantizer::int8_for(role)))
             }
             _ => Ok(None),
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{Encoding, FloatType, Model, Role};
 use serde::{Serialize, Serializer};
 
@@ -68,7 +69,7 @@ impl Decisions {
 fuse.qkv=on|off              one product for q, k and v [default: on]
 fuse.gate_up=on|off          one product for gate and up [default: on]
 fuse.epilogues=N             at most N of bias, activation and residual inside a product [default: 0 on cpu, 2 on cuda]
-quantize.activations=off|on|int8  on simulates what a checkpoint asks for; int8 rounds the input of quantized weights to 8 bits, which is faster [default: off]";
+quantize.activations=off|on|int8  on simulates what a checkpoint asks for; int8 rounds the input of quantized weights to 8 bits, which is faster [default: off, but int8 where run or bench takes GGUF blocks on the cpu]";
 
     fn of(device: Device) -> Self {
         let fused = device != Device::Reference;
@@ -145,6 +146,14 @@ pub struct Options {
 impl Options {
     pub fn new(device: Device) -> Self {
         Self { device, dtype: None, decisions: Decisions::of(device) }
+    }
+
+    /// Rounds activations to 8 bits where llama.cpp does: before GGUF's blocks, on the CPU.
+    pub fn favour_speed(&mut self, model: &Model) {
+        let has_blocks = model.modules().iter().any(|module| module.encoding.scheme().is_some());
+        if self.device == Device::Cpu && model.format == Format::Gguf && has_blocks {
+            self.decisions.quantize_activations = Activations::Int8;
+        }
     }
 
     /// Changes one decision, given as `KEY=VALUE`.

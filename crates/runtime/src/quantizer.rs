@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::{Code, Module, Tensor};
+use bloomery_checkpoint::{Class, Code, Module, Role, Tensor};
 use serde::Deserialize;
 
 use crate::{Error, Matrix, Result};
@@ -48,6 +48,12 @@ struct Arguments {
 impl Quantizer {
     /// Eight bits in blocks of 32, much as llama.cpp rounds the input of quantized weights.
     pub const INT8_BLOCKS: Self = Self { code: Code::Int(8), group: 32, scale: Scale::Symmetric };
+
+    /// [`Self::INT8_BLOCKS`], if `role` has an input that is whole blocks.
+    pub fn int8_for(role: &Role) -> Option<Self> {
+        let fits = role.shape[1].is_multiple_of(Self::INT8_BLOCKS.group);
+        (role.class == Class::Linear && fits).then_some(Self::INT8_BLOCKS)
+    }
 
     /// How `module` asks for its input to be quantized. `scales` are the model's static ones.
     pub(crate) fn of(module: &Module, scales: &BTreeMap<String, Tensor>) -> Result<Option<Self>> {

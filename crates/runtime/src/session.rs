@@ -2,10 +2,10 @@
 
 use bloomery_checkpoint::{FloatType, Model, Settings};
 
-use crate::backend::{Backend, Sink};
+use crate::backend::Backend;
 use crate::cuda::Cuda;
 use crate::host::Host;
-use crate::{Device, Error, Graph, Image, Loader, Matrix, Options, Pass, Result, fusion};
+use crate::{Device, Error, Graph, Image, Loader, Matrix, Options, Pass, Result, StageId, fusion};
 
 /// Every named stage of a run.
 pub struct Recording {
@@ -70,28 +70,19 @@ impl<'a> Session<'a> {
     /// Records a sequence: its prefill together, then the rest as forced decode steps. On the host
     /// this holds one stage's weights at a time.
     pub fn record(model: &Model, options: &Options, sequence: Pass) -> Result<Recording> {
-        let mut stages = Vec::new();
-        let recording = Self::stream(model, options, sequence, &mut keep_in(&mut stages))?;
-        Ok(Recording { stages, ..recording })
+        let mut stream = Session::stream(model, options, sequence)?;
+        Ok(Recording { stages: stream.by_ref().collect::<Result<_>>()?, ..stream.recording() })
     }
 
-    /// The same, but each stage goes to `sink` and is not kept.
-    pub fn stream(
-        model: &Model,
-        options: &Options,
-        sequence: Pass,
-        sink: &mut Sink,
-    ) -> Result<Recording> {
+    /// The same, but each stage runs only when it is asked for, and is not kept.
+    pub fn stream(model: &'a Model, options: &Options, sequence: Pass<'a>) -> Result<Stream<'a>> {
         let Pass { ids, prefill, image, .. } = sequence;
         let mut session = Session::new(model, options, ids.len(), image, true)?;
         session.admit(ids, prefill)?;
         let steps = (session.prefill..ids.len()).map(|at| Pass::together(&ids[at..=at], at));
-        let passes: Vec<_> = [Pass { image, ..Pass::together(&ids[..session.prefill], 0) }]
-            .into_iter()
-            .chain(steps)
-            .collect();
-        session.backend.record(&passes, &session.graph, sink)?;
-        Ok(session.into_recording(Vec::new()))
+        let first = Pass { image, ..Pass::together(&ids[..session.prefill], 0) };
+        let live = vec![Vec::new(); session.graph.stages.len()];
+        Ok(Stream { session, passes: [first].into_iter().chain(steps).collect(), next: 0, live })
     }
 
     /// Prepares to give [`Self::logits`] for texts of up to `capacity` tokens.
@@ -156,20 +147,52 @@ impl<'a> Session<'a> {
     pub fn finish(mut self) -> Result<Option<Recording>> {
         let Some(recorded) = self.recorded.take() else { return Ok(None) };
         let mut stages = Vec::new();
-        self.backend.hand_over(&self.graph, recorded, &mut keep_in(&mut stages))?;
-        Ok(Some(self.into_recording(stages)))
+        for (id, rows) in recorded.into_iter().enumerate() {
+            let Some(name) = self.graph.stages[id].name.clone() else { continue };
+            stages.push((name, self.backend.recorded(id, &self.graph, rows)?));
+        }
+        Ok(Some(self.recording(stages)))
     }
 
-    fn into_recording(self, stages: Vec<(String, Matrix)>) -> Recording {
-        let Self { ids, prefill, dtype, options, image, .. } = self;
-        Recording { ids, prefill, dtype, image: image.cloned(), options, stages }
+    fn recording(&self, stages: Vec<(String, Matrix)>) -> Recording {
+        let Self { prefill, dtype, options, image, .. } = *self;
+        Recording { ids: self.ids.clone(), prefill, dtype, image: image.cloned(), options, stages }
     }
 }
 
-fn keep_in(stages: &mut Vec<(String, Matrix)>) -> impl FnMut(&str, Matrix) -> Result<()> {
-    |name, rows| {
-        stages.push((name.into(), rows));
-        Ok(())
+/// A run that yields its named stages in order.
+pub struct Stream<'a> {
+    session: Session<'a>,
+    passes: Vec<Pass<'a>>,
+    next: StageId,
+    live: Vec<Vec<Matrix>>,
+}
+
+impl Stream<'_> {
+    /// The graph that runs, with its fusions.
+    pub fn graph(&self) -> &Graph {
+        &self.session.graph
+    }
+
+    /// What is known of the run besides its stages.
+    pub fn recording(&self) -> Recording {
+        self.session.recording(Vec::new())
+    }
+}
+
+impl Iterator for Stream<'_> {
+    type Item = Result<(String, Matrix)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let Session { backend, graph, .. } = &mut self.session;
+        loop {
+            let name = graph.stages.get(self.next)?.name.clone();
+            let rows = backend.record(self.next, &self.passes, graph, &mut self.live);
+            self.next = if rows.is_ok() { self.next + 1 } else { graph.stages.len() };
+            if name.is_some() || rows.is_err() {
+                return Some(rows.map(|rows| (name.unwrap_or_default(), rows)));
+            }
+        }
     }
 }
 

@@ -8,9 +8,10 @@ use bloomery_runtime::{Activations, Device, Graph, Image, Options, Pass, check_i
 
 use crate::inquiry::Inquiry;
 use crate::probe::probe_image;
-use crate::replay::Replay;
+use crate::replay::{Outcome, Replay, together};
 use crate::report::{Check, Finding, Report, StageReport, Status, Verdict};
 use crate::taps::Taps;
+use crate::trace::Run;
 use crate::{Error, Result, Trace, drift, dump, findings, input, probe_ids, text_io};
 
 /// The last tokens of an engine's run are decoded one at a time, to exercise its cache.
@@ -141,10 +142,8 @@ fn trace_and_model(
     let taps = Taps::new(reference, &graph, &engine.settings)?;
     let mut inquiry =
         Inquiry::new(&graph, describe_trace(&taps), describe_model(engine), &taps, progress);
-    let mut export = replay_reference(engine, &graph, &taps);
-    let outcomes = export.run_with_unknown_weights("checking the export", progress)?;
-    inquiry.add(Check::Export, outcomes, &export);
-    execute(&mut inquiry, engine, &export, request)?;
+    let export = replay_reference(engine, &graph, &taps).with_unknown_weights();
+    export_and_execution(&mut inquiry, export, request)?;
     Ok(inquiry.finish(false))
 }
 
@@ -184,19 +183,19 @@ fn two_models(
         source: Some(reference),
         ..replay_reference(engine, &graph, &taps)
     };
-    inquiry.add(Check::Export, export.run("checking the export", progress)?, &export);
-    execute(&mut inquiry, engine, &export, request)?;
+    export_and_execution(&mut inquiry, export, request)?;
     Ok(inquiry.finish(false))
 }
 
-/// Runs the engine whole on its device, and replays that run with the same weights.
-fn execute(
+/// Replays the reference with the engine's weights. Beside that, runs the engine whole on its
+/// device, and replays that run with the same weights.
+fn export_and_execution(
     inquiry: &mut Inquiry,
-    engine: &Model,
-    export: &Replay,
+    mut export: Replay,
     request: &Request,
 ) -> Result<()> {
-    let (Replay { graph, taps: reference, .. }, progress) = (export, inquiry.progress);
+    let Replay { model: engine, graph, taps: reference, .. } = export;
+    let progress = inquiry.progress;
     let pass @ Pass { ids, prefill, .. } = reference.trace.pass();
     // An image's tokens all belong to the first pass.
     let image_token =
@@ -207,10 +206,17 @@ fn execute(
     } else {
         ids.len() - DECODE_STEPS.min(ids.len() / 2).min(after_image)
     };
-    let trace = run(engine, &request.options, Pass { prefill: split, ..pass }, progress)?;
+    let (running, trace) = Run::start(engine, &request.options, Pass { prefill: split, ..pass })?;
     let taps = Taps::new(&trace, graph, &engine.settings)?;
     let execution = replay_engine(engine, graph, &taps, request);
-    inquiry.add(Check::Execution, execution.run("checking the execution", progress)?, &execution);
+    let task = "checking the export and the execution";
+    let [mut exported, executed] =
+        both([&export, &execution], Some((running, &taps)), task, progress)?;
+    if export.source.is_none() {
+        exported = export.tighten(exported, progress)?;
+    }
+    inquiry.add(Check::Export, exported, &export);
+    inquiry.add(Check::Execution, executed, &execution);
     let mut options = request.options;
     options.dtype = Some(options.dtype_for(engine));
     inquiry.report.execution = Some(options);
@@ -222,7 +228,7 @@ fn execute(
         .as_ref()
         .map_or(Ok(taps.clone()), |trace| Taps::new(trace, graph, &engine.settings))?;
     inquiry.add_drift(reference, &taps)?;
-    inquiry.check_drift(&[export, &replay_engine(engine, graph, &taps, request)])
+    inquiry.check_drift(&[&export, &replay_engine(engine, graph, &taps, request)])
 }
 
 fn model_and_trace(
@@ -243,22 +249,26 @@ fn model_and_trace(
         .model
         .map(|loaded| crate::weights::compare(reference, loaded, request.requantized, progress))
         .transpose()?;
-    let trace = run(reference, &Options::new(Device::Reference), engine.pass(), progress)?;
+    let (running, trace) = Run::start(reference, &Options::new(Device::Reference), engine.pass())?;
     let reference_taps = Taps::new(&trace, &graph, &loaded.settings)?;
     let mut inquiry =
         Inquiry::new(&graph, describe_model(reference), describe_trace(&taps), &taps, progress);
 
     let execution = replay_engine(loaded, &graph, &taps, request);
-    let check = if weights.is_some() { Check::Execution } else { Check::Engine };
-    inquiry.add(check, execution.run("replaying the engine", progress)?, &execution);
+    let (task, running) = ("replaying the engine", Some((running, &reference_taps)));
     if let Some(weights) = weights {
-        let allowances = inquiry.add_models(reference, loaded, weights);
         let export = Replay {
-            allowances,
+            allowances: weights.allowances.clone(),
             source: Some(reference),
             ..replay_reference(loaded, &graph, &reference_taps)
         };
-        inquiry.add(Check::Export, export.run("checking the export", progress)?, &export);
+        let [executed, exported] = both([&execution, &export], running, task, progress)?;
+        inquiry.add(Check::Execution, executed, &execution);
+        inquiry.add_models(reference, loaded, weights);
+        inquiry.add(Check::Export, exported, &export);
+    } else {
+        let outcomes = together(&[&execution], running, task, progress)?;
+        inquiry.add(Check::Engine, outcomes.concat(), &execution);
     }
     inquiry.add_drift(&reference_taps, &taps)?;
     inquiry.check_drift(&[&execution])?;
@@ -286,10 +296,10 @@ fn two_traces(
     let mut inquiry =
         Inquiry::new(&graph, describe_trace(&ours), describe_trace(&theirs), &theirs, progress);
     let execution = replay_engine(model, &graph, &theirs, request);
-    inquiry.add(Check::Execution, execution.run("replaying the engine", progress)?, &execution);
-    let mut export = replay_reference(model, &graph, &ours);
-    let outcomes = export.run_with_unknown_weights("replaying the reference", progress)?;
-    inquiry.add(Check::Export, outcomes, &export);
+    let mut export = replay_reference(model, &graph, &ours).with_unknown_weights();
+    let [executed, exported] = both([&execution, &export], None, "replaying both", progress)?;
+    inquiry.add(Check::Execution, executed, &execution);
+    inquiry.add(Check::Export, export.tighten(exported, progress)?, &export);
     inquiry.blame_model_for_shared_failures();
     inquiry.add_drift(&ours, &theirs)?;
     inquiry.check_drift(&[&export, &execution])?;
@@ -331,6 +341,15 @@ fn drift_alone(reference: &Trace, engine: &Trace) -> Result<Report> {
             .into(),
     );
     Ok(report)
+}
+
+fn both(
+    replays: [&Replay; 2],
+    run: Option<(Run, &Taps)>,
+    task: &str,
+    progress: &dyn Progress,
+) -> Result<[Vec<Outcome>; 2]> {
+    Ok(together(&replays, run, task, progress)?.try_into().expect("each replay has outcomes"))
 }
 
 fn replay_reference<'a>(model: &'a Model, graph: &'a Graph, taps: &'a Taps) -> Replay<'a> {

@@ -45,6 +45,9 @@ const LAYER_ORDER: [&str; 27] = [
 /// like a random walk, and attention and the gated product amplify them.
 const GROWTH: f32 = 1.0;
 
+/// Half a step of 8-bit codes is 1/255 of a block's peak, which is at most √32 times its RMS.
+const INT8_ROUNDOFF: f32 = 5.66 / 255.0;
+
 /// Stage `id` of both runs, for the tokens that both have.
 pub fn pair(reference: &Taps, engine: &Taps, id: StageId) -> Result<Option<[Matrix; 2]>> {
     let Some(first) = reference.read(id, None)? else { return Ok(None) };
@@ -125,7 +128,9 @@ pub fn alone(reference: &Trace, engine: &Trace) -> Result<Alone> {
         precision::of_trace(trace, shared.iter().map(|(_, name)| *name), &[Role::EMBEDDING])
     };
     let precisions = [precision(reference)?, precision(engine)?];
-    let dtype = precision::coarser(precisions[0], precisions[1]);
+    let rounded = reference.origin.int8_activations || engine.origin.int8_activations;
+    let roundoff = precision::roundoff(precision::coarser(precisions[0], precisions[1]))
+        .max(if rounded { INT8_ROUNDOFF } else { 0.0 });
 
     let layers = names
         .iter()
@@ -157,7 +162,7 @@ pub fn alone(reference: &Trace, engine: &Trace) -> Result<Alone> {
         } else {
             32 * LAYER_ORDER.len()
         };
-        let deviation = GROWTH * precision::roundoff(dtype) * (depth as f32 + 1.0).sqrt();
+        let deviation = GROWTH * roundoff * (depth as f32 + 1.0).sqrt();
         let measure = Measure::of(
             &ours,
             &theirs,

@@ -206,11 +206,13 @@ impl<'a> Pair<'a> {
 
     /// One side holds the whole of the other.
     fn ends(&self) -> Option<(String, &'static str)> {
+        const MAX_TEMPLATE_TOKENS: usize = 4096;
         let (long, short, who) = match self.engine.len() > self.reference.len() {
             true => (self.engine, self.reference, "engine"),
             false => (self.reference, self.engine, "reference"),
         };
-        let before = (0..=long.len() - short.len()).find(|&at| long[at..].starts_with(short))?;
+        let before = (0..=MAX_TEMPLATE_TOKENS.min(long.len() - short.len()))
+            .find(|&at| long[at..].starts_with(short))?;
         let after = long.len() - short.len() - before;
         Some(match before {
             0 => (

@@ -31,6 +31,15 @@ pub struct Step {
     after: Vec<After>,
     score: Vec<Score>,
     activation: Option<Activation>,
+    foreseen: Option<Arc<Foreseen>>,
+}
+
+/// A product that was taken ahead, together with another replay's.
+struct Foreseen {
+    operands: Arc<Operands>,
+    op: Op,
+    input: Matrix,
+    output: Matrix,
 }
 
 impl Step {
@@ -48,6 +57,7 @@ impl Step {
             after: Vec::new(),
             score: Vec::new(),
             activation: None,
+            foreseen: None,
         }
     }
 
@@ -148,8 +158,21 @@ impl Step {
         self.after.iter().fold(operate(inputs), |y, change| change(y, inputs))
     }
 
+    /// Says what the operation, as it is now, makes of `input`.
+    pub fn foresee(&mut self, input: Matrix, output: Matrix) {
+        let (operands, op) = (self.operands.clone(), self.stage.op.clone());
+        self.foreseen = Some(Arc::new(Foreseen { operands, op, input, output }));
+    }
+
     /// The operation alone.
     pub fn operate(&self, inputs: &[&Matrix], pass: Pass) -> Matrix {
+        if let Some(Foreseen { operands, op, input, output }) = self.foreseen.as_deref()
+            && Arc::ptr_eq(operands, &self.operands)
+            && *op == self.stage.op
+            && inputs == [input]
+        {
+            return output.clone();
+        }
         match (&self.stage.op, &self.activation) {
             (Op::Attention(shape), _) => self.attend(shape, inputs, pass, |_, score| score),
             (Op::Experts(shape), Some(_)) => {

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::family::{Part, fused_parts};
-use bloomery_checkpoint::{FloatType, Module, Role, Settings};
-use bloomery_runtime::{Graph, Matrix, Op, Quantizer, Stage, StageId, check_ids};
+use bloomery_checkpoint::{FloatType, Role, Settings};
+use bloomery_runtime::{Graph, Matrix, Op, Stage, StageId, check_ids};
 
 use crate::{Result, Trace, dump, measure, precision};
 
@@ -95,12 +95,12 @@ impl<'a> Taps<'a> {
             return Ok(stated);
         }
         let Some(tap) = &self.taps[stage] else { return Ok(0.0) };
-        Ok(precision::narrow_roundoff(self.trace.tensor(&tap.tensor)?.dtype))
+        Ok(precision::narrow_roundoff(self.trace.stored_dtype(&tap.tensor)?))
     }
 
-    /// How the engine is known to quantize the input of `module`, whatever its checkpoint asks.
-    pub fn input_quantizer(&self, module: &Module) -> Option<Quantizer> {
-        self.trace.origin.input_quantizer(module)
+    /// The name of the tensor that records `stage`.
+    pub fn tensor(&self, stage: StageId) -> Option<&str> {
+        self.taps[stage].as_ref().map(|tap| tap.tensor.as_str())
     }
 
     /// The tokens that `stage` has rows for, if not all. Only the logits may lack some.

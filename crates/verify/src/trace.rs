@@ -7,20 +7,25 @@ use std::path::Path;
 
 use bloomery_checkpoint::container::{Metadata, Spec, Store, Writer};
 use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{self as checkpoint, FloatType, Role, Tensor, Vision, some_of};
+use bloomery_checkpoint::{self as checkpoint, Dtype, FloatType, Role, Tensor, Vision, some_of};
 use bloomery_runtime::{Image, Matrix, Pass};
 
+use self::recorded::Kept;
+pub(crate) use self::recorded::Run;
 use crate::dump::{self, Origin};
 use crate::report::Report;
 use crate::{Error, Result, output};
 
 const FORMAT: u32 = 1;
+const ACTIVATIONS: &str = "quantize.activations";
 pub const IDS: &str = "input_ids";
 pub const PIXELS: &str = "pixel_values";
 
 enum Tensors {
     File(Store),
     Memory(BTreeMap<String, Tensor>),
+    /// Of bloomery's own run, which may still be going on.
+    Recorded(Kept),
 }
 
 pub struct Trace {
@@ -66,6 +71,7 @@ impl Trace {
             })
         });
         (trace.prefill, trace.producer) = (prefill.transpose()?, metadata.get("producer").cloned());
+        trace.origin.int8_activations = metadata.get(ACTIVATIONS).is_some_and(|how| how == "int8");
         trace.name_stages(&stored, |name| Some(canonical_name(name)))?;
         Ok(trace)
     }
@@ -211,7 +217,7 @@ impl Trace {
 
     /// The tokens that [`Self::readings`] gives rows for. Only the logits may lack some.
     pub(crate) fn rows(&self, stage: &str) -> Result<Vec<usize>> {
-        let mut rows = self.stored_rows(stage, &self.tensor(stage)?);
+        let mut rows = self.stored_rows(stage)?;
         let kept = self.kept_logits.as_ref().filter(|_| stage == Role::HEAD);
         rows.retain(|row| {
             *row < self.ids.len() && kept.is_none_or(|kept| kept.binary_search(row).is_ok())
@@ -219,15 +225,17 @@ impl Trace {
         Ok(rows)
     }
 
-    fn stored_rows(&self, stage: &str, tensor: &Tensor) -> Vec<usize> {
+    fn stored_rows(&self, stage: &str) -> Result<Vec<usize>> {
         let tokens = self.stored_tokens.unwrap_or(self.ids.len());
-        let one_row = tensor.shape.iter().rev().skip(1).all(|&n| n == 1);
-        match &self.stored_logits {
+        let one_row = |tensor: Tensor| tensor.shape.iter().rev().skip(1).all(|&n| n == 1);
+        Ok(match &self.stored_logits {
             Some(rows) if stage == Role::HEAD => rows.clone(),
             // `generate` keeps only the last token's logits.
-            None if stage == Role::HEAD && one_row => (0..tokens).last().into_iter().collect(),
+            None if stage == Role::HEAD && one_row(self.tensor(stage)?) => {
+                (0..tokens).last().into_iter().collect()
+            }
             _ => (0..tokens).collect(),
-        }
+        })
     }
 
     /// Writes the trace, whole or not at all. It replaces only another trace, or an empty file.
@@ -265,15 +273,15 @@ impl Trace {
         let mut metadata = Metadata::from([("format".into(), FORMAT.to_string())]);
         metadata.insert("prefill".into(), self.prefill().to_string());
         metadata.extend(self.producer.clone().map(|producer| ("producer".into(), producer)));
+        metadata.extend(self.origin.int8_activations.then(|| (ACTIVATIONS.into(), "int8".into())));
 
-        output::replace(path, |partial| {
-            let mut writer = Writer::create(partial.path(), specs, &metadata)?;
+        output::replace(path, |new| {
+            let mut writer = Writer::create(new, specs, &metadata)?;
             inputs.iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
             for stage in self.stages() {
                 writer.write(stage, &self.tensor(stage)?)?;
             }
-            writer.finish();
-            Ok(())
+            Ok(writer.finish()?)
         })
     }
 
@@ -314,9 +322,20 @@ impl Trace {
     }
 
     pub(crate) fn tensor(&self, stage: &str) -> Result<Tensor> {
+        let absent = || self.error(format!("lacks `{stage}`"), "check the rules of `--map`");
+        let name = self.names.get(stage).ok_or_else(absent)?;
         match &self.tensors {
-            Tensors::File(store) => Ok(store.load(&self.names[stage])?),
-            Tensors::Memory(tensors) => Ok(tensors[&self.names[stage]].clone()),
+            Tensors::File(store) => Ok(store.load(name)?),
+            Tensors::Memory(tensors) => Ok(tensors[name].clone()),
+            Tensors::Recorded(kept) => kept.load(name),
+        }
+    }
+
+    /// The type that `stage` is stored in, or will be.
+    pub(crate) fn stored_dtype(&self, stage: &str) -> Result<Dtype> {
+        match (&self.tensors, self.dtype) {
+            (Tensors::Recorded(_), Some(dtype)) => Ok(dtype.dtype()),
+            _ => Ok(self.tensor(stage)?.dtype),
         }
     }
 
@@ -324,7 +343,7 @@ impl Trace {
     /// in two ways, and both are returned.
     pub(crate) fn readings(&self, stage: &str) -> Result<Vec<Matrix>> {
         let tensor = self.tensor(stage)?;
-        let stored = self.stored_rows(stage, &tensor);
+        let stored = self.stored_rows(stage)?;
         let (readings, rows) =
             (self.stored_readings(stage, &tensor, stored.len())?, self.rows(stage)?);
         if Vision::owns(stage) || rows == stored {
@@ -403,7 +422,7 @@ impl Trace {
         self.error(
             format!("has nothing to compare: it holds {found}"),
             "name stages by module path, such as `model.layers.0`, or rename them with `--map`; \
-             tools/trace_hf.py writes such a trace",
+             `bloomery.trace` in Python writes such a trace",
         )
     }
 

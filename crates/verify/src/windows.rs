@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::{self as checkpoint, Model, Tokenizer, json};
+use bloomery_checkpoint::{self as checkpoint, Model, Tokenizer, file, json};
 use rayon::prelude::*;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::{Error, Result};
@@ -74,27 +75,28 @@ fn refuse(path: &Path, problem: String, hint: &str) -> Error {
 }
 
 fn tokens(path: &Path, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-    let text = json::read_text(path)?.replace("\r\n", "\n");
-    let pieces: Vec<Result<_>> = match is_records(path, &text) {
-        true => records(path, &text)?
-            .par_iter()
-            .map(|(line, record)| encode(path, *line, record, tokenizer))
-            .collect(),
-        false => pieces(&text).par_iter().map(|piece| Ok(tokenizer.encode_bare(piece)?)).collect(),
-    };
-    Ok(pieces.into_iter().collect::<Result<Vec<_>>>()?.concat())
+    let text = file::read_given_text(path, file::MAX_TEXT_BYTES)?.replace("\r\n", "\n");
+    if !is_records(path, &text) {
+        return encode_long(&text, tokenizer);
+    }
+    let each = records(path, &text)?
+        .into_par_iter()
+        .map(|(line, record)| encode(path, line, &record, tokenizer));
+    // In two steps, so that the error is that of the first bad line.
+    Ok(each.collect::<Vec<_>>().into_iter().collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn is_records(path: &Path, text: &str) -> bool {
     let named = |ending: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
-    let first =
-        text.trim_start().lines().next().and_then(|line| serde_json::from_str::<Value>(line).ok());
+    let is_object =
+        |line: &str| line.starts_with('{') && serde_json::from_str::<IgnoredAny>(line).is_ok();
     ["json", "jsonl", "ndjson"].into_iter().any(named)
-        || first.is_some_and(|first| first.is_object())
+        || text.trim_start().lines().next().is_some_and(is_object)
 }
 
 /// Each record with the line that it ends on. A list of records counts as its items.
 fn records(path: &Path, text: &str) -> Result<Vec<(usize, Value)>> {
+    json::check_size(text, path)?;
     let (mut stream, mut all) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
     let (mut line, mut counted) = (1, 0);
     while let Some(value) = stream.next() {
@@ -112,7 +114,8 @@ fn records(path: &Path, text: &str) -> Result<Vec<(usize, Value)>> {
 
 fn encode(path: &Path, line: usize, record: &Value, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     if let (Some(text), true) = (record["text"].as_str(), record["messages"].is_null()) {
-        return Ok(tokenizer.encode(&format!("{text}\n"))?);
+        let [before, after] = tokenizer.around_prompt()?;
+        return Ok([before, encode_long(&format!("{text}\n"), tokenizer)?, after].concat());
     }
     let turn = |message: &Value| {
         let content = match &message["content"] {
@@ -138,7 +141,12 @@ fn encode(path: &Path, line: usize, record: &Value, tokenizer: &Tokenizer) -> Re
             "give each record as `text`",
         )
     };
-    Ok(tokenizer.encode_bare(&tokenizer.render_turns(&turns)?.ok_or_else(missing)?)?)
+    encode_long(&tokenizer.render_turns(&turns)?.ok_or_else(missing)?, tokenizer)
+}
+
+fn encode_long(text: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    let ids = pieces(text).into_par_iter().map(|piece| tokenizer.encode_bare(piece));
+    Ok(ids.collect::<checkpoint::Result<Vec<_>>>()?.concat())
 }
 
 fn pieces(mut text: &str) -> Vec<&str> {

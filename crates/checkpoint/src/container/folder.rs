@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use regex::Regex;
 
 use super::Store;
 use crate::config::Config;
+use crate::file::stays_inside;
 use crate::{Error, Result, json, some_of};
 
 /// The names of the weights in one container.
@@ -155,7 +156,8 @@ impl Naming {
         let kinds: BTreeSet<_> = parts.map(|[stem, own, of]| (stem, own.len(), of)).collect();
         let set = |(stem, digits, of): (&str, usize, &str)| {
             let name = |number| format!("{stem}-{number:0digits$}-of-{of}.{ending}");
-            (1..=of.parse().unwrap_or(1usize).max(1)).map(name).collect()
+            // One more than there are files is enough to find one that is missing.
+            (1..=of.parse().unwrap_or(1usize).clamp(1, present.len() + 1)).map(name).collect()
         };
         kinds.into_iter().map(set).collect()
     }
@@ -170,9 +172,7 @@ fn weight_map(index: &Path) -> Result<BTreeMap<String, String>> {
     let file = index.file_name().unwrap_or_default().to_string_lossy();
     let map: BTreeMap<String, String> =
         Config::new(&json::read(index)?, &file).required("weight_map")?;
-    let inside =
-        |file: &str| Path::new(file).components().all(|c| matches!(c, Component::Normal(_)));
-    match map.values().find(|file| !inside(file)) {
+    match map.values().find(|file| !stays_inside(file)) {
         None => Ok(map),
         Some(file) => Err(Error::file(
             index,

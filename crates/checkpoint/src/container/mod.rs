@@ -2,6 +2,7 @@
 
 mod folder;
 mod names;
+mod output;
 mod pickle;
 mod safetensors;
 mod scratch;
@@ -9,6 +10,7 @@ mod torch;
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,9 +19,10 @@ use memmap2::{Mmap, MmapOptions};
 
 pub use self::folder::is_weights_file;
 pub(crate) use self::folder::{NAMINGS, open_folder, shards};
+pub(crate) use self::output::Output;
 pub use self::safetensors::{Metadata, Writer};
 pub use self::scratch::Scratch;
-use crate::{Dtype, Error, Result, Tensor};
+use crate::{Dtype, Error, Result, Tensor, file};
 
 /// A tensor's name, type and shape.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,8 +49,19 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
-        let file = File::open(path).map_err(Error::io("read", path))?;
-        Ok(Arc::new(Self { path: path.to_owned(), file }))
+        file::refuse_lfs_pointer(path, &file::head(path, 64)?)?;
+        Ok(Arc::new(Self { path: path.to_owned(), file: file::open(path)? }))
+    }
+
+    pub fn size(&self) -> Result<usize> {
+        Ok(self.file.metadata().map_err(Error::io("read", &self.path))?.len() as usize)
+    }
+
+    /// Maps as much of `range` as the file has. A whole file might not fit under `ulimit -v`.
+    pub fn map_part(&self, range: Range<usize>) -> Result<Mmap> {
+        let end = range.end.min(self.size()?);
+        let start = range.start.min(end);
+        self.map(MmapOptions::new().offset(start as u64).len(end - start))
     }
 
     pub fn map(&self, options: &MmapOptions) -> Result<Mmap> {
@@ -99,8 +113,11 @@ impl Entry {
 }
 
 fn row_major(shape: &[usize]) -> Vec<usize> {
-    let after = |axis| shape.iter().skip(axis + 1).fold(1, |count, len| len.saturating_mul(count));
-    (0..shape.len()).map(after).collect()
+    let mut strides = vec![1usize; shape.len()];
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis].saturating_mul(shape[axis]);
+    }
+    strides
 }
 
 /// Appends a strided tensor in row-major order. Each axis is a length and a stride.
@@ -112,14 +129,6 @@ fn gather(from: &[u8], axes: &[(usize, usize)], width: usize, out: &mut Vec<u8>)
             (0..*len).for_each(|at| gather(&from[at * stride * width..], inner, width, out));
         }
     }
-}
-
-fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<()> {
-    if bytes.starts_with(b"version https://git-lfs") {
-        let hint = "run `git lfs pull` in its folder, or pass the model's hub id";
-        return Err(Error::file(path, "is a Git LFS pointer, not the tensors themselves", hint));
-    }
-    Ok(())
 }
 
 /// The tensors of one or more files.

@@ -7,6 +7,8 @@ use std::mem;
 use super::{Entry, Spec, Store};
 use crate::{Error, Result};
 
+/// Five times those of the largest real model.
+const MAX_TENSORS: usize = 1 << 20;
 /// What `torch.compile`, DDP, FSDP and activation checkpointing add, at any depth.
 const WRAPPERS: [&str; 4] =
     ["_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
@@ -55,7 +57,10 @@ impl Store {
             };
             let [experts, rows, cols] = entry.spec.shape[..] else { unreachable!("it is stacked") };
             let width = entry.spec.dtype.bitsize() / 8;
-            if !rows.is_multiple_of(parts.len()) || rows * cols * width == 0 {
+            if !rows.is_multiple_of(parts.len())
+                || [experts, rows, cols, width].contains(&0)
+                || experts > MAX_TENSORS
+            {
                 return Err(Error::tensor(name, "cannot be split into the experts' projections"));
             }
             let rows = rows / parts.len();
@@ -81,6 +86,14 @@ impl Store {
                     let problem = format!("holds `{name}` twice, as `{other}` and as `{old}`");
                     let hint = "save the model again, with one copy of each tensor";
                     return Err(Error::file(&entry.source.path, problem, hint));
+                }
+                if origins.len() > MAX_TENSORS {
+                    let problem = format!("makes the model's tensors over {MAX_TENSORS}");
+                    return Err(Error::file(
+                        &entry.source.path,
+                        problem,
+                        "check that this is the right file",
+                    ));
                 }
                 self.entries.insert(name, entry);
             }

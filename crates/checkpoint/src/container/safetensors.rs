@@ -2,27 +2,47 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
-use std::io::{Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use memmap2::MmapOptions;
-use safetensors::{SafeTensorError, SafeTensors};
 use serde_json::json;
 
-use super::{Entry, Source, Spec, Store, refuse_lfs_pointer};
-use crate::json::Object;
+use super::{Entry, Output, Source, Spec, Store};
+use crate::json::{self, Object};
 use crate::{Error, Result, Tensor};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: usize = 100_000_000;
 
 pub type Metadata = BTreeMap<String, String>;
 
 impl Store {
     pub fn open_safetensors(path: &Path) -> Result<(Self, Metadata)> {
         let source = Source::open(path)?;
-        let bytes = source.map(&MmapOptions::new())?;
-        refuse_lfs_pointer(path, &bytes)?;
-        let (header_len, header) =
-            SafeTensors::read_metadata(&bytes).map_err(|cause| explain(path, &bytes, &cause))?;
+        let size = source.size()?;
+        let cut_off = || {
+            let problem =
+                format!("is cut off or damaged: its {size} bytes do not match its header");
+            Error::file(path, problem, "download or copy the file again")
+        };
+        let invalid = |cause: String| {
+            let problem = format!("is not a valid safetensors file: {cause}");
+            Error::file(path, problem, "check that this is the right file, or download it again")
+        };
+        let head = source.map_part(0..8 + MAX_HEADER_BYTES)?;
+        let (length, rest) = head.split_first_chunk().ok_or_else(cut_off)?;
+        let header_len = u64::from_le_bytes(*length) as usize;
+        if header_len > MAX_HEADER_BYTES {
+            return Err(invalid(format!("its header claims over {MAX_HEADER_BYTES} bytes")));
+        }
+        let text = str::from_utf8(rest.get(..header_len).ok_or_else(cut_off)?);
+        let text = text.map_err(|cause| invalid(cause.to_string()))?;
+        json::check_size(text, path)?;
+        // This also checks that the tensors lie end to end, each as large as its shape.
+        let header: safetensors::tensor::Metadata =
+            serde_json::from_str(text).map_err(|cause| invalid(cause.to_string()))?;
+        if header.data_len() != size - 8 - header_len {
+            return Err(cut_off());
+        }
         let entry = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
             let offset = (8 + header_len + info.data_offsets.0) as u64;
             let spec = Spec::new(&name, info.dtype, &info.shape);
@@ -33,27 +53,10 @@ impl Store {
     }
 }
 
-fn explain(path: &Path, bytes: &[u8], cause: &SafeTensorError) -> Error {
-    use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
-    match cause {
-        HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => Error::file(
-            path,
-            format!("is cut off or damaged: its {} bytes do not match its header", bytes.len()),
-            "download or copy the file again",
-        ),
-        _ => Error::file(
-            path,
-            format!("is not a valid safetensors file: {cause}"),
-            "check that this is the right file, or download it again",
-        ),
-    }
-}
-
 /// Writes a file whose tensors are announced first and then arrive one at a time, in any order.
 pub struct Writer {
-    path: PathBuf,
-    file: File,
-    pending: HashMap<String, (Spec, u64)>,
+    output: Output,
+    pending: HashMap<String, (Spec, usize)>,
 }
 
 impl Writer {
@@ -73,13 +76,10 @@ impl Writer {
         let mut header = serde_json::Value::from(header).to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
 
-        let mut file = File::create(path).map_err(Error::io("create", path))?;
-        file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())
-            .map_err(Error::io("write", path))?;
-        let place =
-            |(spec, at): (Spec, usize)| (spec.name.clone(), (spec, (8 + header.len() + at) as u64));
+        let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
+        let place = |(spec, at): (Spec, usize)| (spec.name.clone(), (spec, at));
         let pending = specs.into_iter().zip(starts).map(place).collect();
-        Ok(Self { path: path.to_owned(), file, pending })
+        Ok(Self { output: Output::create(path, header, end)?, pending })
     }
 
     /// # Panics
@@ -87,15 +87,13 @@ impl Writer {
     pub fn write(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
         let (spec, offset) = self.pending.remove(name).expect("each tensor is announced once");
         assert_eq!((spec.dtype, &spec.shape), (tensor.dtype, &tensor.shape), "{name}");
-        self.file
-            .seek(SeekFrom::Start(offset))
-            .and_then(|_| self.file.write_all(&tensor.data))
-            .map_err(Error::io("write", &self.path))
+        self.output.write(offset, &tensor.data)
     }
 
     /// # Panics
     /// If an announced tensor was not written.
-    pub fn finish(self) {
+    pub fn finish(self) -> Result<()> {
         assert!(self.pending.is_empty(), "unwritten tensors: {:?}", self.pending.keys());
+        self.output.finish()
     }
 }

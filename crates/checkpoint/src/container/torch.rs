@@ -2,29 +2,31 @@
 //! `ROOT/data/KEY`.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
-use memmap2::MmapOptions;
 use rawzip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{self, View};
-use super::{Entry, Source, Spec, Store, refuse_lfs_pointer};
+use super::{Entry, Source, Spec, Store};
 use crate::{Error, Result};
 
 const RESAVE: &str = "if you trust the file, load it with torch and save it as safetensors";
+
+/// Tied weights share a storage two or three times over.
+const MAX_SHARING: usize = 16;
 
 impl Store {
     /// Opens a saved dict of tensors. Those in a short list are named `KEY.0`, `KEY.1` and so on.
     pub fn open_torch(path: &Path) -> Result<Self> {
         let source = Source::open(path)?;
-        let bytes = source.map(&MmapOptions::new())?;
-        refuse_lfs_pointer(path, &bytes)?;
+        let file = crate::file::open(path)?;
         let refuse = |problem: &str| Error::file(path, problem, RESAVE);
-        if bytes.first() == Some(&0x80) {
+        if source.map_part(0..1)?[..] == [0x80] {
             return Err(refuse("is a bare pickle, as torch wrote before 1.6, and not a zip"));
         }
-        let members = members(&bytes).map_err(|cause| {
+        let members = members(file, source.size()?).map_err(|cause| {
             let problem = format!("is cut off or damaged: {cause}");
             Error::file(path, problem, "download or copy the file again")
         })?;
@@ -33,19 +35,27 @@ impl Store {
             Some(None) => Err(refuse("is a compressed zip, which `torch.save` never writes")),
             None => Err(refuse(&format!("lacks `{name}`, so it is not a torch checkpoint"))),
         };
-        if member("byteorder").is_ok_and(|range| &bytes[range] != b"little") {
+        if let Ok(range) = member("byteorder")
+            && source.map_part(range)?[..] != *b"little"
+        {
             return Err(refuse("was saved on a big-endian machine"));
         }
 
         let mut store = Self::default();
-        let pickle = &bytes[member("data.pkl")?];
-        for (name, view) in pickle::state_dict(pickle).map_err(|problem| refuse(&problem))? {
+        let pickle = source.map_part(member("data.pkl")?)?;
+        for (name, view) in pickle::state_dict(&pickle).map_err(|problem| refuse(&problem))? {
             let storage = member(&format!("data/{}", view.storage))?;
             let start = first_byte(&view, storage.len())
                 .ok_or_else(|| refuse(&format!("gives `{name}` more than its storage holds")))?;
             let spec = Spec::new(&name, view.dtype, &view.shape);
             let entry = Entry::new(spec, &source, (storage.start + start) as u64);
             store.entries.insert(name, entry.with_strides(view.strides));
+        }
+        let sizes = store.entries.values().map(|entry| entry.spec.bytes());
+        if sizes.fold(0, usize::saturating_add) / MAX_SHARING > source.size()? {
+            return Err(refuse(&format!(
+                "describes over {MAX_SHARING} times the data that it holds"
+            )));
         }
         Ok(store)
     }
@@ -54,11 +64,15 @@ impl Store {
 /// Where each member lies, by its name below the root. A compressed one has no place.
 type Members = HashMap<Vec<u8>, Option<Range<usize>>>;
 
-fn members(bytes: &[u8]) -> Result<Members, rawzip::Error> {
-    let archive = ZipArchive::from_slice(bytes)?;
-    let (mut entries, mut members) = (archive.entries(), Members::new());
+fn members(file: File, size: usize) -> Result<Members, Box<dyn std::error::Error>> {
+    let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
+    let archive = ZipArchive::from_file(file, &mut buffer)?;
+    let (mut entries, mut members) = (archive.entries(&mut buffer), Members::new());
     while let Some(header) = entries.next_entry()? {
         let (start, end) = archive.get_entry(header.wayfinder())?.compressed_data_range();
+        if start > end || end > size as u64 {
+            return Err("a member runs past the end of the file".into());
+        }
         let path = header.file_path();
         let name = path.as_ref().splitn(2, |&byte| byte == b'/').last().unwrap_or_default();
         let stored = header.compression_method() == CompressionMethod::STORE;

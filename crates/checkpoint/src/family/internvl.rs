@@ -203,6 +203,9 @@ fn chat_tiling(config: &Config, image_size: usize) -> Result<Tiling> {
     })
 }
 
+/// Positions are interpolated for tiles of another size, up to this many times the trained side.
+const MAX_TILE_GROWTH: usize = 4;
+
 fn native_tiling(folder: &Path, image_size: usize) -> Result<Tiling> {
     let nested = json::read_if_present(&folder.join("processor_config.json"))?;
     let (object, file) =
@@ -219,10 +222,15 @@ fn native_tiling(folder: &Path, image_size: usize) -> Result<Tiling> {
         config.at_most("min_patches", 1, MAX_TILES)?,
         config.at_most("max_patches", 12, MAX_TILES)?,
     );
+    let mut size = image_size;
+    if let Some(sides) = config.section("size")? {
+        size = sides.at_most("height", image_size, MAX_TILE_GROWTH * image_size)?;
+        if sides.size("width")?.is_some_and(|width| width != size) {
+            return Err(config.unsupported("size", "tiles are square"));
+        }
+    }
     Ok(Tiling {
-        size: config
-            .section("size")?
-            .map_or(Ok(image_size), |size| size.at_most("height", image_size, 1 << 14))?,
+        size,
         min_tiles: min.min(max),
         max_tiles: max,
         thumbnail: config.get("use_thumbnail")?.unwrap_or(true),

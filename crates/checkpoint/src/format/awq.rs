@@ -6,6 +6,7 @@
 //! scales  F16 [groups, out]
 //! ```
 
+use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::output::{
@@ -14,7 +15,7 @@ use super::output::{
 };
 use super::skip_list::{SkipList, is_usually_quantized};
 use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object};
-use crate::bits::transpose;
+use crate::bits::{transpose, transpose_words};
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;
@@ -146,16 +147,19 @@ impl Codec for Gemm {
         shape: [usize; 2],
         tensors: Vec<Tensor>,
     ) -> Result<Quantized, String> {
-        let [codes, zeros] = [0, 1].map(|i| transpose(&unpack(&tensors[i].data), shape[0]));
+        let codes = transpose_words(&along_inputs(&tensors[0].data, shape[0]), shape[0]).into();
+        let zeros = Some(transpose(&unpack(&tensors[1].data), shape[0]));
         let scales = transpose(&floats(&tensors[2]), shape[0]);
-        Ok(Quantized::new(shape, scheme, &codes, scales, Some(zeros), None))
+        Ok(Quantized { zeros, ..Quantized::from_packed(shape, scheme, codes, scales) })
     }
 
     fn encode(&self, weight: &Quantized) -> Vec<Tensor> {
         let ([rows, cols], [_, groups]) = (weight.shape, weight.scheme.grid(weight.shape));
         let zeros = weight.zeros.as_ref().expect("`adapt` spells out the zero points");
+        let mut codes = along_outputs(&transpose_words(&weight.codes, cols.div_ceil(8)), rows);
+        codes.truncate(cols * rows / 2);
         vec![
-            Tensor::new(Dtype::I32, &[cols, rows / 8], pack(&transpose(&weight.codes(), cols))),
+            Tensor::new(Dtype::I32, &[cols, rows / 8], codes),
             Tensor::new(Dtype::I32, &[groups, rows / 8], pack(&transpose(zeros, groups))),
             Tensor::from_f32(
                 weight.scheme.scale_type,
@@ -164,6 +168,53 @@ impl Codec for Gemm {
             ),
         ]
     }
+}
+
+/// `qweight` as `[in/8, out]`, each word with eight inputs of one output.
+fn along_inputs(qweight: &[u8], outputs: usize) -> Vec<u8> {
+    let (words, width) = (qweight.as_chunks::<4>().0, outputs / 8);
+    let mut turned = vec![[0; 4]; words.len().next_multiple_of(outputs)];
+    turned.par_chunks_mut(outputs).zip(words.par_chunks(outputs)).for_each(|(turned, rows)| {
+        for (col, turned) in turned.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+            let word =
+                |row| rows.get(row * width + col).map_or(0, |&word| u32::from_le_bytes(word));
+            for (output, word) in
+                NIBBLE_ORDER.into_iter().zip(transpose_nibbles(std::array::from_fn(word)))
+            {
+                turned[output] = word.to_le_bytes();
+            }
+        }
+    });
+    turned.into_flattened()
+}
+
+/// The inverse of [`along_inputs`], with rows of zeros up to a multiple of eight.
+fn along_outputs(turned: &[u8], outputs: usize) -> Vec<u8> {
+    let (turned, width) = (turned.as_chunks::<4>().0, outputs / 8);
+    let mut words = vec![[0; 4]; turned.len()];
+    words.par_chunks_mut(outputs).zip(turned.par_chunks(outputs)).for_each(|(rows, turned)| {
+        for (col, turned) in turned.as_chunks::<8>().0.iter().enumerate() {
+            let square =
+                transpose_nibbles(NIBBLE_ORDER.map(|output| u32::from_le_bytes(turned[output])));
+            (0..8).for_each(|row| rows[row * width + col] = square[row].to_le_bytes());
+        }
+    });
+    words.into_flattened()
+}
+
+/// Nibble `j` of word `i` becomes nibble `i` of word `j`.
+#[inline(always)]
+fn transpose_nibbles(mut words: [u32; 8]) -> [u32; 8] {
+    for (step, mask) in [(1, 0x0f0f_0f0f), (2, 0x00ff_00ff), (4, 0x0000_ffff)] {
+        for low in 0..8 {
+            if low & step == 0 {
+                let change = ((words[low] >> (4 * step)) ^ words[low | step]) & mask;
+                words[low | step] ^= change;
+                words[low] ^= change << (4 * step);
+            }
+        }
+    }
+    words
 }
 
 fn unpack(words: &[u8]) -> Vec<u8> {

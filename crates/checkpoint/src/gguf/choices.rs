@@ -1,12 +1,12 @@
 //! Picks a GGUF model out of a repository's files, and names the splits of one.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
 use std::sync::LazyLock;
 
 use regex::Regex;
 
 use crate::Result;
+use crate::file::stays_inside;
 use crate::hub::failure;
 
 static SPLIT: LazyLock<Regex> =
@@ -32,9 +32,9 @@ pub fn pick<'a>(id: &str, names: &[&'a str], tag: Option<&str>) -> Result<Vec<&'
     let mut models: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for &name in names {
         // The name becomes a path in the cache. An mmproj file is a vision tower alone.
-        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+
         if let Some(stem) =
-            name.strip_suffix(".gguf").filter(|_| inside && !name.contains("mmproj"))
+            name.strip_suffix(".gguf").filter(|_| stays_inside(name) && !name.contains("mmproj"))
         {
             models.entry(split_of(name).map_or(stem, |(stem, _)| stem)).or_default().push(name);
         }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use memmap2::MmapOptions;
 
 use super::choices::{split_name, split_of};
-use super::header::{Header, TensorInfo};
+use super::header::{Header, MAX_BYTES, TensorInfo};
 use crate::config::Config;
 use crate::container::Source;
 use crate::json::Object;
@@ -103,7 +103,7 @@ impl File {
 
 fn read(path: &Path) -> Result<(Arc<Source>, Header)> {
     let source = Source::open(path)?;
-    let header = Header::parse(&source.map(&MmapOptions::new())?, path)?;
+    let header = Header::parse(&source.map_part(0..MAX_BYTES)?, source.size()?, path)?;
     Ok((source, header))
 }
 

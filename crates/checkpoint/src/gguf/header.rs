@@ -22,6 +22,8 @@ pub const MAGIC: &[u8; 4] = b"GGUF";
 pub const DEFAULT_ALIGNMENT: usize = 32;
 /// Four times the tokens, scores, types and merges of the largest real vocabulary.
 const MAX_VALUES: usize = 1 << 22;
+/// Ten times the largest real header.
+pub const MAX_BYTES: usize = 128 << 20;
 const MAX_AXES: usize = 4;
 
 /// The codes of the value types that are written as well as read.
@@ -62,7 +64,8 @@ pub struct Header {
 }
 
 impl Header {
-    pub fn parse(bytes: &[u8], path: &Path) -> Result<Self> {
+    /// `bytes` are the first [`MAX_BYTES`] of the file's `size`.
+    pub fn parse(bytes: &[u8], size: usize, path: &Path) -> Result<Self> {
         let mut cursor = Cursor { rest: bytes, path, values_left: MAX_VALUES };
         cursor.version()?;
         let (tensor_count, key_count) = (cursor.count()?, cursor.count()?);
@@ -90,7 +93,7 @@ impl Header {
                 return Err(cursor.damaged(format!("`{name}` is misplaced, at offset {offset}")));
             }
             end = start.saturating_add(info.bytes());
-            if end > bytes.len() {
+            if end > size {
                 return Err(cursor.damaged(format!("`{name}` runs past the end of the file")));
             }
             if tensors.insert(name.clone(), (info, start)).is_some() {
@@ -114,7 +117,10 @@ impl Cursor<'_> {
     }
 
     fn ended(&self) -> Error {
-        self.damaged("its header runs past the end of the file")
+        self.damaged(format!(
+            "its header runs past the end of the file, or past {} MiB",
+            MAX_BYTES >> 20
+        ))
     }
 
     fn take<const N: usize>(&mut self) -> Result<[u8; N]> {
@@ -132,10 +138,6 @@ impl Cursor<'_> {
     }
 
     fn version(&mut self) -> Result<()> {
-        if self.rest.starts_with(b"version https://git-lfs") {
-            let hint = "run `git lfs pull` in its folder, or pass the model's hub id";
-            return Err(Error::file(self.path, "is a Git LFS pointer, not the model itself", hint));
-        }
         if !self.rest.starts_with(MAGIC) {
             let hint = "pass a GGUF file, or the folder that holds config.json";
             return Err(Error::file(self.path, "is not a GGUF file or a folder", hint));

@@ -18,7 +18,6 @@ mod types;
 mod vocabulary;
 mod writer;
 
-use std::io::Read;
 use std::path::Path;
 
 pub use self::codec::decode;
@@ -34,7 +33,5 @@ pub use self::writer::Writer;
 
 /// Whether the file at `path` starts as a GGUF file does.
 pub fn is_gguf(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    let read = std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic));
-    read.is_ok() && magic == *header::MAGIC
+    crate::file::head(path, 4).is_ok_and(|magic| magic == header::MAGIC)
 }

@@ -21,6 +21,9 @@ use crate::{
 
 pub const ARCHITECTURE: &str = "general.architecture";
 
+/// There is one for each pair in a head. A longer tensor stays unmatched.
+const MAX_ROPE_FACTORS: usize = 1 << 16;
+
 struct Gguf {
     file: File,
     slots: HashMap<String, Slot>,
@@ -85,6 +88,7 @@ pub fn open(path: &Path) -> Result<Model> {
         weight_files: file.paths.clone(),
         modules: modules.into(),
         source: std::sync::Arc::new(Gguf { file, slots }),
+        held: Default::default(),
     })
 }
 
@@ -100,7 +104,9 @@ fn evidence(file: &File, architecture: Architecture) -> Result<Evidence> {
     };
     let mut rope = rope::Factors::new();
     for &name in rope::tensors(architecture) {
-        if let Some(info) = file.info(name).filter(|info| info.shape.len() == 1) {
+        if let Some(info) =
+            file.info(name).filter(|info| matches!(info.shape[..], [..=MAX_ROPE_FACTORS]))
+        {
             rope.insert(
                 name,
                 codec::decode(info.kind, [1, info.shape[0]], file.rows(name, 0..1)?).to_f32(),

@@ -1,22 +1,20 @@
 //! Writes a GGUF file of version 3, whose modules are announced first and arrive one at a time.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::Value;
 
 use super::header::{DEFAULT_ALIGNMENT, MAGIC, TensorInfo, code};
 use super::{Layout, Type, codec, rope};
+use crate::container::Output;
 use crate::json::Object;
-use crate::{Error, FloatType, Module, Result, Role, Weight};
+use crate::{FloatType, Module, Result, Role, Weight};
 
 pub struct Writer {
-    path: PathBuf,
-    file: File,
+    output: Output,
     layout: Layout,
-    /// Each tensor and its offset in the file.
+    /// Each tensor and its offset in the data.
     tensors: HashMap<String, (TensorInfo, usize)>,
     unwritten: usize,
 }
@@ -98,31 +96,23 @@ impl Writer {
             tensors.insert(name.clone(), (info.clone(), end));
             end += info.bytes().next_multiple_of(DEFAULT_ALIGNMENT);
         }
-        let data = header.len().next_multiple_of(DEFAULT_ALIGNMENT);
-        tensors.values_mut().for_each(|(_, offset)| *offset += data);
-
-        let mut file = File::create(path).map_err(Error::io("create", path))?;
-        file.write_all(&header)
-            .and_then(|()| file.set_len((data + end) as u64))
-            .map_err(Error::io("write", path))?;
+        header.resize(header.len().next_multiple_of(DEFAULT_ALIGNMENT), 0);
         let unwritten = listed.iter().map(|(_, info)| info.bytes()).sum();
-        Ok(Self { path: path.to_owned(), file, layout, tensors, unwritten })
+        Ok(Self { output: Output::create(path, header, end)?, layout, tensors, unwritten })
     }
 
     fn put(&mut self, name: &str, start: usize, rows: &[u8]) -> Result<()> {
         let (info, offset) = &self.tensors[name];
         assert!(start + rows.len() <= info.bytes(), "{name} is larger than announced");
         self.unwritten -= rows.len();
-        self.file
-            .seek(SeekFrom::Start((offset + start) as u64))
-            .and_then(|_| self.file.write_all(rows))
-            .map_err(Error::io("write", &self.path))
+        self.output.write(offset + start, rows)
     }
 
     /// # Panics
     /// If an announced module was not written.
-    pub fn finish(self) {
+    pub fn finish(self) -> Result<()> {
         assert_eq!(self.unwritten, 0, "some tensors were not written");
+        self.output.finish()
     }
 }
 

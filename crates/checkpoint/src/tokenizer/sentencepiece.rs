@@ -1,7 +1,6 @@
 //! SentencePiece's tokenizer.model: a protobuf message, of which a dozen fields matter here.
 
-use std::collections::BTreeMap;
-use std::fs;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use serde::Deserialize;
@@ -10,18 +9,19 @@ use serde_json::{Value, json};
 use super::vocabulary::{Algorithm, Kind, Token, Vocabulary};
 use crate::chat::ChatTemplate;
 use crate::config::Config;
-use crate::{Error, Result, json};
+use crate::{Error, Result, file, json};
 
 pub const FILE: &str = "tokenizer.model";
+/// Several times the largest real one.
+const MAX_BYTES: u64 = 32 << 20;
+/// SentencePiece's own limit.
+const MAX_PIECE_BYTES: usize = 8000;
 
 /// Reads the folder's tokenizer.model, with what its side files add and override.
 pub fn read(folder: &Path, chat: &ChatTemplate) -> Result<Vocabulary> {
     let path = folder.join(FILE);
-    let bytes = fs::read(&path).map_err(Error::io("read", &path))?;
+    let bytes = file::read(&path, MAX_BYTES)?;
     let mut vocabulary = parse(&bytes).map_err(|why| {
-        if bytes.starts_with(b"version https://git-lfs") {
-            return Error::file(&path, "is a Git LFS pointer", "run `git lfs pull` in its folder");
-        }
         let problem = format!("is not a SentencePiece model that bloomery reads: {why}");
         Error::file(&path, problem, "fetch it again, or put a tokenizer.json beside it")
     })?;
@@ -56,11 +56,12 @@ pub fn read(folder: &Path, chat: &ChatTemplate) -> Result<Vocabulary> {
     let listed = object.get("additional_special_tokens").and_then(Value::as_array);
     let listed =
         listed.into_iter().flatten().filter_map(|t| t.get("content").unwrap_or(t).as_str());
-    for text in listed.chain(chat.special_tokens().values().map(String::as_str)) {
-        let id = vocabulary.id(text);
-        let token = id.map(|id| &mut vocabulary.tokens[id]);
-        token.into_iter().filter(|t| t.kind != Kind::Unknown).for_each(|t| t.kind = Kind::Control);
-    }
+    let special: HashSet<_> =
+        listed.chain(chat.special_tokens().values().map(String::as_str)).collect();
+    let tokens = vocabulary.tokens.iter_mut().filter(|token| token.kind != Kind::Unknown);
+    tokens
+        .filter(|token| special.contains(&*token.text))
+        .for_each(|token| token.kind = Kind::Control);
     vocabulary.name_special_tokens(chat);
     // The defaults of Llama's and InternLM2's tokenizer classes.
     vocabulary.add_bos = config.get("add_bos_token")?.unwrap_or(true);
@@ -94,6 +95,9 @@ fn parse(bytes: &[u8]) -> Result<Vocabulary, &'static str> {
             code => Kind::from_code(code).ok_or("a piece has an unknown type")?,
         };
         let token = Token::new(text.map_err(|_| "a piece is not UTF-8")?, kind);
+        if token.text.len() > MAX_PIECE_BYTES {
+            return Err("a piece is over 8000 bytes");
+        }
         let score = f32::from_bits(piece.number(2).unwrap_or(0) as u32);
         vocabulary.tokens.push(Token { score, ..token });
     }

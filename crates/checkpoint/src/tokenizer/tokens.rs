@@ -33,7 +33,7 @@ impl Tokenizer {
     /// The ids that [`Self::encode`] puts before a prompt, and after it.
     pub fn around_prompt(&self) -> Result<[Vec<u32>; 2]> {
         // Post-processors come in many spellings, so ask this one what it puts around a word.
-        let word = self.inner.encode("a", true).map_err(|cause| self.failed(&cause))?;
+        let word = self.attempt(|inner| inner.encode("a", true))?;
         let (ids, marks) = (word.get_ids(), word.get_special_tokens_mask());
         let before = marks.iter().take_while(|&&mark| mark == 1).count();
         let after = marks[before..].iter().rev().take_while(|&&mark| mark == 1).count();
@@ -42,6 +42,6 @@ impl Tokenizer {
 
     /// The text of `ids`, with their special tokens.
     pub fn spell(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, false).map_err(|cause| self.failed(&cause))
+        self.attempt(|inner| inner.decode(ids, false))
     }
 }

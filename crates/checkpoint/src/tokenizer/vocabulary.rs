@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::splitter::Splitter;
 use crate::chat::ChatTemplate;
 
-/// Sixteen times the largest real vocabulary.
-const MAX_TOKENS: usize = 1 << 22;
+/// Four times the largest real vocabulary.
+pub const MAX_TOKENS: usize = 1 << 20;
 /// The special tokens that have a role, by the names in tokenizer_config.json less `_token`.
 const SPECIAL: [&str; 4] = ["bos", "eos", "unk", "pad"];
 

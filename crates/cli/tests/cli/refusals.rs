@@ -147,7 +147,7 @@ fn traces_that_cannot_be_compared() {
     bloomery!("diff", trace, model).refuses(&[
         "nothing to compare",
         "result_output",
-        "trace_hf.py",
+        "bloomery.trace",
     ]);
     bloomery!("diff", trace, trace_of("llama")).refuses(&["nothing to compare"]);
     bloomery!("diff", model.join("model.safetensors"), model).refuses(&["pass its folder"]);

@@ -16,6 +16,5 @@ pub fn write(source: &Model, plan: &Plan, maker: &mut Maker, path: &Path) -> Res
         let (weight, bias) = maker.make(step)?;
         writer.write(&step.target.role, &weight, bias.as_ref())?;
     }
-    writer.finish();
-    Ok(())
+    Ok(writer.finish()?)
 }

@@ -3,7 +3,7 @@
 use bytemuck::cast;
 
 use super::packed::{Codes, Packed, Task};
-use super::simd::Simd;
+use super::simd::{Line, Simd};
 use super::tile::{LINES, Outputs};
 use crate::Quantizer;
 
@@ -53,9 +53,9 @@ pub fn round(x: &[f32], codes: Codes, blocks: &mut [Block]) {
 pub fn dots<S: Simd>(s: S, task: Task, x: &[Block], out: &mut [Outputs]) {
     match (task.weight.codes == Codes::Nibbles, S::WIDE) {
         (true, true) => in_runs::<S, true, 8>(s, task, x, out),
-        (true, false) => in_runs::<S, true, 3>(s, task, x, out),
+        (true, false) => in_runs::<S, true, 4>(s, task, x, out),
         (false, true) => in_runs::<S, false, 8>(s, task, x, out),
-        (false, false) => in_runs::<S, false, 3>(s, task, x, out),
+        (false, false) => in_runs::<S, false, 4>(s, task, x, out),
     }
 }
 
@@ -94,25 +94,15 @@ fn run<S: Simd, const NIBBLES: bool, const M: usize, const N: usize>(
     let (per_group, mut group, mut within) = (task.weight.group / BLOCK, 0, 0);
     for block in 0..blocks {
         for (band, totals) in (first..).zip(&mut totals) {
-            let (lines, mut sums) = (&task.bands[band][block * count..][..count], [s.word(0); M]);
-            for word in 0..BLOCK / 4 {
-                let line = &lines[if NIBBLES { word / 2 } else { word }];
-                if M == 1 && !(NIBBLES && word % 2 == 1) {
-                    s.read_ahead(line);
-                }
-                let bytes = match NIBBLES {
-                    true => s.and(s.shr(cast(*line), 4 * (word as u32 % 2)), s.word(0x0f0f_0f0f)),
-                    false => cast(*line),
-                };
-                for token in 0..M {
-                    sums[token] = s.dot_bytes::<NIBBLES>(
-                        sums[token],
-                        bytes,
-                        s.word(x[token][block].words[word]),
-                    );
+            let lines = &task.bands[band][block * count..][..count];
+            let [scale, zero, offset] = task.grid(s, group, band);
+            let mut sums = of_block::<S, NIBBLES, M>(s, lines, &x, block, 0);
+            if !NIBBLES && S::SPLITS_BYTES {
+                let high = of_block::<S, NIBBLES, M>(s, lines, &x, block, 4);
+                for (sum, high) in sums.iter_mut().zip(high) {
+                    *sum = s.add_words(*sum, s.shl(high, 4));
                 }
             }
-            let [scale, zero, offset] = task.grid(s, group, band);
             let minimum = s.fma(zero, scale, offset);
             for token in 0..M {
                 let x = &x[token][block];
@@ -129,4 +119,35 @@ fn run<S: Simd, const NIBBLES: bool, const M: usize, const N: usize>(
             out[band] = cast(total);
         }
     }
+}
+
+/// The integer products of one block of one band. Where bytes are split, it takes the nibble that
+/// starts at bit `from` of each.
+#[inline(always)]
+fn of_block<S: Simd, const NIBBLES: bool, const M: usize>(
+    s: S,
+    lines: &[Line],
+    x: &[&[Block]; M],
+    block: usize,
+    from: u32,
+) -> [S::V; M] {
+    let mut sums = [s.word(0); M];
+    for word in 0..BLOCK / 4 {
+        let (line, from) =
+            if NIBBLES { (&lines[word / 2], 4 * (word as u32 % 2)) } else { (&lines[word], from) };
+        if M == 1 && from == 0 {
+            s.read_ahead(line);
+        }
+        let bytes = match NIBBLES || S::SPLITS_BYTES {
+            true => s.and(s.shr(cast(*line), from), s.word(0x0f0f_0f0f)),
+            false => cast(*line),
+        };
+        for token in 0..M {
+            sums[token] = s.dot_bytes(sums[token], bytes, s.word(x[token][block].words[word]));
+        }
+    }
+    for sum in &mut sums {
+        *sum = s.settle(*sum);
+    }
+    sums
 }

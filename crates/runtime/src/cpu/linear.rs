@@ -4,14 +4,14 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use bloomery_checkpoint::Weight;
+use bloomery_checkpoint::{Dense, FloatType, Weight};
 use bytemuck::{Zeroable, cast_slice};
 use rayon::prelude::*;
 
 use super::int8::{self, Block};
 use super::packed::Packed;
 use super::rows::Rows;
-use super::simd::{Isa, Simd, with_simd};
+use super::simd::{Isa, Simd, with_pairs, with_simd};
 use super::tile::{self, DEPTH, Inputs, OUTPUTS, Outputs, TOKENS};
 use crate::{Matrix, Quantizer};
 
@@ -46,10 +46,12 @@ impl Factor {
 
 /// The activations, as the tasks of one product share them.
 enum Input<'a> {
-    /// With the sum of each of the weights' groups.
-    Few(Cow<'a, Matrix>, Vec<f32>),
+    /// With what [`Packed::for_dots`] makes of it.
+    Few(Cow<'a, Matrix>, (Vec<f32>, Vec<f32>)),
     /// `[inputs / DEPTH, tokens / TOKENS]`.
     Tiles(Vec<Inputs>),
+    /// The same, with two bf16 values in each word.
+    Pairs(Vec<Inputs>),
     Int8(Vec<Block>),
 }
 
@@ -76,20 +78,35 @@ pub fn product(isa: Isa, x: &Matrix, factors: &[Factor], quantizer: Option<Quant
             with_simd!(isa, |s| int8::dots(s, task, blocks, &mut sums));
             out.iter_mut().zip(&sums).for_each(|(out, sums)| store(sums, out));
         }
-        (Factor::Packed(weight), Input::Few(x, sums)) => {
-            for ((x, sums), out) in x.rows().zip(sums.chunks(width / weight.group)).zip(out) {
+        (Factor::Packed(weight), Input::Few(_, (x, sums))) => {
+            for ((x, sums), out) in x.chunks(width).zip(sums.chunks(width / weight.group)).zip(out)
+            {
                 store(&with_simd!(isa, |s| weight.task(rows.start).dots(s, x, sums)), out);
             }
         }
         (Factor::Packed(weight), Input::Tiles(tiles)) => {
-            over_tiles(isa, tiles, width, weight.after(rows.start), out, |start, panel| {
-                with_simd!(isa, |s| weight.task(rows.start).fill(s, start, panel))
-            });
+            over_tiles::<false>(
+                isa,
+                tiles,
+                width,
+                weight.after(rows.start),
+                out,
+                |start, panel| with_simd!(isa, |s| weight.task(rows.start).fill(s, start, panel)),
+            );
         }
+        (Factor::Packed(_), Input::Pairs(_)) => unreachable!("only bf16 weights take pairs"),
         (Factor::Stored(weight), _) => with_rows(weight, rows, |rows, next| match &input {
-            Input::Tiles(tiles) => over_tiles(isa, tiles, width, next, out, |start, panel| {
-                with_simd!(isa, |s| rows.fill(s, start, panel))
-            }),
+            Input::Pairs(tiles) => {
+                over_tiles::<true>(isa, tiles, width / 2, next, out, |start, panel| {
+                    let words = Rows { dtype: FloatType::F32, width: width / 2, ..rows };
+                    with_simd!(isa, |s| words.fill(s, start, panel))
+                })
+            }
+            Input::Tiles(tiles) => {
+                over_tiles::<false>(isa, tiles, width, next, out, |start, panel| {
+                    with_simd!(isa, |s| rows.fill(s, start, panel))
+                })
+            }
             Input::Few(x, _) => {
                 x.rows().zip(out).for_each(|(x, out)| with_simd!(isa, |s| rows.dots(s, x, out)));
             }
@@ -116,18 +133,34 @@ impl<'a> Input<'a> {
             x = weight.arrange(x);
         }
         if x.tokens() <= FEW_TOKENS {
-            let groups = packed.iter().flat_map(|weight| x.values().chunks(weight.group));
-            let sums = groups.map(|group| group.iter().sum()).collect();
-            return Self::Few(x, sums);
+            let prepared = packed.map(|weight| weight.for_dots(&x)).unwrap_or_default();
+            return Self::Few(x, prepared);
         }
-        let count = x.tokens().div_ceil(TOKENS);
-        let mut tiles = bytemuck::zeroed_vec(x.width().div_ceil(DEPTH) * count);
-        tiles.par_iter_mut().enumerate().for_each(|(index, tile)| {
-            let (start, first) = (index / count * DEPTH, index % count * TOKENS);
-            tile::gather(tile, (first..x.tokens()).map(|token| &x.row(token)[start..]));
-        });
-        Self::Tiles(tiles)
+        let is_bf16 = |factor: &Factor| {
+            matches!(factor, Factor::Stored(Weight::Dense(Dense { dtype: FloatType::Bf16, .. })))
+        };
+        match (isa.takes_pairs() && factors.iter().all(is_bf16)).then(|| in_pairs(&x)).flatten() {
+            Some(pairs) => Self::Pairs(tiles(&pairs)),
+            None => Self::Tiles(tiles(&x)),
+        }
     }
+}
+
+fn tiles(x: &Matrix) -> Vec<Inputs> {
+    let count = x.tokens().div_ceil(TOKENS);
+    let mut tiles = bytemuck::zeroed_vec(x.width().div_ceil(DEPTH) * count);
+    tiles.par_iter_mut().enumerate().for_each(|(index, tile)| {
+        let (start, first) = (index / count * DEPTH, index % count * TOKENS);
+        tile::gather(tile, (first..x.tokens()).map(|token| &x.row(token)[start..]));
+    });
+    tiles
+}
+
+/// `x` with two values in each word, if they are all bf16 already, as under `--dtype bf16`.
+fn in_pairs(x: &Matrix) -> Option<Matrix> {
+    let exact = x.width().is_multiple_of(2) && x.values().iter().all(|x| x.to_bits() as u16 == 0);
+    let word = |&[low, high]: &[f32; 2]| f32::from_bits(low.to_bits() >> 16 | high.to_bits());
+    exact.then(|| Matrix::new(x.width() / 2, x.values().as_chunks().0.iter().map(word).collect()))
 }
 
 /// Calls `work` with `rows` of `weight` as floats, and with the bytes that the next task will read.
@@ -145,7 +178,7 @@ fn with_rows(weight: &Weight, rows: Range<usize>, work: impl FnOnce(Rows, &[u8])
 
 /// One task over many tokens. `fill` decodes the weights from an input on. `next` is fetched
 /// meanwhile, a little with each tile.
-fn over_tiles(
+fn over_tiles<const PAIRS: bool>(
     isa: Isa,
     tiles: &[Inputs],
     width: usize,
@@ -159,14 +192,29 @@ fn over_tiles(
     for (start, tiles) in (0..width).step_by(DEPTH).zip(tiles.chunks(sums.len())) {
         let panel = &mut panel[..DEPTH.min(width - start)];
         fill(start, panel);
-        with_simd!(isa, |s| for (x, sums) in tiles.iter().zip(&mut sums) {
-            for line in shares.next().unwrap_or_default().chunks(64) {
-                s.prefetch::<false>(line.as_ptr());
-            }
-            tile::accumulate(s, x, panel, sums);
-        });
+        let work =
+            tiles.iter().zip(&mut sums).zip(shares.by_ref().chain(std::iter::repeat(&[][..])));
+        match PAIRS {
+            true => with_pairs!(isa, |s| over_panel::<_, true>(s, work, panel)),
+            false => with_simd!(isa, |s| over_panel::<_, false>(s, work, panel)),
+        }
     }
     out.iter_mut().zip(sums.as_flattened()).for_each(|(out, sums)| store(sums, out));
+}
+
+/// Each item of `work` is a tile, its sums, and the bytes to fetch meanwhile.
+#[inline(always)]
+fn over_panel<'a, 'b, S: Simd, const PAIRS: bool>(
+    s: S,
+    work: impl Iterator<Item = ((&'a Inputs, &'a mut [Outputs; TOKENS]), &'b [u8])>,
+    panel: &[Outputs],
+) {
+    for ((x, sums), next) in work {
+        for line in next.chunks(64) {
+            s.prefetch::<false>(line.as_ptr());
+        }
+        tile::accumulate_as::<S, PAIRS>(s, x, panel, sums);
+    }
 }
 
 /// Copies as many of `sums` as `out` has room for.

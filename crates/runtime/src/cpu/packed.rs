@@ -31,6 +31,16 @@ impl Codes {
             Self::Bytes | Self::Fp8 => 4,
         }
     }
+
+    /// The lowest bit of code `n`, if it is an integer that can be masked in place. The last cannot,
+    /// as it holds the word's sign.
+    const fn place(self, n: u32) -> u32 {
+        match self {
+            Self::Nibbles if n < 7 => 4 * n,
+            Self::Bytes if n < 3 => 8 * n,
+            _ => 0,
+        }
+    }
 }
 
 pub struct Packed {
@@ -79,13 +89,7 @@ impl Packed {
     pub fn new(weight: &Quantized) -> Option<Self> {
         let (shape @ [rows, columns], code) = (weight.shape, weight.scheme.code);
         let group = weight.group_size().min(columns);
-        let is_nan = |row| {
-            weight.packed_row(row).iter().fold(false, |nan, code| nan | (code & 0x7f == 0x7f))
-        };
-        if !group.is_multiple_of(8)
-            || !columns.is_multiple_of(group)
-            || (code == Code::Fp8 && (0..rows).any(is_nan))
-        {
+        if !group.is_multiple_of(8) || !columns.is_multiple_of(group) || weight.has_nan_code() {
             return None;
         }
         let order = match weight.g_idx() {
@@ -140,6 +144,18 @@ impl Packed {
         let Some(order) = &self.order else { return x };
         let rows = x.rows().flat_map(|row| order.iter().map(|&column| row[column]));
         Cow::Owned(Matrix::new(x.width(), rows.collect()))
+    }
+
+    /// What [`Task::dots`] takes: `x` divided by the place of each integer code in its word, and the
+    /// sum of each group. A code is then masked where it lies, and not shifted.
+    pub fn for_dots(&self, x: &Matrix) -> (Vec<f32>, Vec<f32>) {
+        let sums = x.values().chunks(self.group).map(|group| group.iter().sum()).collect();
+        let factors: [f32; 8] = std::array::from_fn(|n| {
+            1.0 / (1 << self.codes.place((n % self.codes.per_word()) as u32)) as f32
+        });
+        let eights = x.values().as_chunks::<8>().0.iter();
+        let divided = eights.map(|x| std::array::from_fn::<_, 8, _>(|n| x[n] * factors[n]));
+        (divided.collect::<Vec<_>>().into_flattened(), sums)
     }
 
     /// The task whose first output is `row`.
@@ -199,7 +215,7 @@ impl Task<'_> {
         self.weight.grid(s, self.first + group * LINES + band)
     }
 
-    /// The products with one token, whose groups add up to `sums`.
+    /// The products with one token, as [`Packed::for_dots`] gives it.
     #[inline(always)]
     pub fn dots<S: Simd>(self, s: S, x: &[f32], sums: &[f32]) -> Outputs {
         with_codes!(self.weight.codes, |codes| self.dots_of(s, codes, x, sums))
@@ -214,7 +230,11 @@ impl Task<'_> {
                 for (dot, band) in dots.iter_mut().zip(self.bands) {
                     s.read_ahead(&band[word]);
                     for (n, &x) in x.iter().enumerate() {
-                        let value = self.weight.value(s, codes, cast(band[word]), n as u32);
+                        let (words, mask) = (cast(band[word]), (1 << (32 / per_word)) - 1);
+                        let value = match codes.place(n as u32) {
+                            0 => self.weight.value(s, codes, words, n as u32),
+                            place => s.to_floats(s.and(words, s.word(mask << place))),
+                        };
                         *dot = s.fma(value, s.splat(x), *dot);
                     }
                 }

@@ -110,12 +110,39 @@ fn products_and_lookups_match_the_reference() {
             .map(|_| rng.u32(..shape[0] as u32))
             .collect();
         let (x, pass) = (random(rng, ids.len(), shape[1]), Pass::together(&ids, 0));
+        let x = if rng.bool() { x.map(|x| FloatType::Bf16.round(x)) } else { x };
         let rounded = shape[1].is_multiple_of(32) && rng.bool();
         let quantizers = vec![rounded.then_some(Quantizer::INT8_BLOCKS)];
         let operands = Operands { weights: weights.to_vec(), quantizers, ..Operands::default() };
         let op = Op::Linear { modules: vec![String::new()], epilogues: Vec::new() };
         check_with(op, shape[0], &operands, &[&x], pass);
         check(Op::Embed { module: String::new(), scale: 1.5 }, shape[1], &weights, &[], pass);
+    }
+}
+
+#[test]
+fn the_largest_integer_products_do_not_overflow() {
+    for (bits, tokens, input) in
+        [(4, 1, -1.0), (4, 9, -1.0), (8, 1, -1.0), (8, 9, -1.0), (8, 9, 1.0)]
+    {
+        let scheme = Scheme::new(Code::Int(bits), Granularity::Channel, FloatType::F32);
+        let codes = [u8::MAX >> (8 - bits); 128];
+        let weights = vec![Weight::Quantized(Quantized::new(
+            [2, 64],
+            scheme,
+            &codes,
+            vec![1.0; 2],
+            None,
+            None,
+        ))];
+        let operands = Operands {
+            weights,
+            quantizers: vec![Some(Quantizer::INT8_BLOCKS)],
+            ..Operands::default()
+        };
+        let op = Op::Linear { modules: vec![String::new()], epilogues: Vec::new() };
+        let x = Matrix::zeros(tokens, 64).map(|_| input);
+        check_with(op, 2, &operands, &[&x], Pass::together(&vec![0; tokens], 0));
     }
 }
 

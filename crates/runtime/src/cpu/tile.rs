@@ -17,17 +17,28 @@ pub type Inputs = [[f32; DEPTH]; TOKENS];
 /// `sums[t][o] += Σₖ x[t][k] · panel[k][o]`.
 #[inline(always)]
 pub fn accumulate<S: Simd>(s: S, x: &Inputs, panel: &[Outputs], sums: &mut [Outputs; TOKENS]) {
+    accumulate_as::<S, false>(s, x, panel, sums);
+}
+
+/// With `PAIRS`, each word of `x` and of `panel` is two bf16 values.
+#[inline(always)]
+pub fn accumulate_as<S: Simd, const PAIRS: bool>(
+    s: S,
+    x: &Inputs,
+    panel: &[Outputs],
+    sums: &mut [Outputs; TOKENS],
+) {
     if S::WIDE {
-        lines::<S, LINES>(s, x, panel, 0, sums);
+        lines::<S, LINES, PAIRS>(s, x, panel, 0, sums);
     } else {
         for first in 0..LINES {
-            lines::<S, 1>(s, x, panel, first, sums);
+            lines::<S, 1, PAIRS>(s, x, panel, first, sums);
         }
     }
 }
 
 #[inline(always)]
-fn lines<S: Simd, const N: usize>(
+fn lines<S: Simd, const N: usize, const PAIRS: bool>(
     s: S,
     x: &Inputs,
     panel: &[Outputs],
@@ -39,7 +50,9 @@ fn lines<S: Simd, const N: usize>(
         for (held, x) in held.iter_mut().zip(x) {
             let x = s.splat(x[k]);
             for (n, held) in held.iter_mut().enumerate() {
-                *held = s.fma(x, cast(weights[first + n]), *held);
+                let weights = cast(weights[first + n]);
+                *held =
+                    if PAIRS { s.dot_pairs(x, weights, *held) } else { s.fma(x, weights, *held) };
             }
         }
     }

@@ -18,6 +18,11 @@ use self::plan::Plan;
 use crate::backend::{Backend, Recorded};
 use crate::{Graph, Image, Loader, Matrix, Op, Pass, Result, StageId};
 
+/// The GPU that the cuda backend would use.
+pub fn gpu() -> Result<String, Error> {
+    Gpu::open()?.describe()
+}
+
 pub struct Cuda {
     gpu: Gpu,
     device: Device,

@@ -82,11 +82,11 @@ impl Journal {
 }
 
 fn read(path: &Path) -> Result<Option<Contents>> {
-    let file = match fs::File::open(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        opened => opened.map_err(checkpoint::Error::io("read", path))?,
-    };
-    let value: Value = serde_json::from_reader(std::io::BufReader::new(file)).unwrap_or_default();
+    if !path.exists() {
+        return Ok(None);
+    }
+    let file = std::io::BufReader::new(checkpoint::file::open(path)?);
+    let value: Value = serde_json::from_reader(file).unwrap_or_default();
     let (problem, hint) = match value["bisect_journal"].as_u64() {
         Some(version) if version > FORMAT => (
             format!("has journal format {version}, newer than {FORMAT}"),

@@ -1,7 +1,6 @@
 //! `--map FILE`: rules that give stage names to tensors. Each line is `REGEX -> STAGE`.
 
 use std::collections::HashMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -36,12 +35,9 @@ struct Rule {
 
 impl Map {
     pub fn open(path: &Path) -> Result<Self> {
-        if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
-            return Err(refuse(path, "is over 1 MiB, too large for a map", FORM));
-        }
-        let text = fs::read_to_string(path).map_err(checkpoint::Error::io("read", path))?;
+        let text = checkpoint::file::read_given_text(path, MAX_BYTES)?;
         // A lone CR ends a line too, or a comment would swallow the rules after it.
-        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        let lines = text.lines().flat_map(|line| line.split('\r'));
         let lines = (1..).zip(lines.map(str::trim));
         let mut rules = Vec::new();
         for (line, text) in lines.filter(|(_, text)| !text.is_empty() && !text.starts_with('#')) {

@@ -47,18 +47,19 @@ pub enum Place {
 
 /// Opens a trace or a dump, whichever the file's first bytes say.
 pub fn open_file(path: &Path, place: Place) -> Result<Trace> {
-    let bytes = map_file(path)?;
     // A safetensors file starts with the length of its JSON header.
-    if matches!(bytes[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..]) {
+    if matches!(checkpoint::file::head(path, 9)?[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..]) {
         let (store, _) = Store::open_safetensors(path)?;
-        if edge_llm::is_dump(&store) {
+        return if edge_llm::is_dump(&store) {
             edge_llm::open(path, &store)
         } else if vllm::is_dump(&store) {
             vllm::open(path, &store)
         } else {
             Trace::open(path)
-        }
-    } else if llama_cpp::state::is_state(&bytes) {
+        };
+    }
+    let bytes = map_file(path)?;
+    if llama_cpp::state::is_state(&bytes) {
         llama_cpp::state::open(path, bytes)
     } else if bytes.starts_with(npy::MAGIC) {
         npy_folder::open(path, &[path.to_owned()])
@@ -68,8 +69,6 @@ pub fn open_file(path: &Path, place: Place) -> Result<Trace> {
         llama_cpp::logits::open(&logits)
     } else if polygraphy::is_json(&bytes) {
         polygraphy::open(path, &bytes, place)
-    } else if bytes.starts_with(b"version https://git-lfs") {
-        Trace::open(path)
     } else {
         let problem =
             format!("({} bytes) is cut off, or is no trace, model or known dump", bytes.len());

@@ -39,7 +39,7 @@ fn members(bytes: &Bytes) -> Result<Vec<(String, Bytes)>, Box<dyn Error>> {
         let Some(name) = name.strip_suffix(".npy") else { continue };
         let (entry, size) =
             (archive.get_entry(header.wayfinder())?, header.uncompressed_size_hint());
-        budget = budget.checked_sub(size).ok_or_else(|| {
+        budget = budget.checked_sub(size.max(entry.data().len() as u64)).ok_or_else(|| {
             format!("it would inflate to over {MAX_INFLATION} times its size, as no activations do")
         })?;
         let data: Box<dyn Read> = match header.compression_method() {

@@ -28,6 +28,8 @@ pub struct Origin {
     pub kind: Kind,
     /// The unit roundoff of each stage that the engine holds in a narrower type than the rest.
     pub roundoffs: HashMap<String, f32>,
+    /// Whether the trace says that the input of quantized weights was rounded to 8 bits.
+    pub int8_activations: bool,
     /// How llama.cpp's weights were shown to have been made from the model's.
     pub recipe: Option<llama_cpp::Recipe>,
     pub notes: Vec<String>,
@@ -43,14 +45,22 @@ impl Origin {
         !matches!(self.kind, Kind::Trace)
     }
 
-    pub fn input_quantizer(&self, module: &Module) -> Option<Quantizer> {
+    /// With `same_weights`, `module` is stored as the engine had it.
+    pub fn input_quantizer(&self, module: &Module, same_weights: bool) -> Option<Quantizer> {
+        if self.int8_activations && (module.encoding.scheme().is_some() || !same_weights) {
+            return Quantizer::int8_for(&module.role);
+        }
         let is_llama_cpp = matches!(self.kind, Kind::LlamaState(_) | Kind::LlamaLogits);
         llama_cpp::input_quantizer(module).filter(|_| is_llama_cpp)
     }
 
     pub fn annotate(&self, report: &mut Report) {
         report.notes.extend(self.notes.iter().cloned());
-        for healthy in &self.healthy {
+        let rounded = self.int8_activations.then(|| Healthy {
+            id: "int8-activations",
+            detail: "a trace says that the input of quantized weights was rounded to 8 bits".into(),
+        });
+        for healthy in self.healthy.iter().chain(&rounded) {
             if !report.healthy.contains(healthy) {
                 report.healthy.push(healthy.clone());
             }

@@ -190,7 +190,8 @@ fn join(path: &Path, passes: &[Pass]) -> Result<Trace> {
 /// Tensors, each of so many tokens, as one `[tokens, width]`.
 fn stack(parts: &[(Tensor, usize)]) -> Option<Tensor> {
     let count = |tensor: &Tensor| tensor.shape.iter().product::<usize>();
-    let (first, tokens) = parts.first()?;
+    let (first, tokens) =
+        parts.first().filter(|(first, tokens)| count(first) > 0 && *tokens > 0)?;
     let width = count(first) / tokens;
     let fits = |(part, tokens): &(Tensor, usize)| {
         part.dtype == first.dtype && count(part) == tokens * width

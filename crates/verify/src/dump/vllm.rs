@@ -115,6 +115,8 @@ fn infer_layers(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progres
     if slots == all.len() {
         return rename(trace, &all);
     }
+    // A state that does not fit the ids should not wait for the model to run.
+    trace.readings(&slot_name(0))?;
     let stages: HashMap<_, _> = chain::record(model, trace.pass(), progress)?.into_iter().collect();
     let mut layers: Vec<usize> = Vec::new();
     for slot in 0..slots {

@@ -1,6 +1,7 @@
 //! What can be found in a model or a trace with no reference. See docs/inspect.md.
 
 mod groups;
+mod hashes;
 pub(crate) mod place;
 mod report;
 pub(crate) mod signs;
@@ -22,11 +23,26 @@ use crate::{Error, Result, Subject};
 /// A checkpoint that contradicts its own config is a finding here, although no other verb opens it.
 pub fn inspect(name: &Path, progress: &dyn Progress) -> Result<Inspection> {
     let mut inspection = Inspection::new(name.display().to_string());
-    match Subject::open(name, progress) {
-        Ok(Subject::Model(model)) => examine(&model, &mut inspection, progress)?,
-        Ok(Subject::Trace(trace)) => trace::examine(&trace, &mut inspection, progress)?,
-        Err(Error::Checkpoint(refusal)) => explain(refusal, &mut inspection)?,
-        Err(error) => return Err(error),
+    let subject = Subject::open(name, progress);
+    let path = if let Ok(Subject::Model(model)) = &subject { &model.folder } else { name };
+    hashes::examine(path, &mut inspection, progress)?;
+    let changed = !inspection.passed();
+    let examined = match subject {
+        Ok(Subject::Model(model)) => examine(&model, &mut inspection, progress),
+        Ok(Subject::Trace(trace)) => trace::examine(&trace, &mut inspection, progress),
+        Err(Error::Checkpoint(refusal)) => explain(refusal, &mut inspection),
+        Err(error) => Err(error),
+    };
+    match examined {
+        // The changed file is the better answer.
+        Err(error) if changed => {
+            let cause = error.to_string();
+            inspection.notes.push(format!(
+                "the rest was not checked: {}",
+                cause.lines().next().unwrap_or_default()
+            ));
+        }
+        examined => examined?,
     }
     Ok(inspection)
 }

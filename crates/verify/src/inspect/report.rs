@@ -17,6 +17,8 @@ pub struct Inspection {
     pub(super) warnings: Vec<Problem>,
     pub(super) model: Option<ModelSummary>,
     pub(super) ledger: Option<Accounts>,
+    /// The files that have the hashes in bloomery.json, if there is one.
+    pub(super) unchanged_files: Option<usize>,
     pub(super) groups: Vec<Group>,
     pub(super) tokenizer: Option<TokenizerSummary>,
     pub(super) trace: Option<TraceSummary>,

@@ -20,6 +20,9 @@ impl fmt::Display for Inspection {
         writeln!(f, "  {label:10} {}", self.name)?;
         self.model.iter().try_for_each(|model| model.fmt(f))?;
         self.ledger.iter().try_for_each(|ledger| ledger.headline(f))?;
+        if let Some(files) = self.unchanged_files {
+            writeln!(f, "  hashes     {} as bloomery.json records them", count(files, "file"))?;
+        }
         self.tokenizer.iter().try_for_each(|it| writeln!(f, "  tokenizer  {}", it.in_words))?;
         self.trace.iter().try_for_each(|trace| trace.fmt(f))?;
 

@@ -1,35 +1,104 @@
-//! A trace of bloomery's own run. A large one waits on disk.
+//! A trace of bloomery's own run. It can be read while the run goes on, and a large one waits on disk.
 
 use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bloomery_checkpoint::container::Scratch;
 use bloomery_checkpoint::{FloatType, Model, Tensor};
-use bloomery_runtime::{Graph, Matrix, Options, Pass, Recording, Session};
+use bloomery_runtime::{Activations, Matrix, Options, Pass, Recording, Session, Stream};
 
 use super::{Tensors, Trace};
 use crate::Result;
 
 const MOST_IN_MEMORY: usize = 64 << 20;
 
+/// The stages that have run.
+pub(super) struct Kept(Mutex<Place>);
+
+enum Place {
+    Memory(BTreeMap<String, Tensor>),
+    Disk(Scratch),
+}
+
+impl Kept {
+    fn place(&self) -> MutexGuard<'_, Place> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        match &*self.place() {
+            Place::Memory(tensors) => tensors.contains_key(name),
+            Place::Disk(scratch) => scratch.store.spec(name).is_some(),
+        }
+    }
+
+    fn push(&self, name: String, tensor: Tensor) -> Result<()> {
+        match &mut *self.place() {
+            Place::Memory(tensors) => drop(tensors.insert(name, tensor)),
+            Place::Disk(scratch) => scratch.push(&name, &tensor)?,
+        }
+        Ok(())
+    }
+
+    /// # Panics
+    /// If the run has not reached that stage.
+    pub fn load(&self, name: &str) -> Result<Tensor> {
+        assert!(self.has(name), "`{name}` is read before it has run");
+        match &*self.place() {
+            Place::Memory(tensors) => Ok(tensors[name].clone()),
+            Place::Disk(scratch) => Ok(scratch.store.load(name)?),
+        }
+    }
+}
+
+/// A run that fills its trace only as far as it is asked to.
+pub(crate) struct Run<'a> {
+    stream: Stream<'a>,
+    dtype: FloatType,
+}
+
+impl<'a> Run<'a> {
+    /// The trace has every stage's name at once, and the values of those that have been reached.
+    pub fn start(model: &'a Model, options: &Options, sequence: Pass<'a>) -> Result<(Self, Trace)> {
+        let stream = Session::stream(model, options, sequence)?;
+        let (dtype, tiles) =
+            (options.dtype_for(model), sequence.image.map_or(0, |image| image.tiles));
+        let named = || stream.graph().stages.iter().filter(|stage| stage.name.is_some());
+        let sizes = named().map(|stage| {
+            stage.width * stage.per_tile.map_or(sequence.ids.len(), |rows| rows * tiles)
+        });
+        let place = match sizes.sum::<usize>() * dtype.bytes() {
+            ..=MOST_IN_MEMORY => Place::Memory(BTreeMap::new()),
+            bytes => Place::Disk(Scratch::new(bytes as u64)?),
+        };
+        let trace = Trace {
+            names: named().map(|stage| (stage.label().into(), stage.label().into())).collect(),
+            tensors: Tensors::Recorded(Kept(Mutex::new(place))),
+            stored_logits: Some((0..sequence.ids.len()).collect()),
+            ..stream.recording().into()
+        };
+        Ok((Self { stream, dtype }, trace))
+    }
+
+    /// Runs until `trace`, which came with this run, has `stage`. With `None`, it runs to the end.
+    pub fn reach(&mut self, trace: &Trace, stage: Option<&str>) -> Result<()> {
+        let Tensors::Recorded(kept) = &trace.tensors else {
+            unreachable!("a run has its own trace")
+        };
+        while !stage.is_some_and(|stage| kept.has(stage)) {
+            let Some((name, rows)) = self.stream.next().transpose()? else { break };
+            kept.push(name, tensor(self.dtype, &rows))?;
+        }
+        Ok(())
+    }
+}
+
 impl Trace {
     /// Runs `model` on `sequence`, and records every stage.
     pub fn record(model: &Model, options: &Options, sequence: Pass) -> Result<Self> {
-        let (dtype, tiles) =
-            (options.dtype_for(model), sequence.image.map_or(0, |image| image.tiles));
-        let stages = Graph::new(&model.settings, sequence.image.is_some()).stages;
-        let sizes = stages.iter().map(|stage| {
-            stage.width * stage.per_tile.map_or(sequence.ids.len(), |rows| rows * tiles)
-        });
-        let bytes = sizes.sum::<usize>() * dtype.bytes();
-        if bytes <= MOST_IN_MEMORY {
-            return Ok(Session::record(model, options, sequence)?.into());
-        }
-        let mut scratch = Scratch::new(bytes as u64)?;
-        let recording = Session::stream(model, options, sequence, &mut |name, x| {
-            Ok(scratch.push(name, &tensor(dtype, &x))?)
-        })?;
-        let names = scratch.store.names().map(|name| (name.into(), name.into())).collect();
-        Ok(Self { names, tensors: Tensors::File(scratch.store), ..recording.into() })
+        let (mut run, trace) = Run::start(model, options, sequence)?;
+        run.reach(&trace, None)?;
+        Ok(trace)
     }
 }
 
@@ -43,7 +112,7 @@ impl From<Recording> for Trace {
         let tensors: BTreeMap<_, _> =
             stages.into_iter().map(|(name, x)| (name, tensor(dtype, &x))).collect();
         let (version, Options { device, decisions, .. }) = (env!("CARGO_PKG_VERSION"), options);
-        Self {
+        let mut trace = Self {
             ids,
             prefill: Some(prefill),
             image,
@@ -51,6 +120,8 @@ impl From<Recording> for Trace {
             dtype: Some(dtype),
             names: tensors.keys().map(|name| (name.clone(), name.clone())).collect(),
             ..Self::new("the recorded run".into(), Tensors::Memory(tensors))
-        }
+        };
+        trace.origin.int8_activations = decisions.quantize_activations == Activations::Int8;
+        trace
     }
 }

@@ -140,14 +140,38 @@ fn quantized_activations_are_allowed_for_only_with_their_switch() {
 }
 
 #[test]
-fn activations_in_8_bits_are_allowed_for_only_with_their_switch() {
+fn activations_in_8_bits_are_allowed_for_only_where_they_are_stated() {
     let int8 = "--set=quantize.activations=int8";
     for model in ["awq-llama", "gguf/llama-Q4_K_M-00001-of-00002.gguf"].map(fixture) {
         let scratch = Scratch::new();
         let trace = scratch.path("t");
         bloomery!("run", model, ids_argument(1..20), "-n3", "--trace", trace, int8).exits(0);
+        let report = bloomery!("diff", model, trace, "--json").exits(0).json();
+        assert!(report["healthy"].to_string().contains("int8-activations"));
+        let bytes = std::fs::read(&trace).unwrap();
+        let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
+        std::fs::write(&trace, safetensors::serialize(tensors, None).unwrap()).unwrap();
         assert_eq!(bloomery!("diff", model, trace, "--json").findings()[0], FIRST_PROJECTION);
         bloomery!("diff", model, trace, int8).exits(0);
+    }
+}
+
+#[test]
+fn only_gguf_blocks_get_8_bit_activations_unasked() {
+    let rounding = |verb, model, options: &[&str]| {
+        let mut command = crate::support::command(&[verb, fixture(model).as_ref()]);
+        let found =
+            crate::support::run(command.args(options).args(["-n1", "--json"])).exits(0).json();
+        found["decisions"]["quantize.activations"].clone()
+    };
+    let gguf = "gguf/llama-Q4_K_M-00001-of-00002.gguf";
+    for (verb, input) in [("run", "--ids=1,2"), ("bench", "-p2")] {
+        assert_eq!(rounding(verb.as_ref(), gguf, &[input]), "int8");
+        assert_eq!(
+            rounding(verb.as_ref(), gguf, &[input, "--set=quantize.activations=off"]),
+            "off"
+        );
+        assert_eq!(rounding(verb.as_ref(), "awq-llama", &[input]), "off");
     }
 }
 

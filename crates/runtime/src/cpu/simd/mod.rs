@@ -17,6 +17,8 @@ use std::sync::LazyLock;
 use bloomery_checkpoint::FloatType;
 use bytemuck::{Pod, Zeroable, cast};
 
+pub use self::plain::Plain;
+
 pub const LANES: usize = 16;
 
 /// A vector in memory, on a cache line of its own.
@@ -30,6 +32,8 @@ pub trait Simd: Copy {
     type V: Pod;
     /// Whether a vector is one of 32 registers.
     const WIDE: bool = false;
+    /// Whether products of bytes are summed in 16 bits, so that a byte must go as two nibbles.
+    const SPLITS_BYTES: bool = false;
 
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
 
@@ -48,19 +52,28 @@ pub trait Simd: Copy {
     /// `table[word & 15]`.
     fn lookup(self, words: Self::V, table: Self::V) -> Self::V;
     /// Adds to each word the dot product of its four unsigned bytes with the four signed ones.
-    /// With `NIBBLES`, no unsigned byte is above 15.
-    fn dot_bytes<const NIBBLES: bool>(
-        self,
-        sums: Self::V,
-        unsigned: Self::V,
-        signed: Self::V,
-    ) -> Self::V;
+    /// Where [`Self::SPLITS_BYTES`], no unsigned byte is above 15, and the sums start at zero, take at
+    /// most eight of these, and mean nothing until [`Self::settle`] has had them.
+    fn dot_bytes(self, sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V;
     /// `a[0], b[0], a[1], b[1], …`.
     fn interleave(self, a: Self::V, b: Self::V) -> [Self::V; 2];
 
     fn widen_f16(self, halves: &[u8; 32]) -> Self::V;
     fn widen_u16(self, halves: &[u8; 32]) -> Self::V;
     fn widen_u8(self, bytes: &[u8; 16]) -> Self::V;
+
+    #[inline(always)]
+    fn settle(self, sums: Self::V) -> Self::V {
+        sums
+    }
+
+    /// Adds to each float the dot product of the two bf16 values in each word of `a` and `b`.
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+        let high = self.word(0xffff_0000);
+        let sums = self.fma(self.and(a, high), self.and(b, high), sums);
+        self.fma(self.shl(a, 16), self.shl(b, 16), sums)
+    }
 
     /// Starts loading the line at `address`, which need not be valid: into L1 if `NEAR`, or else L2.
     #[inline(always)]
@@ -151,13 +164,16 @@ pub trait Simd: Copy {
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy)]
 pub enum Isa {
-    Plain(plain::Plain),
+    Plain(Plain),
     #[cfg(target_arch = "x86_64")]
     Avx2(x86::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(x86::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(x86::Avx512<true>),
+    /// The second serves only products of bf16 with bf16.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(x86::Avx512<true>, x86::Avx512<true, true>),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon),
 }
@@ -166,13 +182,17 @@ impl Isa {
     /// From the slowest to the fastest.
     pub fn available() -> Vec<Self> {
         let all = [
-            Some(Self::Plain(plain::Plain)),
+            Some(Self::Plain(Plain)),
             #[cfg(target_arch = "x86_64")]
             x86::Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
             x86::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             x86::Avx512::detect().map(Self::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            x86::Avx512::detect()
+                .zip(x86::Avx512::detect())
+                .map(|(s, pairs)| Self::Avx512Bf16(s, pairs)),
             #[cfg(target_arch = "aarch64")]
             Some(Self::Neon(neon::Neon)),
         ];
@@ -185,6 +205,12 @@ impl Isa {
         *BEST
     }
 
+    /// Whether products of bf16 with bf16 go by [`Simd::dot_pairs`]. The plain loops do, as its
+    /// definition.
+    pub fn takes_pairs(self) -> bool {
+        matches!(self.name(), "plain" | "avx512-bf16")
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Plain(_) => "plain",
@@ -194,6 +220,8 @@ impl Isa {
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16(..) => "avx512-bf16",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
         }
@@ -219,7 +247,7 @@ macro_rules! with_simd {
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Vnni($s) => $s.enter(
+            Isa::Avx512Vnni($s) | Isa::Avx512Bf16($s, _) => $s.enter(
                 #[inline(always)]
                 || $body,
             ),
@@ -232,3 +260,21 @@ macro_rules! with_simd {
     };
 }
 pub(super) use with_simd;
+
+/// Like [`with_simd`], where the instruction set [takes pairs](Isa::takes_pairs).
+macro_rules! with_pairs {
+    ($isa:expr, |$s:ident| $body:expr) => {
+        match ($isa, $crate::cpu::simd::Plain) {
+            #[cfg(target_arch = "x86_64")]
+            (Isa::Avx512Bf16(_, $s), _) => $s.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            (_, $s) => $s.enter(
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    };
+}
+pub(super) use with_pairs;

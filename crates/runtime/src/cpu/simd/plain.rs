@@ -75,7 +75,7 @@ impl Simd for Plain {
         words.map(|word| table[word as usize & 15])
     }
 
-    fn dot_bytes<const NIBBLES: bool>(self, sums: Words, unsigned: Words, signed: Words) -> Words {
+    fn dot_bytes(self, sums: Words, unsigned: Words, signed: Words) -> Words {
         from_fn(|n| {
             let pairs = unsigned[n].to_le_bytes().into_iter().zip(signed[n].to_le_bytes());
             sums[n].wrapping_add_signed(pairs.map(|(a, b)| i32::from(a) * i32::from(b as i8)).sum())

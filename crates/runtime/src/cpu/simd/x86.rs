@@ -21,6 +21,7 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     type V = [__m256i; 2];
+    const SPLITS_BYTES: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -60,17 +61,16 @@ impl Simd for Avx2 {
             }
             out
         }
-        fn dot_bytes<const NIBBLES>(sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V {
-            let mut sums = sums;
-            // Two products of whole bytes could saturate the 16 bits that hold their sum.
-            for &mask in if NIBBLES { &[-1][..] } else { &[0x00ff, !0x00ff] } {
-                for (n, sum) in sums.iter_mut().enumerate() {
-                    let bytes = _mm256_and_si256(unsigned[n], _mm256_set1_epi16(mask));
-                    let pairs = _mm256_maddubs_epi16(bytes, signed[n]);
-                    *sum = _mm256_add_epi32(*sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-                }
-            }
-            sums
+        // Eight pairs of a nibble's products come to at most 8 · 2 · 15 · 128, which fits in 16 bits.
+        fn dot_bytes(sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V {
+            [
+                _mm256_add_epi16(sums[0], _mm256_maddubs_epi16(unsigned[0], signed[0])),
+                _mm256_add_epi16(sums[1], _mm256_maddubs_epi16(unsigned[1], signed[1])),
+            ]
+        }
+        fn settle(sums: Self::V) -> Self::V {
+            let ones = _mm256_set1_epi16(1);
+            [_mm256_madd_epi16(sums[0], ones), _mm256_madd_epi16(sums[1], ones)]
         }
         fn interleave(a: Self::V, b: Self::V) -> [Self::V; 2] {
             let mut out = [a, b];
@@ -104,23 +104,25 @@ impl Simd for Avx2 {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx512<const VNNI: bool>(());
+pub struct Avx512<const VNNI: bool, const BF16: bool = false>(());
 
-impl<const VNNI: bool> Avx512<VNNI> {
+impl<const VNNI: bool, const BF16: bool> Avx512<VNNI, BF16> {
     pub fn detect() -> Option<Self> {
         let found = Avx2::detect().is_some()
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"))
+            && (!BF16 || is_x86_feature_detected!("avx512bf16"));
         found.then_some(Self(()))
     }
 }
 
-impl<const VNNI: bool> Simd for Avx512<VNNI> {
+impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     type V = [__m512i; 1];
     const WIDE: bool = true;
+    const SPLITS_BYTES: bool = !VNNI;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -132,8 +134,20 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn enter_vnni<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        fn enter_bf16<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
         // SAFETY: `detect` found these features.
-        unsafe { if VNNI { enter_vnni(work) } else { enter(work) } }
+        unsafe {
+            if BF16 {
+                enter_bf16(work)
+            } else if VNNI {
+                enter_vnni(work)
+            } else {
+                enter(work)
+            }
+        }
     }
 
     by_register! {
@@ -162,17 +176,19 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn shr(a: Self::V, bits: u32) -> Self::V {
             [_mm512_srlv_epi32(a[0], _mm512_set1_epi32(bits as i32))]
         }
-        fn dot_bytes<const NIBBLES>(sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V {
-            let mut sum = sums[0];
-            if VNNI {
-                return [_mm512_dpbusd_epi32(sum, unsigned[0], signed[0])];
+        fn dot_bytes(sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V {
+            match VNNI {
+                true => [_mm512_dpbusd_epi32(sums[0], unsigned[0], signed[0])],
+                false => [_mm512_add_epi16(sums[0], _mm512_maddubs_epi16(unsigned[0], signed[0]))],
             }
-            for &mask in if NIBBLES { &[-1][..] } else { &[0x00ff, !0x00ff] } {
-                let bytes = _mm512_and_si512(unsigned[0], _mm512_set1_epi16(mask));
-                let pairs = _mm512_maddubs_epi16(bytes, signed[0]);
-                sum = _mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-            }
-            [sum]
+        }
+        fn settle(sums: Self::V) -> Self::V {
+            if VNNI { sums } else { [_mm512_madd_epi16(sums[0], _mm512_set1_epi16(1))] }
+        }
+        fn dot_pairs(a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+            assert!(BF16);
+            let pairs = std::mem::transmute::<__m512i, __m512bh>;
+            [cast(_mm512_dpbf16_ps(cast(sums[0]), pairs(a[0]), pairs(b[0])))]
         }
         fn interleave(a: Self::V, b: Self::V) -> [Self::V; 2] {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);

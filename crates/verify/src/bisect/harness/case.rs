@@ -2,8 +2,6 @@
 //! and docs/bisect.md.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -144,15 +142,8 @@ pub(crate) struct Baseline {
 impl Case {
     pub fn open(path: &Path) -> Result<Self> {
         let refuse = |problem: String, hint: &str| checkpoint::Error::file(path, problem, hint);
-        let mut text = String::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text))
-            .map_err(checkpoint::Error::io("read the case", path))?;
-        if text.len() as u64 > MAX_BYTES {
-            return Err(refuse("is over 1 MiB".into(), "a case is a small TOML file").into());
-        }
         // A prompt of several lines must not depend on how git checks the file out.
-        let text = text.replace("\r\n", "\n");
+        let text = checkpoint::file::read_text(path, MAX_BYTES)?.replace("\r\n", "\n");
         let misread = |error: toml::de::Error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let line = before.matches('\n').count() + 1;

@@ -24,7 +24,7 @@ pub fn decisions(options: &Options, model: &Model) -> Vec<Decision> {
         let mut labels = vec![value.to_owned()];
         match value.parse::<usize>() {
             Ok(limit) => labels.extend((0..limit.min(MOST_EPILOGUES)).rev().map(|n| n.to_string())),
-            Err(_) => labels.extend((value == "on").then(|| "off".into())),
+            Err(_) => labels.extend((value != "off").then(|| "off".into())),
         }
         decisions.push(decision(key, &format!("--set={key}"), labels));
     }

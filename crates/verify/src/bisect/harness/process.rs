@@ -118,13 +118,11 @@ struct Group(Child);
 
 impl Group {
     fn spawn(command: &mut Command) -> io::Result<Self> {
-        #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(command, 0);
         command.spawn().map(Self)
     }
 
     /// TERM comes first, so that a wrapper such as `docker run` can stop what it started.
-    #[cfg(unix)]
     fn end(&mut self) {
         use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 
@@ -147,7 +145,6 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        #[cfg(unix)]
         self.end();
         // These fail only if it is gone already.
         let _ = self.0.kill();

@@ -217,8 +217,13 @@ impl Reader<'_> {
         Ok((positions, layers))
     }
 
+    fn kind(&mut self) -> Result<Type> {
+        Ok(Type::from_id(self.u32()?, "llama.cpp's cache")
+            .map_err(|error| error.within(self.path))?)
+    }
+
     fn rows(&mut self, cells: usize) -> Result<Rows> {
-        let kind = Type::from_id(self.u32()?, "llama.cpp's cache")?;
+        let kind = self.kind()?;
         let (bytes, block) =
             (self.take(8)?.get_u64_le() as usize, kind.row_bytes(kind.block_len()));
         if bytes == 0 || !bytes.is_multiple_of(block) {
@@ -229,7 +234,7 @@ impl Reader<'_> {
     }
 
     fn columns(&mut self, cells: usize) -> Result<Rows> {
-        let kind = Type::from_id(self.u32()?, "llama.cpp's cache")?;
+        let kind = self.kind()?;
         let (bytes, width) = (self.u32()? as usize, self.u32()? as usize);
         if width == 0 || kind.float_type().map(FloatType::bytes) != Some(bytes) {
             return Err(

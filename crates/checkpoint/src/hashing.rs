@@ -1,14 +1,14 @@
-//! Hashes files on threads of their own, while the conversion goes on.
+//! Hashes files on threads of their own, while other work goes on.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
-use bloomery_checkpoint::{Error, Result};
 use sha2::{Digest, Sha256};
+
+use crate::{Error, Result, file};
 
 /// Small enough to stay in cache between the read and the hash.
 const BUFFER: usize = 256 << 10;
@@ -28,7 +28,7 @@ impl Hashing {
         let spawn = |paths: &[PathBuf]| {
             let (paths, abandoned) = (paths.to_vec(), abandoned.clone());
             let entry = move |path: PathBuf| {
-                hash(&path, &abandoned).map_err(Error::io("read", &path)).map(|hash| (path, hash))
+                hash(&path, |_| !abandoned.load(Ordering::Relaxed)).map(|hash| (path, hash))
             };
             thread::spawn(|| paths.into_iter().map(entry).collect())
         };
@@ -49,11 +49,12 @@ impl Drop for Hashing {
     }
 }
 
-fn hash(path: &Path, abandoned: &AtomicBool) -> io::Result<String> {
-    let (mut file, mut hash, mut buffer) = (File::open(path)?, Sha256::new(), vec![0; BUFFER]);
-    while let count @ 1.. = file.read(&mut buffer)? {
-        if abandoned.load(Ordering::Relaxed) {
-            return Err(io::ErrorKind::Interrupted.into());
+/// The SHA-256 of a file. `go_on` is told how many more bytes are done, and may stop it.
+pub fn hash(path: &Path, go_on: impl Fn(u64) -> bool) -> Result<String> {
+    let (mut file, mut hash, mut buffer) = (file::open(path)?, Sha256::new(), vec![0; BUFFER]);
+    while let count @ 1.. = file.read(&mut buffer).map_err(Error::io("read", path))? {
+        if !go_on(count as u64) {
+            return Err(Error::io("read", path)(ErrorKind::Interrupted.into()));
         }
         hash.update(&buffer[..count]);
     }

@@ -1,0 +1,136 @@
+//! Hub ids, such as `owner/name`, `owner/name:Q4_K_M` and `owner/name@REVISION`.
+
+mod cache;
+mod client;
+mod download;
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use self::cache::Cache;
+use self::client::Client;
+use crate::container::{NAMINGS, is_weights_file, shards};
+use crate::gguf::choices;
+use crate::{Error, Progress, Result, file};
+
+static HUB_ID: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^([A-Za-z0-9](?-u:[\w.-])*/[A-Za-z0-9](?-u:[\w.-])*)(?::([^@]+))?(?:@(.+))?$")
+        .expect("valid pattern")
+});
+
+struct Id<'a> {
+    repository: &'a str,
+    /// Which of its GGUF files.
+    tag: Option<&'a str>,
+    revision: Option<&'a str>,
+}
+
+impl<'a> Id<'a> {
+    /// `None` for what exists on disk, or can only be a path.
+    fn of(name: &'a Path) -> Option<Self> {
+        let found = HUB_ID.captures(name.to_str().filter(|_| !name.exists())?)?;
+        let [repository, tag, revision] = [1, 2, 3].map(|n| found.get(n).map(|part| part.as_str()));
+        let repository = repository.filter(|repository| !is_weights_file(repository))?;
+        Some(Self { repository, tag, revision })
+    }
+}
+
+/// `name` at `revision`, if it is a hub id that has none of its own.
+pub fn at_revision(name: &Path, revision: &str) -> Option<PathBuf> {
+    Id::of(name)?.revision.is_none().then(|| format!("{}@{revision}", name.display()).into())
+}
+
+/// The folder that `name` stands for or, with a tag, the GGUF file. Whatever exists on disk is
+/// taken as it is.
+pub fn resolve(name: &Path, progress: &dyn Progress) -> Result<PathBuf> {
+    if name.exists() {
+        return Ok(name.to_owned());
+    }
+    let missing = || {
+        let hint =
+            "check the path; a model is a folder, a GGUF file, or a hub id such as `owner/name`";
+        Error::file(name, "does not exist", hint)
+    };
+    let id = Id::of(name).ok_or_else(missing)?;
+    let (repository, revision) = (id.repository, id.revision.unwrap_or("main"));
+    if !file::stays_inside(revision) {
+        return Err(failure(
+            repository,
+            format!("`{revision}` is no revision"),
+            "give a branch, a tag or a commit",
+        ));
+    }
+    let home = home().ok_or_else(|| {
+        failure(repository, "there is no home folder to cache it in", "set HF_HOME")
+    })?;
+    let cache = Cache::new(&home, repository);
+    snapshot(&id, revision, &Client::new(&home, repository), &cache, progress).map_err(|error| {
+        // `models/lama` beside a folder `models` is a typo, whatever the network says.
+        let local = name.parent().is_some_and(Path::is_dir);
+        if local && !cache.exists() { missing() } else { error }
+    })
+}
+
+fn snapshot(
+    id: &Id,
+    revision: &str,
+    client: &Client,
+    cache: &Cache,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
+    let listing = match client.listing(revision) {
+        Ok(listing) => listing,
+        Err(error) => return cache.find(id, revision).ok_or(error),
+    };
+    let (names, folder) = (listing.names(), cache.snapshot(&listing.sha));
+    let fetch = |name: &str| download::fetch(client, cache, &listing.sha, name, progress);
+    let mut wanted = NAMINGS.iter().flat_map(|naming| [naming.single, naming.index]);
+    let model = match wanted.find(|name| names.contains(name)).filter(|_| id.tag.is_none()) {
+        Some(weights) => {
+            names.iter().filter(|name| is_side_file(name)).try_for_each(|name| fetch(name))?;
+            fetch(weights)?;
+            if weights.ends_with(".index.json") {
+                shards(&folder.join(weights))?.iter().try_for_each(|shard| fetch(shard))?;
+            }
+            folder
+        }
+        None => {
+            let files = choices::pick(id.repository, &names, id.tag)?;
+            files.iter().try_for_each(|name| fetch(name))?;
+            folder.join(files[0])
+        }
+    };
+    // Last, so that offline use never finds half a snapshot of ours.
+    cache.point(revision, &listing.sha)?;
+    Ok(model)
+}
+
+/// Configs, tokenizers and licences: the small files that a conversion carries along.
+fn is_side_file(name: &str) -> bool {
+    const ENDINGS: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", ".md"];
+    let name = name.strip_prefix("additional_chat_templates/").unwrap_or(name);
+    let wanted = ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || ["LICENSE", "NOTICE", "tokenization_"].iter().any(|start| name.starts_with(start));
+    wanted && !is_weights_file(name) && !name.contains(['/', '\\'])
+}
+
+fn home() -> Option<PathBuf> {
+    let path = |name| variable(name).map(PathBuf::from);
+    let user_cache = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    path("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn is_hex(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+pub(crate) fn failure(id: &str, problem: impl Into<String>, hint: &str) -> Error {
+    Error::Hub { id: id.into(), problem: problem.into(), hint: hint.into() }
+}
