@@ -66,7 +66,8 @@ class Bloomery:
     def logits(self, model: Path, ids: list[int]) -> Array:
         trace = self.scratch / "trace.safetensors"
         trace.unlink(missing_ok=True)
-        self.call("run", model, "--ids", ",".join(map(str, ids)), "-n", "0", "--trace", trace)
+        options = ("--ids", ",".join(map(str, ids)), "-n0", "--set=quantize.activations=off")
+        self.call("run", model, *options, "--trace", trace)
         return load_file(trace)["lm_head"]
 
 

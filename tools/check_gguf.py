@@ -210,6 +210,7 @@ class Checks:
 
 def generate(bloomery: Bloomery, model: Path, prompt: str, tokens: int) -> Json:
     run = [str(bloomery.binary), "run", str(model), "--prompt", prompt, "-n", str(tokens), "--json"]
+    run.append("--set=quantize.activations=off")
     return dict(json.loads(subprocess.run(run, capture_output=True, check=True).stdout))
 
 

@@ -154,7 +154,7 @@ def long_trace(source: Path, out: Path) -> None:
         del kept["lm_head"]
         save_file(kept, path, metadata)
 
-    with mock.patch("trace_hf.save_file", save_some):
+    with mock.patch("bloomery._trace.save_file", save_some):
         trace_hf.trace(trace_hf.load(source, "bf16"), prose_ids(source)[:LONG_TOKENS], out)
 
 

@@ -33,11 +33,11 @@ llama_cpp() {
     export LLAMA_CPP=$prefix/bin
 }
 
-# Installs the Debian package $2, unless the program $1 is on the path.
+# Installs the Debian packages after $1, unless the program $1 is on the path.
 debian_package() {
     command -v "$1" >/dev/null && return 0
     local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
     [ "$(id -u)" -eq 0 ] || apt=(sudo "${apt[@]}")
     "${apt[@]}" update
-    "${apt[@]}" install --no-install-recommends "$2" >/dev/null
+    "${apt[@]}" install --no-install-recommends "${@:2}" >/dev/null
 }

@@ -3,6 +3,10 @@
 //! Open a [`Gpu`], put weights on it as [`Matrix`] values, and add launches to a [`Program`].
 //! Adding a launch checks its shapes, types and alignment, so a program that was built is safe to
 //! [`run`](Gpu::run), or to [`capture`](Gpu::capture) as a CUDA graph.
+//!
+//! This crate serves bloomery's runtime, and may change in any release.
+
+#![doc(hidden)]
 
 mod attention;
 mod dtype;

@@ -125,10 +125,10 @@ class Suite:
             "`diff`, 64 tokens", spent(ours), f"hooks: {spent(theirs)}", ratio, "3x, 1/8", met
         )
 
-    def rates(self, model: Path) -> tuple[float, float, float]:
+    def rates(self, model: Path, *options: str) -> tuple[float, float, float]:
         """Prefill and decode in tokens per second, and the bytes that decoding reads in one."""
         found = json.loads(
-            cost(self.ours("bench", model, "-p", "128", "-n", "32", "--json")).stdout
+            cost(self.ours("bench", model, "-p", "128", "-n", "32", "--json", *options)).stdout
         )
         decode = found["decode_tokens_per_s"]
         return found["prefill_tokens_per_s"], decode, decode * found["bytes_per_token"]
@@ -158,6 +158,8 @@ class Suite:
             )
         for to in ("awq", "gptq", "compressed-tensors"):
             yield rate(f"{to} INT4 decode", self.rates(self.int4(to))[1], "our Q4_0", decode)
+        rounded = self.rates(self.int4("awq"), "--set=quantize.activations=int8")[1]
+        yield rate("awq INT4 decode, 8-bit activations", rounded, "our Q4_0", decode)
 
 
 def faster(work: str, ours: Cost, peer: str, theirs: Cost, target: int) -> Row:

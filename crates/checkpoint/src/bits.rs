@@ -1,6 +1,10 @@
 //! Bit streams: element `n` lies at bits `n·b … n·b+b−1`, lowest bit first, and may straddle bytes.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
+
+use crate::vectorized;
 
 /// Fewer elements than this are not worth another thread.
 const TASK: usize = 1 << 16;
@@ -88,7 +92,58 @@ pub fn transpose<T: Copy + Default + Send + Sync>(values: &[T], cols: usize) -> 
 
 /// Transposes a matrix of 32-bit words that has `cols` of them in each row.
 pub fn transpose_words(bytes: &[u8], cols: usize) -> Vec<u8> {
-    transpose(bytes.as_chunks::<4>().0, cols).into_flattened()
+    let mut out = vec![0; bytes.len()];
+    transpose_words_into(bytes, out.chunks_mut(bytes.len() / cols).collect());
+    out
+}
+
+/// The same, with each column going to the place that `out` has for it.
+pub fn transpose_words_into(bytes: &[u8], mut out: Vec<&mut [u8]>) {
+    /// The columns of one task, which read whole cache lines.
+    const BAND: usize = 32;
+    let (words, cols) = (bytes.as_chunks::<4>().0, out.len());
+    let rows = words.len() / cols;
+    out.par_chunks_mut(BAND).enumerate().for_each(|(band, out)| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for row in (0..rows).step_by(8) {
+                    for (col, out) in (band * BAND..).step_by(8).zip(out.chunks_mut(8)) {
+                        transpose_square(
+                            &words[row * cols + col..],
+                            cols,
+                            row..rows.min(row + 8),
+                            out,
+                        );
+                    }
+                }
+            },
+        );
+    });
+}
+
+/// Up to eight by eight words from the start of `words`, whose rows are `stride` apart.
+#[inline(always)]
+fn transpose_square(words: &[[u8; 4]], stride: usize, rows: Range<usize>, out: &mut [&mut [u8]]) {
+    if rows.len() < 8 || out.len() < 8 {
+        for (col, out) in out.iter_mut().enumerate() {
+            for (n, row) in rows.clone().enumerate() {
+                out[4 * row..][..4].copy_from_slice(&words[n * stride + col]);
+            }
+        }
+        return;
+    }
+    let mut square = [[0u32; 8]; 8];
+    for (n, row) in square.iter_mut().enumerate() {
+        *row = bytemuck::pod_read_unaligned(words[n * stride..][..8].as_flattened());
+    }
+    for (col, out) in out[..8].iter_mut().enumerate() {
+        let mut column = [0; 8];
+        for (word, row) in column.iter_mut().zip(&square) {
+            *word = row[col];
+        }
+        out[4 * rows.start..][..32].copy_from_slice(bytemuck::bytes_of(&column));
+    }
 }
 
 #[cfg(test)]
@@ -98,6 +153,17 @@ mod tests {
     #[test]
     fn three_bit_values_straddle_bytes() {
         assert_eq!(pack_rows(&[0b101, 0b010, 0b111, 0b001], 4, 3), [0b1101_0101, 0b0011, 0, 0]);
+    }
+
+    #[test]
+    fn words_transpose_at_every_edge() {
+        for (rows, cols) in [(1, 1), (7, 9), (8, 8), (17, 41), (64, 3)] {
+            let words: Vec<u32> = (0..rows * cols).collect();
+            let expected: Vec<u32> =
+                (0..rows * cols).map(|at| at % rows * cols + at / rows).collect();
+            let found = transpose_words(bytemuck::cast_slice(&words), cols as usize);
+            assert_eq!(found, bytemuck::cast_slice::<_, u8>(&expected));
+        }
     }
 
     #[test]

@@ -48,15 +48,18 @@ pub enum Error {
 
 impl Error {
     /// For `map_err`: says which action on which path failed.
+    #[doc(hidden)]
     pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { action, path: path.to_owned(), cause }
     }
 
+    #[doc(hidden)]
     pub fn file(path: &Path, problem: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::File { path: path.to_owned(), problem: problem.into(), hint: hint.into() }
     }
 
     /// Names `path`, if this error names no file.
+    #[doc(hidden)]
     pub fn within(self, path: &Path) -> Self {
         match self {
             Self::Tensor { .. } | Self::Unsupported { .. } => {

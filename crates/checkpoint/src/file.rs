@@ -1,7 +1,8 @@
 //! Opens files that may be anything, and reads no more of them than a stated limit.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path};
 
 use crate::{Error, Result};
@@ -68,4 +69,19 @@ pub fn refuse_lfs_pointer(path: &Path, head: &[u8]) -> Result<()> {
 pub(crate) fn stays_inside(name: &str) -> bool {
     !name.is_empty()
         && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// Whether `path` still leads to the open `file`.
+pub(crate) fn is_at(file: &File, path: &Path) -> bool {
+    let id = |found: io::Result<fs::Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
+    id(file.metadata()) == id(path.metadata())
+}
+
+/// The names in `folder`, sorted.
+pub fn list(folder: &Path) -> Result<Vec<String>> {
+    let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+    let names = fs::read_dir(folder).and_then(|all| all.map(|entry| entry.map(name)).collect());
+    let mut names: Vec<_> = names.map_err(Error::io("list", folder))?;
+    names.sort_unstable();
+    Ok(names)
 }

@@ -278,6 +278,17 @@ impl Source for Folder {
         }))
     }
 
+    fn zero_points(&self, role: &str) -> Result<Option<Vec<u8>>> {
+        let Location { quantized: Some((codec, _)), part: None, tensors, .. } =
+            &self.locations[role]
+        else {
+            return Ok(None);
+        };
+        let loaded: Vec<_> =
+            tensors.iter().map(|name| self.store.load(name)).collect::<Result<_>>()?;
+        Ok(codec.zero_points(&loaded))
+    }
+
     fn bias(&self, role: &str) -> Result<Option<Weight>> {
         let location @ Location { stored, .. } = &self.locations[role];
         let whole = stored

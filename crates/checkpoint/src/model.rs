@@ -1,6 +1,6 @@
 //! An opened checkpoint: its settings and modules, whatever container holds them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -35,6 +35,10 @@ pub(crate) trait Source: Send + Sync {
     fn bias(&self, role: &str) -> Result<Option<Weight>>;
     fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>>;
     fn tokenizer(&self) -> Result<Option<Tokenizer>>;
+
+    fn zero_points(&self, _role: &str) -> Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
 }
 
 /// The modules in the order of use, with an index by role name.
@@ -53,14 +57,20 @@ pub struct Model {
     /// The path or hub id that it was asked for by.
     pub name: String,
     /// Its folder, or its GGUF file.
+    #[doc(hidden)]
     pub folder: PathBuf,
+    #[doc(hidden)]
     pub naming: Naming,
     pub format: Format,
+    #[doc(hidden)]
     pub settings: Settings,
     /// The decoder's config: config.json, or the inner level of a multimodal one.
+    #[doc(hidden)]
     pub config: Object,
+    #[doc(hidden)]
     pub ledger: Ledger,
     /// The files that the weights came from.
+    #[doc(hidden)]
     pub weight_files: Vec<PathBuf>,
     pub(crate) modules: Modules,
     pub(crate) source: Arc<dyn Source>,
@@ -83,6 +93,7 @@ impl Model {
     }
 
     /// The same weights under other settings, which must call for the same roles.
+    #[doc(hidden)]
     pub fn with_settings(&self, settings: Settings) -> Self {
         let kept = |module: &&Module| settings.vision.is_some() || !Vision::owns(&module.role.name);
         Self {
@@ -111,10 +122,12 @@ impl Model {
     }
 
     /// Every module, in the order of use. A tied head is listed too.
+    #[doc(hidden)]
     pub fn modules(&self) -> &[Module] {
         &self.modules.list
     }
 
+    #[doc(hidden)]
     pub fn module(&self, role: &str) -> Option<&Module> {
         self.modules.index.get(role).map(|&index| &self.modules.list[index])
     }
@@ -127,6 +140,7 @@ impl Model {
 
     /// Reads one role's weight. Unless it is [held](Self::hold), it is released when the caller
     /// drops it.
+    #[doc(hidden)]
     pub fn weight(&self, role: &str) -> Result<Weight> {
         self.check_role(role)?;
         let read = || self.source.weight(role).map_err(|error| error.within(&self.folder));
@@ -134,16 +148,25 @@ impl Model {
     }
 
     /// While the result lives, all who ask for the weight of `role` share one read of it.
+    #[doc(hidden)]
     pub fn hold<'a>(&'a self, role: &'a str) -> Hold<'a> {
         self.held.hold(role)
     }
 
+    /// One role's zero points in any order, if they can be read without its codes.
+    #[doc(hidden)]
+    pub fn zero_points(&self, role: &str) -> Result<Option<Vec<u8>>> {
+        self.check_role(role).and_then(|()| self.source.zero_points(role))
+    }
+
     /// Reads one role's bias, as a column `[out, 1]`.
+    #[doc(hidden)]
     pub fn bias(&self, role: &str) -> Result<Option<Weight>> {
         self.check_role(role).and_then(|()| self.source.bias(role))
     }
 
     /// The static activation and KV-cache scales, under role names.
+    #[doc(hidden)]
     pub fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>> {
         let mut scales = self.source.activation_scales()?;
         scales.retain(|name, _| self.settings.vision.is_some() || !Vision::owns(name));
@@ -151,6 +174,7 @@ impl Model {
     }
 
     /// How an engine should quantize the KV cache, as compressed-tensors states it.
+    #[doc(hidden)]
     pub fn kv_cache_scheme(&self) -> Option<&Value> {
         let block = self.config.get("quantization_config")?;
         let stated = |key| block.get(key).filter(|value| !value.is_null() && *value != "none");
@@ -160,25 +184,32 @@ impl Model {
         }
     }
 
+    #[doc(hidden)]
+    pub fn is_quantized(&self) -> bool {
+        self.modules().iter().any(|module| module.encoding.scheme().is_some())
+    }
+
     /// The float type that the model was saved in: that of its final norm.
+    #[doc(hidden)]
     pub fn float_type(&self) -> FloatType {
         self.module("model.norm").map_or(FloatType::F32, |norm| norm.encoding.float_type())
     }
 
     /// The tokenizer, if the checkpoint has one.
+    #[doc(hidden)]
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
         self.source.tokenizer()
     }
 
-    /// Every id that ends a reply, from the config and the generation config.
-    pub fn eos_ids(&self) -> Result<Vec<u32>> {
-        let mut ids = self.stated_ids("eos_token_id")?.concat();
-        ids.sort_unstable();
-        ids.dedup();
-        Ok(ids)
+    /// Every id that ends a reply, from the config, the generation config and its `tokenizer`.
+    #[doc(hidden)]
+    pub fn stop_ids(&self, tokenizer: Option<&Tokenizer>) -> Result<BTreeSet<u32>> {
+        let stated = self.stated_ids("eos_token_id")?.into_iter().flatten();
+        Ok(stated.chain(tokenizer.and_then(Tokenizer::eos_id)).collect())
     }
 
     /// The id or ids under `key` in the config, and in the generation config.
+    #[doc(hidden)]
     pub fn stated_ids(&self, key: &str) -> Result<[Vec<u32>; 2]> {
         let generation = json::read_if_present(&self.folder.join("generation_config.json"))?;
         let read = |object, file| {

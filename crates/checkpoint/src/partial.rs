@@ -4,25 +4,24 @@
 //! therefore refused, and the next one finds what a killed one left.
 
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use sha2::{Digest, Sha256};
 
-use crate::{Error, Result};
+use crate::{Error, Result, file};
 
 pub const PREFIX: &str = ".bloomery-partial-";
 
-/// This process's own folders.
-static OWNED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// A file, as NFS locks a folder on one machine only.
+const LOCK: &str = "lock";
 
-/// It is removed when it is dropped, unless it is [kept](Self::keep).
-pub struct Partial {
-    path: PathBuf,
-    _lock: File,
-}
+/// This process's own folders, each with its lock.
+static OWNED: Mutex<Vec<(PathBuf, File)>> = Mutex::new(Vec::new());
+
+/// It is removed when it is dropped.
+pub struct Partial(PathBuf);
 
 impl Partial {
     /// Where the folder for `output` is, when it is made in `parent`.
@@ -42,73 +41,97 @@ impl Partial {
     ) -> Result<Self> {
         let (path, mut owned) = (Self::place(parent, output), owned());
         let failed = || Error::io("write in", parent);
-        let is_new = match fs::create_dir(&path) {
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => false,
-            made => made.map(|()| true).map_err(failed())?,
-        };
-        let lock = File::open(&path).map_err(failed())?;
-        let is_free = match lock.try_lock() {
-            // Its last owner may have removed it meanwhile. A link is never followed.
-            Ok(()) => {
-                let id = |found: fs::Metadata| (found.dev(), found.ino());
-                lock.metadata().map(id).ok() == path.symlink_metadata().map(id).ok()
+        if let Err(cause) = fs::create_dir(&path)
+            && !path.symlink_metadata().is_ok_and(|found| found.is_dir())
+        {
+            return Err(failed()(cause));
+        }
+        let lock = path.join(LOCK);
+        let (file, is_new) = match File::create_new(&lock) {
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
+                (File::options().write(true).open(&lock).map_err(failed())?, false)
             }
+            made => (made.map_err(failed())?, true),
+        };
+        let is_free = match file.try_lock() {
+            // Its last owner may have removed it meanwhile.
+            Ok(()) => file::is_at(&file, &lock),
             Err(TryLockError::WouldBlock) => false,
             // Some network filesystems have no locks.
             Err(TryLockError::Error(_)) => is_new,
         };
         if !is_free {
-            let hint = format!("wait for it to end; if none is running, remove {}", path.display());
+            let hint = format!(
+                "wait for it to end; if none is running, remove the file {}",
+                lock.display()
+            );
             return Err(Error::file(output, "is being written by another bloomery", hint));
         }
         recover(&path)?;
-        for entry in fs::read_dir(&path).map_err(failed())? {
-            let left = entry.map_err(failed())?.path();
-            let removed =
-                if left.is_dir() { fs::remove_dir_all(&left) } else { fs::remove_file(&left) };
-            removed.map_err(Error::io("remove", &left))?;
-        }
-        owned.push(path.clone());
-        Ok(Self { path, _lock: lock })
+        empty(&path).map_err(Error::io("empty", &path))?;
+        owned.push((path.clone(), file));
+        Ok(Self(path))
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.0
     }
 
-    /// Runs `work`, which [`abandon_all`] waits for.
-    pub fn uninterrupted<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _owned = owned();
-        work()
-    }
-
-    /// Leaves the folder for the next claim to recover.
-    pub fn keep(self) {
-        owned().retain(|path| *path != self.path);
+    /// Lets `work` move the output out, which [`abandon_all`] waits for. If it fails and the folder
+    /// `is_precious`, that stays for the next claim to recover.
+    pub fn finish(
+        self,
+        work: impl FnOnce(&Path) -> io::Result<()>,
+        is_precious: fn(&Path) -> bool,
+    ) -> io::Result<()> {
+        let mut owned = owned();
+        match work(&self.0) {
+            Err(cause) if is_precious(&self.0) => {
+                owned.retain(|(path, _)| *path != self.0);
+                Err(io::Error::other(format!(
+                    "{cause}; the next run recovers what is in {}",
+                    self.0.display()
+                )))
+            }
+            done => done,
+        }
     }
 }
 
 impl Drop for Partial {
     fn drop(&mut self) {
-        let mut owned = owned();
-        owned.extract_if(.., |path| *path == self.path).for_each(|path| remove(&path));
+        owned().extract_if(.., |(path, _)| *path == self.0).for_each(remove);
     }
 }
 
 /// Removes every unfinished output, for a process that is about to end. From then on, a thread
 /// that would start or finish one waits for ever.
 pub fn abandon_all() {
-    let owned = owned();
-    owned.iter().for_each(|path| remove(path));
+    let mut owned = owned();
+    owned.drain(..).for_each(remove);
     std::mem::forget(owned);
 }
 
-fn remove(folder: &Path) {
-    // Another thread may still be adding a file. What stays is cleared by the next claim.
-    (0..10).any(|_| fs::remove_dir_all(folder).is_ok());
+/// Whatever this fails to remove is cleared by the next claim.
+fn remove((folder, lock): (PathBuf, File)) {
+    // Another thread may still be adding a file.
+    if (0..10).any(|_| empty(&folder).is_ok()) {
+        let _ = fs::remove_file(folder.join(LOCK));
+        // NFS keeps an open file under another name.
+        drop(lock);
+        let _ = fs::remove_dir(folder);
+    }
 }
 
-fn owned() -> MutexGuard<'static, Vec<PathBuf>> {
+fn empty(folder: &Path) -> io::Result<()> {
+    fs::read_dir(folder)?.try_for_each(|entry| match entry?.path() {
+        path if path.ends_with(LOCK) => Ok(()),
+        path if path.is_dir() => fs::remove_dir_all(path),
+        path => fs::remove_file(path),
+    })
+}
+
+fn owned() -> MutexGuard<'static, Vec<(PathBuf, File)>> {
     OWNED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -6,6 +6,10 @@ use std::ops::Range;
 use crate::FloatType;
 use crate::gguf::Type;
 
+/// The largest FP8 and FP4 values.
+pub const E4M3_MAX: f32 = 448.0;
+pub const E2M1_MAX: f32 = 6.0;
+
 /// The values of GGUF's IQ4 codes.
 const IQ4: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// The magnitudes of E2M1 codes. Bit 3 is the sign.

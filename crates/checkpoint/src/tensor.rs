@@ -19,6 +19,7 @@ pub enum FloatType {
     Bf16,
 }
 
+#[doc(hidden)]
 impl FloatType {
     pub fn of(dtype: Dtype) -> Option<Self> {
         match dtype {
@@ -154,6 +155,16 @@ impl FromStr for FloatType {
             _ => Err("expected f32, f16 or bf16"),
         }
     }
+}
+
+/// The least and the greatest of 0 and `values`.
+#[inline(always)]
+pub fn range(values: &[f32]) -> (f32, f32) {
+    // As words, the most negative float is the largest unsigned, and the most positive the largest signed.
+    let extremes =
+        |(min, max): (u32, i32), x: &f32| (min.max(x.to_bits()), max.max(x.to_bits() as i32));
+    let (min, max) = values.iter().fold((1 << 31, 0), extremes);
+    (f32::from_bits(min), f32::from_bits(max as u32))
 }
 
 /// Views little-endian `bytes` as numbers, copying only if they are misaligned.

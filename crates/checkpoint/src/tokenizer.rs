@@ -139,6 +139,16 @@ impl Tokenizer {
         self.attempt(|inner| inner.decode(ids, true))
     }
 
+    /// The text that `ids` add to `prompt`.
+    pub fn continuation(&self, prompt: &[u32], ids: &[u32]) -> Result<String> {
+        /// Whether a token begins with a space depends on the few before it.
+        const CONTEXT: usize = 4;
+        let context = &prompt[prompt.len().saturating_sub(CONTEXT)..];
+        let (before, all) = (self.decode(context)?, self.decode(&[context, ids].concat())?);
+        let shared = all.chars().zip(before.chars()).take_while(|(a, b)| a == b).count();
+        Ok(all.chars().skip(shared).collect())
+    }
+
     /// One past the largest id. An embedding may have more rows, as padding.
     pub fn id_limit(&self) -> usize {
         self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)

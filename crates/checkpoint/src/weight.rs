@@ -198,6 +198,11 @@ impl Quantized {
         self.g_idx.as_deref()
     }
 
+    #[inline]
+    pub fn group_of(&self, column: usize) -> usize {
+        self.g_idx().map_or_else(|| column / self.group_size(), |g_idx| g_idx[column] as usize)
+    }
+
     pub fn group_size(&self) -> usize {
         self.scheme.block(self.shape)[1]
     }
@@ -298,6 +303,19 @@ impl Quantized {
 }
 
 impl Weight {
+    pub fn from_f32(shape: [usize; 2], values: &[f32]) -> Self {
+        Self::Dense(Dense::from_f32(FloatType::F32, shape, values))
+    }
+
+    /// The values, rounded to `dtype`.
+    pub fn cast(&self, dtype: FloatType) -> Self {
+        if self.encoding() == Encoding::Dense(dtype) {
+            return self.clone();
+        }
+        let data = self.map_rows(|_, values| dtype.encode(values)).concat().into();
+        Self::Dense(Dense { shape: self.shape(), dtype, data })
+    }
+
     pub fn shape(&self) -> [usize; 2] {
         match self {
             Self::Dense(dense) => dense.shape,
@@ -375,7 +393,7 @@ impl Weight {
     /// Each value plus `amount`, in f32.
     pub fn shifted(&self, amount: f32) -> Self {
         let values: Vec<_> = self.to_f32().into_iter().map(|x| x + amount).collect();
-        Self::Dense(Dense::from_f32(FloatType::F32, self.shape(), &values))
+        Self::from_f32(self.shape(), &values)
     }
 
     /// The given rows, in order. Codes move as they are.

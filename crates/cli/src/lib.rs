@@ -11,6 +11,7 @@ mod console;
 mod convert;
 mod diff;
 mod eval;
+mod heap;
 mod hosting;
 mod inspect;
 mod run;
@@ -107,6 +108,7 @@ fn parse<A: FromArgMatches>(program: Command) -> A {
 }
 
 fn execute<V: Verb>(mut args: V, run: fn(&V, &Console) -> Result<Outcome>) -> ExitCode {
+    heap::keep_freed_memory();
     let console = Console::new(args.parts().0.json);
     let work = || {
         let (common, names) = args.parts();

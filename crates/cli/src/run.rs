@@ -80,7 +80,14 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let prompt = &generation.prompt_ids;
     let (trace, generated) = if args.tokens == 0 {
         let pass = Pass { image: image.as_ref(), ..Pass::together(prompt, 0) };
-        (Some(Trace::record(&model, &options, pass)?), Ok(()))
+        match args.trace {
+            Some(_) => (Some(Trace::record(&model, &options, pass)?), Ok(())),
+            None => (
+                None,
+                Ok(Session::stream(&model, &options, pass)?
+                    .try_for_each(|stage| stage.map(drop))?),
+            ),
+        }
     } else {
         let mut session = Session::new(
             &model,
@@ -118,12 +125,11 @@ fn generate(
     console: &Console,
 ) -> Result<()> {
     let tokenizer = model.tokenizer()?;
-    let mut stops = model.eos_ids()?;
-    stops.extend(tokenizer.as_ref().and_then(Tokenizer::eos_id));
+    let stops = model.stop_ids(tokenizer.as_ref())?;
     // Rows past the tokenizer's last id are padding.
     let limit = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::id_limit);
     let prompt = generation.prompt_ids.clone();
-    let mut stream = Stream::new(tokenizer.as_ref(), &prompt)?;
+    let mut stream = Stream::new(tokenizer.as_ref(), &prompt);
     let show = |text: &str| if console.json { Ok(true) } else { console.print(text) };
 
     let started = Instant::now();
@@ -152,31 +158,22 @@ fn generate(
 /// Turns ids into text as they come. Without a tokenizer, the text is the ids themselves.
 struct Stream<'a> {
     tokenizer: Option<&'a Tokenizer>,
-    /// Whether a token begins with a space depends on the one before, so the prompt's end is kept.
+    prompt: &'a [u32],
     ids: Vec<u32>,
-    context: String,
     text: String,
     shown: usize,
 }
 
 impl<'a> Stream<'a> {
-    fn new(tokenizer: Option<&'a Tokenizer>, prompt: &[u32]) -> Result<Self> {
-        let ids = prompt[prompt.len().saturating_sub(4)..].to_vec();
-        let context =
-            tokenizer.map(|tokenizer| tokenizer.decode(&ids)).transpose()?.unwrap_or_default();
-        Ok(Self { tokenizer, ids, context, text: String::new(), shown: 0 })
+    fn new(tokenizer: Option<&'a Tokenizer>, prompt: &'a [u32]) -> Self {
+        Self { tokenizer, prompt, ids: Vec::new(), text: String::new(), shown: 0 }
     }
 
     /// The text that `id` completes. Half a character is held back.
     fn push(&mut self, id: u32) -> Result<String> {
         self.ids.push(id);
         match self.tokenizer {
-            Some(tokenizer) => {
-                let all = tokenizer.decode(&self.ids)?;
-                let shared =
-                    all.chars().zip(self.context.chars()).take_while(|(a, b)| a == b).count();
-                self.text = all.chars().skip(shared).collect();
-            }
+            Some(tokenizer) => self.text = tokenizer.continuation(self.prompt, &self.ids)?,
             None if self.text.is_empty() => self.text = id.to_string(),
             None => self.text += &format!(",{id}"),
         }

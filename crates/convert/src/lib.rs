@@ -1,7 +1,13 @@
 //! Converts and quantizes a checkpoint, and proves the result.
 //!
-//! A [`Plan`] says what becomes of each module. [`convert`] writes it one tensor at a time into a
+//! A plan says what becomes of each module. [`convert`] writes it one tensor at a time into a
 //! hidden folder, reopens that for the proof, and only then moves it into place.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/convert.rs")]
+//! ```
+//!
+//! What is hidden from these pages serves bloomery's other crates, and may change in any release.
 
 mod calibrate;
 mod calibration;
@@ -31,16 +37,21 @@ use bloomery_verify::Trace;
 
 pub use calibration::Calibration;
 pub use error::{Error, Result};
+#[doc(hidden)]
 pub use gguf::is_exact as is_exact_as_gguf;
-use make::Maker;
 pub use options::{Method, Options};
-pub use plan::{Action, Plan, Step};
+pub use plan::Action;
+#[doc(hidden)]
+pub use plan::{Plan, Step};
 pub use preset::Preset;
 pub use proof::Proof;
 pub use record::{Checkpoint, ModuleRecord, Record, Source};
+
+use make::Maker;
 use staging::Staging;
 
 /// What [`convert`] would do.
+#[doc(hidden)]
 pub fn plan(source: &Model, out: &Path, options: &Options) -> Result<Plan> {
     Plan::new(source, &gguf::settle(source, out, options)?)
 }
@@ -66,7 +77,12 @@ pub fn convert(
         "raise the limit"
     };
     room::check_memory("this conversion", plan.least_memory() as u64, hint)?;
-    let source_hashes = Hashing::start(&source.weight_files);
+    // One file is hashed by one core, and only once it is written. Where that takes as long as
+    // the source's hash, the two are best made side by side.
+    let side_by_side = plan.bytes() <= plan::SHARD_BYTES
+        && plan.steps.iter().all(|step| step.action == Action::Copy);
+    let hash_source = || Hashing::start(&source.weight_files);
+    let source_hashes = (!side_by_side).then(hash_source);
     let mut maker = Maker::new(source, &plan, progress);
     let files = if plan.format == Format::Gguf {
         gguf::write(source, &plan, &mut maker, &staging.model())?;
@@ -84,6 +100,7 @@ pub fn convert(
         .iter()
         .try_for_each(|vision| processor::write(vision, &staging.model()))?;
 
+    let source_hashes = source_hashes.unwrap_or_else(hash_source);
     let output_hashes = Hashing::start(&staging.files()?);
     let mut record = Record::new(source, options, &plan, &written, files);
     let prove = || {

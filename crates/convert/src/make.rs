@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{
-    Dense, Encoding, FloatType, Model, Module, Progress, Quantized, Unit, Weight, vectorized,
-};
+use bloomery_checkpoint::{Encoding, Model, Module, Progress, Quantized, Unit, Weight, vectorized};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -59,7 +57,7 @@ impl<'a> Maker<'a> {
             None => recode(&old, step, self.plan.format),
         };
         let new_bias =
-            old_bias.as_ref().zip(target.bias_type).map(|(bias, dtype)| cast(bias, dtype));
+            old_bias.as_ref().zip(target.bias_type).map(|(bias, dtype)| bias.cast(dtype));
 
         let mut written = Written::default();
         if !step.action.is_exact() || step.source.bias_type != target.bias_type {
@@ -109,7 +107,7 @@ pub fn read_finite(source: &Model, module: &Module) -> Result<(Weight, Option<We
 /// What `step` makes of a weight, with no calibration.
 pub fn recode(old: &Weight, step: &Step, format: Format) -> Weight {
     match (step.target.encoding, step.quantizer, old) {
-        (Encoding::Dense(dtype), ..) => cast(old, dtype),
+        (Encoding::Dense(dtype), ..) => old.cast(dtype),
         (_, Some(rounder), _) => store(rounder.nearest(old, None), step, format),
         (_, None, Weight::Quantized(codes)) => store(codes.clone(), step, format),
         (_, None, Weight::Dense(_)) => unreachable!("only a quantizer makes codes of floats"),
@@ -125,14 +123,6 @@ fn store(codes: Quantized, step: &Step, format: Format) -> Weight {
         Some(kind) => gguf::moved(&codes, kind),
         None => Weight::Quantized(codes.restated(stored)),
     }
-}
-
-fn cast(weight: &Weight, dtype: FloatType) -> Weight {
-    if weight.encoding() == Encoding::Dense(dtype) {
-        return weight.clone();
-    }
-    let rows = weight.map_rows(|_, values| dtype.encode(values));
-    Weight::Dense(Dense { shape: weight.shape(), dtype, data: rows.concat().into() })
 }
 
 /// How one row differs.

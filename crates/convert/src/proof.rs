@@ -1,13 +1,9 @@
 //! Shows that the files as written equal the source, as bloomery reads both. A misreading would
 //! pass on both sides, which is what a reference trace is for.
 
-use std::collections::BTreeSet;
-
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::gguf::Description;
-use bloomery_checkpoint::{
-    Class, Code, Encoding, Model, Module, Progress, Scheme, Tokenizer, Unit, Weight,
-};
+use bloomery_checkpoint::{Class, Code, Encoding, Model, Module, Progress, Scheme, Unit, Weight};
 use bloomery_verify::{PROBE, Report, Request, Side, Trace, Verdict, diff};
 use serde::Serialize;
 
@@ -210,13 +206,6 @@ fn check_tokenizer(
     proof: &mut Proof,
 ) -> Result<()> {
     let (ours, theirs) = (source.tokenizer()?, output.tokenizer()?);
-    let stops = |model: &Model, tokenizer: &Option<Tokenizer>| -> Result<BTreeSet<u32>> {
-        Ok(model
-            .eos_ids()?
-            .into_iter()
-            .chain(tokenizer.as_ref().and_then(Tokenizer::eos_id))
-            .collect())
-    };
     let [usual, unusual] = gguf.map_or([true; 2], |gguf| gguf.same_ids);
     if !usual {
         proof.skipped.push(
@@ -224,7 +213,7 @@ fn check_tokenizer(
         );
         return Ok(());
     }
-    let same = stops(source, &ours)? == stops(output, &theirs)?;
+    let same = source.stop_ids(ours.as_ref())? == output.stop_ids(theirs.as_ref())?;
     proof.claim(same, "end-of-sequence ids are the same", "end-of-sequence ids differ");
     let Some(ours) = ours else {
         proof.skipped.push("token ids and chat template: the source has no tokenizer".into());

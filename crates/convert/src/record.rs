@@ -76,6 +76,7 @@ pub struct ModuleRecord {
 
 impl ModuleRecord {
     /// What `step` is to do, on the way between these two formats.
+    #[doc(hidden)]
     pub fn new(step: &Step, from: Format, to: Format) -> Self {
         let name = |encoding: Encoding, format| match Type::of(encoding) {
             Some(kind) if format == Format::Gguf => kind.to_string(),

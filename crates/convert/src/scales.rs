@@ -4,12 +4,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Code, FloatType, Model, Tensor, some_of};
+use bloomery_checkpoint::{Code, E2M1_MAX, E4M3_MAX, FloatType, Model, Tensor, some_of};
 
 use crate::{Action, Error, Plan, Result, Step};
-
-const E4M3_MAX: f32 = 448.0;
-const E2M1_MAX: f32 = 6.0;
 
 impl Plan {
     /// Fills `activation_scales`, under the roles that a reader of the output will give them.

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use bloomery_checkpoint::container::is_weights_file;
+use bloomery_checkpoint::file::list;
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{self as checkpoint, Model, file, json, record};
 
@@ -118,14 +119,4 @@ fn copy(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
         }
     }
     Ok(files)
-}
-
-/// The names in `folder`, sorted.
-pub fn list(folder: &Path) -> Result<Vec<String>> {
-    let entries = fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-    let entries = entries.map_err(checkpoint::Error::io("list", folder))?;
-    let mut names: Vec<_> =
-        entries.iter().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    names.sort();
-    Ok(names)
 }

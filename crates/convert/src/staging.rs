@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use bloomery_checkpoint::file::list;
 use bloomery_checkpoint::partial::{PREFIX, Partial};
 use bloomery_checkpoint::{self as checkpoint, Model, gguf, record, room};
 
-use crate::side_files::list;
 use crate::swap::{self, NEW};
 use crate::{Error, Result};
 
@@ -148,13 +148,11 @@ impl Staging {
     pub fn commit(self) -> Result<()> {
         self.sync()?;
         let whole = self.file.is_none() && !self.out.exists();
-        let moved = self.partial.uninterrupted(|| match whole {
+        let work = |partial: &Path| match whole {
             true => swap::whole(&self.new, &self.out),
-            false => swap::entries(self.partial.path(), &self.out, &self.old),
-        });
-        if moved.is_err() && swap::has_begun(self.partial.path()) {
-            self.partial.keep();
-        }
+            false => swap::entries(partial, &self.out, &self.old),
+        };
+        let moved = self.partial.finish(work, swap::has_begun);
         Ok(moved.map_err(checkpoint::Error::io("write", &self.out))?)
     }
 }

@@ -51,8 +51,11 @@ pub fn recover(partial: &Path, out: &Path) -> Result<()> {
     if !from.exists() {
         return Ok(());
     }
-    let moved = arrivals(&from, out)
-        .and_then(|moves| moves.iter().try_for_each(|(from, to)| rename(from, to)));
+    let moved = arrivals(&from, out).and_then(|moves| {
+        // Another model may have been put there since.
+        moves.iter().try_for_each(|(_, to)| check_free(to))?;
+        moves.iter().try_for_each(|(from, to)| fs::rename(from, to))
+    });
     moved.map_err(Error::io("recover the model that is in", &from))
 }
 
@@ -78,15 +81,19 @@ fn in_order(names: impl IntoIterator<Item = OsString>, from: &Path, to: &Path) -
     moves
 }
 
-/// A file that appeared during the conversion is not ours to replace.
 fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    check_free(to).and_then(|()| fs::rename(from, to))
+}
+
+/// A file that appeared during the conversion is not ours to replace.
+fn check_free(to: &Path) -> io::Result<()> {
     if to.symlink_metadata().is_ok() {
         return Err(io::Error::new(
             ErrorKind::AlreadyExists,
             format!("{} is in the way", to.display()),
         ));
     }
-    fs::rename(from, to)
+    Ok(())
 }
 
 #[cfg(test)]

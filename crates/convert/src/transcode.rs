@@ -136,7 +136,13 @@ fn survey<'a>(
         Format::Dense => false,
         _ => scheme.group_index,
     };
-    if matters && let Some(weight) = source.weight(&role.name)?.quantized() {
+    if !matters {
+        return Ok(candidate);
+    }
+    if let Some(zeros) = source.zero_points(&role.name)?.filter(|_| !scheme.group_index) {
+        candidate.scheme.zero_point = zeros.iter().any(|&zero| zero != scheme.code.midpoint());
+        candidate.lowest_zero_point = zeros.into_iter().min().unwrap_or(0);
+    } else if let Some(weight) = source.weight(&role.name)?.quantized() {
         candidate.scheme = weight.plainest_scheme();
         candidate.lowest_zero_point = weight.lowest_zero_point();
     }

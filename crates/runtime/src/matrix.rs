@@ -66,7 +66,7 @@ impl Matrix {
     }
 
     /// A matrix of no tokens stays as it is.
-    pub(crate) fn transposed(&self) -> Self {
+    pub fn transposed(&self) -> Self {
         const BAND: usize = 16;
         let (tokens, mut out) = (self.tokens(), vec![0.0; self.values.len()]);
         for (band, rows) in self.values.chunks(BAND * self.width).enumerate() {

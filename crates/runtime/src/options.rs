@@ -140,6 +140,7 @@ pub struct Options {
     pub device: Device,
     /// The activations' type. `None` is f32 on the CPU, and the model's own type on CUDA.
     pub dtype: Option<FloatType>,
+    #[doc(hidden)]
     pub decisions: Decisions,
 }
 
@@ -149,9 +150,9 @@ impl Options {
     }
 
     /// Rounds activations to 8 bits where llama.cpp does: before GGUF's blocks, on the CPU.
+    #[doc(hidden)]
     pub fn favour_speed(&mut self, model: &Model) {
-        let has_blocks = model.modules().iter().any(|module| module.encoding.scheme().is_some());
-        if self.device == Device::Cpu && model.format == Format::Gguf && has_blocks {
+        if self.device == Device::Cpu && model.format == Format::Gguf && model.is_quantized() {
             self.decisions.quantize_activations = Activations::Int8;
         }
     }
@@ -169,6 +170,7 @@ impl Options {
     }
 
     /// The type that `model`'s activations will have.
+    #[doc(hidden)]
     pub fn dtype_for(&self, model: &Model) -> FloatType {
         let embedding = model.module(Role::EMBEDDING).map(|module| module.encoding);
         self.dtype.unwrap_or(match (model.float_type(), embedding) {

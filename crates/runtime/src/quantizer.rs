@@ -3,13 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::{Class, Code, Module, Role, Tensor};
+use bloomery_checkpoint::{Class, Code, E2M1_MAX, E4M3_MAX, Module, Role, Tensor};
 use serde::Deserialize;
 
 use crate::{Error, Matrix, Result};
-
-const E4M3_MAX: f32 = 448.0;
-const E2M1_MAX: f32 = 6.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quantizer {

@@ -5,7 +5,10 @@ use bloomery_checkpoint::{FloatType, Model, Settings};
 use crate::backend::Backend;
 use crate::cuda::Cuda;
 use crate::host::Host;
-use crate::{Device, Error, Graph, Image, Loader, Matrix, Options, Pass, Result, StageId, fusion};
+use crate::{
+    Activations, Device, Error, Graph, Image, Loader, Matrix, Options, Pass, Result, StageId,
+    fusion,
+};
 
 /// Every named stage of a run.
 pub struct Recording {
@@ -53,11 +56,16 @@ impl<'a> Session<'a> {
             Device::Cuda => Box::new(Cuda::new(&loader, &graph, dtype, capacity, image, record)?),
             device => Box::new(Host::new(loader, &graph, device, dtype)),
         };
+        let mut options = Options { dtype: Some(dtype), ..*options };
+        // Nothing is rounded then, and a trace that said otherwise would get a wider limit.
+        if options.decisions.quantize_activations == Activations::Int8 && !model.is_quantized() {
+            options.decisions.quantize_activations = Activations::Float;
+        }
         Ok(Self {
             backend,
             recorded: record.then(|| graph.empty_outputs()),
             graph,
-            options: Options { dtype: Some(dtype), ..*options },
+            options,
             dtype,
             settings: &model.settings,
             image,

@@ -65,8 +65,3 @@ pub fn weighted_sums(like: &Matrix, x: &Matrix) -> Vec<f64> {
     }
     sums
 }
-
-pub fn transpose(x: &Matrix) -> Matrix {
-    let columns = (0..x.width()).flat_map(|column| x.rows().map(move |row| row[column]));
-    Matrix::new(x.tokens(), columns.collect())
-}

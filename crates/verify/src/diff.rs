@@ -44,15 +44,19 @@ impl<'a> Side<'a> {
 #[non_exhaustive]
 pub struct Request<'a> {
     /// The checkpoint that an engine given as a trace had loaded.
+    #[doc(hidden)]
     pub model: Option<&'a Model>,
     /// The tokens to run two models on. The default is a built-in probe.
     pub ids: Option<Vec<u32>>,
     /// The image that goes with `ids`.
+    #[doc(hidden)]
     pub image: Option<Image>,
     /// Whether the engine is known to be the reference quantized again. Its codes may then differ
     /// even where its scales are the same.
+    #[doc(hidden)]
     pub requantized: bool,
     /// Whether to leave two models' tokenizers and stop tokens out of the comparison.
+    #[doc(hidden)]
     pub tensors_only: bool,
     /// How to run an engine given as a model.
     pub options: Options,
@@ -239,7 +243,7 @@ fn model_and_trace(
 ) -> Result<Report> {
     let shown = match request.model {
         Some(_) => None,
-        None => dump::loaded_model(reference, engine, progress)?,
+        None => dump::loaded_model(reference, engine)?,
     };
     let (shown, healthy) = shown.unzip();
     let loaded = request.model.or(shown.as_ref()).unwrap_or(reference);

@@ -10,7 +10,8 @@ use crate::report::Logits;
 use crate::taps::Taps;
 use crate::{Error, Result, Trace, columns, precision};
 
-/// A layer's stages in order, for traces that come with no model.
+/// A layer's stages in order, for traces that come with no model. Their number sets the depth, and so
+/// the limits.
 const LAYER_ORDER: [&str; 27] = [
     ".input_layernorm",
     ".self_attn.wqkv",
@@ -44,9 +45,6 @@ const LAYER_ORDER: [&str; 27] = [
 /// Healthy drift, in unit roundoffs, after `n` stages is taken to be this times √n. Roundings add
 /// like a random walk, and attention and the gated product amplify them.
 const GROWTH: f32 = 1.0;
-
-/// Half a step of 8-bit codes is 1/255 of a block's peak, which is at most √32 times its RMS.
-const INT8_ROUNDOFF: f32 = 5.66 / 255.0;
 
 /// Stage `id` of both runs, for the tokens that both have.
 pub fn pair(reference: &Taps, engine: &Taps, id: StageId) -> Result<Option<[Matrix; 2]>> {
@@ -83,7 +81,9 @@ pub fn logits(reference: &Matrix, engine: &Matrix) -> Logits {
     };
     let rows = measure::by_row(reference, engine, |_, ours, theirs| {
         let ((a, p), (b, q)) = (log_softmax(ours), log_softmax(theirs));
-        let kl = p.iter().zip(&q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+        // A masked token has no probability, and so no term.
+        let terms = p.iter().zip(&q).filter(|(p, _)| **p != f64::NEG_INFINITY);
+        let kl = terms.map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
         (kl, usize::from(a == b && !kl.is_nan()))
     });
     let (kl, same) = rows.iter().fold((0.0, 0), |sums, row| (sums.0 + row.0, sums.1 + row.1));
@@ -103,6 +103,14 @@ pub struct Alone {
 }
 
 pub fn alone(reference: &Trace, engine: &Trace) -> Result<Alone> {
+    // A limit that let such noise add up over the layers would let anything pass.
+    if let Some(trace) = [reference, engine].into_iter().find(|trace| trace.origin.int8_activations)
+    {
+        return Err(trace.error(
+            "was run with 8-bit activations, whose noise only the model can tell".into(),
+            "pass `--model`, or record it with `--set quantize.activations=off`",
+        ));
+    }
     let mut names: Vec<_> =
         reference.stages().chain(engine.stages()).map(|name| (depth(name), name)).collect();
     names.sort_unstable();
@@ -128,9 +136,7 @@ pub fn alone(reference: &Trace, engine: &Trace) -> Result<Alone> {
         precision::of_trace(trace, shared.iter().map(|(_, name)| *name), &[Role::EMBEDDING])
     };
     let precisions = [precision(reference)?, precision(engine)?];
-    let rounded = reference.origin.int8_activations || engine.origin.int8_activations;
-    let roundoff = precision::roundoff(precision::coarser(precisions[0], precisions[1]))
-        .max(if rounded { INT8_ROUNDOFF } else { 0.0 });
+    let roundoff = precision::roundoff(precision::coarser(precisions[0], precisions[1]));
 
     let layers = names
         .iter()
@@ -139,9 +145,9 @@ pub fn alone(reference: &Trace, engine: &Trace) -> Result<Alone> {
         .unwrap_or(0);
     let (mut stages, mut found_logits) = (Vec::new(), None);
     for (depth, name) in shared {
-        let mut readings = reference.readings(name)?;
+        let readings = reference.readings(name)?;
         let theirs = measure::nearest(engine.readings(name)?, readings.first());
-        let ours = measure::nearest(std::mem::take(&mut readings), Some(&theirs));
+        let ours = measure::nearest(readings, Some(&theirs));
         if ours.width() != theirs.width()
             && !(name == Role::HEAD && measure::is_padding(ours.width(), theirs.width()))
         {
@@ -191,5 +197,18 @@ fn depth(name: &str) -> Option<usize> {
             let within = LAYER_ORDER.iter().position(|&known| known == stage)?;
             Some(usize::from(layer.parse::<u16>().ok()?) * LAYER_ORDER.len() + within + 1)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_that_both_mask_adds_nothing_to_kl() {
+        let [even, odds] =
+            [0.0, 3f32.ln()].map(|x| Matrix::new(3, vec![x, 0.0, f32::NEG_INFINITY]));
+        let expected = 0.5 * (0.5f64 / 0.75).ln() + 0.5 * (0.5f64 / 0.25).ln();
+        approx::assert_relative_eq!(logits(&even, &odds).kl, expected, max_relative = 1e-6);
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{Dense, FloatType, Model, Weight};
+use bloomery_checkpoint::{Model, Weight};
 use bloomery_runtime::{Graph, Op, StageId};
 
 use crate::basis::{Kind, spread};
@@ -136,7 +136,7 @@ impl<'a> Folds<'a> {
                 .map(|(column, x)| (x + offset) * factor(column) - offset)
                 .collect::<Vec<_>>()
         });
-        Some(Weight::Dense(Dense::from_f32(FloatType::F32, weight.shape(), &scaled.concat())))
+        Some(Weight::from_f32(weight.shape(), &scaled.concat()))
     }
 }
 

@@ -1,11 +1,19 @@
 //! Finds the first wrong tensor.
 //!
-//! [`diff`] feeds each stage its recorded inputs, recomputes it on the reference backend, and
+//! [`Sides::diff`] feeds each stage its recorded inputs, recomputes it on the reference backend, and
 //! judges the local error against what the number formats allow.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/diff.rs")]
+//! ```
+//!
+//! What is hidden from these pages serves bloomery's other crates, and may change in any release.
 
 mod basis;
+#[doc(hidden)]
 pub mod bisect;
 mod cause;
+#[doc(hidden)]
 pub mod check;
 mod columns;
 mod compensation;
@@ -13,6 +21,7 @@ mod diff;
 mod drift;
 mod dump;
 mod error;
+#[doc(hidden)]
 pub mod eval;
 mod evidence;
 mod findings;
@@ -20,6 +29,7 @@ mod folds;
 mod html;
 mod input;
 mod inquiry;
+#[doc(hidden)]
 pub mod inspect;
 mod junit;
 mod measure;
@@ -34,6 +44,7 @@ mod routing;
 mod settings;
 mod span;
 mod step;
+mod stops;
 mod subject;
 mod taps;
 mod text;
@@ -42,14 +53,24 @@ mod trace;
 mod weights;
 mod windows;
 
-pub use diff::{Request, Side, diff};
+pub use diff::Request;
+#[doc(hidden)]
+pub use diff::{Side, diff};
 pub use error::{Error, Result};
+#[doc(hidden)]
 pub use output::write_whole;
-pub use probe::{PROBE, probe_ids};
+#[doc(hidden)]
+pub use probe::PROBE;
+use probe::probe_ids;
+#[doc(hidden)]
+pub use report::HeatMap;
 pub use report::{
-    Cause, Check, Finding, Healthy, HeatMap, Logits, Report, SettingChange, StageReport, Status,
-    Verdict,
+    Cause, Check, Finding, Healthy, Logits, Report, SettingChange, StageReport, Status, Verdict,
 };
-pub use subject::*;
+#[doc(hidden)]
+pub use subject::Subject;
+pub use subject::{Extras, Sides};
+#[doc(hidden)]
 pub use trace::Trace;
+#[doc(hidden)]
 pub use windows::Windows;

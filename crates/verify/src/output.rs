@@ -18,7 +18,7 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> R
     let new = partial.path().join("new");
     write(&new)?;
     File::open(&new).and_then(|file| file.sync_all()).map_err(Error::io("write", path))?;
-    Ok(partial.uninterrupted(|| fs::rename(&new, path)).map_err(Error::io("write", path))?)
+    Ok(partial.finish(|_| fs::rename(&new, path), |_| false).map_err(Error::io("write", path))?)
 }
 
 /// Writes `text` to `path`, whole or not at all.

@@ -95,6 +95,7 @@ pub struct Finding {
     pub hint: Option<String>,
     /// Where in `stage` the error lies.
     #[serde(skip)]
+    #[doc(hidden)]
     pub heat_map: Option<HeatMap>,
 }
 

@@ -70,6 +70,7 @@ pub struct Sides {
 }
 
 impl Sides {
+    /// Opens each name: a trace, an engine's dump, a model's folder, a GGUF file or a hub id.
     pub fn open(
         reference: &Path,
         engine: &Path,
@@ -89,17 +90,18 @@ impl Sides {
     }
 
     /// The reference and the engine.
+    #[doc(hidden)]
     pub fn sides(&self) -> [Side<'_>; 2] {
         self.sides.each_ref().map(Subject::side)
     }
 
     /// The models among the sides, the reference first, and then the one that the engine loaded.
+    #[doc(hidden)]
     pub fn models(&self) -> Vec<&Model> {
         self.sides().into_iter().filter_map(Side::model).chain(&self.model).collect()
     }
 
-    /// Fits each dump to the model and to the input of `request`, and compares the sides. The model of
-    /// [`Extras`] takes the place of `request.model`.
+    /// Fits each dump to the model and to the input of `request`, and compares the sides.
     pub fn diff(mut self, request: &Request, progress: &dyn Progress) -> Result<Report> {
         let loaded = self.model.as_ref().or(request.model);
         let [(reference, ours), (engine, theirs)] = self.sides.each_mut().map(Subject::parts);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bloomery_checkpoint::family::{Part, fused_parts};
 use bloomery_checkpoint::{FloatType, Role, Settings};
-use bloomery_runtime::{Graph, Matrix, Op, Stage, StageId, check_ids};
+use bloomery_runtime::{Graph, Matrix, Op, Stage, StageId};
 
 use crate::{Result, Trace, dump, measure, precision};
 
@@ -30,7 +30,7 @@ pub struct Taps<'a> {
 impl<'a> Taps<'a> {
     pub fn new(trace: &'a Trace, graph: &'a Graph, settings: &Settings) -> Result<Self> {
         dump::check_bound(trace)?;
-        check_ids(&trace.ids, settings.vocab_size)?;
+        trace.check_ids(settings.vocab_size)?;
         if let Some(image) = &trace.image {
             image.check(settings, &trace.ids[..trace.prefill()])?;
         }

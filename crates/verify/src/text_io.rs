@@ -3,43 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{Model, Tokenizer};
 use regex::Regex;
 
 use crate::Result;
 use crate::input::{show_ids, token_ids};
 use crate::report::{Cause, Check, Finding, SettingChange};
+use crate::stops::{QUESTION, Stops, end_of_turn};
 
 /// Everyday text on which pre-tokenizers differ: digits, contractions, code and other scripts.
 const USUAL: &str = "It's 1709, and THEY'LL owe $1234567.89 by 3:45pm (don't ask)!\n\n\
     def f(x):\n    return x**2  # camelCase_name\nNaïve café, Привет, 你好 🙂";
 /// Text on which even faithful conversions may differ: loose accents, and spaces at the edges.
 const UNUSUAL: &str = "  cafe\u{301} \u{fb01}n\t\r\n ";
-
-const QUESTION: (&str, &str) = ("user", "Hello");
-
-/// llama.cpp ends a reply at these tokens, whatever the file's keys say (`llama-vocab.cpp`).
-const LLAMA_CPP_STOPS: [&str; 18] = [
-    "</s>",
-    "<eos>",
-    "[EOS]",
-    "<EOT>",
-    "_<EOT>",
-    "[EOT]",
-    "<turn|>",
-    "<|end|>",
-    "<|call|>",
-    "<|return|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<end_of_utterance>",
-    "<｜end▁of▁sentence｜>",
-];
 
 /// Templates print today's date, or the day on which they were written.
 static DATE: LazyLock<Regex> = LazyLock::new(|| {
@@ -244,48 +220,4 @@ fn excerpts(texts: [&String; 2]) -> [String; 2] {
         let more = if part.len() > LONGEST { "…" } else { "" };
         format!("{:?}{more}", part.iter().take(LONGEST).collect::<String>())
     })
-}
-
-/// The ids at which a model's replies end.
-pub(crate) struct Stops<'a> {
-    /// The generation config's, as transformers takes them, or else the config's.
-    pub stated: BTreeSet<u32>,
-    /// The tokenizer's own, which vLLM adds and transformers does not.
-    pub named: Option<u32>,
-    pub gguf: bool,
-    tokenizer: Option<&'a Tokenizer>,
-}
-
-impl<'a> Stops<'a> {
-    pub fn of(model: &Model, tokenizer: Option<&'a Tokenizer>) -> Result<Self> {
-        let [config, generation] = model.stated_ids("eos_token_id")?;
-        Ok(Self {
-            stated: BTreeSet::from_iter(if generation.is_empty() { config } else { generation }),
-            named: tokenizer.and_then(Tokenizer::eos_id),
-            gguf: model.format == Format::Gguf,
-            tokenizer,
-        })
-    }
-
-    /// Whether at least some of the model's usual engines stop at `id`.
-    pub fn ends_at(&self, id: u32) -> bool {
-        let token = self.tokenizer.filter(|_| self.gguf).and_then(|tokenizer| tokenizer.token(id));
-        self.stated.contains(&id)
-            || self.named == Some(id)
-            || token.is_some_and(|token| LLAMA_CPP_STOPS.contains(&token.as_str()))
-    }
-}
-
-/// What the chat template puts after the assistant's reply.
-pub(crate) fn after_reply(tokenizer: &Tokenizer) -> Option<String> {
-    const REPLY: &str = "Quite so";
-    let text = tokenizer.render_turns(&[QUESTION, ("assistant", REPLY)]).ok()??;
-    Some(text.rsplit_once(REPLY)?.1.trim().into())
-}
-
-/// The special token that ends the assistant's turn in the chat template.
-pub(crate) fn end_of_turn(tokenizer: &Tokenizer) -> Option<u32> {
-    let added = tokenizer.added_ids();
-    let ids = tokenizer.encode_bare(&after_reply(tokenizer)?).ok()?;
-    ids.into_iter().find(|id| added.contains(id))
 }

@@ -1,20 +1,22 @@
 //! A trace: token ids, and the tensors that an engine produced for them. See docs/trace.md.
 
+mod readings;
 mod recorded;
+mod save;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bloomery_checkpoint::container::{Metadata, Spec, Store, Writer};
+use bloomery_checkpoint::container::Store;
 use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{self as checkpoint, Dtype, FloatType, Role, Tensor, Vision, some_of};
-use bloomery_runtime::{Image, Matrix, Pass};
+use bloomery_checkpoint::{Dtype, FloatType, Role, Tensor, Vision, some_of};
+use bloomery_runtime::{Image, Pass};
 
 use self::recorded::Kept;
 pub(crate) use self::recorded::Run;
 use crate::dump::{self, Origin};
 use crate::report::Report;
-use crate::{Error, Result, output};
+use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
 const ACTIVATIONS: &str = "quantize.activations";
@@ -238,60 +240,13 @@ impl Trace {
         })
     }
 
-    /// Writes the trace, whole or not at all. It replaces only another trace, or an empty file.
-    pub fn save(&self, path: &Path) -> Result<()> {
-        let is_trace = || Self::open(path).is_ok_and(|old| !old.ids.is_empty());
-        if path.metadata().is_ok_and(|old| !old.is_file() || (old.len() > 0 && !is_trace())) {
-            return Err(checkpoint::Error::file(
-                path,
-                "exists and is not a trace",
-                "choose another path, or remove it",
-            )
-            .into());
-        }
-        let ids = Tensor::from_i64(&self.ids.iter().map(|&id| id.into()).collect::<Vec<_>>());
-        let pixels = |image: &Image| {
-            (
-                PIXELS,
-                Tensor::from_f32(
-                    FloatType::F32,
-                    &[image.tiles, 3, image.size, image.size],
-                    &image.pixels,
-                ),
-            )
-        };
-        let inputs: Vec<_> =
-            [(IDS, ids)].into_iter().chain(self.image.as_ref().map(pixels)).collect();
-        let mut specs: Vec<_> = inputs
-            .iter()
-            .map(|(name, tensor)| Spec::new(*name, tensor.dtype, &tensor.shape))
-            .collect();
-        for stage in self.stages() {
-            let tensor = self.tensor(stage)?;
-            specs.push(Spec::new(stage, tensor.dtype, &tensor.shape));
-        }
-        let mut metadata = Metadata::from([("format".into(), FORMAT.to_string())]);
-        metadata.insert("prefill".into(), self.prefill().to_string());
-        metadata.extend(self.producer.clone().map(|producer| ("producer".into(), producer)));
-        metadata.extend(self.origin.int8_activations.then(|| (ACTIVATIONS.into(), "int8".into())));
-
-        output::replace(path, |new| {
-            let mut writer = Writer::create(new, specs, &metadata)?;
-            inputs.iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
-            for stage in self.stages() {
-                writer.write(stage, &self.tensor(stage)?)?;
-            }
-            Ok(writer.finish()?)
-        })
-    }
-
     /// The numbers of its stages and of its tokens.
     pub fn size(&self) -> [usize; 2] {
         [self.names.len(), self.ids.len()]
     }
 
     /// Gives the trace its token ids. Where it has its own, they must be the same.
-    pub fn set_ids(&mut self, ids: &[u32]) -> Result<()> {
+    pub(crate) fn set_ids(&mut self, ids: &[u32]) -> Result<()> {
         if !self.ids.is_empty() && self.ids != ids {
             let problem = "was made from other tokens than those given".into();
             return Err(
@@ -300,6 +255,16 @@ impl Trace {
         }
         self.ids = ids.to_vec();
         Ok(())
+    }
+
+    pub(crate) fn check_ids(&self, vocab_size: usize) -> Result<()> {
+        match self.ids.iter().find(|&&id| id as usize >= vocab_size) {
+            Some(id) => Err(self.error(
+                format!("has the token id {id}, outside the model's vocabulary of {vocab_size}"),
+                "check that the ids, or the tokenizer, belong to this model",
+            )),
+            None => Ok(bloomery_runtime::check_ids(&self.ids, vocab_size)?),
+        }
     }
 
     /// The tokens of the first pass. The rest were decoded one at a time.
@@ -337,78 +302,6 @@ impl Trace {
             (Tensors::Recorded(_), Some(dtype)) => Ok(dtype.dtype()),
             _ => Ok(self.tensor(stage)?.dtype),
         }
-    }
-
-    /// One stage as `[tokens, width]`. With as many heads as tokens, a per-head tensor can be read
-    /// in two ways, and both are returned.
-    pub(crate) fn readings(&self, stage: &str) -> Result<Vec<Matrix>> {
-        let tensor = self.tensor(stage)?;
-        let stored = self.stored_rows(stage)?;
-        let (readings, rows) =
-            (self.stored_readings(stage, &tensor, stored.len())?, self.rows(stage)?);
-        if Vision::owns(stage) || rows == stored {
-            return Ok(readings);
-        }
-        let select = |whole: Matrix| {
-            let kept =
-                whole.rows().zip(&stored).filter(|(_, token)| rows.binary_search(token).is_ok());
-            Matrix::new(whole.width(), kept.flat_map(|(row, _)| row).copied().collect())
-        };
-        Ok(readings.into_iter().map(select).collect())
-    }
-
-    fn stored_readings(&self, stage: &str, tensor: &Tensor, tokens: usize) -> Result<Vec<Matrix>> {
-        let misfit = |what: &str| {
-            let problem = format!(
-                "has `{}` as {} {:?}, {what}",
-                self.names[stage], tensor.dtype, tensor.shape
-            );
-            self.error(
-                problem,
-                "a stage is a float tensor [tokens, width] of one sequence; see docs/trace.md",
-            )
-        };
-        let values = tensor
-            .to_f32()
-            .filter(|v| !v.is_empty())
-            .ok_or_else(|| misfit("which holds no floats"))?;
-        if Vision::owns(stage) {
-            // A convolution gives [tiles, width, y, x]; every other stage ends in its width.
-            let [_, width, y, x] = tensor.shape[..] else {
-                return Ok(vec![Matrix::new(tensor.shape.last().copied().unwrap_or(1), values)]);
-            };
-            let by_patch = |tile: &[f32]| {
-                (0..tile.len()).map(|at| tile[at % width * y * x + at / width]).collect::<Vec<_>>()
-            };
-            return Ok(vec![Matrix::new(
-                width,
-                values.chunks(width * y * x).flat_map(by_patch).collect(),
-            )]);
-        }
-        let width = values.len() / tokens;
-        let axes = match &tensor.shape[..] {
-            _ if tokens == 1 => return Ok(vec![Matrix::new(width, values)]),
-            [1, axes @ ..] if axes.len() > 1 => axes,
-            axes => axes,
-        };
-        let mut readings = Vec::new();
-        if let [heads, second, head_dim] = *axes
-            && second == tokens
-        {
-            let head = |token, head| &values[(head * tokens + token) * head_dim..][..head_dim];
-            let rows = (0..tokens).flat_map(|token| (0..heads).map(move |h| (token, h)));
-            readings.push(Matrix::new(
-                width,
-                rows.flat_map(|(token, h)| head(token, h)).copied().collect(),
-            ));
-        }
-        if axes.len() > 1 && axes[0] == tokens {
-            readings.push(Matrix::new(width, values));
-        }
-        if readings.is_empty() {
-            return Err(misfit(&format!("but {tokens} token ids")));
-        }
-        Ok(readings)
     }
 
     /// Adds to `report` what reading the trace showed.

@@ -1,6 +1,7 @@
 //! Compares two models' decoded weights. This reaches what no prompt does, such as the embedding
 //! of a rare token, and tells replay what each module may differ by.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use bloomery_checkpoint::{
@@ -43,12 +44,12 @@ pub fn compare(
     progress: &dyn Progress,
 ) -> Result<Comparison> {
     let roles = shared_roles(reference, engine)?;
-    let transcoded = is_transcoding(reference, engine, &roles)?;
     let mut comparison = Comparison { compared: roles.len(), ..Comparison::default() };
     progress.start("comparing weights", roles.len() as u64, Unit::Steps);
     let mut folds = Folds::new(reference, engine);
-    let models = Models { reference, engine, requantized, transcoded };
-    for role in roles {
+    let models =
+        Models { reference, engine, requantized, transcoded: OnceCell::new(), roles: &roles };
+    for &role in &roles {
         let mut difference = models.compare(role, &folds)?;
         // Under quantization a slight scale can pass here, and yet show in the next projection.
         let suspect =
@@ -73,8 +74,9 @@ struct Models<'a> {
     reference: &'a Model,
     engine: &'a Model,
     requantized: bool,
-    /// Whether most of the engine's codes came from the reference.
-    transcoded: bool,
+    roles: &'a [&'a Role],
+    /// Whether most of the engine's codes came from the reference. It costs a read of both.
+    transcoded: OnceCell<bool>,
 }
 
 /// How one module differs.
@@ -86,6 +88,14 @@ struct Difference {
 }
 
 impl Models<'_> {
+    fn is_transcoded(&self) -> Result<bool> {
+        if let Some(&known) = self.transcoded.get() {
+            return Ok(known);
+        }
+        let found = is_transcoding(self.reference, self.engine, self.roles)?;
+        Ok(*self.transcoded.get_or_init(|| found))
+    }
+
     fn compare(&self, role: &Role, folds: &Folds) -> Result<Difference> {
         let (Self { reference, engine, .. }, name) = (self, &role.name);
         let mut pairs = vec![(reference.weight(name)?, engine.weight(name)?)];
@@ -121,13 +131,13 @@ impl Models<'_> {
             let allowance = &mut difference.allowance;
             allowance.rounding =
                 allowance.rounding.or(rounding).or(narrowed_scales(reference, engine));
-            let same_grid = || {
-                kept_codes(reference, engine)
-                    || (self.transcoded && layout(reference) == layout(engine))
+            let same_grid = || -> Result<bool> {
+                Ok(kept_codes(reference, engine)
+                    || (layout(reference) == layout(engine) && self.is_transcoded()?))
             };
             if (!measure.test.passes() || folded.is_some())
                 && engine.quantized().is_some()
-                && (self.requantized || !same_grid())
+                && (self.requantized || !same_grid()?)
             {
                 *allowance = Allowance {
                     rounding: Some(engine.encoding().float_type()),
@@ -241,10 +251,8 @@ fn kept_codes(reference: &Weight, engine: &Weight) -> bool {
     let kind = |weight: &Quantized| {
         (std::mem::discriminant(&weight.scheme.code), weight.scheme.column_scale.is_some())
     };
-    let scale = |weight: &Quantized, row, column: usize| {
-        weight.row_scales(row)
-            [weight.g_idx().map_or(column / weight.group_size(), |g_idx| g_idx[column] as usize)]
-    };
+    let scale =
+        |weight: &Quantized, row, column: usize| weight.row_scales(row)[weight.group_of(column)];
     let (rows, columns) = (
         0..a.shape[0].min(b.shape[0]),
         (0..a.shape[1]).step_by(a.group_size().min(b.group_size())),

@@ -15,13 +15,13 @@ use super::output::{
 };
 use super::skip_list::{SkipList, is_usually_quantized};
 use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object};
-use crate::bits::{transpose, transpose_words};
+use crate::bits::{transpose, transpose_words, transpose_words_into};
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;
 use crate::{
     Class, Dtype, Error, FloatType, Granularity, Ledger, Module, Quantized, Result, Role, Scheme,
-    Tensor,
+    Tensor, vectorized,
 };
 
 const NIBBLE_ORDER: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
@@ -147,19 +147,21 @@ impl Codec for Gemm {
         shape: [usize; 2],
         tensors: Vec<Tensor>,
     ) -> Result<Quantized, String> {
-        let codes = transpose_words(&along_inputs(&tensors[0].data, shape[0]), shape[0]).into();
+        let codes = by_output(&tensors[0].data, shape).into();
         let zeros = Some(transpose(&unpack(&tensors[1].data), shape[0]));
         let scales = transpose(&floats(&tensors[2]), shape[0]);
         Ok(Quantized { zeros, ..Quantized::from_packed(shape, scheme, codes, scales) })
     }
 
+    fn zero_points(&self, tensors: &[Tensor]) -> Option<Vec<u8>> {
+        Some(unpack(&tensors[1].data))
+    }
+
     fn encode(&self, weight: &Quantized) -> Vec<Tensor> {
         let ([rows, cols], [_, groups]) = (weight.shape, weight.scheme.grid(weight.shape));
         let zeros = weight.zeros.as_ref().expect("`adapt` spells out the zero points");
-        let mut codes = along_outputs(&transpose_words(&weight.codes, cols.div_ceil(8)), rows);
-        codes.truncate(cols * rows / 2);
         vec![
-            Tensor::new(Dtype::I32, &[cols, rows / 8], codes),
+            Tensor::new(Dtype::I32, &[cols, rows / 8], by_input(weight)),
             Tensor::new(Dtype::I32, &[groups, rows / 8], pack(&transpose(zeros, groups))),
             Tensor::from_f32(
                 weight.scheme.scale_type,
@@ -170,51 +172,57 @@ impl Codec for Gemm {
     }
 }
 
-/// `qweight` as `[in/8, out]`, each word with eight inputs of one output.
-fn along_inputs(qweight: &[u8], outputs: usize) -> Vec<u8> {
-    let (words, width) = (qweight.as_chunks::<4>().0, outputs / 8);
-    let mut turned = vec![[0; 4]; words.len().next_multiple_of(outputs)];
-    turned.par_chunks_mut(outputs).zip(words.par_chunks(outputs)).for_each(|(turned, rows)| {
-        for (col, turned) in turned.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            let word =
-                |row| rows.get(row * width + col).map_or(0, |&word| u32::from_le_bytes(word));
-            for (output, word) in
-                NIBBLE_ORDER.into_iter().zip(transpose_nibbles(std::array::from_fn(word)))
-            {
-                turned[output] = word.to_le_bytes();
-            }
-        }
-    });
-    turned.into_flattened()
+/// Each output's codes as a bit stream.
+fn by_output(qweight: &[u8], [outputs, inputs]: [usize; 2]) -> Vec<u8> {
+    let mut planes = Vec::with_capacity(inputs.next_multiple_of(8) * outputs / 2);
+    planes.extend_from_slice(qweight);
+    planes.resize(inputs.next_multiple_of(8) * outputs / 2, 0);
+    transpose_nibbles(&mut planes, outputs);
+    let mut codes = vec![0; planes.len()];
+    let mut rows: Vec<_> = codes.chunks_mut(planes.len() / outputs).collect();
+    let places = (0..outputs).map(|at| std::mem::take(&mut rows[output_at(at, outputs)]));
+    transpose_words_into(&planes, places.collect());
+    codes
 }
 
-/// The inverse of [`along_inputs`], with rows of zeros up to a multiple of eight.
-fn along_outputs(turned: &[u8], outputs: usize) -> Vec<u8> {
-    let (turned, width) = (turned.as_chunks::<4>().0, outputs / 8);
-    let mut words = vec![[0; 4]; turned.len()];
-    words.par_chunks_mut(outputs).zip(turned.par_chunks(outputs)).for_each(|(rows, turned)| {
-        for (col, turned) in turned.as_chunks::<8>().0.iter().enumerate() {
-            let square =
-                transpose_nibbles(NIBBLE_ORDER.map(|output| u32::from_le_bytes(turned[output])));
-            (0..8).for_each(|row| rows[row * width + col] = square[row].to_le_bytes());
-        }
-    });
-    words.into_flattened()
+/// The inverse of [`by_output`].
+fn by_input(weight: &Quantized) -> Vec<u8> {
+    let [outputs, inputs] = weight.shape;
+    let rows: Vec<_> = (0..outputs).map(|at| weight.packed_row(output_at(at, outputs))).collect();
+    let mut planes = transpose_words(&rows.concat(), inputs.div_ceil(8));
+    transpose_nibbles(&mut planes, outputs);
+    planes.truncate(inputs * outputs / 2);
+    planes
 }
 
-/// Nibble `j` of word `i` becomes nibble `i` of word `j`.
-#[inline(always)]
-fn transpose_nibbles(mut words: [u32; 8]) -> [u32; 8] {
-    for (step, mask) in [(1, 0x0f0f_0f0f), (2, 0x00ff_00ff), (4, 0x0000_ffff)] {
-        for low in 0..8 {
-            if low & step == 0 {
-                let change = ((words[low] >> (4 * step)) ^ words[low | step]) & mask;
-                words[low | step] ^= change;
-                words[low] ^= change << (4 * step);
-            }
-        }
-    }
-    words
+/// The output that word `at` of eight rows belongs to, after [`transpose_nibbles`].
+fn output_at(at: usize, outputs: usize) -> usize {
+    at % (outputs / 8) * 8 + NIBBLE_ORDER[at / (outputs / 8)]
+}
+
+/// In each column of each eight rows, exchanges nibble `j` of row `i` with nibble `i` of row `j`.
+fn transpose_nibbles(qweight: &mut [u8], outputs: usize) {
+    let width = outputs / 8;
+    qweight.as_chunks_mut::<4>().0.par_chunks_mut(8 * width).for_each(|rows| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for (step, mask) in [(1, 0x0f0f_0f0f), (2, 0x00ff_00ff), (4, 0x0000_ffff)] {
+                    for pair in rows.chunks_mut(2 * step * width) {
+                        let (low, high) = pair.split_at_mut(step * width);
+                        for (low, high) in low.iter_mut().zip(high) {
+                            let (a, b) = (u32::from_le_bytes(*low), u32::from_le_bytes(*high));
+                            let change = ((a >> (4 * step)) ^ b) & mask;
+                            (*low, *high) = (
+                                (a ^ change << (4 * step)).to_le_bytes(),
+                                (b ^ change).to_le_bytes(),
+                            );
+                        }
+                    }
+                }
+            },
+        );
+    });
 }
 
 fn unpack(words: &[u8]) -> Vec<u8> {

@@ -1,37 +1,31 @@
 //! GPTQ's config: one scheme for the model, and `dynamic` overrides for some modules.
 
 use fancy_regex::Regex;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::gptq::{Gptq, Version};
-use super::output::{
-    Writer, asymmetric, caveat, commonest, gptqmodel_caveat, group_size, integer_obstacle,
-    quantized, whole_group,
-};
 use super::skip_list::is_usually_quantized;
-use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, object};
+use super::{Codec, Reader, Reading, Site, float_type_of, object};
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;
 use crate::restate::is_sequential;
 use crate::tensor::aligned;
-use crate::{
-    Class, Code, Error, FloatType, Granularity, Ledger, Module, Result, Role, Scheme, targets,
-};
+use crate::{Class, Code, Error, Granularity, Ledger, Result, Role, Scheme, targets};
 
 /// The other widths have a planar layout.
-const BITS: [u8; 4] = [2, 3, 4, 8];
+pub const BITS: [u8; 4] = [2, 3, 4, 8];
 
 #[derive(Clone, Copy, PartialEq)]
-struct Arguments {
-    bits: u8,
-    granularity: Granularity,
-    sym: bool,
-    desc_act: bool,
+pub struct Arguments {
+    pub bits: u8,
+    pub granularity: Granularity,
+    pub sym: bool,
+    pub desc_act: bool,
 }
 
 impl Arguments {
-    const DEFAULT: Self =
+    pub const DEFAULT: Self =
         Self { bits: 4, granularity: Granularity::Group(128), sym: true, desc_act: false };
 
     fn read(block: &Config, base: Self) -> Result<Self> {
@@ -48,12 +42,12 @@ impl Arguments {
         })
     }
 
-    fn of(scheme: Scheme) -> Self {
+    pub fn of(scheme: Scheme) -> Self {
         let Scheme { code, granularity, zero_point, group_index, .. } = scheme;
         Self { bits: code.bits(), granularity, sym: !zero_point, desc_act: group_index }
     }
 
-    fn write(self) -> Object {
+    pub fn write(self) -> Object {
         let size = if let Granularity::Group(size) = self.granularity { size as i64 } else { -1 };
         let Self { bits, sym, desc_act, .. } = self;
         object(json!({"bits": bits, "group_size": size, "sym": sym, "desc_act": desc_act}))
@@ -67,7 +61,7 @@ pub struct Settings {
     dynamic: Vec<(Regex, Option<Arguments>)>,
 }
 
-fn version_of(block: &Config) -> Result<Version> {
+pub fn version_of(block: &Config) -> Result<Version> {
     let known = [Version::V1, Version::V2].map(Version::name);
     let keys = ["checkpoint_format", "format"];
     let [old, new] = [block.one_of(keys[0], &known)?, block.one_of(keys[1], &known)?];
@@ -179,116 +173,5 @@ impl Reader for Settings {
             quantized: Some((Gptq::new(self.version, false), scheme)),
             ..Reading::default()
         })
-    }
-}
-
-pub struct Shared {
-    version: Version,
-    /// Whether the source's notes, which are carried along, name GPTQModel as its producer.
-    by_gptqmodel: bool,
-}
-
-impl Shared {
-    /// v1 has the most loaders, but cannot hold a zero point of 0, and GPTQModel takes an
-    /// asymmetric v1 only from itself. So zero points go into v1 only if they came from it.
-    pub fn of(all: &[Candidate], previous: Option<&Object>) -> Self {
-        let was_v1 = previous
-            .is_some_and(|block| matches!(version_of(&Config::new(block, "")), Ok(Version::V1)));
-        let v1_holds = |candidate: &Candidate| match fit(candidate.role, candidate.scheme) {
-            Fit::Codes(scheme) => !scheme.zero_point || (was_v1 && candidate.lowest_zero_point > 0),
-            Fit::Requantize(..) => false,
-            Fit::Floats => true,
-        };
-        let producer = previous.and_then(|block| block.get("meta")?.get("quantizer"));
-        Self {
-            version: if all.iter().all(v1_holds) { Version::V1 } else { Version::V2 },
-            by_gptqmodel: producer.is_some_and(|name| name.to_string().contains("gptqmodel")),
-        }
-    }
-}
-
-fn fit(role: &Role, scheme: Scheme) -> Fit {
-    let bits = BITS.into_iter().find(|&bits| bits >= scheme.code.bits()).unwrap_or(8);
-    match integer_obstacle(scheme, 8) {
-        _ if role.class != Class::Linear => Fit::Floats,
-        Some(reason) => {
-            let groups = Granularity::Group(whole_group(role, scheme));
-            Fit::Requantize(asymmetric(bits, groups, FloatType::F16), reason)
-        }
-        None => {
-            let groups = group_size(scheme).map_or(Granularity::Channel, Granularity::Group);
-            let Scheme { zero_point, group_index, .. } = scheme;
-            Fit::Codes(Scheme {
-                zero_point,
-                group_index,
-                ..asymmetric(bits, groups, FloatType::F16)
-            })
-        }
-    }
-}
-
-impl Writer for Shared {
-    fn fit(&self, role: &Role, scheme: Scheme) -> Fit {
-        fit(role, scheme)
-    }
-
-    fn codec(&self, _: &Module, _: Scheme) -> &'static dyn Codec {
-        Gptq::new(self.version, true)
-    }
-
-    fn config(&self, modules: &[Module], _: Option<&Value>) -> Object {
-        let all = quantized(modules).map(|(_, scheme)| Arguments::of(scheme));
-        let base = commonest(all).unwrap_or(Arguments::DEFAULT);
-        let rule = |module: &Module| {
-            let pattern = format!("^{}$", regex::escape(&module.role.name));
-            match module.encoding.scheme().map(Arguments::of) {
-                Some(own) => (own != base).then(|| (format!("+:{pattern}"), own.write().into())),
-                None => {
-                    is_usually_quantized(&module.role).then(|| (format!("-:{pattern}"), json!({})))
-                }
-            }
-        };
-        let dynamic: Object = modules.iter().filter_map(rule).collect();
-        let mut block = object(json!({
-            "quant_method": "gptq",
-            "checkpoint_format": self.version.name(),
-            "format": self.version.name(),
-            "pack_dtype": "int32",
-            "lm_head": quantized(modules).any(|(role, _)| role.name.ends_with(Role::HEAD)),
-        }));
-        block.extend(base.write());
-        block.extend((!dynamic.is_empty()).then(|| ("dynamic".into(), dynamic.into())));
-        block
-    }
-
-    fn side_file(&self, block: &Object) -> Option<(&'static str, Object)> {
-        Some(("quantize_config.json", block.clone()))
-    }
-
-    fn caveats(&self, modules: &[Module]) -> Vec<String> {
-        let ragged = |(role, scheme): (&Role, Scheme)| {
-            role.shape
-                .iter()
-                .any(|side| !(side * usize::from(scheme.code.bits())).is_multiple_of(32))
-        };
-        let asymmetric = quantized(modules).any(|(_, scheme)| scheme.zero_point);
-        let all = [
-            gptqmodel_caveat(modules),
-            caveat(
-                self.version == Version::V2,
-                "the zero points call for GPTQ v2; a loader that ignores `checkpoint_format` reads \
-                 them off by one",
-            ),
-            caveat(
-                self.version == Version::V1 && asymmetric && !self.by_gptqmodel,
-                "GPTQModel refuses an asymmetric v1 checkpoint that it did not write, as it does \
-                 the source",
-            ),
-            caveat(
-                quantized(modules).any(ragged),
-                "some rows do not fill whole 32-bit words, which GPTQ's GPU kernels need",
-            ),
-        ];
-        all.into_iter().flatten().collect()
     }
 }

@@ -10,6 +10,7 @@ mod floats;
 mod fp8;
 mod gptq;
 mod gptq_config;
+mod gptq_output;
 mod modelopt;
 mod output;
 mod skip_list;
@@ -49,6 +50,7 @@ pub enum Format {
     Gguf,
 }
 
+#[doc(hidden)]
 impl Format {
     pub const ALL: [Self; 7] = [
         Self::Awq,
@@ -97,6 +99,11 @@ pub(crate) trait Codec: Sync {
         tensors: Vec<Tensor>,
     ) -> Result<Quantized, String>;
     fn encode(&self, weight: &Quantized) -> Vec<Tensor>;
+
+    /// The zero points in any order, where reading them alone saves time.
+    fn zero_points(&self, _tensors: &[Tensor]) -> Option<Vec<u8>> {
+        None
+    }
 }
 
 /// One stored module, among the tensors of its checkpoint.

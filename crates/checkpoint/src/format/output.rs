@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    Activations, Codec, Format, awq, compressed_tensors_output, fp8, gptq_config, modelopt,
+    Activations, Codec, Format, awq, compressed_tensors_output, fp8, gptq_output, modelopt,
 };
 use crate::container::Spec;
 use crate::json::Object;
@@ -67,7 +67,7 @@ impl Output {
     pub fn new(format: Format, all: &[Candidate], previous: Option<&Object>) -> Self {
         Self(match format {
             Format::Awq => Some(Box::new(awq::Shared::of(all))),
-            Format::Gptq => Some(Box::new(gptq_config::Shared::of(all, previous))),
+            Format::Gptq => Some(Box::new(gptq_output::Shared::of(all, previous))),
             Format::CompressedTensors => Some(Box::new(compressed_tensors_output::Groups)),
             Format::ModelOpt => Some(Box::new(modelopt::Shared::of(all))),
             Format::Fp8 => Some(Box::new(fp8::Shared::of(all, previous))),

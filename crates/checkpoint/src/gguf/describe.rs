@@ -137,7 +137,7 @@ impl Description {
 
         // The tokenizer's own comes first, as chat templates print it.
         let own = tokenizer.and_then(|tokenizer| tokenizer.eos_id());
-        let others = model.eos_ids()?.into_iter().filter(|&id| Some(id) != own);
+        let others = model.stop_ids(None)?.into_iter().filter(|&id| Some(id) != own);
         let mut ends = own.into_iter().chain(others);
         for (key, id) in vocabulary::ENDS.into_iter().zip(&mut ends) {
             self.metadata.insert(key.into(), id.into());

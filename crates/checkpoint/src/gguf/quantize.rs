@@ -4,7 +4,7 @@
 use rayon::prelude::*;
 
 use super::{Type, blocks, decode};
-use crate::{Dense, Encoding, FloatType, Quantized, Weight, bits, vectorized};
+use crate::{Encoding, FloatType, Quantized, Weight, bits, range, vectorized};
 
 const BLOCK: usize = 32;
 
@@ -15,10 +15,7 @@ const BLOCK: usize = 32;
 pub fn quantize(weight: &Weight, kind: Type) -> Weight {
     let scheme = match kind.encoding() {
         encoding if encoding == weight.encoding() => return weight.clone(),
-        Encoding::Dense(dtype) => {
-            let data = weight.map_rows(|_, values| dtype.encode(values)).concat().into();
-            return Weight::Dense(Dense { shape: weight.shape(), dtype, data });
-        }
+        Encoding::Dense(dtype) => return weight.cast(dtype),
         Encoding::Quantized(scheme) => scheme,
     };
     let shape @ [rows, columns] = weight.shape();
@@ -103,11 +100,8 @@ fn round_block(kind: Type, top: f32, values: &[f32; BLOCK], codes: &mut [u8; BLO
 /// The first value of the largest magnitude.
 #[inline(always)]
 fn peak<const N: usize>(values: &[f32; N]) -> f32 {
-    // As words, the most negative float is the largest unsigned, and the most positive the largest signed.
-    let extremes =
-        |(min, max): (u32, i32), x: &f32| (min.max(x.to_bits()), max.max(x.to_bits() as i32));
-    let (min, max) = values.iter().fold((1 << 31, 0), extremes);
-    let (below, above) = (min & !(1 << 31), max as u32);
+    let (min, max) = range(values);
+    let (below, above) = (min.abs().to_bits(), max.to_bits());
     if below == above && above > 0 {
         return values.iter().copied().find(|x| x.abs().to_bits() == above).unwrap_or_default();
     }

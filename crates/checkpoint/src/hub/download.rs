@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::cache::Cache;
 use super::client::{Answer, Client, Failure, header, retrying};
 use super::{is_hex, variable};
-use crate::{Error, Progress, Result, Unit, hashing, room};
+use crate::{Error, Progress, Result, Unit, file, hashing, room};
 
 /// The seconds without a byte after which a connection counts as broken.
 const PATIENCE: u64 = 60;
@@ -34,6 +34,10 @@ pub fn fetch(
     let file = file.map_err(Error::io("write", &path))?;
     // Another process may be at the same file. Without locks, the hash still shows a mix.
     drop(file.lock());
+    if !file::is_at(&file, &path) {
+        drop(file);
+        return fetch(client, cache, commit, name, progress);
+    }
     if link.exists() {
         drop(fs::remove_file(&path));
         return Ok(());
@@ -41,6 +45,7 @@ pub fn fetch(
 
     let mut download = Download { client, name, path: &path, file, furthest: 0, progress };
     let (etag, expected) = retrying(|| download.attempt(commit))?;
+    progress.start("checking its hash", 0, Unit::Steps);
     let found = hashing::hash(&path, |_| true)?;
     if expected.is_some_and(|expected| expected != found) {
         fs::remove_file(&path).map_err(Error::io("remove", &path))?;
@@ -84,6 +89,9 @@ impl Download<'_> {
         let mut held = self.file.metadata().map_err(unwritable())?.len();
         self.furthest = self.furthest.max(held);
         let Answer { response, sha256 } = client.file(commit, name, held)?;
+        if header(&response, "content-range") == Some(&format!("bytes */{held}")) {
+            return Ok((None, sha256));
+        }
         let from_held = |range: &str| range.starts_with(&format!("bytes {held}-"));
         if response.status() != 206 || !header(&response, "content-range").is_some_and(from_held) {
             self.file.set_len(0).map_err(unwritable())?;

@@ -9,8 +9,8 @@ use super::splitter::{byte_level, isolate};
 use super::vocabulary::{Algorithm, Kind, Token, Vocabulary};
 use crate::json::Object;
 
-/// SentencePiece's limit on a piece. It also bounds the search for a token's two halves.
-const MAX_PIECE_BYTES: usize = 2048;
+/// Bounds the search for a token's two halves.
+const MAX_MERGED_BYTES: usize = 2048;
 
 impl Vocabulary {
     pub fn to_json(&self) -> Value {
@@ -142,7 +142,7 @@ impl Vocabulary {
     fn merges_by_score(&self) -> Vec<(&str, &str)> {
         let pieces: HashSet<_> = self.of_kind(Kind::Normal).collect();
         let mut merges = Vec::new();
-        let mergeable = |t: &&Token| t.kind == Kind::Normal && t.text.len() <= MAX_PIECE_BYTES;
+        let mergeable = |t: &&Token| t.kind == Kind::Normal && t.text.len() <= MAX_MERGED_BYTES;
         for token in self.tokens.iter().filter(mergeable) {
             let halves = token.text.char_indices().skip(1).map(|(at, _)| token.text.split_at(at));
             let known =

@@ -21,13 +21,8 @@ impl Tokenizer {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().keys().copied().collect()
     }
 
-    /// The text of the token with a role, such as `bos_token`. The vocabulary may lack it.
-    pub fn named_token(&self, key: &str) -> Option<&str> {
-        self.chat.special_token(key)
-    }
-
     pub fn bos_id(&self) -> Option<u32> {
-        self.token_id(self.named_token("bos_token")?)
+        self.token_id(self.chat.special_token("bos_token")?)
     }
 
     /// The ids that [`Self::encode`] puts before a prompt, and after it.

@@ -1,7 +1,7 @@
 //! `bloomery bisect`.
 #![cfg(unix)]
 
-pub mod engine;
+pub pub mod engine;
 mod trouble;
 
 use std::fs;

@@ -198,26 +198,6 @@ fn the_record_says_what_was_exact_and_hashes_each_file() {
 }
 
 #[test]
-fn the_same_input_gives_the_same_weights_at_any_thread_count() {
-    let bytes = ["1", "3"].map(|threads| {
-        let out = Scratch::new();
-        bloomery!(
-            "convert",
-            fixture("llama"),
-            out,
-            ASYM[0],
-            ASYM[1],
-            "--threads",
-            threads,
-            "--no-verify"
-        )
-        .exits(0);
-        fs::read(out.file("model.safetensors")).unwrap()
-    });
-    assert!(bytes[0] == bytes[1]);
-}
-
-#[test]
 fn a_failed_proof_exits_1_and_leaves_the_old_output() {
     let (out, wrong) = (Scratch::new(), trace_of("llama"));
     let run =

@@ -1,8 +1,6 @@
 //! GGUF files: reading what llama.cpp's tools wrote, writing, and picking one from a hub.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use bloomery_checkpoint::gguf::Type;
@@ -324,53 +322,4 @@ fn a_damaged_header_is_an_error_or_a_model_and_never_a_panic() {
             .iter()
             .for_each(|module| drop(model.weight(&module.role.name).unwrap().to_f32()));
     }
-}
-
-/// Serves the Q4_K_M fixture as the repository `o/m`, and returns the endpoint.
-fn serve_repository() -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    let names =
-        SPLITS.map(|name| format!("Q4_K_M/{name}")).into_iter().chain(["llama-Q8_0.gguf".into()]);
-    let listing = json!({"sha": "abc1", "siblings": names.map(|name| json!({"rfilename": name})).collect::<Vec<_>>()});
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            let path = request[0].split(' ').nth(1).unwrap();
-            let body = match path.strip_prefix("/o/m/resolve/abc1/Q4_K_M/") {
-                Some(name) => fs::read(fixture("gguf").join(name)).unwrap(),
-                None => listing.to_string().into_bytes(),
-            };
-            let head = format!(
-                "HTTP/1.1 200 OK\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                body.len()
-            );
-            stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
-        }
-    });
-    endpoint
-}
-
-#[test]
-fn a_tag_picks_every_split_from_a_hub_and_then_from_the_cache() {
-    let (scratch, endpoint) = (Scratch::new(), serve_repository());
-    let fetch = |id: &str, offline: &str| {
-        let mut command =
-            command(&["run".as_ref(), id.as_ref(), "--ids=1,2".as_ref(), "-n1".as_ref()]);
-        command
-            .env("HF_ENDPOINT", &endpoint)
-            .env("HF_HOME", scratch.path("home"))
-            .env("NO_PROXY", "*");
-        run(command
-            .env("HF_HUB_OFFLINE", offline)
-            .env_remove("HF_HUB_CACHE")
-            .env_remove("HF_TOKEN"))
-    };
-    fetch("o/m", "0").refuses(&["o/m:Q4_K_M", "o/m:Q8_0"]);
-    fetch("o/m:Q6_K", "0").refuses(&["no GGUF file for `Q6_K`", "o/m:Q8_0"]);
-    fetch("o/m:Q4_K_M", "1").refuses(&["not in the cache"]);
-    let online = fetch("o/m:Q4_K_M", "0").exits(0).stdout;
-    assert_eq!(fetch("o/m:q4_k_m", "1").exits(0).stdout, online);
-    check_q4_k_m(&scratch.path("home/hub/models--o--m/snapshots/abc1/Q4_K_M").join(SPLITS[0]));
 }

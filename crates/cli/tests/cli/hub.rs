@@ -1,118 +1,230 @@
-//! Hub ids, against a server on the loopback interface.
+//! Hub ids, against servers on the loopback interface.
+
+mod server;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::sync::{Arc, Mutex};
+use std::process::Command;
 
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
+use self::server::{COMMIT, Reply, Request, Server};
 use crate::support::{Run, Scratch, command, fixture, run};
 
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const TOKEN: &str = "hf_NotToBeSeen";
 
-/// Serves the fixtures as `tiny/NAME`, and keeps the paths that were asked for.
 struct Hub {
-    endpoint: String,
-    requests: Arc<Mutex<Vec<String>>>,
+    server: Server,
     home: Scratch,
 }
 
 impl Hub {
-    /// With `cut`, each weights file ends that many bytes early.
-    fn start(cut: usize) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hub = Self {
-            endpoint: format!("http://{}", listener.local_addr().unwrap()),
-            requests: Arc::default(),
-            home: Scratch::new(),
-        };
-        let requests = hub.requests.clone();
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().map(Result::unwrap) {
-                let head: Vec<_> = BufReader::new(&stream)
-                    .lines()
-                    .map(Result::unwrap)
-                    .take_while(|line| !line.is_empty())
-                    .collect();
-                let path = head[0].split(' ').nth(1).unwrap();
-                requests.lock().unwrap().push(path.into());
-                let (status, body) =
-                    answer(path).map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
-                write!(
-                    stream,
-                    "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                    body.len()
-                )
-                .unwrap();
-                stream
-                    .write_all(
-                        &body[..body.len() - if path.ends_with(".safetensors") { cut } else { 0 }],
-                    )
-                    .unwrap();
-            }
-        });
-        hub
+    fn start(reply: impl FnMut(&Request) -> Reply + Send + 'static) -> Self {
+        Self { server: Server::start(reply), home: Scratch::new() }
     }
 
-    fn run(&self, id: &str, offline: bool) -> Run {
-        let mut command =
-            command(&["run".as_ref(), id.as_ref(), "--ids=1,2".as_ref(), "-n2".as_ref()]);
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = command(&[]);
+        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"] {
+            command.env_remove(name);
+        }
         command
-            .env("HF_ENDPOINT", &self.endpoint)
+            .env("HF_ENDPOINT", &self.server.endpoint)
             .env("HF_HOME", &self.home)
-            .env_remove("HF_HUB_CACHE")
-            .env_remove("HF_TOKEN");
-        run(command
-            .env("HF_HUB_OFFLINE", if offline { "1" } else { "0" })
-            .env("NO_PROXY", "127.0.0.1"))
+            .env("NO_PROXY", "*");
+        command.current_dir(self.home.path("")).args(arguments);
+        command
     }
 
-    fn take_requests(&self) -> Vec<String> {
-        std::mem::take(&mut self.requests.lock().unwrap())
+    fn run(&self, id: &str) -> Run {
+        run(&mut self.command(&["run", id, "--ids=1,2", "-n2"]))
+    }
+
+    fn run_offline(&self, id: &str) -> Run {
+        run(self.command(&["run", id, "--ids=1,2", "-n2"]).env("HF_HUB_OFFLINE", "1"))
+    }
+
+    /// Where each request for the weights asked to start.
+    fn starts(&self) -> Vec<usize> {
+        let requests = self.server.take_requests().into_iter().filter(Request::is_for_weights);
+        requests.map(|request| request.start().unwrap_or(0)).collect()
+    }
+
+    fn has_the_weights(&self) -> bool {
+        let cached = self
+            .home
+            .file(&format!("hub/models--tiny--llama/snapshots/{COMMIT}/model.safetensors"));
+        fs::read(cached).is_ok_and(|bytes| bytes == weights())
     }
 }
 
-fn answer(path: &str) -> Option<Vec<u8>> {
-    match path.split('/').collect::<Vec<_>>()[..] {
-        ["", "api", "models", "tiny", name, ..] => {
-            let names = fs::read_dir(fixture(name))
-                .ok()?
-                .map(|entry| entry.unwrap().file_name().into_string().unwrap());
-            let siblings: Vec<_> = names
-                .chain(["pytorch_model.bin".into(), "onnx/config.json".into()])
-                .map(|name| json!({"rfilename": name}))
-                .collect();
-            Some(json!({"sha": COMMIT, "siblings": siblings}).to_string().into())
-        }
-        ["", "tiny", name, "resolve", COMMIT, file] => fs::read(fixture(name).join(file)).ok(),
-        _ => None,
-    }
+fn weights() -> Vec<u8> {
+    fs::read(fixture("llama/model.safetensors")).unwrap()
 }
 
 #[test]
-fn a_sharded_model_is_downloaded_once_into_the_standard_cache() {
-    let (hub, id) = (Hub::start(0), "tiny/llama-tied-rope3");
-    hub.run(id, true).refuses(&["not in the cache"]);
-    let text = hub.run(id, false).exits(0).stdout;
+fn only_the_files_needed_are_downloaded_once_into_the_standard_cache() {
+    let (hub, id) = (Hub::start(Request::answer), "tiny/llama-tied-rope3");
+    hub.run_offline(id).refuses(&["not in the cache"]);
+    let text = hub.run(id).exits(0).stdout;
     assert_eq!(
-        hub.take_requests().len(),
+        hub.server.take_requests().len(),
         1 + fs::read_dir(fixture("llama-tied-rope3")).unwrap().count()
     );
     let cache = hub.home.file("hub/models--tiny--llama-tied-rope3");
     assert_eq!(fs::read_to_string(cache.join("refs/main")).unwrap(), COMMIT);
     assert!(cache.join("snapshots").join(COMMIT).join("config.json").exists());
 
-    assert_eq!(hub.run(id, false).exits(0).stdout, text);
-    assert_eq!(hub.take_requests().len(), 1);
-    assert_eq!(hub.run(id, true).exits(0).stdout, text);
-    assert!(hub.take_requests().is_empty());
+    assert_eq!(hub.run(id).exits(0).stdout, text);
+    assert_eq!(hub.server.take_requests().len(), 1);
+    assert_eq!(hub.run_offline(id).exits(0).stdout, text);
+    assert!(hub.server.take_requests().is_empty());
 }
 
 #[test]
-fn an_unknown_id_and_a_broken_download_are_refused() {
-    let hub = Hub::start(10);
-    hub.run("tiny/nothing", false).refuses(&["tiny/nothing", "404"]);
-    hub.run("tiny/llama", false).refuses(&["model.safetensors broke off"]);
-    hub.run("tiny/llama", true).refuses(&["not in the cache"]);
+fn a_tag_picks_every_split_and_then_finds_them_in_the_cache() {
+    const SPLITS: [&str; 2] =
+        ["llama-Q4_K_M-00001-of-00002.gguf", "llama-Q4_K_M-00002-of-00002.gguf"];
+    let hub = Hub::start(|request| {
+        let names = SPLITS
+            .map(|name| format!("Q4_K_M/{name}"))
+            .into_iter()
+            .chain(["llama-Q8_0.gguf".into()]);
+        let siblings: Vec<_> = names.map(|name| json!({"rfilename": name})).collect();
+        let body = match request.path.strip_prefix("/o/m/resolve/abc1/Q4_K_M/") {
+            Some(name) => fs::read(fixture("gguf").join(name)).unwrap(),
+            None => json!({"sha": "abc1", "siblings": siblings}).to_string().into(),
+        };
+        Reply { body, ..Reply::new(200) }
+    });
+    hub.run("o/m").refuses(&["o/m:Q4_K_M", "o/m:Q8_0"]);
+    hub.run("o/m:Q6_K").refuses(&["no GGUF file for `Q6_K`", "o/m:Q8_0"]);
+    hub.run_offline("o/m:Q4_K_M").refuses(&["not in the cache"]);
+    let online = hub.run("o/m:Q4_K_M").exits(0).stdout;
+    assert_eq!(hub.run_offline("o/m:q4_k_m").exits(0).stdout, online);
+    for name in SPLITS {
+        let cached = hub.home.file("hub/models--o--m/snapshots/abc1/Q4_K_M").join(name);
+        assert!(fs::read(cached).unwrap() == fs::read(fixture("gguf").join(name)).unwrap());
+    }
+}
+
+#[test]
+fn a_revision_is_asked_for_and_cached_under_its_name() {
+    let hub = Hub::start(|request| match request.path.split_once("/revision/") {
+        Some((_, "refs%2Fpr%2F1")) | None => request.answer(),
+        _ => Reply::new(404).with("X-Error-Code", "RevisionNotFound"),
+    });
+    let at = |id, revision| run(&mut hub.command(&["inspect", id, "--revision", revision]));
+    at("tiny/llama", "v9").refuses(&["no such revision"]);
+    at("tiny/llama", "../../x").refuses(&["is no revision"]);
+    at(".", "v9").refuses(&["is for a hub id"]);
+    run(&mut hub.command(&["convert", "tiny/llama", "out", "--revision=refs/pr/1"])).exits(0);
+    hub.run_offline("tiny/llama@refs/pr/1").exits(0);
+    hub.run_offline(&format!("tiny/llama@{COMMIT}")).exits(0);
+    hub.run_offline("tiny/llama").refuses(&["not in the cache"]);
+}
+
+#[test]
+fn the_token_opens_a_gated_model_and_goes_nowhere_else() {
+    let store = Server::start(Request::answer);
+    let elsewhere = store.endpoint.clone();
+    let hub = Hub::start(move |request| {
+        let allowed = request.headers.get("authorization") == Some(&format!("Bearer {TOKEN}"));
+        match request.path.strip_prefix("/moved") {
+            _ if request.path.starts_with("/api/") => request.answer(),
+            _ if !allowed => Reply::new(401).with("X-Error-Code", "GatedRepo"),
+            None => Reply::new(307).with("Location", format!("/moved{}", request.path)),
+            Some(path) => Reply::new(302).with("Location", format!("{elsewhere}{path}")),
+        }
+    });
+    let convert = |token: &str| {
+        let run =
+            run(hub.command(&["convert", "tiny/llama", "out", "--json"]).env("HF_TOKEN", token));
+        assert!(!run.stdout.contains(TOKEN) && !run.stderr.contains(TOKEN));
+        run
+    };
+    convert("").refuses(&["gated", "set HF_TOKEN"]);
+    convert(&format!("{TOKEN}x")).refuses(&["gated", "the account of HF_TOKEN"]);
+    convert(&format!("{TOKEN}\nx")).refuses(&["malformed"]);
+    fs::write(hub.home.file("token"), format!("{TOKEN}\r\n")).unwrap();
+    convert("").exits(0);
+    assert!(!fs::read_to_string(hub.home.path("out/bloomery.json")).unwrap().contains(TOKEN));
+    let seen = store.take_requests();
+    assert!(seen.iter().any(Request::is_for_weights) && !format!("{seen:?}").contains(TOKEN));
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_and_a_broken_download_goes_on() {
+    let mut failures = vec![429, 503];
+    let hub = Hub::start(move |request| match failures.pop() {
+        Some(status) => Reply::new(status),
+        None => {
+            Reply { cut: Some(30_000), stalls: request.start() == Some(60_000), ..request.answer() }
+        }
+    });
+    run(hub.command(&["run", "tiny/llama", "--ids=1", "-n1"]).env("HF_HUB_DOWNLOAD_TIMEOUT", "1"))
+        .exits(0);
+    assert_eq!(hub.starts(), (0..weights().len()).step_by(30_000).collect::<Vec<_>>());
+    assert!(hub.has_the_weights());
+}
+
+#[test]
+fn the_next_run_goes_on_where_the_last_gave_up() {
+    let mut failures = 5;
+    let hub = Hub::start(move |request| match request.start() {
+        None if request.is_for_weights() => Reply { cut: Some(1000), ..request.answer() },
+        Some(_) if failures > 0 => {
+            failures -= 1;
+            Reply { cut: Some(0), ..request.answer() }
+        }
+        _ => request.answer(),
+    });
+    hub.run("tiny/llama").refuses(&["model.safetensors broke off"]);
+    hub.run_offline("tiny/llama").refuses(&["not in the cache"]);
+    hub.starts();
+    hub.run("tiny/llama").exits(0);
+    assert_eq!(hub.starts(), [1000]);
+    assert!(hub.has_the_weights());
+}
+
+#[test]
+fn a_server_that_ignores_ranges_is_read_from_the_start() {
+    let hub = Hub::start(|request| {
+        let whole = Request { headers: Default::default(), ..request.clone() }.answer();
+        Reply {
+            cut: (request.is_for_weights() && request.start().is_none()).then_some(1000),
+            ..whole
+        }
+    });
+    hub.run("tiny/llama").exits(0);
+    assert!(hub.has_the_weights());
+}
+
+#[test]
+fn a_file_with_the_wrong_hash_is_not_kept() {
+    let mut flip = 1;
+    let hub = Hub::start(move |request| {
+        let mut reply = request.answer();
+        if request.is_for_weights() {
+            reply.body[50_000] ^= std::mem::take(&mut flip);
+            reply = reply
+                .with("X-Linked-Etag", format!("\"{}\"", hex::encode(Sha256::digest(weights()))));
+        }
+        reply
+    });
+    hub.run("tiny/llama").refuses(&["model.safetensors arrived damaged"]);
+    hub.run("tiny/llama").exits(0);
+    assert!(hub.has_the_weights());
+}
+
+#[test]
+fn a_mistyped_path_is_not_blamed_on_the_network() {
+    let hub = Hub::start(Request::answer);
+    fs::create_dir(hub.home.path("models")).unwrap();
+    for path in ["./a/b", "/a/b", "a", "a/b/c", "a/b.gguf"] {
+        hub.run(path).refuses(&[&format!("{path} does not exist")]);
+    }
+    assert!(hub.server.take_requests().is_empty());
+    hub.run("models/lama").refuses(&["models/lama does not exist"]);
+    hub.run("tiny/nothing").refuses(&["tiny/nothing", "no such folder", "404"]);
 }

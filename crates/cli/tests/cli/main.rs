@@ -1,7 +1,9 @@
 //! The programs, tested as users run them. One binary, as each takes long to link.
 
+mod bad_input;
 mod bisect;
 mod check;
+mod compatibility;
 mod convert;
 mod cuda;
 mod diff;
@@ -9,12 +11,15 @@ mod dumps;
 mod eval;
 mod expectations;
 mod formats;
+mod fuzz;
 mod gauntlet;
 mod gguf;
 mod html;
 mod hub;
 mod inspect;
 mod internvl;
+mod interruptions;
+mod manual;
 mod quantize;
 mod real_files;
 mod real_model;

@@ -34,6 +34,14 @@ pub fn command(arguments: &[&OsStr]) -> Command {
     command
 }
 
+/// `command` under `ulimit LIMIT`.
+pub fn limited(limit: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("ulimit {limit} && exec \"$@\""), "sh"]);
+    shell.arg(command.get_program()).args(command.get_args()).env("HF_HUB_OFFLINE", "1");
+    shell
+}
+
 pub fn run(command: &mut Command) -> Run {
     let output = command.output().unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();

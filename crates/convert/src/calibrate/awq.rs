@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{Class, Code, Dense, FloatType, Granularity, Model, Scheme, Weight};
+use bloomery_checkpoint::{Class, Code, FloatType, Granularity, Model, Scheme, Weight};
 use bloomery_runtime::{Attention, Graph, Matrix, Op, StageId};
 use rayon::prelude::*;
 
@@ -175,7 +175,7 @@ impl Fold {
                 / (values.len() as f32).sqrt();
 
             values.iter_mut().for_each(|x| *x /= size);
-            let rows = Weight::Dense(Dense::from_f32(FloatType::F32, [count, columns], &values));
+            let rows = Weight::from_f32([count, columns], &values);
             Ok(Trial { rows, rounder: quick(rounder) })
         };
         quantized.iter().map(trial).collect()

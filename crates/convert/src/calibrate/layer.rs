@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{Class, Dense, FloatType, Model, Quantized, Weight};
+use bloomery_checkpoint::{Class, Model, Quantized, Weight};
 
 use crate::make::read_finite;
 use crate::quantize::{Rounder, peak};
@@ -106,5 +106,5 @@ pub fn edited(weight: &Weight, f: impl Fn(usize, usize, f32) -> f32 + Sync) -> W
     let rows = weight.map_rows(|row, values| {
         values.iter().enumerate().map(|(column, &x)| f(row, column, x)).collect::<Vec<_>>()
     });
-    Weight::Dense(Dense::from_f32(FloatType::F32, weight.shape(), &rows.concat()))
+    Weight::from_f32(weight.shape(), &rows.concat())
 }

@@ -62,7 +62,8 @@ impl Findings {
         })
     }
 
-    /// The samples of `site`'s input in its last stream, if any module of it is to be quantized.
+    /// The samples of `site`'s input in its last stream. `None`, noted as a fallback, if no token
+    /// reached it.
     fn sample(&mut self, layer: &Layer, site: &Site) -> Result<Option<Samples>> {
         let windows = site.inputs[site.inputs.len() - 1];
         if !windows.iter().all(|window| window.is_finite()) {

@@ -13,9 +13,7 @@ fn scheme_of(kind: Type) -> Scheme {
 
 /// The group of each block of a row, unless some block spans two.
 fn block_groups(weight: &Quantized) -> Option<Vec<usize>> {
-    let group = |column: usize| {
-        weight.g_idx().map_or(column / weight.group_size(), |g_idx| g_idx[column] as usize)
-    };
+    let group = |column| weight.group_of(column);
     let of_block = |start: usize| {
         (start..start + BLOCK).all(|column| group(column) == group(start)).then(|| group(start))
     };

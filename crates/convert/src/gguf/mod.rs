@@ -20,7 +20,6 @@ pub use write::write;
 pub fn settle(source: &Model, out: &Path, options: &Options) -> Result<Options> {
     let named = out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
     let implied = named || options.quantize.and_then(Preset::gguf_type).is_some();
-    let is_quantized = source.modules().iter().any(|module| module.encoding.scheme().is_some());
     let to = match options.to {
         Some(format) if implied && format != Format::Gguf => {
             let asking = if named { "a name ending in .gguf" } else { "that `--quantize` scheme" };
@@ -32,7 +31,7 @@ pub fn settle(source: &Model, out: &Path, options: &Options) -> Result<Options> 
         None if implied => Some(Format::Gguf),
         None if source.format != Format::Gguf => None,
         None if options.quantize.is_some() => Some(Format::CompressedTensors),
-        None if is_quantized => {
+        None if source.is_quantized() => {
             let hint = "end OUT in .gguf to keep them, or choose the folder's format: `--to dense` is always exact";
             return Err(Error::refused("a folder cannot keep GGUF's quantized blocks", hint));
         }

@@ -1,6 +1,6 @@
 //! Round-to-nearest. Narrow codes get the scale, among several, that leaves the least error.
 
-use bloomery_checkpoint::{Code, Quantized, Weight, gguf, vectorized};
+use bloomery_checkpoint::{Code, Quantized, Weight, gguf, range, vectorized};
 use rayon::prelude::*;
 
 use super::levels::Levels;
@@ -111,16 +111,6 @@ fn round(levels: Levels, (scale, zero): (f32, u8), values: &[f32], codes: &mut [
     for (x, code) in rest.iter().zip(rest_codes) {
         *code = levels.code(levels.nearest(x / scale + f32::from(zero)));
     }
-}
-
-/// The least and the greatest of 0 and `values`. With 0 in it, the zero point is one of the codes.
-#[inline(always)]
-fn range(values: &[f32]) -> (f32, f32) {
-    // As words, the most negative float is the largest unsigned, and the most positive the largest signed.
-    let extremes =
-        |(min, max): (u32, i32), x: &f32| (min.max(x.to_bits()), max.max(x.to_bits() as i32));
-    let (min, max) = values.iter().fold((1 << 31, 0), extremes);
-    (f32::from_bits(min), f32::from_bits(max as u32))
 }
 
 /// The largest magnitude in each run of `width` values.

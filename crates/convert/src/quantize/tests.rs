@@ -1,4 +1,4 @@
-use bloomery_checkpoint::{Dense, Weight};
+use bloomery_checkpoint::Weight;
 use bloomery_runtime::{Matrix, cross};
 use fastrand::Rng;
 
@@ -9,7 +9,7 @@ use crate::Preset;
 const TYPES: [FloatType; 3] = [FloatType::F32, FloatType::F16, FloatType::Bf16];
 
 fn weight(x: &Matrix) -> Weight {
-    Weight::Dense(Dense::from_f32(FloatType::F32, [x.tokens(), x.width()], x.values()))
+    Weight::from_f32([x.tokens(), x.width()], x.values())
 }
 
 fn decoded(codes: Quantized) -> Matrix {

@@ -73,6 +73,12 @@ pub fn product(isa: Isa, x: &Matrix, factors: &[Factor], quantizer: Option<Quant
     }
     let work = tasks.into_par_iter().zip(parts.par_chunks_mut(x.tokens().max(1)));
     work.with_max_len(2).for_each(|((factor, rows), out)| match (factor, &input) {
+        // A decode step has thousands of tasks, too many for each to allocate.
+        (Factor::Packed(weight), Input::Int8(blocks)) if out.len() == 1 => {
+            let mut sums = [Outputs::zeroed()];
+            with_simd!(isa, |s| int8::dots(s, weight.task(rows.start), blocks, &mut sums));
+            store(&sums[0], out[0]);
+        }
         (Factor::Packed(weight), Input::Int8(blocks)) => {
             let (task, mut sums) = (weight.task(rows.start), vec![Outputs::zeroed(); out.len()]);
             with_simd!(isa, |s| int8::dots(s, task, blocks, &mut sums));

@@ -227,10 +227,14 @@ impl Task<'_> {
         for (group, (x, &sum)) in x.chunks_exact(self.weight.group).zip(sums).enumerate() {
             let mut dots = [s.splat(0.0); LINES];
             for x in x.chunks_exact(per_word) {
-                for (dot, band) in dots.iter_mut().zip(self.bands) {
-                    s.read_ahead(&band[word]);
-                    for (n, &x) in x.iter().enumerate() {
-                        let (words, mask) = (cast(band[word]), (1 << (32 / per_word)) - 1);
+                let lines = self.bands.map(|band| &band[word]);
+                for line in lines {
+                    s.read_ahead(line);
+                }
+                // Bands innermost: their sums are independent, and share a mask and an input.
+                for (n, &x) in x.iter().enumerate() {
+                    for (dot, line) in dots.iter_mut().zip(lines) {
+                        let (words, mask) = (cast(*line), (1 << (32 / per_word)) - 1);
                         let value = match codes.place(n as u32) {
                             0 => self.weight.value(s, codes, words, n as u32),
                             place => s.to_floats(s.and(words, s.word(mask << place))),

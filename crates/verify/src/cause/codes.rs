@@ -1,6 +1,6 @@
 //! What the causes in quantized weights share: a weight taken apart, to be put together otherwise.
 
-use bloomery_checkpoint::{Code, Dense, FloatType, Granularity, Quantized, Scheme, Weight};
+use bloomery_checkpoint::{Code, FloatType, Granularity, Quantized, Scheme, Weight};
 
 use super::{Edit, Sites};
 
@@ -31,9 +31,7 @@ impl Parts {
         let grid = |f: &dyn Fn(usize, usize) -> f32| {
             (0..rows * groups).map(|at| f(at / groups, at % groups)).collect()
         };
-        let group = |column: usize| {
-            weight.g_idx().map_or(column / group_size, |g_idx| g_idx[column] as usize)
-        };
+        let group = |column| weight.group_of(column);
         Self {
             rows,
             columns,
@@ -126,12 +124,11 @@ pub fn reweigh<'a>(sites: &Sites, change: impl Fn(&Weight) -> Option<Weight> + '
     })
 }
 
-pub fn dense(shape: [usize; 2], values: &[f32]) -> Weight {
-    Weight::Dense(Dense::from_f32(FloatType::F32, shape, values))
-}
-
 /// Element `n` of the result is element `from(n)` of `weight`, counting along its rows.
 pub fn rearranged(weight: &Weight, from: impl Fn(usize) -> usize) -> Weight {
     let values = weight.to_f32();
-    dense(weight.shape(), &(0..values.len()).map(|at| values[from(at)]).collect::<Vec<_>>())
+    Weight::from_f32(
+        weight.shape(),
+        &(0..values.len()).map(|at| values[from(at)]).collect::<Vec<_>>(),
+    )
 }

@@ -91,7 +91,7 @@ fn by_column<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
     let mut parts = Parts::of(step.weight().quantized()?);
     let stored = parts.g_idx.clone();
     let [x, mut left] = whiten(case.input(step, 0), &target.zip(case.output(step), |a, b| a - b));
-    let x = columns::transpose(&x);
+    let x = x.transposed();
     for _ in 0..SWEEPS {
         let before = parts.g_idx.clone();
         for (column, x) in x.rows().enumerate() {

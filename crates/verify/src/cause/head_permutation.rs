@@ -84,8 +84,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let (Some(d), own) = (step.stage.head_dim, case.output(step)) else { continue };
         let sites = Sites::only(step);
         let heads = own.width() / d;
-        let [a, b] =
-            [own, &target].map(|x| columns::transpose(&Matrix::new(d, x.values().to_vec())));
+        let [a, b] = [own, &target].map(|x| Matrix::new(d, x.values().to_vec()).transposed());
         let within = nearest(d, d, |to, from| columns::squared_distance(a.row(from), b.row(to)));
         let order = (0..own.width()).map(|column| column / d * d + within[column % d]).collect();
         found.extend(fitted(
@@ -105,7 +104,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         if !step.name().starts_with(['q', 'k']) {
             continue;
         }
-        let [a, b] = [own, &target].map(columns::transpose);
+        let [a, b] = [own, &target].map(Matrix::transposed);
         let any = nearest(own.width(), own.width(), |to, from| {
             columns::squared_distance(a.row(from), b.row(to))
         });

@@ -1,8 +1,8 @@
 //! A fused qkv is cut as [Q; K; V] though it is stored by KV head, or the reverse.
 
+use bloomery_checkpoint::Weight;
 use std::rc::Rc;
 
-use super::codes::dense;
 use super::{Case, Edit, Hypothesis, Kind};
 use crate::columns;
 use crate::step::Step;
@@ -49,7 +49,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                 .copied()
                 .collect();
             let operands = step.operands_mut();
-            operands.weights[0] = dense(shape, &values);
+            operands.weights[0] = Weight::from_f32(shape, &values);
             operands.bias = rows.iter().filter_map(|&row| biases.get(row).copied()).collect();
             Some(())
         })

@@ -1,9 +1,9 @@
 //! A weight was left as it was initialised: random, zero, or a norm of ones.
 
-use bloomery_checkpoint::Class;
+use bloomery_checkpoint::{Class, Weight};
 use bloomery_runtime::Matrix;
 
-use super::codes::{dense, reweigh};
+use super::codes::reweigh;
 use super::sites::{is_linear, is_norm};
 use super::{Case, Hypothesis, Kind, at, norm_offset, tied_head};
 use crate::evidence::{confined_to, is_reordered};
@@ -42,7 +42,9 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         return found;
     }
     for sites in case.sites("the norms", is_norm) {
-        let ones = reweigh(&sites, |gain| Some(dense(gain.shape(), &vec![1.0; gain.shape()[1]])));
+        let ones = reweigh(&sites, |gain| {
+            Some(Weight::from_f32(gain.shape(), &vec![1.0; gain.shape()[1]]))
+        });
         found.push(Hypothesis::new(
             ones,
             format!("{} has a gain of 1 in every channel, as if it was never loaded", sites.name),

@@ -1,10 +1,11 @@
 //! Zero points were folded into the codes, `clamp(q − z + 8, 0, 15)`, which cuts one tail off each
 //! group whose zero point is not 8.
 
+use bloomery_checkpoint::Weight;
 use bloomery_runtime::Matrix;
 use rayon::prelude::*;
 
-use super::codes::{Parts, dense, recode, reweigh};
+use super::codes::{Parts, recode, reweigh};
 use super::sites::{is_coded, is_linear};
 use super::{Case, Hypothesis, Kind, Sites};
 use crate::columns;
@@ -70,7 +71,7 @@ fn cut_to_range<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
             parts.scales[row * parts.groups + parts.g_idx[column]] * parts.column_scale(column);
         *value = (*value / unit).clamp(-middle, top - middle) * unit;
     }
-    let weight = dense([parts.rows, parts.columns], &values);
+    let weight = Weight::from_f32([parts.rows, parts.columns], &values);
     let edit = reweigh(&Sites::only(step), move |_| Some(weight.clone()));
     parts.zeros.iter().all(|&zero| zero == middle).then(|| Hypothesis::new(edit, DETAIL))
 }
@@ -79,9 +80,8 @@ fn cut_to_range<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
 fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypothesis<'a>> {
     let parts = Parts::of(step.weight().quantized()?);
     let (top, weights) = (parts.top()?, columns::token_weights(target));
-    let weighted = |x: Matrix| {
-        columns::transpose(&columns::edit(x, |token, _, x| x * weights[token].sqrt() as f32))
-    };
+    let weighted =
+        |x: Matrix| columns::edit(x, |token, _, x| x * weights[token].sqrt() as f32).transposed();
     let (x, errors) = (
         weighted(case.input(step, 0).clone()),
         weighted(target.zip(case.output(step), |a, b| a - b)),
@@ -121,7 +121,7 @@ fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypo
         percent(moved as f64 / values.len() as f64),
         step.name()
     );
-    let weight = dense([parts.rows, parts.columns], &values);
+    let weight = Weight::from_f32([parts.rows, parts.columns], &values);
     Some(
         Hypothesis::new(reweigh(&Sites::only(step), move |_| Some(weight.clone())), detail)
             .fitted(moved)

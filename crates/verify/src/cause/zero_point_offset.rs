@@ -78,7 +78,7 @@ fn by_group<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hyp
         x * weights[token].sqrt() as f32
     });
     let mut moved = 0;
-    for (row, errors) in columns::transpose(&errors).rows().enumerate() {
+    for (row, errors) in errors.transposed().rows().enumerate() {
         let offsets = normal.solve(sums.iter().map(|sums| columns::dot(sums, errors)).collect());
         for (at, offset) in (row * parts.groups..).zip(offsets) {
             let shift = (offset as f32 / parts.scales[at]).round();

@@ -1,7 +1,7 @@
 //! Settles what a dump leaves open, from the model, the given tokens and the other side.
 
 use bloomery_checkpoint::{Model, Progress, Role, Tokenizer};
-use bloomery_runtime::{Image, check_ids};
+use bloomery_runtime::Image;
 
 use super::tokens::Tokens;
 use super::{Kind, edge_llm, llama_cpp, onnx, recover, vllm};
@@ -135,7 +135,7 @@ impl Binder<'_> {
 
     fn lay_out(&self, trace: &mut Trace, other: Option<&Trace>) -> Result<()> {
         if let Some(model) = self.model {
-            check_ids(&trace.ids, model.settings.vocab_size)?;
+            trace.check_ids(model.settings.vocab_size)?;
             if let Some(image) = &trace.image {
                 image.check(&model.settings, &trace.ids[..trace.prefill()])?;
             }

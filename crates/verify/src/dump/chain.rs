@@ -1,12 +1,13 @@
 //! What a model computes, for telling how a dump is laid out.
 
-use bloomery_checkpoint::{Dense, FloatType, Model, Progress, Unit, Weight};
+use bloomery_checkpoint::{Model, Progress, Unit, Weight};
 use bloomery_runtime::{
     Activations, Device, Graph, Loader, Matrix, Op, Operands, Options, Pass, Session, Stage,
     reference,
 };
 
 use crate::Result;
+use crate::columns::dot;
 
 /// The stages from the embedding to one that comes before the first attention. Each has one input,
 /// so no token depends on another.
@@ -67,7 +68,7 @@ impl Chain {
 }
 
 pub fn as_weight(x: &Matrix) -> Weight {
-    Weight::Dense(Dense::from_f32(FloatType::F32, [x.tokens(), x.width()], x.values()))
+    Weight::from_f32([x.tokens(), x.width()], x.values())
 }
 
 /// Every stage of one pass, in order.
@@ -80,9 +81,6 @@ pub fn record(model: &Model, pass: Pass, progress: &dyn Progress) -> Result<Vec<
 /// their relative error where that is small, √2 for unrelated rows, and 2 if either is zero or
 /// not finite.
 pub fn separation(a: &[f32], b: &[f32]) -> f64 {
-    let dot = |a: &[f32], b: &[f32]| -> f64 {
-        a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
-    };
     of_cosine(dot(a, b) / (dot(a, a) * dot(b, b)).sqrt())
 }
 

@@ -22,7 +22,6 @@ mod tokens;
 mod vllm;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use bloomery_checkpoint::container::{Store, map_file};
@@ -120,11 +119,8 @@ pub fn token_ids(tensor: &Tensor) -> Option<Vec<u32>> {
 
 /// The names in a folder, sorted, without hidden ones such as macOS leaves in archives.
 fn list(folder: &Path) -> Result<Vec<String>> {
-    let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-    let names = fs::read_dir(folder).and_then(|all| all.map(|entry| entry.map(name)).collect());
-    let mut names: Vec<_> = names.map_err(checkpoint::Error::io("read", folder))?;
+    let mut names = checkpoint::file::list(folder)?;
     names.retain(|name| !name.starts_with('.'));
-    names.sort_unstable();
     Ok(names)
 }
 

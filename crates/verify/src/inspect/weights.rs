@@ -132,14 +132,14 @@ fn zero_scales(weight: &Quantized, role: &Role, format: Format) -> Option<String
     if !weight.scales().contains(&0.0) {
         return None;
     }
-    let ([rows, columns], size) = (weight.shape, weight.group_size());
+    let [rows, columns] = weight.shape;
     let (mut codes, mut erased) = (vec![0; columns], 0);
     for row in (0..rows).filter(|&row| weight.row_scales(row).contains(&0.0)) {
         weight.row_codes(row, &mut codes);
         let scales = weight.row_scales(row);
         let mut firsts = vec![None; scales.len()];
         for (column, &code) in codes.iter().enumerate() {
-            let group = weight.g_idx().map_or(column / size, |g_idx| g_idx[column] as usize);
+            let group = weight.group_of(column);
             let value = weight.scheme.code.value(code);
             erased +=
                 usize::from(scales[group] == 0.0 && *firsts[group].get_or_insert(value) != value);

@@ -148,6 +148,8 @@ fn activations_in_8_bits_are_allowed_for_only_where_they_are_stated() {
         bloomery!("run", model, ids_argument(1..20), "-n3", "--trace", trace, int8).exits(0);
         let report = bloomery!("diff", model, trace, "--json").exits(0).json();
         assert!(report["healthy"].to_string().contains("int8-activations"));
+        bloomery!("diff", trace, trace).refuses(&["8-bit activations", "--model"]);
+        bloomery!("diff", trace, trace, "--model", model).exits(0);
         let bytes = std::fs::read(&trace).unwrap();
         let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
         std::fs::write(&trace, safetensors::serialize(tensors, None).unwrap()).unwrap();
@@ -187,4 +189,14 @@ fn mxfp4_weights_that_all_round_the_same_way_are_healthy() {
     let out = Scratch::new();
     bloomery!("convert", model, out, "--quantize=MXFP4A16", "--no-verify").exits(0);
     assert_eq!(findings(&model, &out), [""; 0]);
+}
+
+#[test]
+fn a_float_model_s_trace_gets_no_allowance_for_8_bit_activations() {
+    let (trace, int8) = (Scratch::new(), "--set=quantize.activations=int8");
+    bloomery!("run", fixture("llama"), "--ids=1,2", "-n0", "--trace", trace, int8).exits(0);
+    assert!(
+        !crate::support::read_metadata(trace.as_ref().as_ref())
+            .contains_key("quantize.activations")
+    );
 }

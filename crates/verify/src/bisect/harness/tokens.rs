@@ -3,6 +3,8 @@
 //! Greedy replies part for good at the first near tie, so the engine's own tokens are fed to the
 //! model, and each must be the model's choice there or tie with it.
 
+use std::collections::BTreeSet;
+
 use bloomery_checkpoint::{FloatType, Model, Tokenizer};
 use bloomery_runtime::{Activations, Device, Matrix, Options, Pass, Session};
 
@@ -15,8 +17,6 @@ const TIE_DEVIATIONS: f32 = 4.0;
 const WIDEST_TIE: f32 = std::f32::consts::LN_2;
 /// The deviation is measured over this many of the likeliest tokens.
 const CONTENDERS: usize = 32;
-/// Whether a token begins with a space depends on the few before it.
-const CONTEXT: usize = 4;
 
 /// What an engine printed.
 #[derive(Clone)]
@@ -31,7 +31,7 @@ pub(crate) struct Oracle<'a> {
     prompt: &'a [u32],
     quantize_activations: Activations,
     tokenizer: Option<Tokenizer>,
-    stops: Vec<u32>,
+    stops: BTreeSet<u32>,
     /// Rows of the head past this are padding.
     limit: usize,
 }
@@ -43,8 +43,7 @@ impl<'a> Oracle<'a> {
         quantize_activations: Activations,
     ) -> Result<Self> {
         let tokenizer = model.tokenizer()?;
-        let mut stops = model.eos_ids()?;
-        stops.extend(tokenizer.as_ref().and_then(Tokenizer::eos_id));
+        let stops = model.stop_ids(tokenizer.as_ref())?;
         let limit = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::id_limit);
         let limit = limit.clamp(1, model.settings.vocab_size);
         Ok(Self { model, prompt, quantize_activations, tokenizer, stops, limit })
@@ -86,11 +85,7 @@ impl<'a> Oracle<'a> {
     /// The text that `ids` add to the prompt.
     fn text(&self, ids: &[u32]) -> Result<Option<String>> {
         let Some(tokenizer) = &self.tokenizer else { return Ok(None) };
-        let context = &self.prompt[self.prompt.len().saturating_sub(CONTEXT)..];
-        let (before, all) =
-            (tokenizer.decode(context)?, tokenizer.decode(&[context, ids].concat())?);
-        let shared = all.chars().zip(before.chars()).take_while(|(a, b)| a == b).count();
-        Ok(Some(all.chars().skip(shared).collect()))
+        Ok(Some(tokenizer.continuation(self.prompt, ids)?))
     }
 
     /// What is left of `reply` after `ids`, if it begins with them. Programs add and trim space

@@ -5,7 +5,7 @@
 //! leaves at least the error of 8-bit weights, which is about ten times that.
 
 use bloomery_checkpoint::gguf::{Type, quantize, quantized_model};
-use bloomery_checkpoint::{FloatType, Model, Progress, Role, Weight};
+use bloomery_checkpoint::{FloatType, Model, Role, Weight};
 use bloomery_runtime::Matrix;
 
 use crate::dump::chain::{Chain, as_weight, mean_separation};
@@ -38,8 +38,7 @@ pub struct Recipe {
 /// The recipe that made llama.cpp's weights from `model`'s, if they are not those very weights.
 pub fn identify(trace: &Trace, model: &Model) -> Result<Option<Recipe>> {
     let stages = ["v_cache", "k_cache"].map(|half| attention(0, half));
-    let (s, is_float) =
-        (&model.settings, model.modules().iter().all(|module| module.encoding.scheme().is_none()));
+    let (s, is_float) = (&model.settings, !model.is_quantized());
     if !is_float || !trace.has(&stages[0]) {
         return Ok(None);
     }
@@ -123,11 +122,7 @@ fn rounded(weight: &Weight, via: Option<FloatType>, kind: Option<Type>) -> Weigh
 }
 
 /// The checkpoint that made `trace`, where that was shown to be a quantization of `reference`.
-pub fn loaded_model(
-    reference: &Model,
-    trace: &Trace,
-    _: &dyn Progress,
-) -> Result<Option<(Model, Healthy)>> {
+pub fn loaded_model(reference: &Model, trace: &Trace) -> Result<Option<(Model, Healthy)>> {
     // The noise of bf16 inputs covers that of bf16 weights.
     let Some(Recipe { via, projections, embedding }) =
         trace.origin.recipe.filter(|recipe| recipe.projections != Type::BF16)

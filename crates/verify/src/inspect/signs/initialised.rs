@@ -9,6 +9,7 @@ use std::fmt;
 use bloomery_checkpoint::{Class, Weight};
 
 use super::{DEVIATIONS, mean, spread_rows, variance};
+use crate::columns::dot;
 
 /// With fewer weights, a trained matrix could pass every test by chance.
 const FEWEST_WEIGHTS: usize = 2048;
@@ -115,9 +116,6 @@ impl fmt::Display for Draw {
 
 /// The squared cosine of each pair among some of `rows`.
 fn squared_cosines(rows: &[Vec<f32>]) -> Vec<f64> {
-    let dot = |a: &[f32], b: &[f32]| {
-        a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
-    };
     let with_square = |index: usize| (&rows[index], dot(&rows[index], &rows[index]));
     let rows: Vec<_> = spread_rows(rows.len(), PAIRED_ROWS).map(with_square).collect();
     let mut squares = Vec::new();

@@ -22,10 +22,7 @@ fn spread_rows(count: usize, limit: usize) -> impl ExactSizeIterator<Item = usiz
 
 /// The group of each column.
 fn groups_of(weight: &Quantized) -> Vec<usize> {
-    let size = weight.group_size();
-    let group =
-        |column: usize| weight.g_idx().map_or(column / size, |g_idx| g_idx[column] as usize);
-    (0..weight.shape[1]).map(group).collect()
+    (0..weight.shape[1]).map(|column| weight.group_of(column)).collect()
 }
 
 fn mean(values: &[f64]) -> f64 {

@@ -94,7 +94,7 @@ fn any_structure_clears_a_matrix() {
 #[test]
 fn only_a_constant_norm_looks_initialised() {
     let norm = |gains: &[f32]| {
-        let weight = Weight::Dense(Dense::from_f32(FloatType::F32, [1, gains.len()], gains));
+        let weight = Weight::from_f32([1, gains.len()], gains);
         looks_initialised(&weight, Class::Norm).is_some()
     };
     assert!(norm(&[1.0; 8]) && norm(&[0.0; 8]) && !norm(&[1.0, 1.0, 1.01]));

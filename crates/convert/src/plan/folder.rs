@@ -1,0 +1,260 @@
+//! Plans a conversion into a Hugging Face folder.
+
+use super::{ACCEPT, Plan, SHARD_BYTES, Step, Stored, exact_targets};
+use crate::transcode::{Loss, Transcoding, Wish, measure, transcode};
+use crate::{Error, Method, Options, Preset, Result};
+use bloomery_checkpoint::container::Spec;
+use bloomery_checkpoint::format::Format;
+use bloomery_checkpoint::json::Object;
+use bloomery_checkpoint::{Encoding, FloatType, Model, Module, Role, Targets, some_of};
+use std::collections::BTreeMap;
+
+impl Plan {
+    /// The plan, whatever it loses. With `first_only`, its losses are not all counted.
+    pub(super) fn draft(source: &Model, options: &Options, first_only: bool) -> Result<Self> {
+        let format = match (options.to, options.quantize, source.format) {
+            (Some(Format::Dense), Some(_), _) => {
+                return Err(Error::refused(
+                    "`--to dense` cannot hold what `--quantize` makes",
+                    "leave one of them out",
+                ));
+            }
+            (Some(format), ..) => format,
+            (None, Some(_), Format::Dense) => Format::CompressedTensors,
+            (None, _, format) => format,
+        };
+        if format != Format::Dense && source.format == Format::Dense && options.quantize.is_none() {
+            let problem = format!("`--to {format}` stores quantized weights, and these are floats");
+            return Err(Error::refused(problem, "add `--quantize W4A16`"));
+        }
+        // Dequantized weights are f32, and a checkpoint is loaded in one type.
+        let dequantizing = format == Format::Dense && source.is_quantized();
+        let dtype = options.dtype.or(dequantizing.then_some(FloatType::F32));
+        let float_type = dtype.unwrap_or(source.float_type());
+        let wish = |preset: Preset| Wish {
+            scheme: preset.scheme(options.group_size, float_type),
+            activations: preset.activations(options.group_size),
+        };
+        let mut warnings = Vec::new();
+        let chosen = Self::choose(source, options, &mut warnings)?;
+        let chosen: Vec<_> = chosen.into_iter().map(|preset| preset.map(wish)).collect();
+        let Transcoding { output, mut steps, risks } = transcode(source, format, &chosen, dtype)?;
+        let losses = measure(source, format, &mut steps, risks, first_only)?;
+        let describe = |Loss { reason, modules, changed, total }| {
+            format!("{changed} of {total} weights change in {}: {reason}", some_of(&modules, 1))
+        };
+
+        let mut plan = Self {
+            format,
+            steps,
+            losses: losses.into_iter().map(describe).collect(),
+            warnings,
+            settings: source.settings.clone(),
+            naming: source.naming.written(&source.settings),
+            output,
+            stored: Vec::new(),
+            activation_scales: BTreeMap::new(),
+            config: source.config.clone(),
+            shard_bytes: SHARD_BYTES,
+            proved: options.verify,
+            method: Method::Rtn,
+            calibration: None,
+        };
+        plan.note_growth(source, first_only)?;
+        plan.tie();
+        plan.carry_scales(source)?;
+        plan.lay_out()?;
+        plan.write_config(source, float_type)?;
+        Ok(plan)
+    }
+
+    /// Says which modules the format can hold only in a larger form.
+    fn note_growth(&mut self, source: &Model, is_probe: bool) -> Result<()> {
+        let bits = |module: &Module| module.encoding.scheme().map(|scheme| scheme.code.bits());
+        let names = |test: &dyn Fn(&Step, u8) -> bool| -> Vec<_> {
+            let found = self
+                .steps
+                .iter()
+                .filter(|step| bits(&step.source).is_some_and(|old| test(step, old)));
+            found.map(|step| step.source.role.name.as_str()).collect()
+        };
+        let floats = names(&|step, _| self.format != Format::Dense && bits(&step.target).is_none());
+        let wider = names(&|step, old| step.quantizer.is_none() && bits(&step.target) > Some(old));
+        let (format, some) = (self.format, some_of(&floats, 2));
+        if !floats.is_empty() && self.steps.iter().all(|step| bits(&step.target).is_none()) {
+            let problem =
+                format!("{format} has none of the quantized modules but in floats: {some}");
+            let hint = if is_probe { String::new() } else { exact_targets(source, format) };
+            return Err(Error::refused(problem, hint.replace(ACCEPT, "")));
+        }
+        let floats = (!floats.is_empty()).then(|| {
+            format!("{format} holds these only in floats, so they are dequantized: {some}")
+        });
+        let wider = (!wider.is_empty()).then(|| {
+            format!(
+                "{format} has no codes so narrow, so these take more bits: {}",
+                some_of(&wider, 2)
+            )
+        });
+        self.warnings.extend(floats.into_iter().chain(wider));
+        Ok(())
+    }
+
+    /// For each module, the preset to quantize it with.
+    fn choose(
+        source: &Model,
+        options: &Options,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<Option<Preset>>> {
+        let Some(preset) = options.quantize else { return Ok(vec![None; source.modules().len()]) };
+        let matches = |targets: &Targets, module: &Module| {
+            let stored = source.naming.locate(&module.role, &source.settings).0.name;
+            let names = [module.role.name.as_str(), &stored];
+            Ok::<_, Error>(
+                module.role.class.is_quantizable()
+                    && targets.find(&names, module.role.class)?.is_some(),
+            )
+        };
+        for target in options.targets.iter().chain(&options.ignore) {
+            let alone = Targets::of(std::slice::from_ref(target))?;
+            let found = source
+                .modules()
+                .iter()
+                .map(|module| matches(&alone, module))
+                .collect::<Result<Vec<_>>>()?;
+            if !found.contains(&true) {
+                warnings.push(format!("`{target}` matches no Linear or Embedding"));
+            }
+        }
+        let (targets, ignore) = (Targets::of(&options.targets)?, Targets::of(&options.ignore)?);
+        let mut chosen = Vec::new();
+        for module in source.modules() {
+            let by_default = module.role.is_projection();
+            let targeted =
+                if options.targets.is_empty() { by_default } else { matches(&targets, module)? };
+            chosen.push((targeted && !matches(&ignore, module)?).then_some(preset));
+        }
+        let quantized = || {
+            source
+                .modules()
+                .iter()
+                .zip(&chosen)
+                .filter_map(|(module, chosen)| chosen.map(|_| module))
+        };
+        if quantized().next().is_none() {
+            let hint = "a target is a full module name, a class (`Linear`, `Embedding`), or a regex that \
+                        matches from the start of the name, such as `re:.*q_proj`";
+            return Err(Error::refused(
+                "`--targets` and `--ignore` leave nothing to quantize",
+                hint,
+            ));
+        }
+        if quantized().any(|module| module.encoding.scheme().is_some()) {
+            warnings.push(
+                "the source is already quantized, so its error and the new one add up".into(),
+            );
+        }
+        let roles: Vec<_> = quantized().map(|module| &module.role).collect();
+        preset.check_widths(&roles, options.group_size, 1)?;
+        Ok(chosen)
+    }
+
+    /// Loaders can share only a float embedding, so a pair that is anything else is written twice.
+    fn tie(&mut self) {
+        let encoding = |name| {
+            self.steps
+                .iter()
+                .find(|step| step.target.role.name == name)
+                .map(|step| step.target.encoding)
+        };
+        let (embedding, head) = (encoding(Role::EMBEDDING), encoding(Role::HEAD));
+        if self.settings.tied && (embedding != head || head.and_then(Encoding::scheme).is_some()) {
+            self.settings.tied = false;
+            self.warnings.push(
+                "the head is no longer tied to the embedding, as one of them is quantized".into(),
+            );
+        }
+    }
+
+    /// Gives each role its stored name, and joins those that the output's family fuses.
+    fn lay_out(&mut self) -> Result<()> {
+        for (index, step) in self.steps.iter_mut().enumerate() {
+            let (role, _) = self.naming.locate(&step.target.role, &self.settings);
+            let module = Module { stored_as: role.name.clone(), role, ..step.target.clone() };
+            step.target.stored_as = module.stored_as.clone();
+            match self.stored.last_mut().filter(|last| last.module.role == module.role) {
+                Some(last)
+                    if (last.module.encoding, &last.module.activations)
+                        == (module.encoding, &module.activations) =>
+                {
+                    last.steps.end += 1
+                }
+                Some(_) => {
+                    let problem = format!(
+                        "`{}` is one module, but its parts would be stored differently",
+                        module.role.name
+                    );
+                    return Err(Error::refused(problem, "target or ignore it whole, by that name"));
+                }
+                None => {
+                    let bias = |dtype: FloatType| {
+                        Spec::new(
+                            format!("{}.bias", module.role.name),
+                            dtype.dtype(),
+                            &[module.role.outputs()],
+                        )
+                    };
+                    let mut specs: Vec<_> = self
+                        .output
+                        .specs(&module)
+                        .into_iter()
+                        .chain(module.bias_type.map(bias))
+                        .collect();
+                    specs.retain(|_| !(self.settings.tied && step.target.role.name == Role::HEAD));
+                    self.stored.push(Stored { module, steps: index..index + 1, specs });
+                }
+            }
+            let whole = self.stored.last().expect("added above");
+            step.bytes = whole.bytes() * step.target.role.shape[0] / whole.module.role.shape[0];
+        }
+        Ok(())
+    }
+
+    fn write_config(&mut self, source: &Model, dtype: FloatType) -> Result<()> {
+        let state_dtype = |config: &mut Object| {
+            config
+                .extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.torch_name().into())))
+        };
+        state_dtype(&mut self.config);
+        self.config =
+            source.naming.write_config(&self.settings, std::mem::take(&mut self.config))?;
+        state_dtype(&mut self.config);
+        // Loaders match a config against their own module names, which may not be the stored ones.
+        let loaded = |stored: &Stored| {
+            let role = &self.steps[stored.steps.start].target.role;
+            Module {
+                role: self.naming.loaded().locate(role, &self.settings).0,
+                ..stored.module.clone()
+            }
+        };
+        let modules: Vec<_> = self.stored.iter().map(loaded).collect();
+        self.warnings.extend(self.output.caveats(&modules));
+        let old = self.config.shift_remove("quantization_config");
+        let kv_cache =
+            source.kv_cache_scheme().filter(|&own| self.output.holds_kv_cache(Some(own)));
+        let Some(mut block) = self.output.config(&modules, kv_cache) else { return Ok(()) };
+        if source.format == self.format {
+            // A tool's notes stay with the format that they describe.
+            let notes = source
+                .ledger
+                .unknown_keys
+                .iter()
+                .filter_map(|key| key.strip_prefix("quantization_config."));
+            block.extend(
+                notes.filter_map(|key| Some((key.to_owned(), old.as_ref()?.get(key)?.clone()))),
+            );
+        }
+        self.config.insert("quantization_config".into(), block.into());
+        Ok(())
+    }
+}

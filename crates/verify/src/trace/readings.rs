@@ -1,0 +1,80 @@
+//! Reads a stored tensor, in whatever shape its engine left it, as a row for each token.
+
+use super::Trace;
+use crate::Result;
+use bloomery_checkpoint::{Tensor, Vision};
+use bloomery_runtime::Matrix;
+
+impl Trace {
+    /// One stage as `[tokens, width]`. With as many heads as tokens, a per-head tensor can be read
+    /// in two ways, and both are returned.
+    pub(crate) fn readings(&self, stage: &str) -> Result<Vec<Matrix>> {
+        let tensor = self.tensor(stage)?;
+        let stored = self.stored_rows(stage)?;
+        let (readings, rows) =
+            (self.stored_readings(stage, &tensor, stored.len())?, self.rows(stage)?);
+        if Vision::owns(stage) || rows == stored {
+            return Ok(readings);
+        }
+        let select = |whole: Matrix| {
+            let kept =
+                whole.rows().zip(&stored).filter(|(_, token)| rows.binary_search(token).is_ok());
+            Matrix::new(whole.width(), kept.flat_map(|(row, _)| row).copied().collect())
+        };
+        Ok(readings.into_iter().map(select).collect())
+    }
+
+    fn stored_readings(&self, stage: &str, tensor: &Tensor, tokens: usize) -> Result<Vec<Matrix>> {
+        let misfit = |what: &str| {
+            let problem = format!(
+                "has `{}` as {} {:?}, {what}",
+                self.names[stage], tensor.dtype, tensor.shape
+            );
+            self.error(
+                problem,
+                "a stage is a float tensor [tokens, width] of one sequence; see docs/trace.md",
+            )
+        };
+        let values = tensor
+            .to_f32()
+            .filter(|v| !v.is_empty())
+            .ok_or_else(|| misfit("which holds no floats"))?;
+        if Vision::owns(stage) {
+            // A convolution gives [tiles, width, y, x]; every other stage ends in its width.
+            let [_, width, y, x] = tensor.shape[..] else {
+                return Ok(vec![Matrix::new(tensor.shape.last().copied().unwrap_or(1), values)]);
+            };
+            let by_patch = |tile: &[f32]| {
+                (0..tile.len()).map(|at| tile[at % width * y * x + at / width]).collect::<Vec<_>>()
+            };
+            return Ok(vec![Matrix::new(
+                width,
+                values.chunks(width * y * x).flat_map(by_patch).collect(),
+            )]);
+        }
+        let width = values.len() / tokens;
+        let axes = match &tensor.shape[..] {
+            _ if tokens == 1 => return Ok(vec![Matrix::new(width, values)]),
+            [1, axes @ ..] if axes.len() > 1 => axes,
+            axes => axes,
+        };
+        let mut readings = Vec::new();
+        if let [heads, second, head_dim] = *axes
+            && second == tokens
+        {
+            let head = |token, head| &values[(head * tokens + token) * head_dim..][..head_dim];
+            let rows = (0..tokens).flat_map(|token| (0..heads).map(move |h| (token, h)));
+            readings.push(Matrix::new(
+                width,
+                rows.flat_map(|(token, h)| head(token, h)).copied().collect(),
+            ));
+        }
+        if axes.len() > 1 && axes[0] == tokens {
+            readings.push(Matrix::new(width, values));
+        }
+        if readings.is_empty() {
+            return Err(misfit(&format!("but {tokens} token ids")));
+        }
+        Ok(readings)
+    }
+}

@@ -1,0 +1,57 @@
+//! Writes a trace file.
+
+use super::{ACTIVATIONS, FORMAT, IDS, PIXELS, Trace};
+use crate::{Result, output};
+use bloomery_checkpoint::container::{Metadata, Spec, Writer};
+use bloomery_checkpoint::{self as checkpoint, FloatType, Tensor};
+use bloomery_runtime::Image;
+use std::path::Path;
+
+impl Trace {
+    /// Writes the trace, whole or not at all. It replaces only another trace, or an empty file.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let is_trace = || Self::open(path).is_ok_and(|old| !old.ids.is_empty());
+        if path.metadata().is_ok_and(|old| !old.is_file() || (old.len() > 0 && !is_trace())) {
+            return Err(checkpoint::Error::file(
+                path,
+                "exists and is not a trace",
+                "choose another path, or remove it",
+            )
+            .into());
+        }
+        let ids = Tensor::from_i64(&self.ids.iter().map(|&id| id.into()).collect::<Vec<_>>());
+        let pixels = |image: &Image| {
+            (
+                PIXELS,
+                Tensor::from_f32(
+                    FloatType::F32,
+                    &[image.tiles, 3, image.size, image.size],
+                    &image.pixels,
+                ),
+            )
+        };
+        let inputs: Vec<_> =
+            [(IDS, ids)].into_iter().chain(self.image.as_ref().map(pixels)).collect();
+        let mut specs: Vec<_> = inputs
+            .iter()
+            .map(|(name, tensor)| Spec::new(*name, tensor.dtype, &tensor.shape))
+            .collect();
+        for stage in self.stages() {
+            let tensor = self.tensor(stage)?;
+            specs.push(Spec::new(stage, tensor.dtype, &tensor.shape));
+        }
+        let mut metadata = Metadata::from([("format".into(), FORMAT.to_string())]);
+        metadata.insert("prefill".into(), self.prefill().to_string());
+        metadata.extend(self.producer.clone().map(|producer| ("producer".into(), producer)));
+        metadata.extend(self.origin.int8_activations.then(|| (ACTIVATIONS.into(), "int8".into())));
+
+        output::replace(path, |new| {
+            let mut writer = Writer::create(new, specs, &metadata)?;
+            inputs.iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
+            for stage in self.stages() {
+                writer.write(stage, &self.tensor(stage)?)?;
+            }
+            Ok(writer.finish()?)
+        })
+    }
+}

@@ -1,0 +1,82 @@
+"""Forward hooks that collect activations, a row for each token."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+# No module outputs what these take in. The last three are InternLM2's names.
+INPUT_TAPS = {
+    "o_proj",
+    "down_proj",
+    "post_attention_layernorm",
+    "pre_feedforward_layernorm",
+    "wo",
+    "w2",
+    "ffn_norm",
+}
+
+
+class Recorder:
+    """Collects each stage's rows over one or more forward passes."""
+
+    def __init__(self) -> None:
+        self.passes: list[int] = []
+        self.rows: dict[str, list[Tensor | None]] = {}
+        self.attention: tuple[str, Module] | None = None
+
+    def add(self, name: str, value: object, token_axis: int = 1) -> None:
+        self.rows.setdefault(name, []).append(as_rows(value, self.passes[-1], token_axis))
+
+    def stages(self) -> dict[str, Tensor]:
+        """The stages seen exactly once in every pass, as [T, width]."""
+        return {
+            name: torch.cat(rows)
+            for name, rows in self.rows.items()
+            if len(rows) == len(self.passes) and all(part is not None for part in rows)
+        }
+
+
+def as_rows(value: Any, tokens: int, token_axis: int) -> Tensor | None:
+    """Copies an activation to [tokens, width], or gives None if it has no row per token."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return None
+    if value.ndim == 2:  # MoE blocks fold the batch axis away.
+        value = value[None]
+    if value.ndim == 3 and value.shape[:2] == (tokens, 1):  # torch.nn.Transformer's order.
+        value = value.transpose(0, 1)
+    if value.ndim < 3 or value.shape[0] != 1 or value.shape[token_axis] != tokens:
+        return None
+    rows = value[0].movedim(token_axis - 1, 0).reshape(tokens, -1)
+    return rows.to("cpu", copy=True).contiguous()
+
+
+def token_axis_of(value: Any, tokens: int) -> int:
+    """Tells [1, T, H, d] from [1, H, T, d] for a view of a projection's output."""
+    if not isinstance(value, Tensor) or value.ndim != 4 or value.shape[2] != tokens:
+        return 1
+    if value.shape[1] != tokens:
+        return 2
+    # As many tokens as heads: the projection wrote tokens outermost.
+    return 1 if value.stride(1) >= value.stride(2) else 2
+
+
+def first(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def tap_module(recorder: Recorder, undo: ExitStack, name: str, module: Module) -> None:
+    def before(_module: Module, args: tuple[Any, ...]) -> None:
+        recorder.add(f"{name}.input", args[0] if args else None)
+
+    def after(_module: Module, args: tuple[Any, ...], output: Any) -> None:
+        axis = token_axis_of(args[0] if args else None, recorder.passes[-1])
+        recorder.add(name, first(output), axis)
+
+    if name.rpartition(".")[2] in INPUT_TAPS:
+        undo.enter_context(module.register_forward_pre_hook(before))
+    undo.enter_context(module.register_forward_hook(after))

@@ -1,0 +1,178 @@
+"""Every stage of a transformers causal language model, with rope and the KV cache."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import Module
+
+from bloomery._recorder import Recorder, as_rows, tap_module
+
+# What a Llama layer yields. Other families are reported against this list.
+LAYER_STAGES = (
+    "input_layernorm",
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.q_rope",
+    "self_attn.k_rope",
+    "self_attn.k_cache",
+    "self_attn.v_cache",
+    "self_attn.o_proj.input",
+    "self_attn.o_proj",
+    "post_attention_layernorm.input",
+    "post_attention_layernorm",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj.input",
+    "mlp.down_proj",
+    "mlp",
+)
+ATTENTION_NAMES = {"self_attn", "attention", "attn"}
+MLP_NAMES = {"mlp", "feed_forward", "block_sparse_moe"}
+
+
+def tap_rope(recorder: Recorder, undo: ExitStack, attentions: dict[str, Module]) -> None:
+    """Rope is a function and takes no hook, so it is wrapped where the model's code finds it."""
+
+    def wrap(rope: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(rope.forward if isinstance(rope, Module) else rope)
+
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            rotated = rope(*args, **kwargs)
+            if recorder.attention is None or not isinstance(rotated, tuple) or len(rotated) != 2:
+                return rotated
+            name, attention = recorder.attention
+            call = signature.bind(*args, **kwargs)
+            call.apply_defaults()
+            axis = 1 if call.arguments.get("unsqueeze_dim") == 2 else 2
+            for stage, value in zip(("q_rope", "k_rope"), rotated, strict=True):
+                # Some families pass only the rotary slice of each head, which is not the stage.
+                if value.ndim == 4 and value.shape[3] == getattr(attention, "head_dim", None):
+                    recorder.add(f"{name}.{stage}", value, axis)
+            return rotated
+
+        return tapped
+
+    names = {module: name for name, module in attentions.items()}
+
+    def enter(module: Module, _args: object) -> None:
+        recorder.attention = (names[module], module)
+
+    def leave(*_: object) -> None:
+        recorder.attention = None
+
+    for module in names:
+        undo.enter_context(module.register_forward_pre_hook(enter))
+        undo.enter_context(module.register_forward_hook(leave))
+    for source in {sys.modules[type(module).__module__] for module in names}:
+        if rope := getattr(source, "apply_rotary_pos_emb", None):
+            undo.enter_context(mock.patch.object(source, "apply_rotary_pos_emb", wrap(rope)))
+
+
+def find_layers(model: Module) -> str | None:
+    """The path of the list of decoder layers."""
+    count = model.config.get_text_config().num_hidden_layers
+    inside = set(model.get_decoder().modules())
+    for name, module in model.named_modules():
+        if module in inside and isinstance(module, torch.nn.ModuleList) and len(module) == count:
+            return str(name)
+    return None
+
+
+def tap_model(recorder: Recorder, undo: ExitStack, model: Module, layers: str) -> list[str | None]:
+    """Installs every tap, and returns the path of each layer's attention module."""
+    decoder = layers.rpartition(".")[0]
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    attentions: dict[str, Module] = {}
+    by_layer: list[str | None] = [None] * len(model.get_submodule(layers))
+    for name, module in model.named_modules():
+        parent = name.rpartition(".")[0]
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        in_layer = re.fullmatch(rf"{re.escape(layers)}\.(\d+)\.(.+)", name)
+        if in_layer is None:
+            wanted = module in ends or parent == layers or (parent == decoder and has_weights)
+        elif in_layer[2] in ATTENTION_NAMES:
+            attentions[name] = module
+            by_layer[int(in_layer[1])] = name
+            wanted = False
+        else:
+            # An expert sees only the tokens routed to it.
+            routed = "experts" in in_layer[2].split(".")
+            wanted = in_layer[2] in MLP_NAMES or (has_weights and not routed)
+        if wanted:
+            tap_module(recorder, undo, name, module)
+    tap_rope(recorder, undo, attentions)
+    return by_layer
+
+
+def whole_cache(model: Module) -> Any:
+    """A cache that evicts nothing, or None where the model's own already keeps every token.
+
+    A sliding-window cache drops the rows we want to read back. The mask still applies the window.
+    """
+    cache = transformers.DynamicCache(config=model.config)
+    kinds = transformers.cache_utils
+    sliding = [type(layer) is kinds.DynamicSlidingWindowLayer for layer in cache.layers]
+    if not any(sliding):
+        return None
+    cache.layers = [
+        kinds.DynamicLayer() if slides else layer
+        for layer, slides in zip(cache.layers, sliding, strict=True)
+    ]
+    return cache
+
+
+def read_cache(cache: Any, attentions: Sequence[str | None], tokens: int) -> dict[str, Tensor]:
+    stages = {}
+    for name, layer in zip(attentions, getattr(cache, "layers", ()), strict=False):
+        for stage, field in (("k_cache", "keys"), ("v_cache", "values")):
+            rows = as_rows(getattr(layer, field, None), tokens, token_axis=2)
+            if name is not None and rows is not None:
+                stages[f"{name}.{stage}"] = rows
+    return stages
+
+
+def report_gaps(stages: dict[str, Tensor], seen: Sequence[str], layers: str, count: int) -> None:
+    expected = [f"{layers}.{n}.{stage}" for n in range(count) for stage in LAYER_STAGES]
+    missing = [name for name in (*expected, *seen) if name not in stages]
+    kinds = dict.fromkeys(re.sub(rf"^{re.escape(layers)}\.\d+\.", "", name) for name in missing)
+    if kinds:
+        names = ", ".join(kinds)
+        print(f"note: nothing to tap under these names, so left out: {names}", file=sys.stderr)
+
+
+def record(model: Module, layers: str, ids: Tensor, decode: int) -> dict[str, Tensor]:
+    vocabulary = model.config.get_text_config().vocab_size
+    if ids.max() >= vocabulary:
+        raise ValueError(f"id {int(ids.max())} is outside the vocabulary of {vocabulary}")
+    recorder = Recorder()
+    cache = whole_cache(model)
+    with ExitStack() as undo:
+        attentions = tap_model(recorder, undo, model, layers)
+        for step in ids.split([len(ids) - decode] + [1] * decode):
+            if recorder.passes and cache is None:
+                raise ValueError(f"{type(model).__name__} returns no KV cache to decode with")
+            recorder.passes.append(len(step))
+            output = model(step[None].to(model.device), past_key_values=cache, use_cache=True)
+            cache = getattr(output, "past_key_values", None)
+
+    stages = recorder.stages() | read_cache(cache, attentions, len(ids))
+    report_gaps(stages, list(recorder.rows), layers, len(attentions))
+    return stages
+
+
+def producer(model: Module) -> str:
+    return (
+        f"transformers {transformers.__version__}, {str(model.dtype).removeprefix('torch.')}, "
+        f"{model.config._attn_implementation} attention, {model.device.type}"
+    )
