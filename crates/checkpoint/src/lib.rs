@@ -34,6 +34,7 @@ mod ledger;
 mod model;
 #[doc(hidden)]
 pub mod partial;
+mod pattern;
 mod progress;
 #[doc(hidden)]
 pub mod record;

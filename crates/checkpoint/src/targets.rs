@@ -2,13 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use fancy_regex::{Regex, RegexBuilder};
+use fancy_regex::Regex;
 
+use crate::pattern::{compile, matches};
 use crate::{Class, Error, Result};
-
-/// For each name, which is under 100 bytes. A lookaround that is tried everywhere takes a few thousand.
-const MAX_BACKTRACKS: usize = 50_000;
-const MAX_REGEX_BYTES: usize = 4 << 20;
 
 /// The classes of the supported families that hold no quantizable weight of their own.
 const OTHER_CLASSES: [&str; 14] = [
@@ -103,27 +100,6 @@ fn check_class(class: &str) -> Result<()> {
         format!("the module class `{class}` as a target"),
         "use `Linear`, `Embedding`, a module's full name, or `re:PATTERN`",
     ))
-}
-
-pub(crate) fn compile(pattern: &str) -> Result<Regex> {
-    let mut builder = RegexBuilder::new(pattern);
-    builder.backtrack_limit(MAX_BACKTRACKS).delegate_size_limit(MAX_REGEX_BYTES);
-    builder.build().map_err(|cause| bad_pattern(pattern, &cause))
-}
-
-/// Python's `re.match` on any of `names`: anchored at the start, and not at the end.
-pub(crate) fn matches(regex: &Regex, names: &[&str]) -> Result<bool> {
-    for name in names {
-        let found = regex.find(name).map_err(|cause| bad_pattern(regex.as_str(), &cause))?;
-        if found.is_some_and(|found| found.start() == 0) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
-fn bad_pattern(pattern: &str, cause: &fancy_regex::Error) -> Error {
-    Error::unsupported(format!("the target `re:{pattern}`"), format!("correct its regex: {cause}"))
 }
 
 #[cfg(test)]

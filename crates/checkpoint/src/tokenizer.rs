@@ -9,15 +9,22 @@ pub(crate) mod vocabulary;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 pub use self::from_json::Gaps;
 use self::vocabulary::{MAX_TOKENS, Vocabulary};
 use crate::chat::ChatTemplate;
 use crate::guard::catching;
-use crate::{Error, Result, json};
+use crate::{Error, Result, json, pattern};
 
 const FILE: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
+
+/// Finds each regex of a tokenizer.json, at whatever depth its steps are nested.
+static REGEX: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""Regex"\s*:\s*("(?:[^"\\]|\\.)*")"#).expect("valid pattern"));
 
 pub struct Tokenizer {
     path: PathBuf,
@@ -182,6 +189,9 @@ impl Tokenizer {
 
 fn parse(text: &str, path: &Path) -> Result<tokenizers::Tokenizer> {
     let read = || -> tokenizers::Result<_> {
+        for found in REGEX.captures_iter(text) {
+            pattern::check_repeats(&serde_json::from_str::<String>(&found[1])?)?;
+        }
         let mut inner = crate::added_tokens::keep_ids(text.parse()?, text);
         // Training settings are often saved along; they must never cut or pad a prompt.
         inner.with_padding(None).with_truncation(None)?;

@@ -9,9 +9,10 @@ use super::{Codec, Reader, Reading, Site, float_type_of, object};
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;
+use crate::pattern::{compile, matches};
 use crate::restate::is_sequential;
 use crate::tensor::aligned;
-use crate::{Class, Code, Error, Granularity, Ledger, Result, Role, Scheme, targets};
+use crate::{Class, Code, Error, Granularity, Ledger, Result, Role, Scheme};
 
 /// The other widths have a planar layout.
 pub const BITS: [u8; 4] = [2, 3, 4, 8];
@@ -93,7 +94,7 @@ impl Settings {
                     _ if key.starts_with("-:") => None,
                     rule => Some(rule?.map_or(Ok(base), |rule| Arguments::read(&rule, base))?),
                 };
-                dynamic.push((targets::compile(pattern)?, own));
+                dynamic.push((compile(pattern)?, own));
             }
         }
         Ok(Self { version: version_of(block)?, base, dynamic })
@@ -101,7 +102,7 @@ impl Settings {
 
     fn arguments(&self, site: &Site) -> Result<Option<Arguments>> {
         for (pattern, own) in &self.dynamic {
-            if targets::matches(pattern, site.names)? {
+            if matches(pattern, site.names)? {
                 return Ok(*own);
             }
         }

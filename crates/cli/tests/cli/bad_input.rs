@@ -186,6 +186,19 @@ fn a_regex_that_never_ends() {
     let model = Scratch::copy_of("ct-w4a16-asym")
         .with_config(|config| config["quantization_config"]["ignore"] = json!([endless]));
     check(&model, &["model: ", endless]);
+
+    let counted = r".*(\b{9999}){9999}!";
+    let model = Scratch::copy_of("llama");
+    capped(
+        &model,
+        &["convert", "model", "out", "--quantize=W8A16", &format!("--targets=re:{counted}")],
+    )
+    .refuses(&["repeats"]);
+    let split = json!({"type": "Split", "pattern": {"Regex": counted}, "behavior": "Isolated", "invert": false});
+    check(
+        &model.with_json("tokenizer.json", |file| file["pre_tokenizer"] = split),
+        &["tokenizer.json", "repeats"],
+    );
 }
 
 #[test]

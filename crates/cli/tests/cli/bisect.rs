@@ -1,7 +1,7 @@
 //! `bloomery bisect`.
 #![cfg(unix)]
 
-pub pub mod engine;
+pub mod engine;
 mod trouble;
 
 use std::fs;

@@ -48,7 +48,7 @@ fn a_newer_format_is_refused_by_name() {
     bloomery!("inspect", newer("int4.trace.safetensors", "\"format\":\"1"))
         .refuses(&["trace format 2, newer than 1"]);
     let checked = bloomery!("check", newer("int4.case.toml", "format = 1")).exits(2);
-assert!(checked.stdout.contains("case format 2, newer than 1"));
+    assert!(checked.stdout.contains("case format 2, newer than 1"));
 }
 
 #[test]
@@ -84,7 +84,8 @@ fn fields(value: &Value, path: &str, all: &mut BTreeSet<String>) {
 #[test]
 fn each_verb_keeps_its_json_fields() {
     let (scratch, llama, text) = (Scratch::new(), fixture("llama"), fixture("eval/text.txt"));
-    let (clamped, search) = (fixture("awq-llama-clamped"), crate::bisect::engine::Bench::opening_case());
+    let (clamped, search) =
+        (fixture("awq-llama-clamped"), crate::bisect::engine::Bench::opening_case());
     let runs: [(&str, Run); 12] = [
         (
             "convert",
@@ -118,10 +119,7 @@ fn each_verb_keeps_its_json_fields() {
         ),
         ("inspect", bloomery!("inspect", clamped, "--json")),
         ("inspect", bloomery!("inspect", trace_of("llama"), "--json")),
-        (
-            "bisect",
-            search.bisect(),
-        ),
+        ("bisect", search.bisect()),
         ("check", bloomery!("check", fixture("cases/llama.case.toml"), "--json")),
         ("bench", bloomery!("bench", llama, "-p2", "-n2", "--json")),
         ("trouble", bloomery!("run", "absent", "--json")),

@@ -136,14 +136,9 @@ fn pickles() {
 #[test]
 fn gguf() {
     let scratch = Scratch::copy_of("gguf");
-    for name in [
-        "llama",
-        "gemma3",
-        "mixtral",
-        "phi3-longrope",
-        "qwen3-moe",
-        "sentencepiece/internlm2",
-    ] {
+    for name in
+        ["llama", "gemma3", "mixtral", "phi3-longrope", "mistral", "sentencepiece/internlm2"]
+    {
         let out = scratch.file(&format!("{}.gguf", name.replace('/', "-")));
         bloomery!("convert", fixture(name), out, "--no-verify", "--allow-lossy").exits(0);
     }

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use crate::support::{Scratch, bloomery, fixture, folder_from, run, trace_of};
 
-/// tools/install-check runs the first three, and this is the last.
-const ELSEWHERE: [&str; 4] = ["cargo install", "pip install", "pip wheel", "cargo test"];
+/// tools/install-check covers the first two, and this is the last.
+const ELSEWHERE: [&str; 3] = ["cargo install", "pip install", "cargo test"];
 
 /// Runs each line of the page's `sh` blocks in turn. It must exit 0, or as its comment says. Each
 /// verdict and cause in a `text` block must have been printed by the block before it.
