@@ -236,7 +236,10 @@ impl Quantized {
                     let ((wide, rest), (wide_codes, rest_codes)) =
                         (out.as_chunks_mut::<16>(), codes.as_chunks::<16>());
                     for (out, codes) in wide.iter_mut().zip(wide_codes) {
-                        *out = codes.map(|code| f(code, zero, scale, offset));
+                        // `array::map` is not always inlined, and would then run without SIMD.
+                        for (x, &code) in out.iter_mut().zip(codes) {
+                            *x = f(code, zero, scale, offset);
+                        }
                     }
                     rest.iter_mut()
                         .zip(rest_codes)
