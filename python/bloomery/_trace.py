@@ -82,7 +82,7 @@ def record_modules(model: Module, ids: Tensor) -> dict[str, Tensor]:
             if name and "experts" not in name.split("."):
                 tap_module(recorder, undo, name, module)
         output = model(ids[None].to(device))
-    # Not called `lm_head`: nothing says that these are logits.
-    if "output" not in recorder.rows:
-        recorder.add("output", first(getattr(output, "logits", output)))
+    # Not `lm_head`, nor InternLM2's `output`: nothing says that these are logits.
+    if "result" not in recorder.rows:
+        recorder.add("result", first(getattr(output, "logits", output)))
     return recorder.stages()
