@@ -21,7 +21,12 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> R
     Ok(partial.finish(|_| fs::rename(&new, path), |_| false).map_err(Error::io("write", path))?)
 }
 
-/// Writes `text` to `path`, whole or not at all.
+/// Writes `text` to `path`, whole or not at all unless that is a link, a pipe or a device.
 pub fn write_whole(path: &Path, text: &str) -> Result<()> {
-    replace(path, |new| Ok(fs::write(new, text).map_err(Error::io("write", path))?))
+    let write = |to: &Path| Ok(fs::write(to, text).map_err(Error::io("write", path))?);
+    // A rename would put a file in the place of `/dev/stdout`.
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        return write(path);
+    }
+    replace(path, write)
 }

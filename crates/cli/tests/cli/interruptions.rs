@@ -209,3 +209,12 @@ fn inspect_notices_one_flipped_bit_in_any_file() {
         }
     }
 }
+
+#[test]
+fn a_report_goes_through_a_link_and_does_not_replace_it() {
+    let (scratch, model) = (Scratch::new(), fixture("llama"));
+    std::os::unix::fs::symlink("report", scratch.path("link")).unwrap();
+    bloomery!("diff", model, model, "--junit", scratch.path("link")).exits(0);
+    assert!(scratch.path("link").is_symlink());
+    assert!(fs::read_to_string(scratch.path("report")).unwrap().contains("<testsuites"));
+}
