@@ -342,6 +342,8 @@ fn smollm2_with_wrong_zero_points_is_broken() {
     let out = Scratch::new();
     bloomery!("convert", models.join("awq"), out, "--to=gptq", "--no-verify").exits(0);
     is_clean(&out);
+    // Its hashes would give the edits away.
+    fs::remove_file(out.file("bloomery.json")).unwrap();
     let says = |out: &Scratch, words: &str| {
         let finding = &inspect(out)["findings"][0];
         assert!(finding["detail"].as_str().unwrap().contains(words), "{finding}");
