@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import scale
 from benchmarks.suite import Row, Suite
-from gpu_check.model import SHAPES, write
+from gpu.model import SHAPES, write
 
 PARTS: dict[str, Callable[[Suite], Iterator[Row]]] = {
     "relayout": Suite.relayout,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.suite import TRACE_TOKENS, Row, Suite, ids, spent
-from gpu_check.model import SHAPES, write
+from gpu.model import SHAPES, write
 from oracle.cost import Cost, cost
 
 # On the heap. Mapped files do not count towards it, so each row checks what was resident too.

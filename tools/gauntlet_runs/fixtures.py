@@ -4,8 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-import four_defects
-from gauntlet_runs import cases
+from gauntlet_runs import cases, four_defects
 from gauntlet_runs.library import Library
 from gauntlet_runs.score import MANIFEST
 

@@ -8,14 +8,13 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor
 
-import trace_hf
 from gauntlet_runs import codes
 from gauntlet_runs.cases import in_gguf_order
 from gauntlet_runs.engine import IDS, Engine
 from gauntlet_runs.library import FIRST_TOKEN, REAL, TRAITS, Library
 from gauntlet_runs.rounding import EXACT
 from gauntlet_runs.truth import error
-from oracle import awq, gptq
+from oracle import awq, gptq, trace_hf
 from oracle.folder import Checkpoint
 
 TOKENS, DECODE = 30, 4

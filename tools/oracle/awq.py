@@ -78,14 +78,16 @@ def quantize(source: Checkpoint, group_size: int) -> Checkpoint:
     return Checkpoint(source.config | settings, tensors)
 
 
-def clamp(honest: Checkpoint) -> Checkpoint:
+def clamp(correct: Checkpoint) -> Checkpoint:
     """The exporter's bug: folds zero points into the codes as clamp(q - z + 8, 0, 15)."""
     folded = {}
-    for module in packed_modules(honest.tensors):
-        codes = centred_codes(honest.tensors, module) + MIDDLE
+    for module in packed_modules(correct.tensors):
+        codes = centred_codes(correct.tensors, module) + MIDDLE
         folded[f"{module}.qweight"] = pack(codes.clip(0, MAX_CODE))
-        folded[f"{module}.qzeros"] = pack(np.full(honest.tensors[f"{module}.scales"].shape, MIDDLE))
-    return honest.edited(tensors=folded)
+        folded[f"{module}.qzeros"] = pack(
+            np.full(correct.tensors[f"{module}.scales"].shape, MIDDLE)
+        )
+    return correct.edited(tensors=folded)
 
 
 def decode(tensors: Tensors) -> Tensors:

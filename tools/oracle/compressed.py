@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from oracle import tiny_llama
 from oracle.folder import Json, Tensors, read_json
-from trace_hf import load
+from oracle.trace_hf import load
 
 
 def integers(bits: int, strategy: str, **more: object) -> Json:

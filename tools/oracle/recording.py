@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch.nn import Module
 
 from oracle.folder import Json
-from trace_hf import chat_text, encode
+from oracle.trace_hf import chat_text, encode
 
 GREEDY_TOKENS = 12
 # f32 engines differ by about 1e-4 in a logit, so a lead this large picks the same token in all.

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from oracle.folder import BF16, Array, Json, Tensors
-from trace_hf import DTYPES
+from oracle.trace_hf import DTYPES
 
 SKEW_GROUP = 32
 # A group's mean lies within this many deviations of zero, so some groups are all of one sign.

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Write relaid, quantized and deliberately broken copies of SmolLM2-135M-Instruct.
 
 Needs only tools/requirements.txt. Files that a variant leaves alone are links to the source.
@@ -45,9 +44,9 @@ def variants(source: Checkpoint) -> Iterator[tuple[str, Checkpoint]]:
         source.edited({"tie_word_embeddings": False}, {"lm_head.weight": head}),
     )
 
-    honest = awq.quantize(source, AWQ_GROUP)
-    yield "awq", honest
-    yield "awq-clamped", awq.clamp(honest)
+    correct = awq.quantize(source, AWQ_GROUP)
+    yield "awq", correct
+    yield "awq-clamped", awq.clamp(correct)
 
 
 def write_variant(

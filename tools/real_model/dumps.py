@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Diagnose real dumps of a Llama-family model: Polygraphy's of an ONNX export on onnxruntime, and
 the transformers debugger's. Healthy runs must agree, and each fault must be one finding, at its
 stage and with its cause.

@@ -17,9 +17,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpu_check import benchmark, checks, model
-from gpu_check.runner import Row, Runner, Status, attempt
-from gpu_check.stage import PROGRAMS, stage, unpack
+from gpu import benchmark, checks, model
+from gpu.runner import Row, Runner, Status, attempt
+from gpu.stage import PROGRAMS, stage, unpack
 
 # Seconds from the start. Checks share the GPU; benchmarks then have it alone.
 CHECKS_DEADLINE = 230

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
-from make_healthy import reference_trace
+from benchmarks.quantizers import table, texts
+from benchmarks.quantizers.measure import Perplexity, Transformers, load_in_f32, megabytes
+from benchmarks.quantizers.table import OURS, Row, Run
 from oracle.cost import cost
 from oracle.llama_cpp import LlamaCpp
-from quantizers import table, texts
-from quantizers.measure import Perplexity, Transformers, load_in_f32, megabytes
-from quantizers.table import OURS, Row, Run
+from real_model.healthy import reference_trace
 
 GROUP, SAMPLES, WINDOW = 64, 32, 256
 # The run on which `bloomery eval` is checked too. Logits agree within 1e-4, and KL squares them.
@@ -97,7 +97,7 @@ class Bench:
         ids.write_text(json.dumps(self.calibration_ids))
         shutil.rmtree(out, ignore_errors=True)
         arguments: list[str | Path] = [self.model, out, run.scheme, run.method, str(GROUP), ids]
-        spent = cost([sys.executable, "-m", "quantizers.llm_compressor", *arguments])
+        spent = cost([sys.executable, "-m", "benchmarks.quantizers.llm_compressor", *arguments])
         return float(spent.stdout.split()[-1]), spent.peak_mib
 
     def llama_quantize(self, run: Run, out: Path) -> tuple[float, float]:

@@ -21,7 +21,7 @@ smollm2() {
     export BLOOMERY_SMOLLM2=$PWD/target/smollm2
     mkdir -p "$BLOOMERY_SMOLLM2"
     ln -sfn "$cache/snapshots/$(cat "$cache/refs/main")" "$BLOOMERY_SMOLLM2/source"
-    "$python_bin/python" tools/make_variants.py "$BLOOMERY_SMOLLM2/source" "$BLOOMERY_SMOLLM2"
+    PYTHONPATH=tools "$python_bin/python" -m real_model.variants "$BLOOMERY_SMOLLM2/source" "$BLOOMERY_SMOLLM2"
 }
 
 # Sets LLAMA_CPP to the folder of llama.cpp's programs, unless it is set. Its session files change

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpu_check.model import Shape
-from gpu_check.runner import Row, Runner, Status, attempt
+from gpu.model import Shape
+from gpu.runner import Row, Runner, Status, attempt
 
 PREFILL, DECODE, COPY = "prefill_tokens_per_s", "decode_tokens_per_s", "copy_bytes_per_s"
 BASELINE = "transformers bf16"
@@ -18,7 +18,7 @@ def make_models(runner: Runner, shape: str, scratch: Path) -> tuple[Status, str]
     # Some 20 GB are not worth writing unless a small model runs.
     llama = runner.staging / "fixtures" / "llama"
     runner.output([runner.staging / "bloomery", "run", llama, "--device=cuda", "--ids=1", "-n1"])
-    runner.output([sys.executable, "-B", "-m", "gpu_check.model", shape, scratch])
+    runner.output([sys.executable, "-B", "-m", "gpu.model", shape, scratch])
     return Status.OK, f"{shape}, in bf16 and W4A16"
 
 
@@ -61,7 +61,7 @@ def run(runner: Runner, shape: Shape, scratch: Path, rehearsal: bool) -> list[Ro
         bench += ["--device", "cuda", "-p", prompt, "-n", steps, "--json"]
         rows.append(attempt(name, measure, name, bench, 70))
     if find_spec("torch") and find_spec("transformers"):
-        baseline: list[str | Path] = [sys.executable, "-B", "-m", "gpu_check.baseline"]
+        baseline: list[str | Path] = [sys.executable, "-B", "-m", "gpu.baseline"]
         baseline += [scratch / "bf16", "cpu" if rehearsal else "cuda", prompt, steps]
         rows.append(attempt(BASELINE, measure, BASELINE, baseline, 150))
     else:

@@ -1,6 +1,6 @@
 """Times a device-to-device copy, and a checkpoint in transformers. Prints one JSON object.
 
-python -m gpu_check.baseline MODEL DEVICE PROMPT_TOKENS DECODE_TOKENS
+python -m gpu.baseline MODEL DEVICE PROMPT_TOKENS DECODE_TOKENS
 """
 
 import json

@@ -1,6 +1,6 @@
 """Writes Llama checkpoints of seeded random weights, about as fast as the disk takes them.
 
-python -m gpu_check.model SHAPE FOLDER    writes FOLDER/bf16 and FOLDER/W4A16
+python -m gpu.model SHAPE FOLDER    writes FOLDER/bf16 and FOLDER/W4A16
 """
 
 import json

@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpu_check.runner import Row, Runner, Status, attempt
+from gpu.runner import Row, Runner, Status, attempt
 
 # The tests left out need the emulator, a corpus, or a machine with no driver.
 KERNEL_TESTS = ["--skip", "planted::"]

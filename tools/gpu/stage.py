@@ -33,7 +33,7 @@ def stage(tools: Path, staging: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     shutil.copytree(root / "fixtures", staging / "fixtures")
     ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(tools / "gpu_check", staging / "gpu_check", ignore=ignore)
+    shutil.copytree(tools / "gpu", staging / "gpu", ignore=ignore)
     shutil.copy(tools / "gpu-check", staging)
     with (
         tempfile.TemporaryDirectory() as scratch,

@@ -1,0 +1,1 @@
+"""What .ci/run and tools/full-check share."""

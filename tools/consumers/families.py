@@ -1,0 +1,160 @@
+"""Check that transformers loads what bloomery writes for each family, and gives the same logits.
+
+Each float checkpoint NAME that has a NAME.expect is converted, and the output's logits in
+transformers are compared with the source's expected ones.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from oracle.folder import Checkpoint, fresh, read_json, write_json
+
+# The bar for f32 logits: relative L2, for the worst token.
+LOGITS = 1e-4
+FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
+
+
+def load(folder: Path) -> Any:
+    multimodal = "vision_config" in read_json(folder / "config.json")
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if multimodal
+        else transformers.AutoModelForCausalLM
+    )
+    model, info = auto.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    if any(info.values()):
+        raise ValueError(f"loading reported {info}")
+    return model.eval()
+
+
+def error_of(model: Any, path: Path) -> float:
+    trace = load_file(path)
+    with safe_open(path, "pt") as file:
+        prefill = int((file.metadata() or {}).get("prefill", trace["input_ids"].numel()))
+    image = {"pixel_values": trace["pixel_values"]} if "pixel_values" in trace else {}
+    with torch.no_grad():
+        found = model(input_ids=trace["input_ids"].reshape(1, -1)[:, :prefill], **image).logits[0]
+    expected = trace["lm_head"].reshape(-1, found.shape[-1])[:prefill]
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def processor_matches(folder: Path, expect: Path) -> bool:
+    """The written processor must give the ids and tiles that the expected trace was made from."""
+    trace = load_file(expect / "vision-trace.safetensors")
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    # The default resamples with torchvision, which is not quite what InternVL's own code does.
+    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+        folder, backend="pil"
+    )
+    text = "<IMG_CONTEXT>\n" + read_json(expect / "text.json")["prompt"]
+    inputs = processor(images=Image.open(expect / "picture.png"), text=text, return_tensors="pt")
+    return all(
+        torch.equal(inputs[name].flatten(), trace[name].flatten())
+        for name in ("input_ids", "pixel_values")
+    )
+
+
+def check(binary: Path, expect: Path, work: Path) -> Iterator[tuple[bool, str]]:
+    source = expect.with_suffix("")
+    traces = [
+        path
+        for name in ("trace", "vision-trace")
+        if (path := expect / f"{name}.safetensors").exists()
+    ]
+    for flags in ([], ["--text-only"])[: len(traces)]:
+        out = work / f"{source.name}{len(flags)}"
+        subprocess.run([binary, "convert", source, out, *flags], check=True, capture_output=True)
+        model = load(out)
+        for trace in traces[: 1 if flags else None]:
+            error = error_of(model, trace)
+            yield (
+                error <= LOGITS,
+                f"{' '.join([type(model).__name__, *flags])}, {trace.stem}: {error:.1e}",
+            )
+        if (expect / "picture.png").exists() and not flags:
+            yield processor_matches(out, expect), "AutoProcessor gives the same ids and tiles"
+
+
+def like_internvl3(binary: Path, work: Path) -> Path:
+    """The InternVL fixture with only a SentencePiece model, as InternVL3-9B has. Returns its
+    expectations: bloomery's own runs of it, which the converted folder must give in transformers.
+    """
+    source, expect = (
+        fresh(work / "internvl-sentencepiece"),
+        fresh(work / "internvl-sentencepiece.expect"),
+    )
+    pieces = FIXTURES / "sentencepiece/internlm2"
+    shutil.copyfile(pieces / "tokenizer.model", source / "tokenizer.model")
+    settings = read_json(pieces / "tokenizer_config.json")
+    for token_id, token in (("401", "<img>"), ("402", "</img>")):
+        settings["added_tokens_decoder"][token_id] = {"content": token, "special": True}
+    write_json(source / "tokenizer_config.json", settings)
+
+    chat, vocabulary = Checkpoint.read(FIXTURES / "internvl-chat"), 403
+    by_token = ("language_model.model.tok_embeddings.weight", "language_model.output.weight")
+    grown = {
+        name: np.resize(chat.tensors[name], (vocabulary, chat.tensors[name].shape[1]))
+        for name in by_token
+    }
+    chat.edited(
+        {"llm_config": chat.config["llm_config"] | {"vocab_size": vocabulary}}, grown
+    ).write(source)
+
+    for name in ("picture.png", "text.json"):
+        shutil.copyfile(FIXTURES / "internvl-chat.expect" / name, expect / name)
+    run = [
+        str(binary),
+        "run",
+        str(source),
+        "-n0",
+        "--prompt",
+        read_json(expect / "text.json")["prompt"],
+    ]
+    for trace, flags in (("trace", []), ("vision-trace", [f"--image={expect / 'picture.png'}"])):
+        subprocess.run(
+            [*run, *flags, f"--trace={expect / trace}.safetensors"], check=True, capture_output=True
+        )
+    return expect
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path, help="the bloomery program")
+    parser.add_argument("folders", type=Path, nargs="+", help="fixtures/, or a folder like it")
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+
+    counts = {True: 0, False: 0}
+    made = tempfile.TemporaryDirectory()
+    found = sorted(path for folder in args.folders for path in folder.glob("*.expect"))
+    for expect in (like_internvl3(args.binary, Path(made.name)), *found):
+        source = expect.with_suffix("")
+        if not source.is_dir() or (source / "hf_quant_config.json").exists():
+            continue
+        if "quantization_config" in read_json(source / "config.json"):
+            continue
+        with tempfile.TemporaryDirectory() as work:
+            try:
+                results = list(check(args.binary, expect, Path(work)))
+            except (subprocess.CalledProcessError, OSError, ValueError) as error:
+                results = [(False, str(error))]
+        for passed, what in results:
+            counts[passed] += 1
+            print(f"{'ok  ' if passed else 'FAIL'} {source.name}: {what}", flush=True)
+    print(f"{counts[True]} passed, {counts[False]} failed")
+    return 1 if counts[False] or not counts[True] else 0

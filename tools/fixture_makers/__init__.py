@@ -1,0 +1,1 @@
+"""Writes fixtures/, each part through its real producer."""

@@ -1,0 +1,1 @@
+"""Makes variants, traces, quantizations and dumps of a trained model, and diffs some of them."""
