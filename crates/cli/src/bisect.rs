@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use bloomery_verify::bisect::{Case, Error, bisect};
+use bloomery_verify::internal::bisect::{Case, Error, bisect};
 
 use crate::common::Common;
 use crate::console::Console;

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bloomery_verify::bisect::{Draft, Prints};
-use bloomery_verify::check::{CaseReport, Grade, check, record};
-use bloomery_verify::write_whole;
+use bloomery_verify::internal::bisect::{Draft, Prints};
+use bloomery_verify::internal::check::{CaseReport, Grade, check, record};
+use bloomery_verify::internal::write_whole;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::common::Common;

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bloomery_checkpoint::FloatType;
-use bloomery_verify::{Extras, Request, Sides, Verdict, write_whole};
+use bloomery_verify::internal::{self, write_whole};
+use bloomery_verify::{Extras, Request, Sides, Verdict};
 
 use crate::common::{Common, Input};
 use crate::console::Console;
@@ -74,11 +75,12 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     (extras.model, extras.map, extras.layers) =
         (args.model.clone(), args.map.clone(), args.layers.clone());
     let sides = Sides::open(&args.reference, &args.engine, &extras, console)?;
-    let models = sides.models();
+    let models = internal::models(&sides);
     models.iter().for_each(|model| console.opened(model));
 
     if let Some(prompt) = args.input.prompt(&models)? {
-        (request.ids, request.image) = (Some(prompt.ids), prompt.image);
+        request.ids = Some(prompt.ids);
+        internal::set_image(&mut request, prompt.image);
     }
     let report = sides.diff(&request, console)?;
     if let Some(path) = &args.html {

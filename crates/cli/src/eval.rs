@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bloomery_checkpoint::Model;
-use bloomery_verify::eval::{Request, eval};
+use bloomery_verify::internal::eval::{Request, eval};
 use bytesize::ByteSize;
 
 use crate::common::Common;

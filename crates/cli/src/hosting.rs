@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use bloomery_checkpoint::FloatType;
-use bloomery_verify::bisect::{Draft, Host};
+use bloomery_verify::internal::bisect::{Draft, Host};
 
 use crate::common::Common;
 use crate::console::Console;

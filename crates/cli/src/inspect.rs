@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bloomery_verify::inspect::inspect;
+use bloomery_verify::internal::inspect::inspect;
 
 use crate::common::Common;
 use crate::console::Console;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use bloomery_checkpoint::{FloatType, Model, Tokenizer};
 use bloomery_runtime::{Options, Pass, Session};
-use bloomery_verify::Trace;
+use bloomery_verify::internal::Trace;
 use serde::Serialize;
 
 use crate::common::{Common, Input, Prompt};

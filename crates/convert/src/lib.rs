@@ -33,7 +33,7 @@ use std::path::Path;
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::hashing::Hashing;
 use bloomery_checkpoint::{Model, Progress, Unit, room};
-use bloomery_verify::Trace;
+use bloomery_verify::internal::Trace;
 
 pub use calibration::Calibration;
 pub use error::{Error, Result};

@@ -4,7 +4,8 @@
 use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::gguf::Description;
 use bloomery_checkpoint::{Class, Code, Encoding, Model, Module, Progress, Scheme, Unit, Weight};
-use bloomery_verify::{PROBE, Report, Request, Side, Trace, Verdict, diff};
+use bloomery_verify::internal::{self, PROBE, Side, Trace, diff};
+use bloomery_verify::{Report, Request, Verdict};
 use serde::Serialize;
 
 use crate::make::{Written, count_changes, digest};
@@ -78,11 +79,12 @@ pub(crate) fn prove(
     if proof.failures.is_empty() {
         let mut request = Request::default();
         request.options = *run;
-        request.tensors_only = true;
-        request.requantized = plan
+        internal::compare_tensors_only(&mut request);
+        let requantized = plan
             .steps
             .iter()
             .any(|step| step.action == Action::Quantize && step.source.encoding.scheme().is_some());
+        internal::set_requantized(&mut request, requantized);
         let mut compare = |reference, what: &str| -> Result<Report> {
             let mut report = diff(reference, Side::Model(output), &request, progress)?;
             let logits = report.logits.map(|logits| format!(": {logits}")).unwrap_or_default();

@@ -13,7 +13,7 @@ use bloomery_checkpoint::format::Format;
 use bloomery_checkpoint::{Model, Silent};
 use bloomery_convert::{Options, Preset};
 use bloomery_runtime::Session;
-use bloomery_verify::bisect::Case;
+use bloomery_verify::internal::bisect::Case;
 use bloomery_verify::{Extras, Request, Sides};
 use fastrand::Rng;
 use rustix::time::{ClockId, clock_gettime};

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::harness::{Outcome, Result, Rig, counted, locate};
 use super::search::Arm;
-use crate::write_whole;
+use crate::output::write_whole;
 
 const FORMAT: u64 = 1;
 

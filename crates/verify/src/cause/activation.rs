@@ -4,7 +4,7 @@ use bloomery_checkpoint::Activation;
 use bloomery_runtime::{Experts, Op};
 
 use super::{Case, Edit, Hypothesis, Kind, Sites, number};
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "activation",

@@ -7,11 +7,12 @@ use bloomery_runtime::{Matrix, Op, StageId};
 
 use super::fit::PROGRESS;
 use super::{Edit, Sites};
-use crate::evidence::wrong_tokens;
-use crate::replay::Steps;
-use crate::span::{Judged, Span};
-use crate::step::Step;
-use crate::{columns, precision};
+use crate::columns;
+use crate::replay::native::Steps;
+use crate::replay::native::span::{Judged, Span};
+use crate::replay::native::step::Step;
+use crate::tolerance::pattern::wrong_tokens;
+use crate::tolerance::precision;
 
 /// The share of the floor under which a token's error stops mattering to a fit.
 const FINE_ENOUGH: f64 = 0.5;

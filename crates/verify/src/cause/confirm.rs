@@ -6,10 +6,10 @@ use bloomery_runtime::Matrix;
 
 use super::fit::PROGRESS;
 use super::{Case, Explanation, Hypothesis, KINDS, Kind, decoy};
-use crate::measure::{self, Scope};
-use crate::report::Cause;
-use crate::span::Judged;
-use crate::text::percent;
+use crate::phrase::percent;
+use crate::replay::native::span::Judged;
+use crate::schema::Cause;
+use crate::tolerance::measure::{self, Scope};
 
 /// An edit must leave no more than this share of the error that failed.
 const MUST_FALL_TO: f64 = 0.5;

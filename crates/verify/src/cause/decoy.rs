@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::sites::is_linear;
 use super::{Case, at};
-use crate::measure;
+use crate::tolerance::measure;
 
 /// The record that random errors in the span's last projection would leave, as far off as the real one.
 pub fn record(case: &Case) -> Option<Matrix> {

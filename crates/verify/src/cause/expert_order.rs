@@ -5,7 +5,7 @@ use bloomery_runtime::{Experts, Matrix, Op, reference};
 use super::sites::is_experts;
 use super::{Case, Edit, Hypothesis, Kind, Sites};
 use crate::columns;
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "expert-order",

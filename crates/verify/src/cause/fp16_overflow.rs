@@ -5,8 +5,8 @@ use bloomery_runtime::Matrix;
 use super::sites::is_norm;
 use super::{Case, Explanation, Hypothesis, Kind};
 use crate::columns;
-use crate::evidence::listed;
-use crate::report::Cause;
+use crate::phrase::listed;
+use crate::schema::Cause;
 
 pub(super) const KIND: Kind = Kind {
     id: "fp16-overflow",

@@ -7,7 +7,7 @@ use super::fit::{PROGRESS, nearest};
 use super::sites::{is_attention, is_linear};
 use super::{Case, Edit, Hypothesis, Kind, Sites};
 use crate::columns;
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "head-permutation",

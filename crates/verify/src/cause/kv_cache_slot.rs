@@ -5,7 +5,7 @@ use bloomery_runtime::{Matrix, Op, Pass};
 use super::sites::is_causal;
 use super::{Case, Edit, Hypothesis, Kind, Sites, at};
 use crate::columns;
-use crate::evidence::listed;
+use crate::phrase::listed;
 
 pub(super) const KIND: Kind = Kind {
     id: "kv-cache-slot",

@@ -5,7 +5,7 @@ use bloomery_runtime::Matrix;
 use super::sites::is_linear;
 use super::{Case, Edit, Hypothesis, Kind, at};
 use crate::columns;
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "missing-bias",

@@ -2,7 +2,7 @@
 
 use super::sites::{is_norm, is_rope};
 use super::{Case, Hypothesis, Kind, at};
-use crate::measure;
+use crate::tolerance::measure;
 
 pub(super) const KIND: Kind = Kind {
     id: "missing-norm",

@@ -8,6 +8,7 @@ mod decoy;
 mod fit;
 mod rotation;
 mod search;
+pub mod signs;
 mod sites;
 
 mod activation;
@@ -52,7 +53,7 @@ use case::{Case, at};
 pub use search::{Diagnosis, Explanation, Search};
 use sites::Sites;
 
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 /// Changes a step, or gives `None` for one that it leaves alone.
 type Edit<'a> = Rc<dyn Fn(&mut Step) -> Option<()> + 'a>;

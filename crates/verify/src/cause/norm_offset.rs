@@ -6,7 +6,7 @@ use super::codes::reweigh;
 use super::sites::is_norm;
 use super::{Case, Hypothesis, Kind, at, number};
 use crate::columns;
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "norm-offset",

@@ -5,8 +5,8 @@ use bloomery_runtime::Matrix;
 use super::sites::{is_attention, is_product};
 use super::{Case, Edit, Hypothesis, Kind, Sites, at};
 use crate::columns;
-use crate::evidence::listed;
-use crate::step::Step;
+use crate::phrase::listed;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "partial-write",

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::{Case, Edit, Hypothesis, Kind};
 use crate::columns;
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "qkv-split",

@@ -4,7 +4,7 @@ use bloomery_runtime::{Op, Pass};
 
 use super::sites::is_norm;
 use super::{Case, Hypothesis, Kind, at, number};
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "residual",

@@ -4,7 +4,7 @@ use bloomery_checkpoint::Rope;
 use bloomery_runtime::{Matrix, Op, Pass};
 
 use super::{Edit, Sites};
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub fn rope_of(step: &Step) -> (&Rope, usize) {
     match &step.stage.op {

@@ -6,7 +6,7 @@ use bloomery_runtime::Op;
 use super::codes::recode;
 use super::sites::{is_coded, is_product};
 use super::{Case, Edit, Hypothesis, Kind, Sites, at, number, together};
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "scale-factor",

@@ -8,11 +8,11 @@ use bloomery_runtime::{Activations, Graph, Loader};
 use super::confirm::{Candidate, Found, SIMPLE, choose, explain, fall, propose, reaches_floor};
 use super::fit::PROGRESS;
 use super::{Case, Edit, KINDS, fp16_overflow, together, zero_point_clamp};
-use crate::measure::{Signature, Test};
-use crate::reading::Trial;
-use crate::replay::Steps;
-use crate::report::Cause;
-use crate::span::{Judged, Span};
+use crate::replay::native::Steps;
+use crate::replay::native::reading::Trial;
+use crate::replay::native::span::{Judged, Span};
+use crate::schema::Cause;
+use crate::tolerance::measure::{Signature, Test};
 
 /// Two edits together have more ways to fit by chance, so they must leave this share.
 const PAIR: f64 = 0.1;
@@ -151,7 +151,7 @@ impl<'a> Search<'a> {
 
     fn likeness(case: &Case) -> (Vec<&'static str>, i64) {
         let ids: Vec<_> = case.span.steps.iter().map(|step| step.id).collect();
-        let kinds = crate::findings::kinds(case.library.replay.graph, &ids);
+        let kinds = crate::report::findings::kinds(case.library.replay.graph, &ids);
         let measure = &case.judged.measure;
         let size = match measure.signature {
             _ if measure.test.passes() => i64::MIN,

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use bloomery_runtime::Op;
 
 use super::Edit;
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 /// Some steps of one kind. They are known by name, so that an edit carries over to other layers.
 #[derive(Clone)]

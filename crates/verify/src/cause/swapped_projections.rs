@@ -6,7 +6,7 @@ use bloomery_runtime::Op;
 
 use super::sites::{is_causal, is_experts};
 use super::{Case, Edit, Hypothesis, Kind};
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "swapped-projections",

@@ -3,7 +3,8 @@
 use bloomery_runtime::{Op, reference};
 
 use super::{Case, Hypothesis, Kind, at};
-use crate::{columns, input};
+use crate::columns;
+use crate::trace::input;
 
 pub(super) const KIND: Kind = Kind {
     id: "token-ids",

@@ -6,10 +6,11 @@ use bloomery_runtime::Matrix;
 use super::codes::reweigh;
 use super::sites::{is_linear, is_norm};
 use super::{Case, Hypothesis, Kind, at, norm_offset, tied_head};
-use crate::evidence::{confined_to, is_reordered};
-use crate::inspect::signs::looks_initialised;
-use crate::step::Step;
-use crate::{columns, measure};
+use crate::cause::signs::looks_initialised;
+use crate::columns;
+use crate::replay::native::step::Step;
+use crate::tolerance::measure;
+use crate::tolerance::pattern::{confined_to, is_reordered};
 
 pub(super) const KIND: Kind = Kind {
     id: "unloaded-weight",

@@ -1,7 +1,7 @@
 //! A layer was given another layer's tensor.
 
 use super::{Case, Hypothesis, Kind, Sites};
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "wrong-layer-weight",

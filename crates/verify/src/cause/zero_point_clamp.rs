@@ -8,10 +8,10 @@ use rayon::prelude::*;
 use super::codes::{Parts, recode, reweigh};
 use super::sites::{is_coded, is_linear};
 use super::{Case, Hypothesis, Kind, Sites};
+use crate::cause::signs::Clamp;
 use crate::columns;
-use crate::inspect::signs::Clamp;
-use crate::step::Step;
-use crate::text::percent;
+use crate::phrase::percent;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "zero-point-clamp",

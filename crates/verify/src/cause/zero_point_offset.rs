@@ -7,7 +7,7 @@ use super::fit::Normal;
 use super::sites::{is_coded, is_linear};
 use super::{Case, Hypothesis, Kind, Sites};
 use crate::columns;
-use crate::step::Step;
+use crate::replay::native::step::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "zero-point-offset",

@@ -10,7 +10,8 @@ use bloomery_runtime::{Device, Options, Pass, Session};
 use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
 use crate::bisect::harness::{Build, Extent, Given, Rig, Spec, locate, scratch};
 use crate::bisect::{Case, Draft, Error, Host, Proofs, Result};
-use crate::{Trace, write_whole};
+use crate::output::write_whole;
+use crate::trace::Trace;
 
 /// Runs `draft` and, if it passes, writes it as the case `name` in `folder`. Where it has no
 /// reference, a trace of its model is written too. Files are replaced only with `force`.

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::bisect::harness::counted;
 use crate::bisect::{Error, Proofs, Result, Standing};
-use crate::junit::{Ending, Junit};
+use crate::report::junit::{Ending, Junit};
 
 const FORMAT: u32 = 1;
 

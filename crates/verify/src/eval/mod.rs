@@ -3,6 +3,7 @@
 mod distribution;
 mod ignore;
 mod sensitivity;
+mod windows;
 
 use std::fmt;
 use std::path::Path;
@@ -14,7 +15,10 @@ use serde::Serialize;
 use self::distribution::{Distributions, Token};
 pub use self::ignore::Suggestion;
 pub use self::sensitivity::{Cost, Sensitivity};
-use crate::{Error, PROBE, Result, Windows, measure};
+pub use self::windows::Windows;
+use crate::diff::probe::PROBE;
+use crate::tolerance::measure;
+use crate::{Error, Result};
 
 /// Sensitivity runs the model once for each module, so by default it takes only this many windows.
 const SENSITIVITY_SAMPLES: usize = 2;

@@ -13,8 +13,9 @@ use serde::Serialize;
 
 use super::distribution::Distributions;
 use super::{Request, Suggestion, digits};
-use crate::folds::Factors;
-use crate::{Error, Result, columns, weights};
+use crate::compare::folds::Factors;
+use crate::compare::weights;
+use crate::{Error, Result, columns};
 
 /// The modules that the text lists. JSON has all.
 const SHOWN: usize = 12;

@@ -2,9 +2,7 @@
 
 mod groups;
 mod hashes;
-pub(crate) mod place;
 mod report;
-pub(crate) mod signs;
 mod text;
 mod tokens;
 mod trace;
@@ -16,7 +14,8 @@ use bloomery_checkpoint::{self as checkpoint, Imbalance, Model, Progress};
 
 pub use self::report::Inspection;
 use self::report::{Accounts, ModelSummary, Problem};
-use crate::{Error, Result, Subject};
+use crate::diff::Subject;
+use crate::{Error, Result};
 
 /// Inspects a model's folder, GGUF file or hub id, or a trace.
 ///

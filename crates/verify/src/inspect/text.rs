@@ -5,8 +5,8 @@ use std::fmt::{self, Formatter};
 
 use bloomery_checkpoint::some_of;
 
-use super::place::InLayer;
 use super::report::{Accounts, Inspection, ModelSummary, Problem, Stage, TraceSummary};
+use crate::trace::place::InLayer;
 
 /// A longer list of stages is folded over the layers.
 const LISTED_STAGES: usize = 64;

@@ -7,9 +7,9 @@ use regex::Regex;
 
 use super::report::{Inspection, Problem, TokenizerSummary};
 use crate::Result;
-use crate::input::show_ids;
-use crate::stops::{Stops, after_reply, end_of_turn};
-use crate::text_io::first_line;
+use crate::compare::stops::{Stops, after_reply, end_of_turn};
+use crate::compare::text_io::first_line;
+use crate::trace::input::show_ids;
 
 /// Embeddings are padded to a round size, and may keep some rows for later use.
 const PADDING_ROWS: usize = 1024;

@@ -2,9 +2,10 @@
 
 use bloomery_checkpoint::{FloatType, Progress, Role, Unit};
 
-use super::place::{self, InLayer};
 use super::report::{Inspection, Problem, Stage, TraceSummary};
-use crate::{Result, Trace, precision};
+use crate::Result;
+use crate::trace::Trace;
+use crate::trace::place::{self, InLayer};
 
 const F16_MAX: f32 = 65504.0;
 /// Another prompt, or quantization, can double an outlier.
@@ -27,7 +28,7 @@ pub fn examine(trace: &Trace, inspection: &mut Inspection, progress: &dyn Progre
     }
     // Lookups show the type of the weights, not of the engine.
     let lookups = [Role::EMBEDDING, "vision_model.patches"];
-    let precision = precision::of_trace(trace, names.iter().copied(), &lookups)?;
+    let precision = trace.precision(names.iter().copied(), &lookups)?;
     inspection.trace = Some(TraceSummary {
         tokens: trace.ids.len(),
         prefill: trace.prefill(),

@@ -9,8 +9,8 @@ use bloomery_checkpoint::{
 
 use super::groups;
 use super::report::{Inspection, Problem};
-use super::signs::{Clamp, Draw, Shift, looks_initialised};
 use crate::Result;
+use crate::cause::signs::{Clamp, Draw, Shift, looks_initialised};
 
 /// Models no wider than this are made for tests, and are often random on purpose.
 const TOY_WIDTH: usize = 256;

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use bloomery_checkpoint::Silent;
-use bloomery_verify::{Extras, Request, Sides, Subject};
+use bloomery_verify::internal::Subject;
+use bloomery_verify::{Extras, Request, Sides};
 
 use super::{diff, dump, llama};
 use crate::support::{Run, Scratch};

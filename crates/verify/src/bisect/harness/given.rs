@@ -9,7 +9,9 @@ use tempfile::TempDir;
 use super::process::Invocation;
 use super::template::mentions;
 use super::{Case, Error, Host, Result, scratch};
-use crate::{Extras, Report, Request, Side, Sides, Subject, probe_ids};
+use crate::diff::probe::probe_ids;
+use crate::diff::{Side, Subject};
+use crate::{Extras, Report, Request, Sides};
 
 pub(crate) struct Given {
     pub reference: PathBuf,

@@ -1,0 +1,182 @@
+//! Finds, in two models' weights, the scales that AWQ or SmoothQuant moved from one module into the
+//! projections that read it.
+
+use std::collections::HashMap;
+
+use bloomery_checkpoint::{Model, Weight};
+use bloomery_runtime::{Graph, Op, StageId};
+
+use crate::replay::native::basis::{Kind, spread};
+use crate::{Result, columns};
+
+/// A projection undoes a scale if allowing for it leaves this share of its squared error, or less.
+const UNDONE: f64 = 0.94;
+
+/// The factors by which the engine's rows and columns are the reference's, by module.
+#[derive(Default)]
+pub struct Factors {
+    pub rows: HashMap<String, Vec<f32>>,
+    pub columns: HashMap<String, Vec<f32>>,
+}
+
+pub struct Folds<'a> {
+    models: [&'a Model; 2],
+    /// By module, the projections that would have to undo a scale on its outputs, each with the
+    /// stage that spreads that scale over its inputs.
+    readers: HashMap<String, Vec<(String, StageId)>>,
+    graph: Graph,
+    pub found: Factors,
+}
+
+impl<'a> Folds<'a> {
+    pub fn new(reference: &'a Model, engine: &'a Model) -> Self {
+        let (graph, mut readers) = (Graph::new(&engine.settings, false), HashMap::new());
+        let reading = |id: StageId| {
+            let stage = &graph.stages[id];
+            let experts = matches!(stage.op, Op::Experts(_));
+            let modules =
+                stage.op.modules().iter().enumerate().filter(move |(n, _)| !experts || n % 3 < 2);
+            modules.map(|(_, module)| (module.clone(), stage.inputs[0]))
+        };
+        for (id, stage) in graph.stages.iter().enumerate() {
+            match (&stage.op, stage.op.modules()) {
+                (Op::Experts(_), modules) => readers.extend(
+                    modules
+                        .chunks(3)
+                        .map(|expert| (expert[1].clone(), vec![(expert[2].clone(), id)])),
+                ),
+                (_, [module]) => {
+                    readers.extend((Kind::Scaled.undone_by(&graph, id)).map(|stages| {
+                        (module.clone(), stages.into_iter().flat_map(reading).collect())
+                    }))
+                }
+                _ => {}
+            }
+        }
+        Self { models: [reference, engine], readers, graph, found: Factors::default() }
+    }
+
+    /// Looks for a scale on the outputs of `module` that all its readers undo. Returns whether
+    /// there is one.
+    pub fn find(&mut self, module: &str) -> Result<bool> {
+        let Some(readers) = self.readers.get(module) else { return Ok(false) };
+        let pair = |module: &str| -> Result<Option<[Weight; 2]>> {
+            if self.models.iter().any(|model| model.module(module).is_none()) {
+                return Ok(None);
+            }
+            let [reference, engine] = [self.weight(0, module)?, self.weight(1, module)?];
+            let reference = self.apply(module, &reference, 0.0).unwrap_or(reference);
+            Ok((reference.shape() == engine.shape()).then_some([reference, engine]))
+        };
+        let Some([reference, engine]) = pair(module)? else { return Ok(false) };
+        let mut factors: Vec<_> = match reference.shape() {
+            [1, _] => column_sums(&reference, &engine).iter().map(ratio).collect(),
+            _ => row_ratios(&reference, &engine),
+        };
+        let mut found = Vec::new();
+        for (reader, through) in readers {
+            let Some([theirs, ours]) = pair(reader)? else { return Ok(false) };
+            let (sums, stage) = (column_sums(&theirs, &ours), &self.graph.stages[*through]);
+            // A float reader shows the scale better than quantized rows do.
+            if engine.quantized().is_some() && ours.quantized().is_none() {
+                let sources =
+                    spread(&(0..factors.len()).map(|row| row as f32).collect::<Vec<_>>(), stage);
+                sources
+                    .iter()
+                    .zip(&sums)
+                    .for_each(|(&row, sums)| factors[row as usize] = ratio(sums).recip());
+            }
+            let undo: Vec<_> = spread(&factors, stage).into_iter().map(f32::recip).collect();
+            let error = |factor: &dyn Fn(usize) -> f64| -> f64 {
+                let of_column = |(n, [r, cross, e]): (usize, &[f64; 3])| {
+                    e - 2.0 * factor(n) * cross + factor(n).powi(2) * r
+                };
+                sums.iter().enumerate().map(of_column).sum()
+            };
+            // The rows of v and up may be scaled too, which is found only after this.
+            let free = |undo: &[f32]| error_with_free_rows(&theirs, &ours, undo);
+            let undone = error(&|n| undo[n].into()) < UNDONE * error(&|_| 1.0)
+                || (self.readers.contains_key(reader)
+                    && free(&undo) < UNDONE * free(&vec![1.0; undo.len()]));
+            if !undone {
+                return Ok(false);
+            }
+            found.push((reader.clone(), undo));
+        }
+        self.found.columns.extend(found);
+        self.found.rows.insert(module.into(), factors);
+        Ok(true)
+    }
+
+    /// The weight that a model computes with, which for Gemma's norms is `1 + w`.
+    fn weight(&self, side: usize, module: &str) -> Result<Weight> {
+        let (model, weight) = (self.models[side], self.models[side].weight(module)?);
+        Ok(if model.settings.gemma && weight.shape()[0] == 1 {
+            weight.shifted(1.0)
+        } else {
+            weight
+        })
+    }
+
+    /// The reference's `weight` with the scales that were found for `module`, if there are any.
+    /// One row is a gain or a bias, and `offset` is added to it before it is used.
+    pub fn apply(&self, module: &str, weight: &Weight, offset: f32) -> Option<Weight> {
+        let (rows, columns) = match weight.shape() {
+            [1, _] => (None, self.found.rows.get(module)),
+            _ => (self.found.rows.get(module), self.found.columns.get(module)),
+        };
+        rows.or(columns)?;
+        let scaled = weight.map_rows(|row, values| {
+            let factor = |column: usize| {
+                rows.map_or(1.0, |rows| rows[row]) * columns.map_or(1.0, |columns| columns[column])
+            };
+            values
+                .iter()
+                .enumerate()
+                .map(|(column, x)| (x + offset) * factor(column) - offset)
+                .collect::<Vec<_>>()
+        });
+        Some(Weight::from_f32(weight.shape(), &scaled.concat()))
+    }
+}
+
+/// For each column, the sums of the reference's squares, of the products, and of the engine's squares.
+fn column_sums(reference: &Weight, engine: &Weight) -> Vec<[f64; 3]> {
+    let [rows, columns] = reference.shape();
+    let (mut sums, mut r, mut e) =
+        (vec![[0.0; 3]; columns], vec![0.0; columns], vec![0.0; columns]);
+    for row in 0..rows {
+        reference.decode_row(row, &mut r);
+        engine.decode_row(row, &mut e);
+        for ((sums, &r), &e) in sums.iter_mut().zip(&r).zip(&e) {
+            let (r, e) = (f64::from(r), f64::from(e));
+            *sums = [sums[0] + r * r, sums[1] + r * e, sums[2] + e * e];
+        }
+    }
+    sums
+}
+
+/// The squared error that is left with the reference's columns times `factors`, and each row's
+/// best factor.
+fn error_with_free_rows(reference: &Weight, engine: &Weight, factors: &[f32]) -> f64 {
+    let errors = reference.map_rows(|row, r| {
+        let (r, mut e): (Vec<_>, _) =
+            (r.iter().zip(factors).map(|(r, f)| r * f).collect(), vec![0.0; r.len()]);
+        engine.decode_row(row, &mut e);
+        columns::dot(&e, &e)
+            - columns::dot(&r, &e).powi(2) / columns::dot(&r, &r).max(f64::MIN_POSITIVE)
+    });
+    errors.into_iter().sum()
+}
+
+fn row_ratios(reference: &Weight, engine: &Weight) -> Vec<f32> {
+    reference.map_rows(|row, r| {
+        let mut e = vec![0.0; r.len()];
+        engine.decode_row(row, &mut e);
+        ratio(&[columns::dot(r, r), columns::dot(r, &e), 0.0])
+    })
+}
+
+fn ratio([squares, cross, _]: &[f64; 3]) -> f32 {
+    Some((cross / squares) as f32).filter(|ratio| ratio.is_normal()).unwrap_or(1.0)
+}

@@ -1,0 +1,364 @@
+//! Compares two models' decoded weights. This reaches what no prompt does, such as the embedding
+//! of a rare token, and tells replay what each module may differ by.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+
+use bloomery_checkpoint::{
+    Class, Code, Dense, FloatType, Granularity, Model, Progress, Quantized, Role, Unit, Weight,
+    some_of,
+};
+use rayon::prelude::*;
+
+use crate::compare::folds::{Factors, Folds};
+use crate::schema::{Check, Finding};
+use crate::tolerance::measure::{Measure, Scope, Sums, Test, is_padding};
+use crate::tolerance::{Allowance, precision};
+use crate::{Error, Result};
+
+/// A weight may be rounded twice on its way, or cut off instead of rounded.
+const ROUNDINGS: f32 = 2.0;
+/// GPTQ moves weights off their nearest code so that the outputs err less. In SmolLM2's projections
+/// that makes their own error about this many times as large.
+const COMPENSATED: f32 = 1.6;
+/// The values that are looked at to tell a weight's real type.
+const SAMPLE: usize = 1 << 14;
+
+#[derive(Default)]
+pub struct Comparison {
+    /// By module, where it differs by more than it may.
+    pub divergences: HashMap<String, Measure>,
+    pub allowances: HashMap<String, Allowance>,
+    /// Faults that belong to no one weight.
+    pub findings: Vec<Finding>,
+    pub notes: Vec<String>,
+    pub folds: Factors,
+    pub identical: usize,
+    pub compared: usize,
+}
+
+pub fn compare(
+    reference: &Model,
+    engine: &Model,
+    requantized: bool,
+    progress: &dyn Progress,
+) -> Result<Comparison> {
+    let roles = shared_roles(reference, engine)?;
+    let mut comparison = Comparison { compared: roles.len(), ..Comparison::default() };
+    progress.start("comparing weights", roles.len() as u64, Unit::Steps);
+    let mut folds = Folds::new(reference, engine);
+    let models =
+        Models { reference, engine, requantized, transcoded: OnceCell::new(), roles: &roles };
+    for &role in &roles {
+        let mut difference = models.compare(role, &folds)?;
+        // Under quantization a slight scale can pass here, and yet show in the next projection.
+        let suspect =
+            difference.measure.is_some() || (!folds.found.rows.is_empty() && !difference.identical);
+        if suspect && folds.find(&role.name)? {
+            difference = models.compare(role, &folds)?;
+        }
+        comparison
+            .divergences
+            .extend(difference.measure.map(|measure| (role.name.clone(), measure)));
+        comparison.identical += usize::from(difference.identical);
+        comparison.allowances.insert(role.name.clone(), difference.allowance);
+        progress.advance(1);
+    }
+    comparison.folds = folds.found;
+    compare_activation_scales(reference, engine, &mut comparison)?;
+    comparison.findings.extend(lost_tokens(reference, engine)?);
+    Ok(comparison)
+}
+
+struct Models<'a> {
+    reference: &'a Model,
+    engine: &'a Model,
+    requantized: bool,
+    roles: &'a [&'a Role],
+    /// Whether most of the engine's codes came from the reference. It costs a read of both.
+    transcoded: OnceCell<bool>,
+}
+
+/// How one module differs.
+struct Difference {
+    identical: bool,
+    allowance: Allowance,
+    /// Set where it differs by more than it may.
+    measure: Option<Measure>,
+}
+
+impl Models<'_> {
+    fn is_transcoded(&self) -> Result<bool> {
+        if let Some(&known) = self.transcoded.get() {
+            return Ok(known);
+        }
+        let found = is_transcoding(self.reference, self.engine, self.roles)?;
+        Ok(*self.transcoded.get_or_init(|| found))
+    }
+
+    fn compare(&self, role: &Role, folds: &Folds) -> Result<Difference> {
+        let (Self { reference, engine, .. }, name) = (self, &role.name);
+        let mut pairs = vec![(reference.weight(name)?, engine.weight(name)?)];
+        // Gemma computes with `1 + w`, which is all that GGUF keeps of a norm.
+        let is_gain =
+            role.class == Class::Norm && reference.settings.gemma && engine.settings.gemma;
+        pairs.retain(|(reference, engine)| {
+            !is_gain || reference.shifted(1.0) != engine.shifted(1.0)
+        });
+        let biases = [reference.bias(name)?, engine.bias(name)?];
+        if biases.iter().any(Option::is_some) {
+            let [reference, engine] = biases.map(|bias| as_row(bias, role.outputs()));
+            pairs.push((reference, engine));
+        }
+        let mut difference =
+            Difference { identical: true, allowance: Allowance::default(), measure: None };
+        for (reference, engine) in pairs.iter().filter(|(reference, engine)| reference != engine) {
+            let offset = if is_gain { 1.0 } else { 0.0 };
+            let folded = folds.apply(name, reference, offset);
+            let reference = folded.as_ref().unwrap_or(reference);
+            let types = [reference, engine].map(precision_of);
+            let rounding = match folded {
+                Some(_) => Some(self.engine.float_type()),
+                None => (types[0] != types[1]).then(|| precision::coarser(types[0], types[1])),
+            };
+            let spread = if role.is_projection() { COMPENSATED } else { 1.0 };
+            let judge = |allowance| judge(reference, engine, allowance, spread, folded.is_some());
+            let mut measure = judge(Allowance { rounding, ..Allowance::default() });
+            if measure.error == 0.0 && folded.is_none() {
+                continue;
+            }
+            difference.identical = false;
+            let allowance = &mut difference.allowance;
+            allowance.rounding =
+                allowance.rounding.or(rounding).or(narrowed_scales(reference, engine));
+            let same_grid = || -> Result<bool> {
+                Ok(kept_codes(reference, engine)
+                    || (layout(reference) == layout(engine) && self.is_transcoded()?))
+            };
+            if (!measure.test.passes() || folded.is_some())
+                && engine.quantized().is_some()
+                && (self.requantized || !same_grid()?)
+            {
+                *allowance = Allowance {
+                    rounding: Some(engine.encoding().float_type()),
+                    quantization: true,
+                    from_codes: reference.quantized().is_some(),
+                };
+                measure = judge(*allowance);
+            }
+            if !measure.test.passes() {
+                difference.measure.get_or_insert(measure);
+            }
+        }
+        Ok(difference)
+    }
+}
+
+/// Calibrated scales change an engine's numbers, though they are no part of any weight.
+fn compare_activation_scales(
+    reference: &Model,
+    engine: &Model,
+    comparison: &mut Comparison,
+) -> Result<()> {
+    let (ours, theirs) = (reference.activation_scales()?, engine.activation_scales()?);
+    let (mut differing, mut absent) = (Vec::new(), Vec::new());
+    for (name, tensor) in &ours {
+        let Some(other) = theirs.get(name) else {
+            absent.push(name);
+            continue;
+        };
+        let same = match (tensor.to_f32(), other.to_f32()) {
+            (Some(a), Some(b)) => {
+                a.len() == b.len() && a.iter().zip(b).all(|(&a, b)| same_scale(a, b))
+            }
+            _ => tensor.data == other.data,
+        };
+        differing.extend((!same).then(|| name.clone()));
+    }
+    if !absent.is_empty() {
+        comparison.notes.push(format!(
+            "not compared, as the engine has no scale of that name: {}",
+            some_of(&absent, 2)
+        ));
+    }
+    if let [first, also @ ..] = &differing[..] {
+        let finding = Finding::bare(
+            first,
+            Check::Weights,
+            "this calibrated scale differs by more than rounding".into(),
+        );
+        comparison.findings.push(Finding { also: also.to_vec(), ..finding });
+    }
+    Ok(())
+}
+
+/// A smaller vocabulary may drop padding, but no token of the reference's.
+fn lost_tokens(reference: &Model, engine: &Model) -> Result<Option<Finding>> {
+    let (ours, theirs) = (reference.settings.vocab_size, engine.settings.vocab_size);
+    if theirs >= ours {
+        return Ok(None);
+    }
+    let tokens = reference.tokenizer()?.map_or(ours, |tokenizer| tokenizer.id_limit().min(ours));
+    let evidence = format!("the engine has rows for {theirs} of the reference's {tokens} tokens");
+    Ok((theirs < tokens).then(|| Finding::bare(Role::EMBEDDING, Check::Weights, evidence)))
+}
+
+fn shared_roles<'a>(reference: &'a Model, engine: &Model) -> Result<Vec<&'a Role>> {
+    let mut roles = Vec::new();
+    for role in reference.modules().iter().map(|module| &module.role) {
+        let Some(other) = engine.module(&role.name).map(|module| module.role.shape) else {
+            continue;
+        };
+        let by_token = role.class == Class::Embedding || role.name == Role::HEAD;
+        if role.shape != other
+            && !(by_token && role.shape[1] == other[1] && is_padding(role.shape[0], other[0]))
+        {
+            return Err(Error::Incomparable {
+                problem: format!(
+                    "`{}` is {:?} in the reference and {other:?} in the engine",
+                    role.name, role.shape
+                ),
+                hint: "these are different models; compare an engine with the checkpoint it was made from",
+            });
+        }
+        roles.push(role);
+    }
+    Ok(roles)
+}
+
+/// Whether most of the engine's codes came from the reference. Then the rest should have too.
+fn is_transcoding(reference: &Model, engine: &Model, roles: &[&Role]) -> Result<bool> {
+    let mut votes = 0;
+    for role in roles {
+        let quantized =
+            |model: &Model| model.module(&role.name).and_then(|module| module.encoding.scheme());
+        if quantized(reference).is_none() || quantized(engine).is_none() {
+            continue;
+        }
+        votes += if kept_codes(&reference.weight(&role.name)?, &engine.weight(&role.name)?) {
+            1
+        } else {
+            -1
+        };
+    }
+    Ok(votes >= 0)
+}
+
+/// Whether the engine's codes were meant to be the reference's: they have its scales, perhaps
+/// repeated in smaller groups, or they are its codes with one factor on every scale.
+fn kept_codes(reference: &Weight, engine: &Weight) -> bool {
+    let Some((a, b)) = reference.quantized().zip(engine.quantized()) else { return false };
+    let kind = |weight: &Quantized| {
+        (std::mem::discriminant(&weight.scheme.code), weight.scheme.column_scale.is_some())
+    };
+    let scale =
+        |weight: &Quantized, row, column: usize| weight.row_scales(row)[weight.group_of(column)];
+    let (rows, columns) = (
+        0..a.shape[0].min(b.shape[0]),
+        (0..a.shape[1]).step_by(a.group_size().min(b.group_size())),
+    );
+    let scaled_by = |factor: f32| {
+        rows.clone().all(|row| {
+            columns
+                .clone()
+                .all(|column| same_scale(factor * scale(a, row, column), scale(b, row, column)))
+        })
+    };
+    let same_codes = || rows.clone().all(|row| a.packed_row(row) == b.packed_row(row));
+    kind(a) == kind(b)
+        && (scaled_by(1.0) || (same_codes() && scaled_by(scale(b, 0, 0) / scale(a, 0, 0))))
+}
+
+/// Either may have been rounded to bf16.
+fn same_scale(a: f32, b: f32) -> bool {
+    (a - b).abs() <= ROUNDINGS * FloatType::Bf16.unit_roundoff() * a.abs()
+}
+
+/// What a conversion that keeps a weight's codes has no reason to change.
+fn layout(weight: &Weight) -> Option<(Code, Granularity, bool, bool)> {
+    let scheme = weight.encoding().scheme()?;
+    Some((scheme.code, scheme.granularity, scheme.group_index, scheme.column_scale.is_some()))
+}
+
+/// The type that scales may have been narrowed to where the codes were kept.
+fn narrowed_scales(reference: &Weight, engine: &Weight) -> Option<FloatType> {
+    let types = [reference, engine].map(|weight| weight.encoding().float_type());
+    (reference.quantized().is_some() && types[0] != types[1]).then_some(types[1])
+}
+
+/// A bias as one row. An absent one is zero.
+fn as_row(bias: Option<Weight>, width: usize) -> Weight {
+    let dtype = bias.as_ref().map_or(FloatType::F32, |bias| bias.encoding().float_type());
+    let values = bias.map_or_else(|| vec![0.0; width], |bias| bias.to_f32());
+    Weight::Dense(Dense::from_f32(dtype, [1, width], &values))
+}
+
+/// The type that a weight's values were last rounded to.
+fn precision_of(weight: &Weight) -> FloatType {
+    match weight {
+        Weight::Dense(dense) => {
+            let [rows, cols] = dense.shape;
+            let mut sample = vec![0.0; rows.min(SAMPLE.div_ceil(cols)) * cols];
+            sample.chunks_mut(cols).enumerate().for_each(|(row, out)| weight.decode_row(row, out));
+            precision::of_values(&sample, dense.dtype)
+        }
+        // A code times its scale is exact in f32.
+        Weight::Quantized(_) => FloatType::F32,
+    }
+}
+
+/// A quantizer may err by `spread` times what rounding to nearest does.
+/// With `folded`, the reference was scaled by factors that were themselves rounded or fitted.
+fn judge(
+    reference: &Weight,
+    engine: &Weight,
+    allowance: Allowance,
+    spread: f32,
+    folded: bool,
+) -> Measure {
+    let ([rows, cols], other_rows) = (reference.shape(), engine.shape()[0]);
+    let types = [reference, engine].map(|weight| weight.encoding().float_type());
+    let scales = narrowed_scales(reference, engine);
+    let dtype =
+        [allowance.rounding, scales].into_iter().flatten().fold(FloatType::F32, precision::coarser);
+    let roundoff = ROUNDINGS * precision::roundoff(dtype) * if folded { ROUNDINGS } else { 1.0 };
+    let underflow = types.into_iter().chain([dtype]).map(precision::underflow).fold(0.0, f32::max);
+    let quantized = engine.quantized().filter(|_| allowance.quantization);
+
+    let scratch = || [(); 3].map(|()| vec![0.0; cols]);
+    let measured =
+        (0..rows.min(other_rows)).into_par_iter().map_init(scratch, |[r, e, steps], row| {
+            reference.decode_row(row, r);
+            engine.decode_row(row, e);
+            if let Some(weight) = quantized {
+                weight.row_steps(row, steps);
+            }
+            let bound = |r: f32| roundoff * r.abs() + underflow;
+            let sums = Sums::of(
+                r,
+                e,
+                r.iter()
+                    .zip(&*steps)
+                    .map(|(&r, step)| (bound(r).powi(2) + (spread * step).powi(2)) / 12.0),
+            );
+            // Rounding is bounded for each element, so one stray value cannot hide in a long row.
+            let stray = r
+                .iter()
+                .zip(&*e)
+                .find(|&(&r, e)| quantized.is_none() && !folded && (e - r).abs() > bound(r));
+            let rms = (sums.norm() / cols as f64).sqrt();
+            let relative = |x: f32| f64::from(x) / rms;
+            (
+                sums,
+                stray.map(|(&r, e)| Test {
+                    scope: Scope::Row(row),
+                    error: relative((e - r).abs()),
+                    limit: relative(bound(r)),
+                }),
+            )
+        });
+    let (sums, strays): (Vec<_>, Vec<_>) = measured.unzip();
+    let mut measure = Measure::of_rows(&sums, Scope::Row);
+    measure.also(Test::worst(strays.into_iter().flatten()));
+    measure
+}

@@ -1,0 +1,47 @@
+//! What bloomery's other crates need beyond the public API. It may change in any release.
+
+use bloomery_checkpoint::Model;
+use bloomery_runtime::Image;
+
+pub use crate::diff::probe::PROBE;
+pub use crate::diff::{Side, Subject, diff};
+pub use crate::eval::Windows;
+pub use crate::output::write_whole;
+pub use crate::trace::Trace;
+use crate::{Request, Sides};
+
+pub mod bisect {
+    pub use crate::bisect::*;
+}
+
+pub mod check {
+    pub use crate::check::*;
+}
+
+pub mod eval {
+    pub use crate::eval::*;
+}
+
+pub mod inspect {
+    pub use crate::inspect::*;
+}
+
+/// The models among `sides`, the reference first, and then the one that the engine loaded.
+pub fn models(sides: &Sides) -> Vec<&Model> {
+    sides.models()
+}
+
+/// Sets the image that goes with the request's ids.
+pub fn set_image(request: &mut Request, image: Option<Image>) {
+    request.image = image;
+}
+
+/// Says whether the engine is known to be the reference quantized again.
+pub fn set_requantized(request: &mut Request, requantized: bool) {
+    request.requantized = requantized;
+}
+
+/// Leaves two models' tokenizers and stop tokens out of the comparison.
+pub fn compare_tensors_only(request: &mut Request) {
+    request.tensors_only = true;
+}

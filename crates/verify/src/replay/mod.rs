@@ -1,0 +1,3 @@
+//! What should the engine have computed?
+
+pub mod native;

@@ -1,0 +1,150 @@
+//! Healthy changes of basis. AWQ and SmoothQuant scale a stage's columns and undo that in the next
+//! projection. GGUF interleaves the halves of each q and k head, which attention cannot see.
+
+use bloomery_runtime::{Graph, Matrix, Op, Stage, StageId};
+use fastrand::Rng;
+
+use crate::columns;
+use crate::replay::native::noise::TWINS;
+use crate::replay::native::span::{Judged, Value};
+
+/// How a recorded stage is spelled, where that is not as the model spells it.
+#[derive(Clone, Debug)]
+pub enum Basis {
+    /// Each recorded column times its factor is the model's. Factors that were fitted through
+    /// quantization noise have deviations.
+    Scaled {
+        factors: Vec<f32>,
+        deviations: Option<Vec<f32>>,
+    },
+    Interleaved {
+        head_dim: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Scaled,
+    Interleaved,
+}
+
+/// What a stage does with a change of basis in one of its inputs.
+#[derive(PartialEq)]
+pub enum Effect {
+    /// Its output has the same change.
+    Carries,
+    /// Its output is as it would have been.
+    Undoes,
+    Breaks,
+}
+
+impl Kind {
+    pub fn effect(self, stage: &Stage, slot: usize) -> Effect {
+        match (self, &stage.op, slot) {
+            (_, Op::Cache | Op::Copy, _)
+            | (Self::Scaled, Op::Attention(_), 2)
+            | (Self::Scaled, Op::Gated(_), 1)
+            | (Self::Interleaved, Op::RmsNorm { .. } | Op::Rope { .. }, _) => Effect::Carries,
+            (Self::Scaled, Op::Linear { .. } | Op::Experts(_), 0)
+            | (Self::Interleaved, Op::Attention(_), 0 | 1) => Effect::Undoes,
+            _ => Effect::Breaks,
+        }
+    }
+
+    /// The stages that would have to undo this change to `id`'s output, if all of them can.
+    pub fn undone_by(self, graph: &Graph, id: StageId) -> Option<Vec<StageId>> {
+        let mut found = Vec::new();
+        for (next, stage) in graph.stages.iter().enumerate().skip(id + 1) {
+            let Some(slot) = stage.inputs.iter().position(|&input| input == id) else { continue };
+            match self.effect(stage, slot) {
+                Effect::Carries => found.extend(self.undone_by(graph, next)?),
+                Effect::Undoes => found.push(next),
+                Effect::Breaks => return None,
+            }
+        }
+        (!found.is_empty()).then_some(found)
+    }
+}
+
+impl Basis {
+    /// The basis in which `recorded` comes nearest to its replay, if stage `id` may have one.
+    pub fn fit(graph: &Graph, id: StageId, recorded: &Matrix, judged: &Judged) -> Option<Self> {
+        let stage = &graph.stages[id];
+        if let Some(head_dim) = stage.head_dim.filter(|_| stage.per_tile.is_none())
+            && Kind::Interleaved.undone_by(graph, id).is_some()
+        {
+            return Some(Self::Interleaved { head_dim });
+        }
+        Kind::Scaled.undone_by(graph, id)?;
+        let replayed = &judged.output().clean;
+        let [cross, squares, variance] = [
+            columns::weighted_sums(replayed, &recorded.zip(replayed, |a, b| a * b)),
+            columns::weighted_sums(replayed, &recorded.map(|x| x * x)),
+            columns::weighted_sums(replayed, &judged.variance),
+        ];
+        let over_squares = |sums: Vec<f64>, absent: f64| {
+            let ratio = move |(sum, &squares): (f64, &f64)| {
+                if squares > 0.0 { sum / squares } else { absent }
+            };
+            sums.into_iter().zip(&squares).map(ratio)
+        };
+        Some(Self::Scaled {
+            factors: over_squares(cross, 1.0).map(|x| x as f32).collect(),
+            // Tokens are much alike, so their errors are taken not to average out.
+            deviations: (judged.output().quantized)
+                .then(|| over_squares(variance, 0.0).map(|x| x.sqrt() as f32).collect()),
+        })
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Scaled { .. } => Kind::Scaled,
+            Self::Interleaved { .. } => Kind::Interleaved,
+        }
+    }
+
+    /// The basis of the output of `stage`, which carries this one.
+    pub fn through(&self, stage: &Stage) -> Self {
+        match self {
+            Self::Scaled { factors, deviations } => Self::Scaled {
+                factors: spread(factors, stage),
+                deviations: deviations.as_ref().map(|deviations| spread(deviations, stage)),
+            },
+            Self::Interleaved { .. } => self.clone(),
+        }
+    }
+
+    /// `recorded` as the model spells it.
+    pub fn undo(&self, recorded: &Matrix) -> Matrix {
+        match self {
+            Self::Scaled { factors, .. } => columns::scale(recorded, factors),
+            Self::Interleaved { head_dim } => {
+                columns::gather(recorded, &columns::deinterleave(recorded.width(), *head_dim))
+            }
+        }
+    }
+
+    /// The same, with twins for the doubt in the factors.
+    pub fn undo_with_doubt(&self, recorded: &Matrix) -> Value {
+        let mut value = Value::from(self.undo(recorded));
+        if let Self::Scaled { factors, deviations: Some(deviations) } = self {
+            let rng = &mut Rng::with_seed(0);
+            for _ in 0..TWINS {
+                let nudge = |(factor, deviation): (&f32, &f32)| {
+                    if rng.bool() { factor + deviation } else { factor - deviation }
+                };
+                let nudged: Vec<_> = factors.iter().zip(deviations).map(nudge).collect();
+                value.twins.push(columns::scale(recorded, &nudged));
+            }
+            value.quantized = true;
+        }
+        value
+    }
+}
+
+/// A value for each column of `stage`'s output, from those of the input that it carries.
+pub fn spread(values: &[f32], stage: &Stage) -> Vec<f32> {
+    let Op::Attention(shape) = &stage.op else { return values.to_vec() };
+    let heads = values.chunks(shape.head_dim);
+    heads.flat_map(|head| head.repeat(shape.heads / shape.kv_heads)).collect()
+}

@@ -1,0 +1,229 @@
+//! One stage, loaded and ready to replay. A cause is an edit to one or more steps.
+
+use std::sync::Arc;
+
+use bloomery_checkpoint::{Quantized, Weight};
+use bloomery_runtime::{
+    Attention, Experts, Matrix, Op, Operands, Pass, Quantizer, Stage, StageId, reference,
+};
+
+use crate::replay::native::routing::Routes;
+use crate::tolerance::Allowance;
+
+type Before = Arc<dyn Fn(&mut [Matrix]) + Send + Sync>;
+type After = Arc<dyn Fn(Matrix, &[&Matrix]) -> Matrix + Send + Sync>;
+type Score = Arc<dyn Fn([usize; 3], f32) -> f32 + Send + Sync>;
+type Activation = Arc<dyn Fn(f32) -> f32 + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Step {
+    pub id: StageId,
+    pub stage: Stage,
+    pub operands: Arc<Operands>,
+    /// For each weight, how it may differ from the trace's, and how the engine quantizes its input.
+    pub allowances: Vec<Allowance>,
+    pub quantizers: Vec<Option<Quantizer>>,
+    /// The unit roundoff of a type narrower than the trace's that the output is stored in.
+    pub storage: f32,
+    /// The operands before any edit.
+    stored: Arc<Operands>,
+    before: Vec<Before>,
+    after: Vec<After>,
+    score: Vec<Score>,
+    activation: Option<Activation>,
+    foreseen: Option<Arc<Foreseen>>,
+}
+
+/// A product that was taken ahead, together with another replay's.
+struct Foreseen {
+    operands: Arc<Operands>,
+    op: Op,
+    input: Matrix,
+    output: Matrix,
+}
+
+impl Step {
+    pub fn new(id: StageId, stage: Stage, operands: Operands) -> Self {
+        let (count, operands) = (operands.weights.len(), Arc::new(operands));
+        Self {
+            id,
+            stage,
+            stored: operands.clone(),
+            operands,
+            allowances: vec![Allowance::default(); count],
+            quantizers: vec![None; count],
+            storage: 0.0,
+            before: Vec::new(),
+            after: Vec::new(),
+            score: Vec::new(),
+            activation: None,
+            foreseen: None,
+        }
+    }
+
+    pub fn label(&self) -> &str {
+        self.stage.label()
+    }
+
+    /// The last part of the label, such as `q_proj` or `o_proj.input`.
+    pub fn name(&self) -> &str {
+        let label = self.label();
+        let path = label.strip_suffix(".input").unwrap_or(label);
+        match path.rsplit_once('.') {
+            Some((_, last)) if last.parse::<usize>().is_ok() => "the layer's output",
+            Some((parent, _)) => &label[parent.len() + 1..],
+            None => label,
+        }
+    }
+
+    /// The label of the stage called `name` in the same block.
+    pub fn sibling(&self, name: &str) -> String {
+        format!("{}.{name}", self.label().rsplit_once('.').map_or("", |split| split.0))
+    }
+
+    pub fn weight(&self) -> &Weight {
+        &self.operands.weights[0]
+    }
+
+    pub fn operands_mut(&mut self) -> &mut Operands {
+        Arc::make_mut(&mut self.operands)
+    }
+
+    /// Takes the weights and biases of `other`, if they have the same shapes.
+    pub fn take_weights(&mut self, other: &Self) -> Option<()> {
+        let shapes =
+            |step: &Self| step.operands.weights.iter().map(Weight::shape).collect::<Vec<_>>();
+        (shapes(self) == shapes(other)).then(|| {
+            (self.operands, self.stored) = (other.operands.clone(), other.stored.clone());
+            self.allowances.clone_from(&other.allowances);
+        })
+    }
+
+    /// The codes of weight `index`, if their noise is allowed for. An edit that leaves floats in
+    /// their place leaves that noise in them.
+    pub fn noisy(&self, index: usize) -> Option<&Quantized> {
+        let codes = self.operands.weights[index].quantized();
+        codes
+            .or(self.stored.weights[index].quantized())
+            .filter(|_| self.allowances[index].quantization)
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.allowances.iter().any(|allowance| allowance.quantization)
+    }
+
+    /// Whether nothing stands between the operation and its inputs or its output.
+    pub fn is_plain(&self) -> bool {
+        self.before.is_empty() && self.after.is_empty()
+    }
+
+    /// Changes the inputs on their way in.
+    pub fn before(&mut self, change: impl Fn(&mut [Matrix]) + Send + Sync + 'static) {
+        self.before.push(Arc::new(change));
+    }
+
+    /// Changes the output, given the inputs that it was made from.
+    pub fn after(&mut self, change: impl Fn(Matrix, &[&Matrix]) -> Matrix + Send + Sync + 'static) {
+        self.after.push(Arc::new(change));
+    }
+
+    /// Changes each attention score, given its `[head, query position, key position]`.
+    pub fn on_score(&mut self, change: impl Fn([usize; 3], f32) -> f32 + Send + Sync + 'static) {
+        self.score.push(Arc::new(change));
+    }
+
+    pub fn set_activation(&mut self, activation: impl Fn(f32) -> f32 + Send + Sync + 'static) {
+        self.activation = Some(Arc::new(activation));
+    }
+
+    pub fn eval(&self, inputs: &[&Matrix], pass: Pass) -> Matrix {
+        self.around(inputs, |inputs| self.operate(inputs, pass))
+    }
+
+    /// An experts step's output with the given routes.
+    pub fn eval_routed(&self, shape: &Experts, inputs: &[&Matrix], routes: &Routes) -> Matrix {
+        let project = |index, x: &Matrix| reference::project(&self.operands, index, x);
+        self.around(inputs, |inputs| self.mix(shape, inputs, routes, project))
+    }
+
+    /// Runs `operate` between the changes to the inputs and those to the output.
+    pub fn around(&self, inputs: &[&Matrix], operate: impl FnOnce(&[&Matrix]) -> Matrix) -> Matrix {
+        let mut changed = Vec::new();
+        if !self.before.is_empty() {
+            changed = inputs.iter().map(|&x| x.clone()).collect();
+            self.before.iter().for_each(|change| change(&mut changed));
+        }
+        let changed: Vec<_> = changed.iter().collect();
+        let inputs = if changed.is_empty() { inputs } else { &changed };
+        self.after.iter().fold(operate(inputs), |y, change| change(y, inputs))
+    }
+
+    /// Says what the operation, as it is now, makes of `input`.
+    pub fn foresee(&mut self, input: Matrix, output: Matrix) {
+        let (operands, op) = (self.operands.clone(), self.stage.op.clone());
+        self.foreseen = Some(Arc::new(Foreseen { operands, op, input, output }));
+    }
+
+    /// The operation alone.
+    pub fn operate(&self, inputs: &[&Matrix], pass: Pass) -> Matrix {
+        if let Some(Foreseen { operands, op, input, output }) = self.foreseen.as_deref()
+            && Arc::ptr_eq(operands, &self.operands)
+            && *op == self.stage.op
+            && inputs == [input]
+        {
+            return output.clone();
+        }
+        match (&self.stage.op, &self.activation) {
+            (Op::Attention(shape), _) => self.attend(shape, inputs, pass, |_, score| score),
+            (Op::Experts(shape), Some(_)) => {
+                let top = |logits| reference::rank(logits)[..shape.top_k].to_vec();
+                let project = |index, x: &Matrix| reference::project(&self.operands, index, x);
+                self.mix(shape, inputs, &inputs[1].rows().map(top).collect(), project)
+            }
+            (Op::Gated(_), Some(activate)) => {
+                inputs[0].zip(inputs[1], |gate, up| activate(gate) * up)
+            }
+            (Op::Activate(_), Some(activate)) => inputs[0].map(|x| activate(x)),
+            _ => reference::eval(&self.stage, &self.operands, inputs, pass),
+        }
+    }
+
+    /// Attention, in which `on_score` sees each score before the step's own changes do.
+    pub fn attend(
+        &self,
+        shape: &Attention,
+        inputs: &[&Matrix],
+        pass: Pass,
+        on_score: impl Fn([usize; 3], f32) -> f32 + Sync,
+    ) -> Matrix {
+        reference::attend(shape, inputs, pass, |at, score| {
+            self.score.iter().fold(on_score(at, score), |score, change| change(at, score))
+        })
+    }
+
+    /// Mixes experts, where `project(index, x)` is the product with one of the step's weights.
+    pub fn mix(
+        &self,
+        shape: &Experts,
+        inputs: &[&Matrix],
+        routes: &Routes,
+        mut project: impl FnMut(usize, &Matrix) -> Matrix,
+    ) -> Matrix {
+        let Some(activate) = &self.activation else {
+            return reference::mix(shape, inputs, routes, project);
+        };
+        // Each expert's gate, up and down products come in turn.
+        let mut halves = Vec::new();
+        reference::mix(shape, inputs, routes, |index, x| match &halves[..] {
+            [gate, up] => {
+                let gated = Matrix::zip(gate, up, |gate, up| activate(gate) * up);
+                halves.clear();
+                project(index, &gated)
+            }
+            _ => {
+                halves.push(project(index, x));
+                halves[halves.len() - 1].clone()
+            }
+        })
+    }
+}

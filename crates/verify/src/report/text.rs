@@ -1,0 +1,158 @@
+//! The report as text.
+
+use std::fmt;
+
+use bloomery_checkpoint::some_of;
+
+use crate::phrase::percent;
+use crate::schema::{Check, Finding, Logits, Report, StageReport, Status, Verdict};
+
+/// Stages shown on each side of the first divergence.
+const NEIGHBOURS: usize = 2;
+
+impl fmt::Display for Logits {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let kl =
+            if self.kl.abs() < 1e-6 { "below 0.000001".into() } else { format!("{:.6}", self.kl) };
+        let kl = if self.kl >= 0.01 { format!("{:.3}", self.kl) } else { kl };
+        write!(f, "KL {kl}, top-1 agreement {:.0}%", (100.0 * self.top1).floor())
+    }
+}
+
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Input => "input",
+            Self::Settings => "settings",
+            Self::Weights => "weights",
+            Self::Export => "export",
+            Self::Execution => "execution",
+            Self::Engine => "engine",
+            Self::Model => "model",
+            Self::Drift => "drift",
+        })
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match (self.verdict, self.findings.len()) {
+            (Verdict::Agree, _) => writeln!(f, "AGREE")?,
+            (Verdict::Diverge, 1) => writeln!(f, "DIVERGE: 1 finding")?,
+            (Verdict::Diverge, count) => writeln!(f, "DIVERGE: {count} findings")?,
+        }
+        writeln!(f, "  reference  {}", self.reference)?;
+        writeln!(f, "  engine     {}", self.engine)?;
+        if let Some(run) = &self.execution {
+            let dtype = run.dtype.map(|dtype| format!(" in {dtype}")).unwrap_or_default();
+            writeln!(f, "  run        on {}{dtype}, {}", run.device, run.decisions)?;
+        }
+        let count = |status| self.stages.iter().filter(|stage| stage.status == status).count();
+        let checks: Vec<_> = self.checks.iter().map(Check::to_string).collect();
+        writeln!(
+            f,
+            "  checked    {}; {} token{}",
+            checks.join(", "),
+            self.tokens,
+            if self.tokens == 1 { "" } else { "s" }
+        )?;
+        writeln!(
+            f,
+            "  coverage   {}%: {} stages ok, {} diverged, {} unchecked",
+            (1000.0 * self.coverage).floor() / 10.0,
+            count(Status::Ok),
+            count(Status::Diverged),
+            count(Status::Unchecked)
+        )?;
+        match &self.logits {
+            Some(logits) => writeln!(f, "  logits     {logits}")?,
+            None => writeln!(f, "  logits     not compared")?,
+        }
+        for change in &self.settings {
+            let (name, reference, engine) = (change.name, &change.reference, &change.engine);
+            writeln!(
+                f,
+                "  setting    {name}: {reference} in the reference, {engine} in the engine"
+            )?;
+        }
+        for healthy in &self.healthy {
+            writeln!(f, "  healthy    {}", healthy.detail)?;
+        }
+
+        for (index, finding) in self.findings.iter().enumerate() {
+            write!(f, "\n{}. {finding}", index + 1)?;
+            if index == 0 {
+                self.neighbours(f, &finding.stage)?;
+            }
+        }
+        if !self.notes.is_empty() || !self.unknown_tensors.is_empty() {
+            writeln!(f)?;
+        }
+        for note in &self.notes {
+            writeln!(f, "note: {note}")?;
+        }
+        if !self.unknown_tensors.is_empty() {
+            writeln!(
+                f,
+                "note: not compared, as they are no known stage: {}",
+                some_of(&self.unknown_tensors, 3)
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let place = match self.check {
+            Check::Input => "the runs were given different inputs",
+            Check::Settings => "the engine's config differs",
+            Check::Weights => "the engine's weights differ",
+            Check::Export => "the engine's checkpoint does not reproduce the reference",
+            Check::Execution => "the engine runs its checkpoint wrongly",
+            Check::Engine => "the engine does not compute what the model does",
+            Check::Model => "`--model` reproduces neither trace",
+            Check::Drift => "the runs have drifted apart",
+        };
+        writeln!(f, "{}: {place}", self.stage)?;
+        if let Some(cause) = &self.cause {
+            let certainty = if cause.confirmed { "cause" } else { "suspected cause" };
+            writeln!(f, "   {certainty} ({}): {}", cause.id, cause.detail)?;
+            if !cause.alternatives.is_empty() {
+                writeln!(f, "   fits as well: {}", cause.alternatives.join(", "))?;
+            }
+            writeln!(f, "   fix: {}", cause.fix)?;
+        }
+        writeln!(f, "   {}", self.evidence)?;
+        if let [first, .., _] = &self.span[..] {
+            writeln!(f, "   the fault is in the {} stages from {first} to here", self.span.len())?;
+        }
+        if !self.also.is_empty() {
+            writeln!(f, "   also in {}", some_of(&self.also, 2))?;
+        }
+        self.hint.iter().try_for_each(|hint| writeln!(f, "   hint: {hint}"))
+    }
+}
+
+impl Report {
+    fn neighbours(&self, f: &mut fmt::Formatter, name: &str) -> fmt::Result {
+        let Some(at) = self.stages.iter().position(|stage| stage.name == name) else {
+            return Ok(());
+        };
+        let shown =
+            &self.stages[at.saturating_sub(NEIGHBOURS)..self.stages.len().min(at + NEIGHBOURS + 1)];
+        let width = shown.iter().map(|stage| stage.name.len()).max().unwrap_or(0);
+        writeln!(f, "\n     {:width$}  {:>9}  {:>9}  {:>9}", "stage", "error", "limit", "drift")?;
+        for StageReport { name, status, error, limit, drift, .. } in shown {
+            let [error, limit, drift] =
+                [error, limit, drift].map(|x| x.map_or("-".into(), percent));
+            let (mark, status) = match status {
+                Status::Ok => (' ', "ok"),
+                Status::Diverged => ('>', "diverged"),
+                Status::Unchecked => (' ', "unchecked"),
+            };
+            writeln!(f, "   {mark} {name:width$}  {error:>9}  {limit:>9}  {drift:>9}  {status}")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,220 @@
+//! Brings llama.cpp's cache into the order and the basis of the Hugging Face model.
+//!
+//! In some architectures the two columns of K that rope pairs lie side by side. A quantized cache
+//! may also have been rotated by a Hadamard matrix, which the file does not say.
+
+use bloomery_checkpoint::gguf::{self, Type};
+use bloomery_checkpoint::{FloatType, Model, Tensor};
+
+use super::state::{State, Stored, name_layers};
+use crate::Result;
+use crate::schema::Healthy;
+use crate::tolerance::precision;
+use crate::trace::Trace;
+use crate::trace::dump::chain::{Chain, separation};
+use crate::trace::dump::names::attention;
+
+const HALVES: [&str; 2] = ["k_cache", "v_cache"];
+const SAME_SHAPE: &str = "the dump must come from a model of the same shape";
+const NAME_THE_MODEL: &str = "pass the GGUF that llama.cpp ran as `--model`";
+/// The size of the rotation of V, and the least of K.
+const ROTATION: usize = 64;
+/// Rows in the right layout are nearer than this even under a fault; in a wrong one, near √2.
+const RECOGNISED: f64 = 0.7;
+/// A block of 32 normal values peaks near 2.5 deviations, so Q8_0's half step is this much of one.
+const Q8_ROUNDOFF: f32 = 2.5 / 254.0;
+
+/// How one half of the cache is stored.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Layout {
+    /// The size of the Hadamard matrix.
+    rotation: Option<usize>,
+    /// The head size, if paired columns lie side by side.
+    paired: Option<usize>,
+}
+
+pub fn fit_to_model(trace: &mut Trace, state: &State, model: &Model) -> Result<()> {
+    let s = &model.settings;
+    let layers = assign_layers(trace, state, model)?;
+    let architecture = state.architecture.as_deref().or(gguf::architecture_of(model.naming.family));
+    let paired =
+        architecture.and_then(gguf::pairs_rows).and_then(|paired| paired.then_some(s.head_dim));
+    for (half, stage) in HALVES.into_iter().enumerate() {
+        let stored: Vec<_> = layers.iter().map(|(layer, both)| (*layer, &both[half])).collect();
+        for &(layer, _) in &stored {
+            let (found, expected) =
+                (trace.tensor(&attention(layer, stage))?.shape[1], s.kv_heads * s.head_dim);
+            if found != expected {
+                let problem = format!(
+                    "has {found} values for each token in its {stage}, where the model has {expected}"
+                );
+                return Err(trace.error(problem, SAME_SHAPE));
+            }
+        }
+        let Some(&(_, Stored { kind, .. })) = stored.first() else { continue };
+        let mut layout = Layout { rotation: None, paired: paired.filter(|_| half == 0) };
+        if kind.float_type().is_none() && s.head_dim.is_multiple_of(ROTATION) {
+            let usual = if half == 0 { 1 << s.head_dim.trailing_zeros() } else { ROTATION };
+            let layouts =
+                [Some(usual), Some(ROTATION), None].map(|rotation| Layout { rotation, ..layout });
+            let expected = Chain::to(model, &attention(0, stage))?.run(&trace.ids[..1]);
+            layout = recognise(trace, stage, expected.row(0), &layouts)?.unwrap_or(layouts[0]);
+        }
+        for &(layer, stored) in &stored {
+            layout.undo_stage(trace, &attention(layer, stage))?;
+            allow_for(trace, layer, stage, stored);
+        }
+        trace.origin.healthy.extend(layout.healthy(stage, *kind));
+    }
+    Ok(())
+}
+
+/// With no model, the other side's first key shows the size of a head.
+pub fn fit_to_trace(trace: &mut Trace, state: &State, other: Option<&Trace>) -> Result<()> {
+    let needs_model = |trace: &Trace, why: &str| {
+        trace.error(format!("{why}, and cannot be read without its model"), NAME_THE_MODEL)
+    };
+    let [layers] = &state.caches[..] else { return Err(needs_model(trace, "has sliding windows")) };
+    for stored in layers.iter().flatten() {
+        let dtype =
+            stored.kind.float_type().ok_or_else(|| needs_model(trace, "has a quantized cache"))?;
+        trace.dtype = trace.dtype.map(|own| precision::coarser(own, dtype));
+    }
+    let paired = state.architecture.as_deref().and_then(gguf::pairs_rows);
+    let is_alike =
+        |other: &&Trace| matches!(other.origin.kind, crate::trace::dump::Kind::LlamaState(_));
+    if paired == Some(false) || other.filter(is_alike).is_some() || layers.is_empty() {
+        return Ok(());
+    }
+    let stage = attention(0, HALVES[0]);
+    let mut layout = None;
+    if let Some(other) = other.filter(|other| other.has(&stage)) {
+        let (expected, width) =
+            (other.readings(&stage)?.swap_remove(0), trace.tensor(&stage)?.shape[1]);
+        let heads = (4..=width).step_by(2).filter(|head| width.is_multiple_of(*head)).map(Some);
+        let layouts = heads
+            .chain(paired.is_none().then_some(None))
+            .map(|paired| Layout { rotation: None, paired });
+        layout = recognise(trace, HALVES[0], expected.row(0), &layouts.collect::<Vec<_>>())?;
+    }
+    let layout = layout.ok_or_else(|| {
+        needs_model(trace, "has keys in an order that the other side does not show")
+    })?;
+    (0..layers.len())
+        .try_for_each(|layer| layout.undo_stage(trace, &attention(layer, HALVES[0])))?;
+    trace.origin.healthy.extend(layout.healthy(HALVES[0], Type::F16));
+    Ok(())
+}
+
+/// The model's layer that each stored one is.
+fn assign_layers<'a>(
+    trace: &mut Trace,
+    state: &'a State,
+    model: &Model,
+) -> Result<Vec<(usize, &'a [Stored; 2])>> {
+    let (s, mut assigned) = (&model.settings, Vec::new());
+    for (index, cache) in state.caches.iter().enumerate() {
+        let holds =
+            |&layer: &usize| state.caches.len() == 1 || s.windows[layer].is_some() == (index == 1);
+        let layers: Vec<_> = (0..s.layers).filter(holds).collect();
+        if index == 1 && cache.is_empty() {
+            let note = "the sliding layers' cache has lost its first tokens, and is not compared";
+            trace.origin.notes.push(note.into());
+        } else if cache.len() != layers.len() {
+            let problem = format!(
+                "has a cache of {} layers, where the model has {}",
+                cache.len(),
+                layers.len()
+            );
+            return Err(trace.error(problem, SAME_SHAPE));
+        }
+        name_layers(trace, cache, layers.iter().copied())?;
+        assigned.extend(layers.into_iter().zip(cache));
+    }
+    Ok(assigned)
+}
+
+/// The layout in which layer 0's first row, which rope leaves alone, is nearest to `expected`.
+fn recognise(
+    trace: &Trace,
+    half: &str,
+    expected: &[f32],
+    layouts: &[Layout],
+) -> Result<Option<Layout>> {
+    if !trace.has(&attention(0, half)) {
+        return Ok(None);
+    }
+    let rows = trace.readings(&attention(0, half))?.swap_remove(0);
+    let distances = layouts
+        .iter()
+        .map(|layout| (separation(&layout.undo(rows.row(0).to_vec()), expected), *layout));
+    let nearest = distances.min_by(|a, b| a.0.total_cmp(&b.0));
+    Ok(nearest.filter(|(distance, _)| *distance < RECOGNISED).map(|(_, layout)| layout))
+}
+
+/// States the roundings of a cache that is coarser than f16.
+fn allow_for(trace: &mut Trace, layer: usize, half: &str, stored: &Stored) {
+    // Queries are rounded to the keys' type, or to Q8_0, and attention's weights to the values'.
+    let partner = attention(layer, if half == HALVES[0] { "q_rope" } else { "o_proj.input" });
+    let roundoffs = &mut trace.origin.roundoffs;
+    match stored.kind {
+        Type::F32 | Type::F16 => {}
+        Type::BF16 => roundoffs.extend(
+            [attention(layer, half), partner].map(|stage| (stage, FloatType::Bf16.unit_roundoff())),
+        ),
+        _ => {
+            // A roundoff u stands for a variance of 2u²/3.
+            roundoffs.insert(attention(layer, half), stored.noise * 1.5f32.sqrt());
+            roundoffs.extend((half == HALVES[0]).then_some((partner, Q8_ROUNDOFF)));
+        }
+    }
+}
+
+impl Layout {
+    fn undo_stage(self, trace: &mut Trace, stage: &str) -> Result<()> {
+        let tensor = trace.tensor(stage)?;
+        let dtype = FloatType::of(tensor.dtype).expect("a cache is read as floats");
+        let values = self.undo(tensor.to_f32().unwrap_or_default());
+        trace.replace(stage, Tensor::from_f32(dtype, &tensor.shape, &values));
+        Ok(())
+    }
+
+    fn undo(self, mut values: Vec<f32>) -> Vec<f32> {
+        if let Some(size) = self.rotation {
+            values.chunks_exact_mut(size).for_each(hadamard);
+        }
+        let Some(head) = self.paired else { return values };
+        let half = head / 2;
+        (0..values.len())
+            .map(|at| values[at - at % head + at % half * 2 + at % head / half])
+            .collect()
+    }
+
+    fn healthy(self, half: &str, kind: Type) -> Vec<Healthy> {
+        let mut seen = Vec::new();
+        if self.paired.is_some() {
+            let detail = "llama.cpp keeps the keys in GGUF's order, with rope's pairs side by side";
+            seen.push(Healthy { id: "gguf-row-order", detail: detail.into() });
+        }
+        if kind.float_type().is_none() {
+            let rotated =
+                self.rotation.map(|size| format!(", after a Hadamard rotation of {size}"));
+            let detail =
+                format!("llama.cpp holds the {half} in {kind}{}", rotated.unwrap_or_default());
+            seen.push(Healthy { id: "quantized-cache", detail });
+        }
+        seen
+    }
+}
+
+/// Multiplies by Sylvester's orthonormal matrix, which is its own inverse.
+fn hadamard(values: &mut [f32]) {
+    for step in (0..values.len().ilog2()).map(|level| 1 << level) {
+        for pair in values.chunks_exact_mut(2 * step) {
+            let (low, high) = pair.split_at_mut(step);
+            low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
+        }
+    }
+    let scale = (values.len() as f32).sqrt().recip();
+    values.iter_mut().for_each(|x| *x *= scale);
+}

@@ -1,0 +1,67 @@
+//! llama.cpp's dumps, and the roundings of the engine that wrote them.
+
+mod cache;
+pub mod logits;
+pub mod state;
+mod weights;
+
+use bloomery_checkpoint::format::Format;
+use bloomery_checkpoint::gguf::Type;
+use bloomery_checkpoint::{Class, Code, Encoding, FloatType, Model, Module};
+use bloomery_runtime::{Quantizer, Scale};
+
+pub use self::weights::{Recipe, loaded_model};
+use super::Kind;
+use crate::Result;
+use crate::trace::Trace;
+
+const NAME_THE_GGUF: &str = "the GGUF that llama.cpp ran may differ from these weights, as a k-quant \
+    does: pass it as `--model` to tell its conversion from its execution";
+
+/// Before a product with quantized weights, llama.cpp rounds the input to 8 bits, in blocks as long
+/// as those of the weights.
+pub fn input_quantizer(module: &Module) -> Option<Quantizer> {
+    let is_quantized = module.encoding.scheme().is_some() && module.role.class == Class::Linear;
+    let kind = Type::of(module.encoding).filter(|_| is_quantized)?;
+    Some(Quantizer { code: Code::Int(8), group: kind.block_len(), scale: Scale::Symmetric })
+}
+
+/// A cache cannot be replayed in the order that it was stored in.
+pub fn check_bound(trace: &Trace) -> Result<()> {
+    match &trace.origin.kind {
+        Kind::LlamaState(state) if !state.is_bound => Err(trace.error(
+            "is a llama.cpp cache, which has not been fitted to a model".into(),
+            "compare it with `bloomery diff`",
+        )),
+        _ => Ok(()),
+    }
+}
+
+pub fn bind(trace: &mut Trace, model: Option<&Model>, other: Option<&Trace>) -> Result<()> {
+    let mut shows_bf16 = false;
+    if let Kind::LlamaState(state) = &mut trace.origin.kind {
+        state.is_bound = true;
+        let state = state.clone();
+        let Some(model) = model else { return cache::fit_to_trace(trace, &state, other) };
+        cache::fit_to_model(trace, &state, model)?;
+        trace.origin.recipe = weights::identify(trace, model)?;
+        shows_bf16 = trace.origin.roundoffs.is_empty();
+    }
+    let Some(model) = model else { return Ok(()) };
+    logits::check_width(trace, model)?;
+
+    // Before a product with float weights, the input is rounded to their type.
+    let is_bf16 = |module: &Module| module.encoding == Encoding::Dense(FloatType::Bf16);
+    let bf16 = match trace.origin.recipe {
+        Some(recipe) => recipe.projections == Type::BF16,
+        // Layer 0 would have shown it, unless the cache is too coarse.
+        None if shows_bf16 && model.format != Format::Gguf => false,
+        None => model.modules().iter().any(|module| module.role.is_projection() && is_bf16(module)),
+    };
+    trace.dtype = Some(if bf16 { FloatType::Bf16 } else { FloatType::F16 });
+    let is_quantized = model.modules().iter().any(|module| input_quantizer(module).is_some());
+    trace.origin.hint = (!is_quantized
+        && (model.format != Format::Gguf || trace.origin.recipe.is_some()))
+    .then_some(NAME_THE_GGUF);
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! What is known of the engine behind a trace, and what reading its dump showed.
+
+use std::collections::HashMap;
+
+use bloomery_checkpoint::Module;
+use bloomery_runtime::Quantizer;
+
+use super::llama_cpp;
+use crate::schema::{Finding, Healthy, Report};
+use crate::trace::IDS;
+
+#[derive(Clone, Default)]
+pub enum Kind {
+    /// A trace in bloomery's own format.
+    #[default]
+    Trace,
+    /// Named tensors, which need nothing but their ids.
+    Tensors,
+    LlamaState(llama_cpp::state::State),
+    LlamaLogits,
+    /// With the token that the engine sampled for each position, where it did.
+    EdgeLlm(Vec<Option<u32>>),
+    Vllm,
+}
+
+#[derive(Default)]
+pub struct Origin {
+    pub kind: Kind,
+    /// The unit roundoff of each stage that the engine holds in a narrower type than the rest.
+    pub roundoffs: HashMap<String, f32>,
+    /// Whether the trace says that the input of quantized weights was rounded to 8 bits.
+    pub int8_activations: bool,
+    /// How llama.cpp's weights were shown to have been made from the model's.
+    pub recipe: Option<llama_cpp::Recipe>,
+    pub notes: Vec<String>,
+    pub healthy: Vec<Healthy>,
+    /// Set where the engine ran other tokens than those given.
+    pub finding: Option<Finding>,
+    /// What to try for a finding whose cause was not confirmed.
+    pub hint: Option<&'static str>,
+}
+
+impl Origin {
+    pub fn is_dump(&self) -> bool {
+        !matches!(self.kind, Kind::Trace)
+    }
+
+    /// With `same_weights`, `module` is stored as the engine had it.
+    pub fn input_quantizer(&self, module: &Module, same_weights: bool) -> Option<Quantizer> {
+        if self.int8_activations && (module.encoding.scheme().is_some() || !same_weights) {
+            return Quantizer::int8_for(&module.role);
+        }
+        let is_llama_cpp = matches!(self.kind, Kind::LlamaState(_) | Kind::LlamaLogits);
+        llama_cpp::input_quantizer(module).filter(|_| is_llama_cpp)
+    }
+
+    pub fn annotate(&self, report: &mut Report) {
+        report.notes.extend(self.notes.iter().cloned());
+        let rounded = self.int8_activations.then(|| Healthy {
+            id: "int8-activations",
+            detail: "a trace says that the input of quantized weights was rounded to 8 bits".into(),
+        });
+        for healthy in self.healthy.iter().chain(&rounded) {
+            if !report.healthy.contains(healthy) {
+                report.healthy.push(healthy.clone());
+            }
+        }
+        let unexplained = |finding: &&mut Finding| {
+            !finding.span.is_empty() && finding.cause.as_ref().is_none_or(|cause| !cause.confirmed)
+        };
+        if let Some((finding, hint)) = report.findings.iter_mut().find(unexplained).zip(self.hint) {
+            finding.hint = Some(hint.into());
+        }
+        if report.findings.iter().all(|finding| finding.stage != IDS) {
+            report.findings.splice(..0, self.finding.clone());
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! A trace: token ids, and the tensors that an engine produced for them. See docs/trace.md.
+
+mod bound;
+pub mod dump;
+pub mod input;
+pub mod place;
+mod precision;
+mod readings;
+mod recorded;
+mod save;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use bloomery_checkpoint::container::Store;
+use bloomery_checkpoint::family::canonical_name;
+use bloomery_checkpoint::{Dtype, FloatType, Role, Tensor, Vision, some_of};
+use bloomery_runtime::{Image, Pass};
+
+pub use self::bound::BoundTrace;
+use self::dump::Origin;
+use self::recorded::Kept;
+pub(crate) use self::recorded::Run;
+use crate::schema::Report;
+use crate::{Error, Result};
+
+const FORMAT: u32 = 1;
+const ACTIVATIONS: &str = "quantize.activations";
+pub const IDS: &str = "input_ids";
+pub const PIXELS: &str = "pixel_values";
+
+enum Tensors {
+    File(Store),
+    Memory(BTreeMap<String, Tensor>),
+    /// Of bloomery's own run, which may still be going on.
+    Recorded(Kept),
+}
+
+pub struct Trace {
+    /// What to call it in messages.
+    pub(crate) name: String,
+    /// Empty if the file has none, until the caller supplies them.
+    pub(crate) ids: Vec<u32>,
+    pub(crate) prefill: Option<usize>,
+    pub(crate) image: Option<Image>,
+    pub(crate) producer: Option<String>,
+    /// Set where it need not be read off the values.
+    pub(crate) dtype: Option<FloatType>,
+    pub(crate) origin: Origin,
+    /// Stage names to the names that the tensors are stored under.
+    names: BTreeMap<String, String>,
+    tensors: Tensors,
+    /// The tokens that the tensors hold, where `ids` has been cut shorter.
+    stored_tokens: Option<usize>,
+    /// The token of each stored row of logits, where the shape does not tell.
+    stored_logits: Option<Vec<usize>>,
+    /// If set, only these tokens' logits are read.
+    kept_logits: Option<Vec<usize>>,
+}
+
+impl Trace {
+    /// Opens a trace file. Other engines' dumps are opened by [`crate::Sides`].
+    pub fn open(path: &Path) -> Result<Self> {
+        let (store, metadata) = Store::open_safetensors(path)?;
+        let stored: Vec<_> = store.names().map(String::from).collect();
+        let mut trace = Self::new(path.display().to_string(), Tensors::File(store));
+        // PyTorch's writers put "pt" under the same key.
+        if let Some(version) = metadata.get("format").and_then(|v| v.parse::<u32>().ok())
+            && version > FORMAT
+        {
+            let problem = format!("has trace format {version}, newer than {FORMAT}");
+            return Err(trace.error(problem, "upgrade bloomery"));
+        }
+        let prefill = metadata.get("prefill").map(|text| {
+            let count = text.parse().ok().filter(|&count: &usize| count > 0);
+            count.ok_or_else(|| {
+                trace
+                    .error(format!("has `prefill` \"{text}\""), "give the first pass's token count")
+            })
+        });
+        (trace.prefill, trace.producer) = (prefill.transpose()?, metadata.get("producer").cloned());
+        trace.origin.int8_activations = metadata.get(ACTIVATIONS).is_some_and(|how| how == "int8");
+        trace.name_stages(&stored, |name| Some(canonical_name(name)))?;
+        Ok(trace)
+    }
+
+    /// A dump's tensors, under the dump's own names. `stage_of` knows the stages of some.
+    pub(crate) fn of_dump(
+        path: &Path,
+        producer: &str,
+        tensors: BTreeMap<String, Tensor>,
+        stage_of: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
+        let stored: Vec<_> = tensors.keys().cloned().collect();
+        let mut trace = Self::new(path.display().to_string(), Tensors::Memory(tensors));
+        (trace.producer, trace.origin.kind) = (Some(producer.into()), dump::Kind::Tensors);
+        trace.name_stages(&stored, stage_of)?;
+        Ok(trace)
+    }
+
+    fn new(name: String, tensors: Tensors) -> Self {
+        Self {
+            name,
+            ids: Vec::new(),
+            prefill: None,
+            image: None,
+            producer: None,
+            dtype: None,
+            origin: Origin::default(),
+            names: BTreeMap::new(),
+            tensors,
+            stored_tokens: None,
+            stored_logits: None,
+            kept_logits: None,
+        }
+    }
+
+    /// `stored` is sorted.
+    fn name_stages(
+        &mut self,
+        stored: &[String],
+        stage_of: impl Fn(&str) -> Option<String>,
+    ) -> Result<()> {
+        for name in stored {
+            // A wrapper's output and its inner module's share a name; both stay listed.
+            let free = |stage: &String| !self.has(stage) && stored.binary_search(stage).is_err();
+            let stage = stage_of(name).filter(free).unwrap_or_else(|| name.clone());
+            self.names.insert(stage, name.clone());
+        }
+        let is_weight = |name: &String| name.ends_with(".weight") || name.ends_with(".qweight");
+        let has_stage = self.stages().any(|name| dump::is_stage(name) && !Vision::owns(name));
+        if !self.has(IDS) && stored.iter().any(is_weight) && !has_stage {
+            let hint = "to use it as a model, pass its folder";
+            return Err(self.error("holds weights, not a trace".into(), hint));
+        }
+        self.take_inputs()
+    }
+
+    /// Reads the ids and the pixels, which are no stages.
+    fn take_inputs(&mut self) -> Result<()> {
+        if self.has(IDS) {
+            let tensor = self.tensor(IDS)?;
+            self.ids = dump::token_ids(&tensor).ok_or_else(|| {
+                let Tensor { dtype, shape, .. } = &tensor;
+                let problem = format!("has `{IDS}` ({dtype} {shape:?}) that are not token ids");
+                self.error(problem, "save one sequence of ids, none negative, as I64 [T]")
+            })?;
+        }
+        if self.has(PIXELS) {
+            let tensor = self.tensor(PIXELS)?;
+            self.image = match (tensor.to_f32(), &tensor.shape[..]) {
+                (Some(pixels), &[tiles @ (1..), 3, size @ (1..), width]) if width == size => {
+                    Some(Image { tiles, size, pixels })
+                }
+                _ => {
+                    let problem = format!("has `{PIXELS}` of shape {:?}", tensor.shape);
+                    return Err(self.error(problem, "save them as floats [tiles, 3, size, size]"));
+                }
+            };
+        }
+        self.names.retain(|name, _| name != IDS && name != PIXELS);
+        Ok(())
+    }
+
+    /// Each tensor's stage, or else its stored name again, and its stored name.
+    pub(crate) fn stored_names(&self) -> Vec<(String, String)> {
+        self.names.clone().into_iter().collect()
+    }
+
+    /// Calls some tensors by new names, given as stored name and stage. Whatever else had one of
+    /// those names is no longer compared.
+    pub(crate) fn rename(&mut self, renames: Vec<(String, String)>) -> Result<()> {
+        let renamed: BTreeMap<_, _> = renames.into_iter().collect();
+        self.names.retain(|_, stored| !renamed.contains_key(stored));
+        for (stored, stage) in renamed {
+            self.set_aside(&stage);
+            self.names.insert(stage, stored);
+        }
+        self.take_inputs()
+    }
+
+    /// Lists the tensor of `stage` as unknown, so that it is not compared.
+    pub(crate) fn set_aside(&mut self, stage: &str) {
+        if let Some(stored) = self.names.remove(stage) {
+            let listed =
+                if stored == stage { format!("{stored} (set aside)") } else { stored.clone() };
+            self.names.insert(listed, stored);
+        }
+    }
+
+    /// Replaces the values of one of a dump's stages.
+    pub(crate) fn replace(&mut self, stage: &str, tensor: Tensor) {
+        let Tensors::Memory(tensors) = &mut self.tensors else {
+            unreachable!("a dump is in memory")
+        };
+        tensors.insert(self.names[stage].clone(), tensor);
+    }
+
+    /// Keeps the first `tokens` tokens. No stage depends on a later one.
+    pub(crate) fn truncate(&mut self, tokens: usize) -> Result<()> {
+        self.stored_tokens.get_or_insert(self.ids.len());
+        self.ids.truncate(tokens);
+        self.forget_empty_logits()
+    }
+
+    /// Says which token each stored row of logits is for.
+    pub(crate) fn set_logit_rows(&mut self, tokens: Vec<usize>) {
+        self.stored_logits = Some(tokens);
+    }
+
+    /// Reads the logits of no other tokens than these, which are sorted.
+    pub(crate) fn keep_logits(&mut self, tokens: Vec<usize>) -> Result<()> {
+        self.kept_logits = Some(tokens);
+        self.forget_empty_logits()
+    }
+
+    fn forget_empty_logits(&mut self) -> Result<()> {
+        if self.has(Role::HEAD) && self.rows(Role::HEAD)?.is_empty() {
+            self.names.remove(Role::HEAD);
+            let note = format!("{} has no logits for the tokens that are compared", self.name);
+            self.origin.notes.push(note);
+        }
+        Ok(())
+    }
+
+    /// The tokens that [`Self::readings`] gives rows for. Only the logits may lack some.
+    pub(crate) fn rows(&self, stage: &str) -> Result<Vec<usize>> {
+        let mut rows = self.stored_rows(stage)?;
+        let kept = self.kept_logits.as_ref().filter(|_| stage == Role::HEAD);
+        rows.retain(|row| {
+            *row < self.ids.len() && kept.is_none_or(|kept| kept.binary_search(row).is_ok())
+        });
+        Ok(rows)
+    }
+
+    fn stored_rows(&self, stage: &str) -> Result<Vec<usize>> {
+        let tokens = self.stored_tokens.unwrap_or(self.ids.len());
+        let one_row = |tensor: Tensor| tensor.shape.iter().rev().skip(1).all(|&n| n == 1);
+        Ok(match &self.stored_logits {
+            Some(rows) if stage == Role::HEAD => rows.clone(),
+            // `generate` keeps only the last token's logits.
+            None if stage == Role::HEAD && one_row(self.tensor(stage)?) => {
+                (0..tokens).last().into_iter().collect()
+            }
+            _ => (0..tokens).collect(),
+        })
+    }
+
+    /// The numbers of its stages and of its tokens.
+    pub fn size(&self) -> [usize; 2] {
+        [self.names.len(), self.ids.len()]
+    }
+
+    /// Gives the trace its token ids. Where it has its own, they must be the same.
+    pub(crate) fn set_ids(&mut self, ids: &[u32]) -> Result<()> {
+        if !self.ids.is_empty() && self.ids != ids {
+            let problem = "was made from other tokens than those given".into();
+            return Err(
+                self.error(problem, "leave out `--prompt` and `--ids`: the trace has its own")
+            );
+        }
+        self.ids = ids.to_vec();
+        Ok(())
+    }
+
+    pub(crate) fn check_ids(&self, vocab_size: usize) -> Result<()> {
+        match self.ids.iter().find(|&&id| id as usize >= vocab_size) {
+            Some(id) => Err(self.error(
+                format!("has the token id {id}, outside the model's vocabulary of {vocab_size}"),
+                "check that the ids, or the tokenizer, belong to this model",
+            )),
+            None => Ok(bloomery_runtime::check_ids(&self.ids, vocab_size)?),
+        }
+    }
+
+    /// The tokens of the first pass. The rest were decoded one at a time.
+    pub(crate) fn prefill(&self) -> usize {
+        self.prefill.unwrap_or(usize::MAX).min(self.ids.len())
+    }
+
+    /// The input that the trace was made from.
+    pub(crate) fn pass(&self) -> Pass<'_> {
+        Pass { ids: &self.ids, start: 0, prefill: self.prefill(), image: self.image.as_ref() }
+    }
+
+    /// The names of the tensors, in role spelling.
+    pub(crate) fn stages(&self) -> impl Iterator<Item = &str> {
+        self.names.keys().map(String::as_str)
+    }
+
+    pub(crate) fn has(&self, stage: &str) -> bool {
+        self.names.contains_key(stage)
+    }
+
+    pub(crate) fn tensor(&self, stage: &str) -> Result<Tensor> {
+        let absent = || self.error(format!("lacks `{stage}`"), "check the rules of `--map`");
+        let name = self.names.get(stage).ok_or_else(absent)?;
+        match &self.tensors {
+            Tensors::File(store) => Ok(store.load(name)?),
+            Tensors::Memory(tensors) => Ok(tensors[name].clone()),
+            Tensors::Recorded(kept) => kept.load(name),
+        }
+    }
+
+    /// The type that `stage` is stored in, or will be.
+    pub(crate) fn stored_dtype(&self, stage: &str) -> Result<Dtype> {
+        match (&self.tensors, self.dtype) {
+            (Tensors::Recorded(_), Some(dtype)) => Ok(dtype.dtype()),
+            _ => Ok(self.tensor(stage)?.dtype),
+        }
+    }
+
+    /// Adds to `report` what reading the trace showed.
+    pub(crate) fn annotate(&self, report: &mut Report) {
+        self.origin.annotate(report);
+    }
+
+    pub(crate) fn nothing_to_compare(&self) -> Error {
+        let names: Vec<_> = self.stages().collect();
+        let found = if names.is_empty() { "only ids".into() } else { some_of(&names, 4) };
+        self.error(
+            format!("has nothing to compare: it holds {found}"),
+            "name stages by module path, such as `model.layers.0`, or rename them with `--map`; \
+             `bloomery.trace` in Python writes such a trace",
+        )
+    }
+
+    pub(crate) fn error(&self, problem: String, hint: &'static str) -> Error {
+        Error::Trace { trace: self.name.clone(), problem, hint }
+    }
+}
