@@ -46,21 +46,25 @@ pub enum Error {
     Hub { id: String, problem: String, hint: String },
 }
 
-impl Error {
+/// The constructors of [`Error`] that are not public API.
+pub trait ErrorExt: Sized {
     /// For `map_err`: says which action on which path failed.
-    #[doc(hidden)]
-    pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+    fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self;
+    fn file(path: &Path, problem: impl Into<String>, hint: impl Into<String>) -> Self;
+    /// Names `path`, if this error names no file.
+    fn within(self, path: &Path) -> Self;
+}
+
+impl ErrorExt for Error {
+    fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { action, path: path.to_owned(), cause }
     }
 
-    #[doc(hidden)]
-    pub fn file(path: &Path, problem: impl Into<String>, hint: impl Into<String>) -> Self {
+    fn file(path: &Path, problem: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::File { path: path.to_owned(), problem: problem.into(), hint: hint.into() }
     }
 
-    /// Names `path`, if this error names no file.
-    #[doc(hidden)]
-    pub fn within(self, path: &Path) -> Self {
+    fn within(self, path: &Path) -> Self {
         match self {
             Self::Tensor { .. } | Self::Unsupported { .. } => {
                 Self::Within { path: path.to_owned(), cause: Box::new(self) }
@@ -68,12 +72,23 @@ impl Error {
             named => named,
         }
     }
+}
 
+impl Error {
     pub(crate) fn unsupported(what: impl Into<String>, hint: impl Into<String>) -> Self {
         Self::Unsupported { what: what.into(), hint: hint.into() }
     }
 
     pub(crate) fn tensor(name: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::Tensor { name: name.into(), problem: problem.into() }
+    }
+}
+
+/// Joins the first few of `names` for a message, and counts the rest.
+pub fn some_of<S: AsRef<str>>(names: &[S], shown: usize) -> String {
+    let first: Vec<_> = names.iter().take(shown).map(S::as_ref).collect();
+    match names.len().saturating_sub(shown) {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
     }
 }

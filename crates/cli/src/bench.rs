@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use bloomery_checkpoint::{FloatType, Model, Module, Role, Vision};
-use bloomery_runtime::{Device, Options, Session, instruction_set};
+use bloomery_checkpoint::internal::{Module, Role, Vision};
+use bloomery_checkpoint::{FloatType, Model};
+use bloomery_runtime::internal::{OptionsExt, Session, instruction_set};
+use bloomery_runtime::{Device, Options};
 use serde::Serialize;
 
 use crate::common::Common;
@@ -105,7 +107,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         options.device,
         simd.map(|simd| format!(" ({simd}, {threads} threads)")).unwrap_or_default(),
         options.dtype_for(&model),
-        options.decisions
+        options.decisions()
     );
     let timing = Timing {
         prompt_tokens,

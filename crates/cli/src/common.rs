@@ -4,8 +4,10 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bloomery_checkpoint::{FloatType, Model, Tiling, file, hub};
-use bloomery_runtime::{Decisions, Device, Image, Options};
+use bloomery_checkpoint::internal::{Tiling, file, hub};
+use bloomery_checkpoint::{FloatType, Model};
+use bloomery_runtime::internal::{Decisions, Image, OptionsExt};
+use bloomery_runtime::{Device, Options};
 
 use crate::console::Console;
 

@@ -6,7 +6,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use bloomery_checkpoint::{self as checkpoint, Model, Progress, Unit, some_of};
+use bloomery_checkpoint::internal::some_of;
+use bloomery_checkpoint::{self as checkpoint, Model, Progress, Unit};
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;

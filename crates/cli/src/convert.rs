@@ -4,9 +4,10 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{FloatType, Model, some_of};
-use bloomery_convert::{Calibration, Method, ModuleRecord, Options, Plan, Preset, Record, convert};
+use bloomery_checkpoint::internal::some_of;
+use bloomery_checkpoint::{FloatType, Format, Model};
+use bloomery_convert::internal::Plan;
+use bloomery_convert::{Calibration, Method, ModuleRecord, Options, Preset, Record, convert};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -127,13 +128,10 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     };
 
     if args.dry_run {
-        let plan = bloomery_convert::plan(&source, &args.out, &options)?;
+        let plan = bloomery_convert::internal::plan(&source, &args.out, &options)?;
         warn(&plan.warnings);
-        let modules: Vec<_> = plan
-            .steps
-            .iter()
-            .map(|step| ModuleRecord::new(step, source.format, plan.format))
-            .collect();
+        let modules: Vec<_> =
+            plan.steps.iter().map(|step| step.record(source.format, plan.format)).collect();
         console.result(
             describe_plan(&plan, &modules)?,
             &json!({"to": plan.format, "losses": plan.losses, "modules": modules}),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bloomery_checkpoint::Model;
+use bloomery_runtime::internal::OptionsExt;
 use bloomery_verify::internal::eval::{Request, eval};
 use bytesize::ByteSize;
 
@@ -70,9 +71,10 @@ impl Verb for Args {
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let mut request = Request::default();
-    let activations = request.options.decisions.quantize_activations;
-    request.options =
-        args.common.options_from(|options| options.decisions.quantize_activations = activations)?;
+    let activations = request.options.decisions().quantize_activations;
+    request.options = args
+        .common
+        .options_from(|options| options.decisions_mut().quantize_activations = activations)?;
     (request.window, request.samples) = (args.window as usize, args.samples.map(|n| n as usize));
     (request.max_kl, request.sensitivity) = (args.max_kl, args.sensitivity);
     request.max_size = args.max_size.map(|size| size.as_u64());

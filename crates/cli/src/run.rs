@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use bloomery_checkpoint::{FloatType, Model, Tokenizer};
-use bloomery_runtime::{Options, Pass, Session};
+use bloomery_checkpoint::internal::Tokenizer;
+use bloomery_checkpoint::{FloatType, Model};
+use bloomery_runtime::Options;
+use bloomery_runtime::internal::{Pass, Session};
 use bloomery_verify::internal::Trace;
 use serde::Serialize;
 

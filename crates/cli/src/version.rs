@@ -18,11 +18,11 @@ pub fn with_flags(command: Command) -> Command {
 }
 
 fn machine() -> String {
-    let gpu = bloomery_runtime::gpu().unwrap_or_else(|why| format!("none ({why})"));
+    let gpu = bloomery_runtime::internal::gpu().unwrap_or_else(|why| format!("none ({why})"));
     format!(
         "{VERSION}\ncpu      {}\nkernels  {}\nthreads  {}\ngpu      {gpu}",
         [&[std::env::consts::ARCH][..], &features()].concat().join(" "),
-        bloomery_runtime::instruction_set(),
+        bloomery_runtime::internal::instruction_set(),
         std::thread::available_parallelism().map_or(1, usize::from),
     )
 }

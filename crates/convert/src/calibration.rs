@@ -1,6 +1,7 @@
 //! Reads the calibration text that a plan needs, and refuses a plan that lacks one.
 
-use bloomery_checkpoint::{Model, Role, Vision, some_of};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::{Role, Vision, some_of};
 use bloomery_verify::internal::Windows;
 use serde::Serialize;
 use sha2::{Digest, Sha256};

@@ -6,13 +6,13 @@
 //! ```no_run
 #![doc = include_str!("../examples/convert.rs")]
 //! ```
-//!
-//! What is hidden from these pages serves bloomery's other crates, and may change in any release.
 
 mod calibrate;
 mod calibration;
 mod error;
 mod gguf;
+#[doc(hidden)]
+pub mod internal;
 mod make;
 mod options;
 mod plan;
@@ -30,31 +30,22 @@ mod write;
 
 use std::path::Path;
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::hashing::Hashing;
-use bloomery_checkpoint::{Model, Progress, Unit, room};
+use bloomery_checkpoint::internal::hashing::Hashing;
+use bloomery_checkpoint::internal::room;
+use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::Trace;
 
 pub use calibration::Calibration;
 pub use error::{Error, Result};
-#[doc(hidden)]
-pub use gguf::is_exact as is_exact_as_gguf;
 pub use options::{Method, Options};
 pub use plan::Action;
-#[doc(hidden)]
-pub use plan::{Plan, Step};
 pub use preset::Preset;
 pub use proof::Proof;
 pub use record::{Checkpoint, ModuleRecord, Record, Source};
 
 use make::Maker;
+use plan::{Plan, Step};
 use staging::Staging;
-
-/// What [`convert`] would do.
-#[doc(hidden)]
-pub fn plan(source: &Model, out: &Path, options: &Options) -> Result<Plan> {
-    Plan::new(source, &gguf::settle(source, out, options)?)
-}
 
 /// Converts `source` into `out`, a folder or a GGUF file. If the record's proof has failed, nothing
 /// was written.
@@ -64,7 +55,7 @@ pub fn convert(
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Record> {
-    let mut plan = plan(source, out, options)?;
+    let mut plan = internal::plan(source, out, options)?;
     let reference = options.reference.as_deref().map(Trace::open).transpose()?;
     let staging = match plan.format {
         Format::Gguf => Staging::for_file(source, out, options.force)?,

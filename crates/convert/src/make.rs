@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{Encoding, Model, Module, Progress, Quantized, Unit, Weight, vectorized};
+use bloomery_checkpoint::internal::gguf::Type;
+use bloomery_checkpoint::internal::{Encoding, Module, Quantized, Weight, vectorized};
+use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_128;
 

@@ -4,8 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::format::Format;
+use bloomery_checkpoint::{FloatType, Format};
 use serde::Serialize;
 
 use crate::Preset;

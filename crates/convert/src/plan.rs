@@ -6,11 +6,12 @@ mod folder;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::container::Spec;
-use bloomery_checkpoint::family::Naming;
-use bloomery_checkpoint::format::{Format, Output};
-use bloomery_checkpoint::json::Object;
-use bloomery_checkpoint::{Model, Module, Settings, Tensor};
+use bloomery_checkpoint::internal::container::Spec;
+use bloomery_checkpoint::internal::family::Naming;
+use bloomery_checkpoint::internal::format::Output;
+use bloomery_checkpoint::internal::json::Object;
+use bloomery_checkpoint::internal::{Module, Settings, Tensor};
+use bloomery_checkpoint::{Format, Model};
 use serde::Serialize;
 
 use crate::quantize::Rounder;
@@ -154,8 +155,11 @@ pub(crate) fn exact_targets(source: &Model, refused: Format) -> String {
                 _ => Plan::draft(source, &options, true).is_ok_and(|plan| plan.losses.is_empty()),
             }
     };
-    let exact: Vec<_> =
-        Format::ALL.into_iter().filter(is_exact).map(|to| format!("`--to {to}`")).collect();
+    let exact: Vec<_> = bloomery_checkpoint::internal::format::FORMATS
+        .into_iter()
+        .filter(is_exact)
+        .map(|to| format!("`--to {to}`"))
+        .collect();
     match exact.len() {
         0 => format!("no other format holds it exactly{ACCEPT}"),
         1 => format!("{} is exact{ACCEPT}", exact[0]),

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use bloomery_checkpoint::format::Activations;
-use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{Code, FloatType, Granularity, Role, Scaling, Scheme};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::format::Activations;
+use bloomery_checkpoint::internal::gguf::Type;
+use bloomery_checkpoint::internal::{Code, Granularity, Role, Scaling, Scheme};
 use serde::{Serialize, Serializer};
 
 use crate::{Error, Result};

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use bloomery_checkpoint::json::{self, Object};
-use bloomery_checkpoint::{Model, Vision};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::Vision;
+use bloomery_checkpoint::internal::json::{self, Object};
 use serde_json::{Value, json};
 
 use crate::{Plan, Result};

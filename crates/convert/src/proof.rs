@@ -1,9 +1,9 @@
 //! Shows that the files as written equal the source, as bloomery reads both. A misreading would
 //! pass on both sides, which is what a reference trace is for.
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::gguf::Description;
-use bloomery_checkpoint::{Class, Code, Encoding, Model, Module, Progress, Scheme, Unit, Weight};
+use bloomery_checkpoint::internal::gguf::Description;
+use bloomery_checkpoint::internal::{Class, Code, Encoding, ModelExt, Module, Scheme, Weight};
+use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::{self, PROBE, Side, Trace, diff};
 use bloomery_verify::{Report, Request, Verdict};
 use serde::Serialize;
@@ -164,7 +164,7 @@ fn check_weights(
     proof.claim(
         wrong.is_empty(),
         &shown,
-        &format!("weights read back wrong: {}", bloomery_checkpoint::some_of(&wrong, 3)),
+        &format!("weights read back wrong: {}", bloomery_checkpoint::internal::some_of(&wrong, 3)),
     );
     if output.format == Format::Gguf && output.settings.gemma {
         proof

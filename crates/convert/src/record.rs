@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::hashing::{Hashes, Hashing};
-use bloomery_checkpoint::record::FORMAT;
-use bloomery_checkpoint::{self as checkpoint, Encoding, Model};
+use bloomery_checkpoint::internal::gguf::Type;
+use bloomery_checkpoint::internal::hashing::{Hashes, Hashing};
+use bloomery_checkpoint::internal::record::FORMAT;
+use bloomery_checkpoint::internal::{Encoding, ErrorExt};
+use bloomery_checkpoint::{self as checkpoint, Format, Model};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -74,22 +74,21 @@ pub struct ModuleRecord {
     pub error: Option<f64>,
 }
 
-impl ModuleRecord {
-    /// What `step` is to do, on the way between these two formats.
-    #[doc(hidden)]
-    pub fn new(step: &Step, from: Format, to: Format) -> Self {
+impl Step {
+    /// What this step is to do, on the way between these two formats.
+    pub fn record(&self, from: Format, to: Format) -> ModuleRecord {
         let name = |encoding: Encoding, format| match Type::of(encoding) {
             Some(kind) if format == Format::Gguf => kind.to_string(),
             _ => encoding.to_string(),
         };
-        Self {
-            name: step.target.role.name.clone(),
-            source: step.source.stored_as.clone(),
-            from: name(step.source.encoding, from),
-            to: name(step.target.encoding, to),
-            action: step.action,
-            bytes: step.bytes,
-            exact: step.action.is_exact(),
+        ModuleRecord {
+            name: self.target.role.name.clone(),
+            source: self.source.stored_as.clone(),
+            from: name(self.source.encoding, from),
+            to: name(self.target.encoding, to),
+            action: self.action,
+            bytes: self.bytes,
+            exact: self.action.is_exact(),
             error: None,
         }
     }
@@ -106,7 +105,7 @@ impl Record {
         let module = |(step, written): (&Step, &Written)| ModuleRecord {
             exact: written.changed == 0,
             error: Some(written.error),
-            ..ModuleRecord::new(step, source.format, plan.format)
+            ..step.record(source.format, plan.format)
         };
         let modules: Vec<_> = plan.steps.iter().zip(written).map(module).collect();
         Self {

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Code, E2M1_MAX, E4M3_MAX, FloatType, Model, Tensor, some_of};
+use bloomery_checkpoint::internal::{Code, E2M1_MAX, E4M3_MAX, ModelExt, Tensor, some_of};
+use bloomery_checkpoint::{FloatType, Format, Model};
 
 use crate::{Action, Error, Plan, Result, Step};
 

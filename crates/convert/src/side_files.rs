@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use bloomery_checkpoint::container::is_weights_file;
-use bloomery_checkpoint::file::list;
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{self as checkpoint, Model, file, json, record};
+use bloomery_checkpoint::internal::container::is_weights_file;
+use bloomery_checkpoint::internal::file::list;
+use bloomery_checkpoint::internal::{ErrorExt, file, json, record};
+use bloomery_checkpoint::{self as checkpoint, Format, Model};
 
 use crate::{Action, Plan, Result};
 

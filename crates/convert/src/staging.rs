@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use bloomery_checkpoint::file::list;
-use bloomery_checkpoint::partial::{PREFIX, Partial};
-use bloomery_checkpoint::{self as checkpoint, Model, gguf, record, room};
+use bloomery_checkpoint::internal::file::list;
+use bloomery_checkpoint::internal::partial::{PREFIX, Partial};
+use bloomery_checkpoint::internal::{ErrorExt, gguf, record, room};
+use bloomery_checkpoint::{self as checkpoint, Model};
 
 use crate::swap::{self, NEW};
 use crate::{Error, Result};
@@ -38,7 +39,8 @@ impl Staging {
         let mut names = if out.exists() { list(&out)? } else { Vec::new() };
         names.retain(|name| !name.starts_with(PREFIX) && name != "lost+found");
         if !names.is_empty() {
-            let has_weights = names.iter().any(|name| checkpoint::container::is_weights_file(name));
+            let has_weights =
+                names.iter().any(|name| checkpoint::internal::container::is_weights_file(name));
             if !(has_weights && out.join("config.json").exists()) {
                 return Err(refuse(
                     "is not empty, and holds no model",

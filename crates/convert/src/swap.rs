@@ -11,7 +11,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::{Error, Result, gguf};
+use bloomery_checkpoint::internal::{ErrorExt, gguf};
+use bloomery_checkpoint::{Error, Result};
 
 pub const NEW: &str = "new";
 const LEAVING: &str = "leaving";

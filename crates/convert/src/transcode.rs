@@ -1,9 +1,8 @@
 //! Decides how each module gets into the output's format, and measures what that costs.
 
-use bloomery_checkpoint::format::{Activations, Candidate, Fit, Format, Output};
-use bloomery_checkpoint::{
-    Class, Encoding, FloatType, Granularity, Model, Module, Scaling, Scheme,
-};
+use bloomery_checkpoint::internal::format::{Activations, Candidate, Fit, Output};
+use bloomery_checkpoint::internal::{Class, Encoding, Granularity, Module, Scaling, Scheme};
+use bloomery_checkpoint::{FloatType, Format, Model};
 
 use crate::make::{count_changes, read_finite, recode};
 use crate::quantize::Rounder;

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use bloomery_checkpoint::container::{Metadata, Spec, Writer};
-use bloomery_checkpoint::json::{self, Object};
-use bloomery_checkpoint::{Tensor, Weight};
+use bloomery_checkpoint::internal::container::{Metadata, Spec, Writer};
+use bloomery_checkpoint::internal::json::{self, Object};
+use bloomery_checkpoint::internal::{FloatTypeExt, Tensor, Weight};
 use serde_json::json;
 
 use crate::make::Maker;

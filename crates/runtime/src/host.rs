@@ -1,6 +1,7 @@
 //! Walks a graph in host memory, with the reference or the cpu kernels.
 
 use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::FloatTypeExt;
 
 use crate::backend::{Backend, Live, Recorded};
 use crate::{

@@ -1,6 +1,6 @@
 //! The image of a prompt, and the rearrangements of rows that take it to the decoder.
 
-use bloomery_checkpoint::Settings;
+use bloomery_checkpoint::internal::Settings;
 
 use crate::{Error, Matrix, Op, Pass, Result};
 

@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::{Dense, FloatType, Model, Module, Tensor, Weight};
+use bloomery_checkpoint::internal::{Dense, Module, Tensor, Weight};
+use bloomery_checkpoint::{FloatType, Model};
 
 use crate::{Activations, Image, Matrix, Op, Quantizer, Result, image};
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Encoding, FloatType, Model, Role};
+use bloomery_checkpoint::internal::{Encoding, Role};
+use bloomery_checkpoint::{FloatType, Format, Model};
 use serde::{Serialize, Serializer};
 
 use crate::{Error, Result};
@@ -140,21 +140,12 @@ pub struct Options {
     pub device: Device,
     /// The activations' type. `None` is f32 on the CPU, and the model's own type on CUDA.
     pub dtype: Option<FloatType>,
-    #[doc(hidden)]
-    pub decisions: Decisions,
+    pub(crate) decisions: Decisions,
 }
 
 impl Options {
     pub fn new(device: Device) -> Self {
         Self { device, dtype: None, decisions: Decisions::of(device) }
-    }
-
-    /// Rounds activations to 8 bits where llama.cpp does: before GGUF's blocks, on the CPU.
-    #[doc(hidden)]
-    pub fn favour_speed(&mut self, model: &Model) {
-        if self.device == Device::Cpu && model.format == Format::Gguf && model.is_quantized() {
-            self.decisions.quantize_activations = Activations::Int8;
-        }
     }
 
     /// Changes one decision, given as `KEY=VALUE`.
@@ -168,10 +159,34 @@ impl Options {
         }
         Ok(())
     }
+}
 
+/// The methods of [`Options`] that are not public API.
+pub trait OptionsExt {
+    fn decisions(&self) -> &Decisions;
+    fn decisions_mut(&mut self) -> &mut Decisions;
+    /// Rounds activations to 8 bits where llama.cpp does: before GGUF's blocks, on the CPU.
+    fn favour_speed(&mut self, model: &Model);
     /// The type that `model`'s activations will have.
-    #[doc(hidden)]
-    pub fn dtype_for(&self, model: &Model) -> FloatType {
+    fn dtype_for(&self, model: &Model) -> FloatType;
+}
+
+impl OptionsExt for Options {
+    fn decisions(&self) -> &Decisions {
+        &self.decisions
+    }
+
+    fn decisions_mut(&mut self) -> &mut Decisions {
+        &mut self.decisions
+    }
+
+    fn favour_speed(&mut self, model: &Model) {
+        if self.device == Device::Cpu && model.format == Format::Gguf && model.is_quantized() {
+            self.decisions.quantize_activations = Activations::Int8;
+        }
+    }
+
+    fn dtype_for(&self, model: &Model) -> FloatType {
         let embedding = model.module(Role::EMBEDDING).map(|module| module.encoding);
         self.dtype.unwrap_or(match (model.float_type(), embedding) {
             _ if self.device != Device::Cuda => FloatType::F32,

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::{Class, Code, E2M1_MAX, E4M3_MAX, Module, Role, Tensor};
+use bloomery_checkpoint::internal::{Class, Code, E2M1_MAX, E4M3_MAX, Module, Role, Tensor};
 use serde::Deserialize;
 
 use crate::{Error, Matrix, Result};
@@ -160,8 +160,9 @@ mod tests {
     use std::path::Path;
 
     use approx::assert_relative_eq;
-    use bloomery_checkpoint::container::Store;
-    use bloomery_checkpoint::{Model, json};
+    use bloomery_checkpoint::Model;
+    use bloomery_checkpoint::internal::container::Store;
+    use bloomery_checkpoint::internal::json;
 
     use super::*;
 

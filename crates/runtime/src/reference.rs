@@ -1,7 +1,7 @@
 //! The reference backend: each operation of the plain graph, written to be checked by eye. It is
 //! plain f32 and shares no kernel with the backends that it judges.
 
-use bloomery_checkpoint::{Activation, Rope, Weight};
+use bloomery_checkpoint::internal::{Activation, Rope, Weight};
 use rayon::prelude::*;
 
 use crate::{Attention, Epilogue, Experts, Matrix, Op, Operands, Pass, Stage, image};

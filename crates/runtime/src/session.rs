@@ -1,7 +1,9 @@
 //! One sequence on one device, with its KV cache.
 
-use bloomery_checkpoint::{FloatType, Model, Settings};
+use bloomery_checkpoint::internal::Settings;
+use bloomery_checkpoint::{FloatType, Model};
 
+use crate::OptionsExt;
 use crate::backend::Backend;
 use crate::cuda::Cuda;
 use crate::host::Host;

@@ -1,6 +1,6 @@
 //! Cuts a picture into normalised tiles, as InternVL's own code does with Pillow.
 
-use bloomery_checkpoint::Tiling;
+use bloomery_checkpoint::internal::Tiling;
 
 use crate::Image;
 

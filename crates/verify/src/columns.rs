@@ -1,6 +1,6 @@
 //! Moves, scales and sums the columns and rows of a stage's output.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 /// Column `n` of the result is column `order[n]` of `x`.
 pub fn gather(x: &Matrix, order: &[usize]) -> Matrix {

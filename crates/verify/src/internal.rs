@@ -1,7 +1,7 @@
 //! What bloomery's other crates need beyond the public API. It may change in any release.
 
 use bloomery_checkpoint::Model;
-use bloomery_runtime::Image;
+use bloomery_runtime::internal::Image;
 
 pub use crate::diff::probe::PROBE;
 pub use crate::diff::{Side, Subject, diff};

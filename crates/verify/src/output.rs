@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use bloomery_checkpoint::Error;
-use bloomery_checkpoint::partial::Partial;
+use bloomery_checkpoint::internal::ErrorExt;
+use bloomery_checkpoint::internal::partial::Partial;
 
 use crate::Result;
 

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::Store;
+use crate::ErrorExt;
 use crate::config::Config;
 use crate::file::stays_inside;
 use crate::{Error, Result, json, some_of};

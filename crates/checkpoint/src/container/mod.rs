@@ -22,6 +22,7 @@ pub(crate) use self::folder::{NAMINGS, open_folder, shards};
 pub(crate) use self::output::Output;
 pub use self::safetensors::{Metadata, Writer};
 pub use self::scratch::Scratch;
+use crate::ErrorExt;
 use crate::{Dtype, Error, Result, Tensor, file};
 
 /// A tensor's name, type and shape.

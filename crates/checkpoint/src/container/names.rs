@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::{Entry, Spec, Store};
+use crate::ErrorExt;
 use crate::{Error, Result};
 
 /// Five times those of the largest real model.

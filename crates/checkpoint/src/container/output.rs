@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use crate::ErrorExt;
 use crate::{Error, Result};
 
 /// The disk is given this much at a time.

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde_json::json;
 
 use super::{Entry, Output, Source, Spec, Store};
+use crate::ErrorExt;
 use crate::json::{self, Object};
 use crate::{Error, Result, Tensor};
 

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use super::{Entry, Source, Spec, Store};
+use crate::ErrorExt;
 use crate::{Error, Result, Tensor, room};
 
 pub struct Scratch {

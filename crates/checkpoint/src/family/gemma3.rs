@@ -3,11 +3,12 @@
 use serde_json::json;
 
 use super::{Family, Output, has_bias, llama, windows};
+use crate::architecture::settings::Defaults;
 use crate::config::Config;
+use crate::config::rope_keys;
 use crate::container::Store;
 use crate::json::{self, Object};
-use crate::settings::Defaults;
-use crate::{Activation, Result, Settings, rope_config};
+use crate::{Activation, Result, Settings};
 
 const DEFAULTS: Defaults = Defaults {
     vocab_size: 262_208,
@@ -47,7 +48,7 @@ fn read(config: &Config, store: &Store) -> Result<Settings> {
         .size("sliding_window_pattern")?
         .or(config.size("_sliding_window_pattern")?)
         .unwrap_or(6);
-    let local = rope_config::Context {
+    let local = rope_keys::Context {
         theta: 10_000.0,
         head_dim: settings.head_dim,
         max_positions: settings.max_position_embeddings,
@@ -58,7 +59,7 @@ fn read(config: &Config, store: &Store) -> Result<Settings> {
         windows: windows::read(config, settings.layers, Some(4096), true, |layer| {
             (layer + 1) % period != 0
         })?,
-        local_rope: Some(rope_config::read_local(config, local)?),
+        local_rope: Some(rope_keys::read_local(config, local)?),
         query_pre_attn_scalar: config.positive("query_pre_attn_scalar")?.unwrap_or(256.0),
         qkv_bias: bias,
         o_bias: bias,

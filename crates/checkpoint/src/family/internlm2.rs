@@ -2,7 +2,7 @@
 
 use super::{Family, Output, Part, has_bias, llama};
 use crate::Settings;
-use crate::settings::Defaults;
+use crate::architecture::settings::Defaults;
 
 const DEFAULTS: Defaults = Defaults { vocab_size: 103_168, ..llama::DEFAULTS };
 

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use super::Part;
 use super::wrapper::{Tower, Wrapper};
+use crate::architecture::settings::MAX_LAYERS;
 use crate::config::Config;
 use crate::json::{self, Object};
-use crate::settings::MAX_LAYERS;
 use crate::{Activation, Error, Result, Tiling, Tokenizer, Vision};
 
 const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{Family, Output, has_bias};
-use crate::settings::Defaults;
+use crate::architecture::settings::Defaults;
 use crate::{Settings, json};
 
 pub const DEFAULTS: Defaults = Defaults {

@@ -2,7 +2,7 @@
 
 use super::{Family, Output, llama, windows};
 use crate::Settings;
-use crate::settings::Defaults;
+use crate::architecture::settings::Defaults;
 
 pub const DEFAULTS: Defaults = Defaults {
     intermediate_size: 14_336,

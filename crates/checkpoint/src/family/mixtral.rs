@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{Family, Output, mistral, read_experts, windows};
-use crate::settings::Defaults;
+use crate::architecture::settings::Defaults;
 use crate::{Moe, Settings, json};
 
 const DEFAULTS: Defaults = Defaults { rms_norm_eps: 1e-5, rope_theta: 1e6, ..mistral::DEFAULTS };

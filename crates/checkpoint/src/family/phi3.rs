@@ -3,7 +3,7 @@
 
 use super::{Family, Output, llama, stacked, windows};
 use crate::Settings;
-use crate::settings::Defaults;
+use crate::architecture::settings::Defaults;
 
 const DEFAULTS: Defaults = Defaults {
     vocab_size: 32_064,

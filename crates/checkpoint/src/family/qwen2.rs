@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::{Family, Output, llama, windows};
+use crate::architecture::settings::Defaults;
 use crate::config::Config;
 use crate::json::{self, Object};
-use crate::settings::Defaults;
 use crate::{Result, Settings};
 
 pub const DEFAULTS: Defaults = Defaults {

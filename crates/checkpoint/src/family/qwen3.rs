@@ -2,7 +2,7 @@
 
 use super::{Family, Output, has_bias, qwen2};
 use crate::Settings;
-use crate::settings::Defaults;
+use crate::architecture::settings::Defaults;
 
 const DEFAULTS: Defaults = Defaults { head_dim: Some(128), ..qwen2::DEFAULTS };
 

@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use super::{Family, Output, has_bias, qwen2, read_experts, windows};
+use crate::architecture::settings::Defaults;
 use crate::config::Config;
 use crate::container::Store;
 use crate::json::{self, Object};
-use crate::settings::Defaults;
 use crate::{Moe, Result, Settings};
 
 const DEFAULTS: Defaults = Defaults {

@@ -15,10 +15,11 @@ use super::output::{
 };
 use super::skip_list::{SkipList, is_usually_quantized};
 use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object};
-use crate::bits::{transpose, transpose_words, transpose_words_into};
+use crate::FloatTypeExt;
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;
+use crate::weight::bits::{transpose, transpose_words, transpose_words_into};
 use crate::{
     Class, Dtype, Error, FloatType, Granularity, Ledger, Module, Quantized, Result, Role, Scheme,
     Tensor, vectorized,

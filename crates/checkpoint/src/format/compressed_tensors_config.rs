@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::compressed_tensors::{Layout, choose};
 use super::{Activations, Codec, Reader, Reading, Site, float_type_of};
+use crate::FloatTypeExt;
 use crate::config::Config;
 use crate::{Code, Error, FloatType, Granularity, Ledger, Result, Scaling, Scheme, Targets};
 

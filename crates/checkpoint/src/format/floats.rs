@@ -10,8 +10,9 @@
 use bytes::Bytes;
 
 use super::{Codec, floats, tensors_of};
-use crate::bits::padded_bytes;
+use crate::FloatTypeExt;
 use crate::container::Spec;
+use crate::weight::bits::padded_bytes;
 use crate::{Dtype, Granularity, Quantized, Scaling, Scheme, Tensor};
 
 pub struct Fp8 {
@@ -102,14 +103,14 @@ fn padded(rows: &Bytes, width: usize) -> Bytes {
     if width.is_multiple_of(4) {
         rows.clone()
     } else {
-        crate::bits::pack_rows(rows, width, 8).into()
+        crate::weight::bits::pack_rows(rows, width, 8).into()
     }
 }
 
 fn unpadded(rows: &Bytes, width: usize) -> Bytes {
     match padded_bytes(width, 8) {
         stride if stride == width => rows.clone(),
-        _ => crate::bits::unpack_rows(rows, width, 8).into(),
+        _ => crate::weight::bits::unpack_rows(rows, width, 8).into(),
     }
 }
 

@@ -9,9 +9,9 @@ use super::{Codec, Reader, Reading, Site, float_type_of, object};
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;
-use crate::pattern::{compile, matches};
-use crate::restate::is_sequential;
-use crate::tensor::aligned;
+use crate::system::pattern::{compile, matches};
+use crate::weight::restate::is_sequential;
+use crate::weight::tensor::aligned;
 use crate::{Class, Code, Error, Granularity, Ledger, Result, Role, Scheme};
 
 /// The other widths have a planar layout.

@@ -15,6 +15,7 @@ mod modelopt;
 mod output;
 mod skip_list;
 mod sources;
+pub(crate) mod targets;
 #[cfg(test)]
 mod tests;
 
@@ -29,10 +30,11 @@ pub use self::activations::Activations;
 pub(crate) use self::activations::STATIC_FP8;
 pub use self::output::{Candidate, Fit, Output};
 pub(crate) use self::sources::gather;
+use crate::FloatTypeExt;
 use crate::config::Config;
 use crate::container::{Spec, Store};
 use crate::json::Object;
-use crate::tensor::aligned;
+use crate::weight::tensor::aligned;
 use crate::{FloatType, Ledger, Quantized, Result, Role, Scheme, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -46,22 +48,19 @@ pub enum Format {
     #[serde(rename = "modelopt")]
     ModelOpt,
     Fp8,
-    /// A container too, which [`crate::gguf`] reads and writes.
+    /// A container too, with its own tensor names and tokenizer.
     Gguf,
 }
 
-#[doc(hidden)]
-impl Format {
-    pub const ALL: [Self; 7] = [
-        Self::Awq,
-        Self::Gptq,
-        Self::CompressedTensors,
-        Self::ModelOpt,
-        Self::Fp8,
-        Self::Gguf,
-        Self::Dense,
-    ];
-}
+pub const FORMATS: [Format; 7] = [
+    Format::Awq,
+    Format::Gptq,
+    Format::CompressedTensors,
+    Format::ModelOpt,
+    Format::Fp8,
+    Format::Gguf,
+    Format::Dense,
+];
 
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -81,8 +80,8 @@ impl FromStr for Format {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let names = Self::ALL.map(|format| format.to_string());
-        let found = names.iter().position(|known| known == name).map(|index| Self::ALL[index]);
+        let names = FORMATS.map(|format| format.to_string());
+        let found = names.iter().position(|known| known == name).map(|index| FORMATS[index]);
         found.ok_or_else(|| format!("expected one of {}", names.join(", ")))
     }
 }

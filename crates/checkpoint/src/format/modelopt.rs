@@ -20,6 +20,7 @@ use super::{
     Activations, Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object,
     tensors_of,
 };
+use crate::FloatTypeExt;
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::{
     Activations, Codec, Format, awq, compressed_tensors_output, fp8, gptq_output, modelopt,
 };
+use crate::FloatTypeExt;
 use crate::container::Spec;
 use crate::json::Object;
 use crate::{Code, Encoding, FloatType, Granularity, Module, Role, Scheme, Tensor, Weight};

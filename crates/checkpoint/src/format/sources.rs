@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::object;
+use crate::ErrorExt;
 use crate::json::{self, Object};
 use crate::{Error, Result};
 

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::compressed_tensors::Layout;
 use super::*;
+use crate::FloatTypeExt;
 use crate::weight::tests::random;
 use crate::{Class, Code, Encoding, Granularity, Module, Scaling, Weight};
 
@@ -75,15 +76,17 @@ fn bits_of(weight: &Quantized) -> Vec<u32> {
 #[test]
 fn every_codec_round_trips_and_any_chain_of_exact_moves_keeps_the_weights() {
     let rng = &mut Rng::with_seed(3);
-    let mut moves = Format::ALL.map(|_| 0);
+    let mut moves = super::FORMATS.map(|_| 0);
     for _ in 0..2000 {
         let first = any_weight(rng);
         let mut weight = first.clone();
         for _ in 0..6 {
-            let index = rng.usize(..Format::ALL.len());
+            let index = rng.usize(..super::FORMATS.len());
             let activations =
                 if rng.bool() { Activations::static_fp8() } else { Activations::default() };
-            let Some(moved) = through(Format::ALL[index], &weight, &activations) else { continue };
+            let Some(moved) = through(super::FORMATS[index], &weight, &activations) else {
+                continue;
+            };
             let narrowed = weight.scales.iter().any(|&s| moved.scheme.scale_type.round(s) != s);
             let inverted = weight.global_scale.is_some_and(|global| ![0.25, 4.0].contains(&global))
                 && moved.scheme.scaling != weight.scheme.scaling;

@@ -5,9 +5,8 @@ use rayon::prelude::*;
 
 use super::Type;
 use super::blocks::{self, Parts};
-use crate::{
-    Code, Dense, Encoding, FloatType, Granularity, Quantized, Scaling, Scheme, Weight, bits,
-};
+use crate::weight::bits;
+use crate::{Code, Dense, Encoding, FloatType, Granularity, Quantized, Scaling, Scheme, Weight};
 
 impl Type {
     pub fn encoding(self) -> Encoding {
@@ -123,6 +122,7 @@ mod tests {
     use sha2::{Digest, Sha256};
 
     use super::*;
+    use crate::FloatTypeExt;
     use crate::gguf::file::File;
     use crate::json;
 

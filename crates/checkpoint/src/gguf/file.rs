@@ -10,6 +10,7 @@ use memmap2::MmapOptions;
 
 use super::choices::{split_name, split_of};
 use super::header::{Header, MAX_BYTES, TensorInfo};
+use crate::ErrorExt;
 use crate::config::Config;
 use crate::container::Source;
 use crate::json::Object;

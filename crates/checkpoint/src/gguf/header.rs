@@ -15,6 +15,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::Type;
+use crate::ErrorExt;
 use crate::json::Object;
 use crate::{Error, Result};
 

@@ -9,14 +9,15 @@ use super::file::File;
 use super::layout::{self, ARCHITECTURES, Architecture, Layout, Slot};
 use super::settings::{self, Evidence};
 use super::{Type, codec, rope, vocabulary};
-use crate::chat::ChatTemplate;
+use crate::ErrorExt;
 use crate::family::Naming;
 use crate::format::{Activations, Format};
 use crate::json::Object;
 use crate::model::Source;
+use crate::tokenizer::chat::ChatTemplate;
 use crate::{
-    Class, Encoding, Error, FloatType, Imbalance, Ledger, Model, Module, Result, Role, Tensor,
-    Tokenizer, Weight,
+    Class, Contents, Encoding, Error, FloatType, Imbalance, Ledger, Model, Module, Result, Role,
+    Tensor, Tokenizer, Weight,
 };
 
 pub const ARCHITECTURE: &str = "general.architecture";
@@ -77,11 +78,9 @@ pub fn open(path: &Path) -> Result<Model> {
     }
     ledger.used.clone_from(&claims.used);
     claims.balance(architecture)?;
-    Ok(Model {
-        name: path.display().to_string(),
+    let contents = Contents {
         folder: path.to_owned(),
         naming: Naming::of(family),
-        format: Format::Gguf,
         settings: layout.settings,
         config,
         ledger,
@@ -89,7 +88,8 @@ pub fn open(path: &Path) -> Result<Model> {
         modules: modules.into(),
         source: std::sync::Arc::new(Gguf { file, slots }),
         held: Default::default(),
-    })
+    };
+    Ok(Model { name: path.display().to_string(), format: Format::Gguf, contents })
 }
 
 fn evidence(file: &File, architecture: Architecture) -> Result<Evidence> {

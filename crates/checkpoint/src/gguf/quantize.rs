@@ -4,7 +4,9 @@
 use rayon::prelude::*;
 
 use super::{Type, blocks, decode};
-use crate::{Encoding, FloatType, Quantized, Weight, bits, range, vectorized};
+use crate::FloatTypeExt;
+use crate::weight::bits;
+use crate::{Encoding, FloatType, Quantized, Weight, range, vectorized};
 
 const BLOCK: usize = 32;
 

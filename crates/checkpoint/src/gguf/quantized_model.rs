@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use super::{Type, quantize};
+use crate::ModelExt;
 use crate::model::Source;
 use crate::{FloatType, Model, Module, Result, Role, Tensor, Tokenizer, Weight};
 
@@ -25,11 +26,9 @@ pub fn quantized_model(
     };
     let modules: Vec<_> = model.modules().iter().map(requantized).collect();
     let source = Rounding { inner: model.source.clone(), via, kinds, kept: Mutex::default() };
-    Model {
-        modules: modules.into(),
-        source: Arc::new(source),
-        ..model.with_settings(model.settings.clone())
-    }
+    let mut quantized = model.with_settings(model.settings.clone());
+    (quantized.contents.modules, quantized.contents.source) = (modules.into(), Arc::new(source));
+    quantized
 }
 
 struct Rounding {

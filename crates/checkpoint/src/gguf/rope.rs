@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use super::header::float;
 use super::layout::Architecture;
 use crate::config::Config;
+use crate::config::rope_keys;
 use crate::json::Object;
-use crate::{Result, Rope, RopeScaling, Settings, rope_config};
+use crate::{Result, Rope, RopeScaling, Settings};
 
 const FREQS: &str = "rope_freqs.weight";
 const SHORT: &str = "rope_factors_short.weight";
@@ -97,7 +98,7 @@ pub fn read(
         .get(FREQS)
         .filter(|list| list.len() == rotated / 2)
         .and_then(|list| as_llama3(&rope, list, head_dim));
-    rope_config::write(&llama3.unwrap_or(rope), context, config);
+    rope_keys::write(&llama3.unwrap_or(rope), context, config);
     Ok(())
 }
 

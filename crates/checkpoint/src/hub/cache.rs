@@ -10,6 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Id, is_hex, variable};
+use crate::ErrorExt;
 use crate::gguf::choices;
 use crate::{Error, Result};
 

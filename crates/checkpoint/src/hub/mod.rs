@@ -12,6 +12,7 @@ use regex::Regex;
 
 use self::cache::Cache;
 use self::client::Client;
+use crate::ErrorExt;
 use crate::container::{NAMINGS, is_weights_file, shards};
 use crate::gguf::choices;
 use crate::{Error, Progress, Result, file};

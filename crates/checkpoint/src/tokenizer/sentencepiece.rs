@@ -7,8 +7,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::vocabulary::{Algorithm, Kind, Token, Vocabulary};
-use crate::chat::ChatTemplate;
+use crate::ErrorExt;
 use crate::config::Config;
+use crate::tokenizer::chat::ChatTemplate;
 use crate::{Error, Result, file, json};
 
 pub const FILE: &str = "tokenizer.model";

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use serde_json::Value;
 
 use super::splitter::Splitter;
-use crate::chat::ChatTemplate;
+use crate::tokenizer::chat::ChatTemplate;
 
 /// Four times the largest real vocabulary.
 pub const MAX_TOKENS: usize = 1 << 20;

@@ -265,7 +265,7 @@ fn image_tokens_may_straddle_chunks() {
         return;
     }
     let (model, expect) = (fixture("internvl-chat"), fixture("internvl-chat.expect"));
-    let token = Model::open(&model).unwrap().settings.vision.unwrap().image_token.unwrap();
+    let token = Model::open(&model).unwrap().settings.vision.as_ref().unwrap().image_token.unwrap();
     let prompt = read_tensors(&expect.join("vision-trace.safetensors"))["input_ids"].ids();
     let image = vec![token as usize; prompt.iter().filter(|&&id| id == i64::from(token)).count()];
     // The image's last token runs alone, as a decode step does, and then with two others.

@@ -9,10 +9,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Model, Silent};
+use bloomery_checkpoint::{Format, Model, Silent};
 use bloomery_convert::{Options, Preset};
-use bloomery_runtime::Session;
+use bloomery_runtime::internal::Session;
 use bloomery_verify::internal::bisect::Case;
 use bloomery_verify::{Extras, Request, Sides};
 use fastrand::Rng;
@@ -83,7 +82,7 @@ fn exercise(path: &Path) -> Result<()> {
     for to in [Format::Gguf, Format::Gptq, Format::CompressedTensors] {
         let mut options = Options::default();
         (options.to, options.allow_lossy) = (Some(to), true);
-        drop(bloomery_convert::plan(&model, Path::new("out"), &options));
+        drop(bloomery_convert::internal::plan(&model, Path::new("out"), &options));
     }
     Session::new(&model, &Default::default(), 3, None, false)?.feed(&[0, 1, 2], usize::MAX)?;
     Ok(())
@@ -223,7 +222,7 @@ fn targets() {
         (options.quantize, options.group_size) = (Some(Preset::W8A16), 4);
         options.targets = (0..rng.usize(..3)).map(|_| target(rng)).collect();
         options.ignore = vec![target(rng)];
-        Ok(bloomery_convert::plan(&model, Path::new("out"), &options).map(drop)?)
+        Ok(bloomery_convert::internal::plan(&model, Path::new("out"), &options).map(drop)?)
     });
 }
 

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::gguf::Type;
+use bloomery_checkpoint::internal::FloatTypeExt;
+use bloomery_checkpoint::internal::gguf::Type;
 use bloomery_checkpoint::{FloatType, Model};
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -102,7 +103,7 @@ fn check_folder(folder: &Path) {
             (scratch.path("m.gguf"), checkpoint.file_name().unwrap().to_str().unwrap().to_owned());
         let converted = convert(&checkpoint, &file, &[]);
         assert_eq!(
-            bloomery_convert::is_exact_as_gguf(&Model::open(&checkpoint).unwrap()),
+            bloomery_convert::internal::is_exact_as_gguf(&Model::open(&checkpoint).unwrap()),
             converted.status == Some(0),
             "{name}"
         );
@@ -249,7 +250,7 @@ fn dynamic_rope_is_capped_and_a_missing_tokenizer_is_a_warning() {
 fn llama3_rope_is_recognised_in_its_factors() {
     let scratch = Scratch::new();
     convert(fixture("llama-tied-rope3"), &scratch.path("m.gguf"), &[]).exits(0);
-    let rope = |path: &Path| Model::open(path).unwrap().settings.rope;
+    let rope = |path: &Path| Model::open(path).unwrap().settings.rope.clone();
     assert_eq!(rope(&scratch.path("m.gguf")), rope(&fixture("llama-tied-rope3")));
 }
 

@@ -3,8 +3,11 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{Class, Code, FloatType, Granularity, Model, Scheme, Weight};
-use bloomery_runtime::{Attention, Graph, Matrix, Op, StageId};
+use bloomery_checkpoint::internal::{
+    Class, Code, FloatTypeExt, Granularity, ModelExt, Scheme, Weight,
+};
+use bloomery_checkpoint::{FloatType, Model};
+use bloomery_runtime::internal::{Attention, Graph, Matrix, Op, StageId};
 use rayon::prelude::*;
 
 use super::layer::{Layer, edited};

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{Class, Model, Quantized, Weight};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::{Class, Quantized, Weight};
 
 use crate::make::read_finite;
 use crate::quantize::{Rounder, peak};

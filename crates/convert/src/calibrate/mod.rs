@@ -10,8 +10,9 @@ mod walk;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use bloomery_checkpoint::{Class, Progress, Role, Unit, Weight, some_of};
-use bloomery_runtime::{Graph, StageId};
+use bloomery_checkpoint::internal::{Class, Role, Weight, some_of};
+use bloomery_checkpoint::{Progress, Unit};
+use bloomery_runtime::internal::{Graph, StageId};
 
 use self::awq::Fold;
 pub use self::awq::folds;

@@ -1,7 +1,7 @@
 //! What the calibration tokens say of one projection's input.
 
-use bloomery_checkpoint::Weight;
-use bloomery_runtime::{Matrix, cross, product};
+use bloomery_checkpoint::internal::Weight;
+use bloomery_runtime::internal::{Matrix, cross, product};
 use rayon::prelude::*;
 
 use super::walk::join;

@@ -1,8 +1,9 @@
 use std::path::Path;
 
-use bloomery_checkpoint::container::Store;
+use bloomery_checkpoint::internal::FloatTypeExt;
+use bloomery_checkpoint::internal::container::Store;
 use bloomery_checkpoint::{FloatType, Model};
-use bloomery_runtime::{Activations, Loader, Matrix, Op, Pass, reference};
+use bloomery_runtime::internal::{Activations, Loader, Matrix, Op, Pass, reference};
 
 use super::*;
 use crate::{Options, Preset};
@@ -97,6 +98,7 @@ fn folded_scales_leave_the_logits_of_transformers_in_every_family() {
 
 fn unfolded(source: &Model, ids: &[u32]) -> Vec<f32> {
     let mut session =
-        bloomery_runtime::Session::for_logits(source, &Default::default(), ids.len()).unwrap();
+        bloomery_runtime::internal::Session::for_logits(source, &Default::default(), ids.len())
+            .unwrap();
     session.logits(ids).unwrap().values().to_vec()
 }

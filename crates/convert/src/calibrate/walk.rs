@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::Weight;
-use bloomery_runtime::{
+use bloomery_checkpoint::internal::Weight;
+use bloomery_runtime::internal::{
     Activations, Experts, Graph, Kernel, Loader, Matrix, Op, Operands, Pass, Stage, StageId,
     reference,
 };

@@ -1,7 +1,7 @@
 //! Gets weights into GGUF's blocks of 32 by moving their codes.
 
-use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{Code, Quantized, Scaling, Scheme, Weight};
+use bloomery_checkpoint::internal::gguf::Type;
+use bloomery_checkpoint::internal::{Code, FloatTypeExt, Quantized, Scaling, Scheme, Weight};
 
 const BLOCK: usize = 32;
 /// The symmetric integer types, smallest first. Each holds the codes of those before it.
@@ -95,7 +95,8 @@ pub fn moved(weight: &Quantized, kind: Type) -> Weight {
 
 #[cfg(test)]
 mod tests {
-    use bloomery_checkpoint::{FloatType, Granularity};
+    use bloomery_checkpoint::FloatType;
+    use bloomery_checkpoint::internal::Granularity;
 
     use super::*;
 

@@ -1,7 +1,7 @@
 //! The type that llama-quantize gives each tensor when it has no importance matrix.
 
-use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{Role, Settings};
+use bloomery_checkpoint::internal::gguf::Type;
+use bloomery_checkpoint::internal::{Role, Settings};
 
 /// Mixtral has this many experts. Its attention is so small a share that it gets more bits.
 const MIXTRAL_EXPERTS: usize = 8;

@@ -7,8 +7,7 @@ mod write;
 
 use std::path::Path;
 
-use bloomery_checkpoint::Model;
-use bloomery_checkpoint::format::Format;
+use bloomery_checkpoint::{Format, Model};
 
 use crate::{Error, Options, Preset, Result};
 

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use bloomery_checkpoint::family::Naming;
-use bloomery_checkpoint::format::{Activations, Format, Output};
-use bloomery_checkpoint::gguf::{Description, Layout, Type};
-use bloomery_checkpoint::{Encoding, FloatType, Model, Module, Role, Targets, Vision, some_of};
+use bloomery_checkpoint::internal::family::Naming;
+use bloomery_checkpoint::internal::format::{Activations, Output};
+use bloomery_checkpoint::internal::gguf::{Description, Layout, Type};
+use bloomery_checkpoint::internal::{Encoding, ModelExt, Module, Role, Targets, Vision, some_of};
+use bloomery_checkpoint::{FloatType, Format, Model};
 
 use super::codes::{self, INTEGERS};
 use super::mix;

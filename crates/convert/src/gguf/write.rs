@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::gguf::{Layout, Writer};
+use bloomery_checkpoint::internal::gguf::{Layout, Writer};
 
 use crate::make::Maker;
 use crate::{Plan, Result};

@@ -3,10 +3,12 @@
 use super::{ACCEPT, Plan, SHARD_BYTES, Step, Stored, exact_targets};
 use crate::transcode::{Loss, Transcoding, Wish, measure, transcode};
 use crate::{Error, Method, Options, Preset, Result};
-use bloomery_checkpoint::container::Spec;
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::json::Object;
-use bloomery_checkpoint::{Encoding, FloatType, Model, Module, Role, Targets, some_of};
+use bloomery_checkpoint::internal::container::Spec;
+use bloomery_checkpoint::internal::json::Object;
+use bloomery_checkpoint::internal::{
+    Encoding, FloatTypeExt, ModelExt, Module, Role, Targets, some_of,
+};
+use bloomery_checkpoint::{FloatType, Format, Model};
 use std::collections::BTreeMap;
 
 impl Plan {

@@ -5,8 +5,8 @@
 //! Scales are chosen first, for groups of consecutive columns. The columns can then be taken in
 //! order of importance with no `g_idx`.
 
-use bloomery_checkpoint::{Quantized, Scaling, Weight, vectorized};
-use bloomery_runtime::Matrix;
+use bloomery_checkpoint::internal::{Quantized, Scaling, Weight, vectorized};
+use bloomery_runtime::internal::Matrix;
 use rayon::prelude::*;
 
 use super::levels::Levels;

@@ -1,6 +1,6 @@
 //! The values that codes stand for, and rounding to them in a form that vectorizes.
 
-use bloomery_checkpoint::Code;
+use bloomery_checkpoint::internal::Code;
 
 /// Adding this to a number of smaller magnitude rounds it to an integer, in the low bits.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;

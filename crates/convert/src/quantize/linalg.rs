@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 use rayon::prelude::*;
 
 /// The rows of a result that one task computes.
@@ -113,7 +113,7 @@ pub fn blocks(count: usize, size: usize) -> impl DoubleEndedIterator<Item = Rang
 
 #[cfg(test)]
 mod tests {
-    use bloomery_runtime::cross;
+    use bloomery_runtime::internal::cross;
 
     use super::*;
 

@@ -8,8 +8,9 @@ mod search;
 #[cfg(test)]
 mod tests;
 
-use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{Code, FloatType, Granularity, Quantized, Scaling, Scheme};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::gguf::Type;
+use bloomery_checkpoint::internal::{Code, FloatTypeExt, Granularity, Quantized, Scaling, Scheme};
 
 use self::levels::Levels;
 pub use self::nearest::peak;

@@ -1,6 +1,6 @@
 //! Round-to-nearest. Narrow codes get the scale, among several, that leaves the least error.
 
-use bloomery_checkpoint::{Code, Quantized, Weight, gguf, range, vectorized};
+use bloomery_checkpoint::internal::{Code, Quantized, Weight, gguf, range, vectorized};
 use rayon::prelude::*;
 
 use super::levels::Levels;

@@ -1,6 +1,7 @@
 //! Finds each group's scale and zero point by trying several. Rows lie along SIMD lanes.
 
-use bloomery_checkpoint::{Code, FloatType, Scaling, vectorized};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{Code, Scaling, vectorized};
 
 use super::levels::Levels;
 use super::{Column, ROWS, Rounder};

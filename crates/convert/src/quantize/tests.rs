@@ -1,5 +1,5 @@
-use bloomery_checkpoint::Weight;
-use bloomery_runtime::{Matrix, cross};
+use bloomery_checkpoint::internal::{FloatTypeExt, Weight};
+use bloomery_runtime::internal::{Matrix, cross};
 use fastrand::Rng;
 
 use super::gptq::{self, Hessian};
@@ -31,7 +31,9 @@ fn squared(a: &Matrix, b: &Matrix) -> f32 {
 
 /// `x · wᵀ`.
 fn outputs(x: &Matrix, w: &Matrix) -> Matrix {
-    bloomery_runtime::reference::product(x, w.tokens(), |row, out| out.copy_from_slice(w.row(row)))
+    bloomery_runtime::internal::reference::product(x, w.tokens(), |row, out| {
+        out.copy_from_slice(w.row(row))
+    })
 }
 
 fn every_rounder() -> impl Iterator<Item = Rounder> {

@@ -4,7 +4,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use bloomery_checkpoint::{Dense, FloatType, Weight};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{Dense, FloatTypeExt, Weight};
 use bytemuck::{Zeroable, cast_slice};
 use rayon::prelude::*;
 

@@ -17,7 +17,7 @@ mod tile;
 
 use std::ops::Range;
 
-use bloomery_checkpoint::Weight;
+use bloomery_checkpoint::internal::Weight;
 
 pub use self::cross::cross;
 use self::linear::Factor;

@@ -3,7 +3,8 @@
 
 use std::borrow::Cow;
 
-use bloomery_checkpoint::{Code, FloatType, Quantized};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{Code, FloatTypeExt, Quantized};
 use bytemuck::cast;
 use rayon::prelude::*;
 

@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use bloomery_checkpoint::{Activation, Rope};
+use bloomery_checkpoint::internal::{Activation, Rope};
 use rayon::prelude::*;
 
 use super::simd::{Isa, Simd, with_simd};

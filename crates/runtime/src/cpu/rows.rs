@@ -1,6 +1,7 @@
 //! Products with float weights, read where they lie: row by row, in their stored type.
 
 use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::FloatTypeExt;
 use bytemuck::cast;
 
 use super::simd::{LANES, Simd};

@@ -1,8 +1,10 @@
 //! Each cpu kernel against the reference, on awkward shapes, at each SIMD level.
 
 use approx::assert_abs_diff_eq;
-use bloomery_checkpoint::{
-    Activation, Code, Dense, FloatType, Granularity, Quantized, Rope, RopeScaling, Scheme, Weight,
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{
+    Activation, Code, Dense, FloatTypeExt, Granularity, Quantized, Rope, RopeScaling, Scheme,
+    Weight,
 };
 use fastrand::Rng;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::Rope;
+use bloomery_checkpoint::internal::Rope;
 use bloomery_kernels::{
     self as kernels, Array, Best, Cache, Experts, Gpu, Matrix, Position, Rotation, Routes, View,
 };

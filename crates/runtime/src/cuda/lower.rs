@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bloomery_checkpoint::Activation;
+use bloomery_checkpoint::internal::Activation;
 use bloomery_kernels::{self as kernels, Combine, Program, RopePart, Routing, View};
 
 use super::device::Device;

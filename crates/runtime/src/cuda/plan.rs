@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::Role;
+use bloomery_checkpoint::internal::Role;
 use bloomery_kernels::{Attention, Cache, DType, Experts, Layout, Routes, View};
 
 use super::weights;

@@ -1,6 +1,7 @@
 //! Hands checkpoint weights to the kernels' repacker.
 
-use bloomery_checkpoint::{Code, Encoding, Model, Module, Quantized, Scaling, Scheme, Weight};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::{Code, Encoding, Module, Quantized, Scaling, Scheme, Weight};
 use bloomery_kernels::{
     self as kernels, Codes, DType, Gpu, Groups, InputCodes, InputScale, Layout, Matrix, Row,
 };

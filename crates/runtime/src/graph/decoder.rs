@@ -1,6 +1,6 @@
 //! Builds the stages of a decoder from its settings.
 
-use bloomery_checkpoint::{Role, Settings};
+use bloomery_checkpoint::internal::{Role, Settings};
 
 use super::{Attention, Experts, Graph, Op, StageId};
 

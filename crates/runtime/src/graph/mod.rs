@@ -3,7 +3,7 @@
 mod decoder;
 mod tower;
 
-use bloomery_checkpoint::{Activation, Rope, Settings};
+use bloomery_checkpoint::internal::{Activation, Rope, Settings};
 
 use crate::Matrix;
 

@@ -1,6 +1,6 @@
 //! Builds the stages of InternVL's vision tower and projector.
 
-use bloomery_checkpoint::Vision;
+use bloomery_checkpoint::internal::Vision;
 
 use super::{Attention, Graph, Op, StageId};
 

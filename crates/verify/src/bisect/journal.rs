@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use bloomery_checkpoint as checkpoint;
+use bloomery_checkpoint::internal::ErrorExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -85,7 +86,7 @@ fn read(path: &Path) -> Result<Option<Contents>> {
     if !path.exists() {
         return Ok(None);
     }
-    let file = std::io::BufReader::new(checkpoint::file::open(path)?);
+    let file = std::io::BufReader::new(checkpoint::internal::file::open(path)?);
     let value: Value = serde_json::from_reader(file).unwrap_or_default();
     let (problem, hint) = match value["bisect_journal"].as_u64() {
         Some(version) if version > FORMAT => (

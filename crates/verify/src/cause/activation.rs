@@ -1,7 +1,7 @@
 //! The wrong activation function.
 
-use bloomery_checkpoint::Activation;
-use bloomery_runtime::{Experts, Op};
+use bloomery_checkpoint::internal::Activation;
+use bloomery_runtime::internal::{Experts, Op};
 
 use super::{Case, Edit, Hypothesis, Kind, Sites, number};
 use crate::replay::native::step::Step;

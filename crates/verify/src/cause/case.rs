@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use bloomery_runtime::{Matrix, Op, StageId};
+use bloomery_runtime::internal::{Matrix, Op, StageId};
 
 use super::fit::PROGRESS;
 use super::{Edit, Sites};

@@ -1,6 +1,7 @@
 //! What the causes in quantized weights share: a weight taken apart, to be put together otherwise.
 
-use bloomery_checkpoint::{Code, FloatType, Granularity, Quantized, Scheme, Weight};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{Code, Granularity, Quantized, Scheme, Weight};
 
 use super::{Edit, Sites};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::fit::PROGRESS;
 use super::{Case, Explanation, Hypothesis, KINDS, Kind, decoy};

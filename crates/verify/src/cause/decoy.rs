@@ -1,7 +1,7 @@
 //! A real model's inputs are much alike from token to token, so a fit with many numbers can match
 //! almost any wrong weight. It is believed only if it does clearly worse on a decoy.
 
-use bloomery_runtime::{Matrix, reference};
+use bloomery_runtime::internal::{Matrix, reference};
 use fastrand::Rng;
 
 use super::sites::is_linear;

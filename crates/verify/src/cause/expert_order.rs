@@ -1,6 +1,6 @@
 //! The experts are in another order than the router's logits, as when they are sorted as text.
 
-use bloomery_runtime::{Experts, Matrix, Op, reference};
+use bloomery_runtime::internal::{Experts, Matrix, Op, reference};
 
 use super::sites::is_experts;
 use super::{Case, Edit, Hypothesis, Kind, Sites};

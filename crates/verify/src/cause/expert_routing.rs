@@ -1,6 +1,6 @@
 //! The chosen experts' weights are renormalised against the config, or too many or few are chosen.
 
-use bloomery_runtime::{Experts, Op};
+use bloomery_runtime::internal::{Experts, Op};
 
 use super::sites::is_experts;
 use super::{Case, Hypothesis, Kind};

@@ -3,7 +3,7 @@
 
 use std::ops::RangeInclusive;
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::{Case, Edit};
 

@@ -1,6 +1,6 @@
 //! An activation, or a norm's square, passes the largest f16.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::sites::is_norm;
 use super::{Case, Explanation, Hypothesis, Kind};

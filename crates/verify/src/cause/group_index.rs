@@ -1,6 +1,6 @@
 //! Columns take the scales of the wrong groups: `g_idx` was lost, or the group size is wrong.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::codes::{Parts, recode, reweigh};
 use super::fit::whiten;

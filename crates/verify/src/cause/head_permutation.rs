@@ -1,7 +1,7 @@
 //! The rows of q, k or v are permuted, within heads or by whole heads. Most often that is GGUF's
 //! interleaving, on one side only or with the wrong head count.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::fit::{PROGRESS, nearest};
 use super::sites::{is_attention, is_linear};

@@ -1,6 +1,6 @@
 //! A bias is dropped, added twice or permuted.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::sites::is_linear;
 use super::{Case, Edit, Hypothesis, Kind, at};

@@ -1,6 +1,6 @@
 //! A norm's epsilon is hard-coded, or read from the wrong key.
 
-use bloomery_runtime::Op;
+use bloomery_runtime::internal::Op;
 
 use super::{Case, Hypothesis, Kind, Sites, number};
 

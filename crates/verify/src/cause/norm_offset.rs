@@ -1,6 +1,6 @@
 //! A norm's gain is off: `w` against `1 + w`, or a smoothing scale that no projection undoes.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::codes::reweigh;
 use super::sites::is_norm;

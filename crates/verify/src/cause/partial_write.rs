@@ -1,6 +1,6 @@
 //! A kernel leaves some rows or columns of its output zero or stale.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::sites::{is_attention, is_product};
 use super::{Case, Edit, Hypothesis, Kind, Sites, at};

@@ -1,6 +1,6 @@
 //! A fused qkv is cut as [Q; K; V] though it is stored by KV head, or the reverse.
 
-use bloomery_checkpoint::Weight;
+use bloomery_checkpoint::internal::Weight;
 use std::rc::Rc;
 
 use super::{Case, Edit, Hypothesis, Kind};

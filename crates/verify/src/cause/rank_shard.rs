@@ -1,6 +1,6 @@
 //! Under tensor parallelism every rank loaded the first slice, or the sum over ranks was skipped.
 
-use bloomery_checkpoint::Weight;
+use bloomery_checkpoint::internal::Weight;
 
 use super::codes::{rearranged, reweigh};
 use super::sites::{is_linear, is_product};

@@ -1,6 +1,6 @@
 //! A residual is dropped, scaled, or taken from the wrong place.
 
-use bloomery_runtime::{Op, Pass};
+use bloomery_runtime::internal::{Op, Pass};
 
 use super::sites::is_norm;
 use super::{Case, Hypothesis, Kind, at, number};

@@ -2,7 +2,8 @@
 
 use std::f64::consts::{PI, TAU};
 
-use bloomery_checkpoint::{FloatType, Rope, RopeScaling};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{FloatTypeExt, Rope, RopeScaling};
 
 use super::rotation::{change, phasors, rope_of, with_angles};
 use super::sites::is_rope;
@@ -213,7 +214,7 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     vec![Hypothesis::new(edit(&p), detail.trim_end_matches(": ")).fitted(pairs + 1)]
 }
 
-fn norm(x: &bloomery_runtime::Matrix) -> f64 {
+fn norm(x: &bloomery_runtime::internal::Matrix) -> f64 {
     columns::dot(x.values(), x.values()).sqrt()
 }
 

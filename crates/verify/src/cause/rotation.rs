@@ -1,7 +1,7 @@
 //! What the causes in rope share.
 
-use bloomery_checkpoint::Rope;
-use bloomery_runtime::{Matrix, Op, Pass};
+use bloomery_checkpoint::internal::Rope;
+use bloomery_runtime::internal::{Matrix, Op, Pass};
 
 use super::{Edit, Sites};
 use crate::replay::native::step::Step;

@@ -1,7 +1,7 @@
 //! An output is right but for one factor: a scale dropped, inverted, shared or applied twice.
 
-use bloomery_checkpoint::{Quantized, Scaling};
-use bloomery_runtime::Op;
+use bloomery_checkpoint::internal::{Quantized, Scaling};
+use bloomery_runtime::internal::Op;
 
 use super::codes::recode;
 use super::sites::{is_coded, is_product};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use bloomery_runtime::{Activations, Graph, Loader};
+use bloomery_runtime::internal::{Activations, Graph, Loader};
 
 use super::confirm::{Candidate, Found, SIMPLE, choose, explain, fall, propose, reaches_floor};
 use super::fit::PROGRESS;

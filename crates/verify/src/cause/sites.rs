@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use bloomery_runtime::Op;
+use bloomery_runtime::internal::Op;
 
 use super::Edit;
 use crate::replay::native::step::Step;

@@ -1,6 +1,6 @@
 //! Attention's scores or the logits pass through `c · tanh(x / c)` on one side only.
 
-use bloomery_checkpoint::Role;
+use bloomery_checkpoint::internal::Role;
 
 use super::sites::is_attention;
 use super::{Case, Edit, Hypothesis, Kind, number};

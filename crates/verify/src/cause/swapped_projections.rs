@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use bloomery_runtime::Op;
+use bloomery_runtime::internal::Op;
 
 use super::sites::{is_causal, is_experts};
 use super::{Case, Edit, Hypothesis, Kind};

@@ -1,6 +1,6 @@
 //! A stored head was replaced by the embedding.
 
-use bloomery_checkpoint::{Role, Weight};
+use bloomery_checkpoint::internal::{Role, Weight};
 
 use super::{Case, Edit, Hypothesis, Kind, at};
 

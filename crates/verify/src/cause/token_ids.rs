@@ -1,6 +1,6 @@
 //! The engine embedded other tokens than those that its trace lists.
 
-use bloomery_runtime::{Op, reference};
+use bloomery_runtime::internal::{Op, reference};
 
 use super::{Case, Hypothesis, Kind, at};
 use crate::columns;

@@ -1,7 +1,7 @@
 //! A weight was left as it was initialised: random, zero, or a norm of ones.
 
-use bloomery_checkpoint::{Class, Weight};
-use bloomery_runtime::Matrix;
+use bloomery_checkpoint::internal::{Class, Weight};
+use bloomery_runtime::internal::Matrix;
 
 use super::codes::reweigh;
 use super::sites::{is_linear, is_norm};

@@ -1,8 +1,8 @@
 //! Zero points were folded into the codes, `clamp(q − z + 8, 0, 15)`, which cuts one tail off each
 //! group whose zero point is not 8.
 
-use bloomery_checkpoint::Weight;
-use bloomery_runtime::Matrix;
+use bloomery_checkpoint::internal::Weight;
+use bloomery_runtime::internal::Matrix;
 use rayon::prelude::*;
 
 use super::codes::{Parts, recode, reweigh};

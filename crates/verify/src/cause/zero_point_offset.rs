@@ -1,6 +1,6 @@
 //! Zero points are off by a whole number, wrapped or dropped: GPTQ v1 read as v2, or the reverse.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use super::codes::{Parts, recode};
 use super::fit::Normal;

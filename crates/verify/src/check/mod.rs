@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use bloomery_checkpoint as checkpoint;
+use bloomery_checkpoint::internal::ErrorExt;
 pub use record::record;
 pub use summary::{CaseReport, Grade, Summary};
 

@@ -4,8 +4,10 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 use std::time::Instant;
 
+use bloomery_checkpoint::internal::ErrorExt;
 use bloomery_checkpoint::{self as checkpoint, Model};
-use bloomery_runtime::{Device, Options, Pass, Session};
+use bloomery_runtime::internal::{Pass, Session};
+use bloomery_runtime::{Device, Options};
 
 use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
 use crate::bisect::harness::{Build, Extent, Given, Rig, Spec, locate, scratch};

@@ -3,8 +3,9 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{Model, Weight};
-use bloomery_runtime::{Graph, Op, StageId};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::Weight;
+use bloomery_runtime::internal::{Graph, Op, StageId};
 
 use crate::replay::native::basis::{Kind, spread};
 use crate::{Result, columns};

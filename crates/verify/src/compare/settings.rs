@@ -1,9 +1,9 @@
 //! Compares the settings of two models stage by stage. One may matter only to longer prompts than
 //! any that is replayed.
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Model, Settings};
-use bloomery_runtime::Op;
+use bloomery_checkpoint::internal::Settings;
+use bloomery_checkpoint::{Format, Model};
+use bloomery_runtime::internal::Op;
 
 /// What the engine's settings should be. GGUF states a model only for texts within its context.
 pub fn expected(reference: &Model, engine: &Model) -> Settings {

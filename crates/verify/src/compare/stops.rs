@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_checkpoint::{Format, Model, Tokenizer};
+use bloomery_checkpoint::internal::Tokenizer;
+use bloomery_checkpoint::{Format, Model};
 
 use crate::Result;
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use bloomery_checkpoint::{Model, Tokenizer};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::Tokenizer;
 use regex::Regex;
 
 use crate::Result;
@@ -30,7 +31,7 @@ static DATE: LazyLock<Regex> = LazyLock::new(|| {
 pub fn compare(reference: &Model, engine: &Model) -> Result<(Vec<SettingChange>, Vec<Finding>)> {
     let mut found = Comparison::default();
     // Tensors can be compared without a tokenizer, so one that cannot be read is only listed.
-    let tokenizers = [reference, engine].map(Model::tokenizer);
+    let tokenizers = [reference, engine].map(|model| model.tokenizer());
     let states = tokenizers.each_ref().map(|tokenizer| match tokenizer {
         Ok(Some(_)) => "present".into(),
         Ok(None) => "none".into(),

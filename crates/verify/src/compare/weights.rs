@@ -4,10 +4,10 @@
 use std::cell::OnceCell;
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{
-    Class, Code, Dense, FloatType, Granularity, Model, Progress, Quantized, Role, Unit, Weight,
-    some_of,
+use bloomery_checkpoint::internal::{
+    Class, Code, Dense, FloatTypeExt, Granularity, Quantized, Role, Weight, some_of,
 };
+use bloomery_checkpoint::{FloatType, Model, Progress, Unit};
 use rayon::prelude::*;
 
 use crate::compare::folds::{Factors, Folds};

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_checkpoint::{FloatType, Role};
-use bloomery_runtime::{Matrix, StageId};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::Role;
+use bloomery_runtime::internal::{Matrix, StageId};
 
 use crate::schema::Logits;
 use crate::tolerance::measure::{self, Measure};

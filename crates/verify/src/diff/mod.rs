@@ -6,9 +6,10 @@ mod subject;
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Model, Progress, Role, Unit, room};
-use bloomery_runtime::{Activations, Device, Graph, Image, Options, Pass, check_ids};
+use bloomery_checkpoint::internal::{ModelExt, Role, room};
+use bloomery_checkpoint::{Format, Model, Progress, Unit};
+use bloomery_runtime::internal::{Activations, Graph, Image, OptionsExt, Pass, check_ids};
+use bloomery_runtime::{Device, Options};
 
 use self::probe::{probe_ids, probe_image};
 pub use self::subject::{Extras, Sides, Subject};
@@ -114,7 +115,7 @@ pub fn diff(
         model.kv_cache_scheme().is_some()
             || model.modules().iter().any(|module| !module.activations.is_empty())
     };
-    if request.options.decisions.quantize_activations != Activations::AsStated
+    if request.options.decisions().quantize_activations != Activations::AsStated
         && models.into_iter().flatten().any(quantizes_activations)
     {
         report.notes.push(
@@ -377,7 +378,7 @@ fn replay_engine<'a>(
     taps: &'a BoundTrace,
     request: &Request,
 ) -> Replay<'a> {
-    let quantized_activations = request.options.decisions.quantize_activations;
+    let quantized_activations = request.options.decisions().quantize_activations;
     Replay {
         trace_is_reference: false,
         quantized_activations,

@@ -1,7 +1,8 @@
 //! The input for comparing two models when the user gives none.
 
-use bloomery_checkpoint::{Model, Settings};
-use bloomery_runtime::Image;
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::Settings;
+use bloomery_runtime::internal::Image;
 
 use crate::Result;
 

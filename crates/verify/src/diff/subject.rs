@@ -26,7 +26,10 @@ impl Subject {
         let named_gguf = name.extension().is_some_and(|ending| ending == "gguf");
         let trace = if name.is_dir() {
             dump::open_folder(name, place)?
-        } else if name.is_file() && !named_gguf && !bloomery_checkpoint::gguf::is_gguf(name) {
+        } else if name.is_file()
+            && !named_gguf
+            && !bloomery_checkpoint::internal::gguf::is_gguf(name)
+        {
             Some(dump::open_file(name, place)?)
         } else {
             None

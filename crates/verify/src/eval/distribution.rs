@@ -1,6 +1,6 @@
 //! Compares two models' distributions over the next token.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 use rayon::prelude::*;
 
 /// One position.

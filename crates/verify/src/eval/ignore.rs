@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bloomery_checkpoint::Role;
+use bloomery_checkpoint::internal::Role;
 use bytesize::ByteSize;
 use serde::Serialize;
 

@@ -8,8 +8,10 @@ mod windows;
 use std::fmt;
 use std::path::Path;
 
+use bloomery_checkpoint::internal::ModelExt;
 use bloomery_checkpoint::{Model, Progress, Unit};
-use bloomery_runtime::{Activations, Device, Options, Session};
+use bloomery_runtime::internal::{Activations, OptionsExt, Session};
+use bloomery_runtime::{Device, Options};
 use serde::Serialize;
 
 use self::distribution::{Distributions, Token};
@@ -42,7 +44,7 @@ pub struct Request {
 impl Default for Request {
     fn default() -> Self {
         let mut options = Options::default();
-        options.decisions.quantize_activations = Activations::AsStated;
+        options.decisions_mut().quantize_activations = Activations::AsStated;
         Self {
             window: 256,
             samples: None,
@@ -196,7 +198,7 @@ impl fmt::Display for Evaluation {
             f,
             "{engine} against {reference}, over {tokens} tokens in {windows} window{plural}"
         )?;
-        writeln!(f, "  run         on {}, {}", execution.device, execution.decisions)?;
+        writeln!(f, "  run         on {}, {}", execution.device, execution.decisions())?;
         writeln!(f, "  KL          {kl} ± {error}, 99th percentile {p99}")?;
         writeln!(f, "  top-1       {:.1}% the same", 100.0 * self.top1)?;
         writeln!(

@@ -5,8 +5,11 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
-use bloomery_checkpoint::{Model, Module, Progress, Role, Unit};
-use bloomery_runtime::{Activations, Graph, Kernel, Loader, Matrix, Op, Pass, StageId};
+use bloomery_checkpoint::internal::{Module, Role};
+use bloomery_checkpoint::{Model, Progress, Unit};
+use bloomery_runtime::internal::{
+    Activations, Graph, Kernel, Loader, Matrix, Op, OptionsExt, Pass, StageId,
+};
 use bytesize::ByteSize;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -82,7 +85,7 @@ pub fn measure(
     let Factors { rows, columns } = weights::compare(reference, engine, true, progress)?.folds;
     let loaders = [
         Loader::new(reference, Activations::Float)?,
-        Loader::new(engine, request.options.decisions.quantize_activations)?,
+        Loader::new(engine, request.options.decisions().quantize_activations)?,
     ];
     let kernels =
         graph.stages.iter().map(|stage| Ok(Kernel::new(stage, loaders[0].load(&stage.op)?)));

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::{self as checkpoint, Model, Tokenizer, file, json};
+use bloomery_checkpoint::internal::{ErrorExt, Tokenizer, file, json};
+use bloomery_checkpoint::{self as checkpoint, Model};
 use rayon::prelude::*;
 use serde::de::IgnoredAny;
 use serde_json::Value;

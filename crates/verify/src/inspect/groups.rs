@@ -1,7 +1,7 @@
 //! Sorts a model's modules into groups that are stored alike, and sizes each.
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{Class, Model, Module, Role, Vision, gguf};
+use bloomery_checkpoint::internal::{Class, Module, Role, Vision, gguf};
+use bloomery_checkpoint::{Format, Model};
 
 use super::report::Group;
 

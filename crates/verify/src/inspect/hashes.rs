@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use bloomery_checkpoint::container::is_weights_file;
-use bloomery_checkpoint::{Progress, Unit, hashing, record};
+use bloomery_checkpoint::internal::container::is_weights_file;
+use bloomery_checkpoint::internal::{hashing, record};
+use bloomery_checkpoint::{Progress, Unit};
 use rayon::prelude::*;
 
 use super::Inspection;

@@ -10,7 +10,8 @@ mod weights;
 
 use std::path::Path;
 
-use bloomery_checkpoint::{self as checkpoint, Imbalance, Model, Progress};
+use bloomery_checkpoint::internal::Imbalance;
+use bloomery_checkpoint::{self as checkpoint, Model, Progress};
 
 pub use self::report::Inspection;
 use self::report::{Accounts, ModelSummary, Problem};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
 
-use bloomery_checkpoint::some_of;
+use bloomery_checkpoint::internal::some_of;
 
 use super::report::{Accounts, Inspection, ModelSummary, Problem, Stage, TraceSummary};
 use crate::trace::place::InLayer;

@@ -2,7 +2,8 @@
 
 use std::sync::LazyLock;
 
-use bloomery_checkpoint::{Model, Tokenizer, json, some_of};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::{Tokenizer, json, some_of};
 use regex::Regex;
 
 use super::report::{Inspection, Problem, TokenizerSummary};

@@ -1,6 +1,7 @@
 //! Lists a trace's stages, and finds values that are not finite or that f16 could not hold.
 
-use bloomery_checkpoint::{FloatType, Progress, Role, Unit};
+use bloomery_checkpoint::internal::Role;
+use bloomery_checkpoint::{FloatType, Progress, Unit};
 
 use super::report::{Inspection, Problem, Stage, TraceSummary};
 use crate::Result;

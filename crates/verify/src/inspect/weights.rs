@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::{
-    Class, Model, Module, Progress, Quantized, Role, Scaling, Unit, Vision, Weight, some_of,
+use bloomery_checkpoint::internal::{
+    Class, Module, Quantized, Role, Scaling, Vision, Weight, some_of,
 };
+use bloomery_checkpoint::{Format, Model, Progress, Unit};
 
 use super::groups;
 use super::report::{Inspection, Problem};

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::{FloatType, Model, Progress, some_of};
-use bloomery_runtime::{Graph, StageId};
+use bloomery_checkpoint::internal::some_of;
+use bloomery_checkpoint::{FloatType, Model, Progress};
+use bloomery_runtime::internal::{Graph, StageId};
 
 use crate::Result;
 use crate::cause::Diagnosis;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_runtime::{Graph, Op, StageId};
+use bloomery_runtime::internal::{Graph, Op, StageId};
 
 use crate::cause::{self, Explanation};
 use crate::phrase::percent;

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use bloomery_checkpoint::some_of;
+use bloomery_checkpoint::internal::some_of;
+use bloomery_runtime::internal::OptionsExt;
 
 use crate::phrase::percent;
 use crate::schema::{Check, Finding, Logits, Report, StageReport, Status, Verdict};
@@ -45,7 +46,7 @@ impl fmt::Display for Report {
         writeln!(f, "  engine     {}", self.engine)?;
         if let Some(run) = &self.execution {
             let dtype = run.dtype.map(|dtype| format!(" in {dtype}")).unwrap_or_default();
-            writeln!(f, "  run        on {}{dtype}, {}", run.device, run.decisions)?;
+            writeln!(f, "  run        on {}{dtype}, {}", run.device, run.decisions())?;
         }
         let count = |status| self.stages.iter().filter(|stage| stage.status == status).count();
         let checks: Vec<_> = self.checks.iter().map(Check::to_string).collect();

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 use rayon::prelude::*;
 
 use crate::columns;

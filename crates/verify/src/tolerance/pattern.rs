@@ -1,6 +1,6 @@
 //! Where a stage's error lies: which tokens, heads and columns. With no cause, that is the lead.
 
-use bloomery_runtime::Matrix;
+use bloomery_runtime::internal::Matrix;
 
 use crate::columns;
 use crate::phrase::listed;

@@ -3,7 +3,8 @@
 
 use std::collections::HashSet;
 
-use bloomery_checkpoint::{Dtype, FloatType};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{Dtype, FloatTypeExt};
 
 /// f32 engines differ by their order of summation and their `exp`, not by one rounding. Over the
 /// widest real layers that comes to some tens of units in the last place, so f32 counts as this.

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_checkpoint::family::{Part, fused_parts};
-use bloomery_checkpoint::{FloatType, Role, Settings};
-use bloomery_runtime::{Graph, Matrix, Op, Stage, StageId};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::family::{Part, fused_parts};
+use bloomery_checkpoint::internal::{Role, Settings};
+use bloomery_runtime::internal::{Graph, Matrix, Op, Stage, StageId};
 
 use crate::Result;
 use crate::tolerance::{measure, precision};

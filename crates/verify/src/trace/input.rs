@@ -3,7 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use bloomery_checkpoint::{FloatType, Tokenizer, some_of};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{FloatTypeExt, Tokenizer, some_of};
 use similar::{Algorithm, DiffOp, DiffTag, capture_diff_slices_deadline};
 
 use crate::schema::{Cause, Check, Finding};

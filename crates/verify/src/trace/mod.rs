@@ -12,10 +12,11 @@ mod save;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bloomery_checkpoint::container::Store;
-use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{Dtype, FloatType, Role, Tensor, Vision, some_of};
-use bloomery_runtime::{Image, Pass};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::container::Store;
+use bloomery_checkpoint::internal::family::canonical_name;
+use bloomery_checkpoint::internal::{Dtype, FloatTypeExt, Role, Tensor, Vision, some_of};
+use bloomery_runtime::internal::{Image, Pass};
 
 pub use self::bound::BoundTrace;
 use self::dump::Origin;
@@ -269,7 +270,7 @@ impl Trace {
                 format!("has the token id {id}, outside the model's vocabulary of {vocab_size}"),
                 "check that the ids, or the tokenizer, belong to this model",
             )),
-            None => Ok(bloomery_runtime::check_ids(&self.ids, vocab_size)?),
+            None => Ok(bloomery_runtime::internal::check_ids(&self.ids, vocab_size)?),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Which float type the engine behind a trace computed in.
 
 use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::FloatTypeExt;
 
 use super::Trace;
 use crate::Result;

@@ -2,8 +2,8 @@
 
 use super::Trace;
 use crate::Result;
-use bloomery_checkpoint::{Tensor, Vision};
-use bloomery_runtime::Matrix;
+use bloomery_checkpoint::internal::{Tensor, Vision};
+use bloomery_runtime::internal::Matrix;
 
 impl Trace {
     /// One stage as `[tokens, width]`. With as many heads as tokens, a per-head tensor can be read

@@ -3,9 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bloomery_checkpoint::container::Scratch;
-use bloomery_checkpoint::{FloatType, Model, Tensor};
-use bloomery_runtime::{Activations, Matrix, Options, Pass, Recording, Session, Stream};
+use bloomery_checkpoint::internal::container::Scratch;
+use bloomery_checkpoint::internal::{FloatTypeExt, Tensor};
+use bloomery_checkpoint::{FloatType, Model};
+use bloomery_runtime::Options;
+use bloomery_runtime::internal::{
+    Activations, Matrix, OptionsExt, Pass, Recording, Session, Stream,
+};
 
 use super::{Tensors, Trace};
 use crate::Result;
@@ -111,7 +115,8 @@ impl From<Recording> for Trace {
         let Recording { ids, prefill, dtype, image, options, stages } = recording;
         let tensors: BTreeMap<_, _> =
             stages.into_iter().map(|(name, x)| (name, tensor(dtype, &x))).collect();
-        let (version, Options { device, decisions, .. }) = (env!("CARGO_PKG_VERSION"), options);
+        let version = env!("CARGO_PKG_VERSION");
+        let (device, decisions) = (options.device, options.decisions());
         let mut trace = Self {
             ids,
             prefill: Some(prefill),

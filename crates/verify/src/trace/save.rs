@@ -2,9 +2,10 @@
 
 use super::{ACTIVATIONS, FORMAT, IDS, PIXELS, Trace};
 use crate::{Result, output};
-use bloomery_checkpoint::container::{Metadata, Spec, Writer};
-use bloomery_checkpoint::{self as checkpoint, FloatType, Tensor};
-use bloomery_runtime::Image;
+use bloomery_checkpoint::internal::container::{Metadata, Spec, Writer};
+use bloomery_checkpoint::internal::{ErrorExt, Tensor};
+use bloomery_checkpoint::{self as checkpoint, FloatType};
+use bloomery_runtime::internal::Image;
 use std::path::Path;
 
 impl Trace {

@@ -3,7 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use bloomery_checkpoint::{Model, Weight};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::Weight;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;

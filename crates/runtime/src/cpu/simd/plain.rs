@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::FloatTypeExt;
 use bytemuck::cast;
 
 use super::{LANES, Simd};

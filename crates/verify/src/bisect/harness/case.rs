@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bloomery_checkpoint::internal::ErrorExt;
 use bloomery_checkpoint::{self as checkpoint, FloatType};
 use serde::{Deserialize, Serialize};
 
@@ -143,7 +144,7 @@ impl Case {
     pub fn open(path: &Path) -> Result<Self> {
         let refuse = |problem: String, hint: &str| checkpoint::Error::file(path, problem, hint);
         // A prompt of several lines must not depend on how git checks the file out.
-        let text = checkpoint::file::read_text(path, MAX_BYTES)?.replace("\r\n", "\n");
+        let text = checkpoint::internal::file::read_text(path, MAX_BYTES)?.replace("\r\n", "\n");
         let misread = |error: toml::de::Error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let line = before.matches('\n').count() + 1;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bloomery_checkpoint as checkpoint;
+use bloomery_checkpoint::internal::ErrorExt;
 
 use super::{Error, Result, Trouble};
 

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::{self as checkpoint, Model, hub};
+use bloomery_checkpoint::internal::{ErrorExt, hub};
+use bloomery_checkpoint::{self as checkpoint, Model};
 use bloomery_runtime::Options;
 use tempfile::TempDir;
 

@@ -20,7 +20,9 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bloomery_checkpoint::Progress;
+use bloomery_checkpoint::internal::ErrorExt;
 use bloomery_runtime::Options;
+use bloomery_runtime::internal::OptionsExt;
 
 pub use case::{Case, Draft, Prints};
 pub(crate) use case::{Extent, Spec};
@@ -98,7 +100,7 @@ impl<'a> Host<'a> {
     /// The `set` and `dtype` with which a case runs as this host does.
     pub(crate) fn settings(&self) -> (Vec<String>, Option<String>) {
         let [chosen, usual] =
-            [self.options, Options::new(self.options.device)].map(|o| o.decisions.to_string());
+            [self.options, Options::new(self.options.device)].map(|o| o.decisions().to_string());
         let changed =
             chosen.split(' ').filter(|setting| usual.split(' ').all(|other| other != *setting));
         (changed.map(String::from).collect(), self.options.dtype.map(|dtype| dtype.to_string()))

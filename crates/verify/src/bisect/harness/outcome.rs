@@ -188,7 +188,7 @@ impl fmt::Display for Outcome {
             Self::Agrees(_) => f.write_str("agrees"),
             Self::Diverges(_, symptoms) => {
                 let stages: Vec<_> = symptoms.iter().map(|symptom| &symptom.stage).collect();
-                write!(f, "diverges at {}", bloomery_checkpoint::some_of(&stages, 2))
+                write!(f, "diverges at {}", bloomery_checkpoint::internal::some_of(&stages, 2))
             }
             Self::Trouble(trouble) => trouble.fmt(f),
         }

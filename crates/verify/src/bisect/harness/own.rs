@@ -2,6 +2,7 @@
 
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::Options;
+use bloomery_runtime::internal::OptionsExt;
 
 use super::case::{Bench, Engine, Generate};
 use super::decision::Choice;
@@ -19,7 +20,7 @@ pub fn decisions(options: &Options, model: &Model) -> Vec<Decision> {
         Decision { name: name.into(), kind, values: labels.into_iter().map(choice).collect() }
     };
     let mut decisions = Vec::new();
-    let settings = options.decisions.to_string();
+    let settings = options.decisions().to_string();
     for (key, value) in settings.split(' ').filter_map(|setting| setting.split_once('=')) {
         let mut labels = vec![value.to_owned()];
         match value.parse::<usize>() {

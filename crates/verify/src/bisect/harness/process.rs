@@ -9,6 +9,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use bloomery_checkpoint as checkpoint;
+use bloomery_checkpoint::internal::ErrorExt;
 
 use super::{Error, Host, Result, Trouble};
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use bloomery_runtime::Options;
+use bloomery_runtime::internal::OptionsExt;
 use regex::Regex;
 use tempfile::TempDir;
 
@@ -232,7 +233,7 @@ impl<'a> Rig<'a> {
         let Given { model, ids, has_image, .. } = &self.given;
         let model = model.as_ref().filter(|_| !ids.is_empty() && !has_image);
         model
-            .map(|model| Oracle::new(model, ids, options.decisions.quantize_activations))
+            .map(|model| Oracle::new(model, ids, options.decisions().quantize_activations))
             .transpose()
     }
 

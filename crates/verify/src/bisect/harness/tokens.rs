@@ -5,8 +5,10 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_checkpoint::{FloatType, Model, Tokenizer};
-use bloomery_runtime::{Activations, Device, Matrix, Options, Pass, Session};
+use bloomery_checkpoint::internal::Tokenizer;
+use bloomery_checkpoint::{FloatType, Model};
+use bloomery_runtime::internal::{Activations, Matrix, OptionsExt, Pass, Session};
+use bloomery_runtime::{Device, Options};
 
 use super::{Proof, Result, Standing, counted};
 
@@ -52,7 +54,7 @@ impl<'a> Oracle<'a> {
     fn options(&self, dtype: FloatType) -> Options {
         let mut options = Options::new(Device::Reference);
         options.dtype = Some(dtype);
-        options.decisions.quantize_activations = self.quantize_activations;
+        options.decisions_mut().quantize_activations = self.quantize_activations;
         options
     }
 
@@ -121,7 +123,7 @@ impl<'a> Oracle<'a> {
                 Standing::Error.with("the engine prints text, and the model has no tokenizer")
             );
         }
-        bloomery_runtime::check_ids(
+        bloomery_runtime::internal::check_ids(
             &[self.prompt, expected].concat(),
             self.model.settings.vocab_size,
         )?;

@@ -7,7 +7,8 @@
 
 use std::ops::AddAssign;
 
-use bloomery_checkpoint::{Code, Granularity, Model, Quantized};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::{Code, Granularity, Quantized};
 
 use super::{DEVIATIONS, groups_of, spread_rows};
 

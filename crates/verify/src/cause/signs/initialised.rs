@@ -6,7 +6,7 @@
 
 use std::fmt;
 
-use bloomery_checkpoint::{Class, Weight};
+use bloomery_checkpoint::internal::{Class, Weight};
 
 use super::{DEVIATIONS, mean, spread_rows, variance};
 use crate::columns::dot;

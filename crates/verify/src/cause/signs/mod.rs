@@ -8,7 +8,7 @@ pub(crate) use clamp::Clamp;
 pub(crate) use initialised::{Draw, looks_initialised};
 pub(crate) use shift::Shift;
 
-use bloomery_checkpoint::Quantized;
+use bloomery_checkpoint::internal::Quantized;
 
 /// How far from chance a statistic must lie. A model has thousands of modules, and a normal
 /// variable passes this once in three million.

@@ -6,7 +6,7 @@
 
 use std::ops::AddAssign;
 
-use bloomery_checkpoint::{Code, Quantized};
+use bloomery_checkpoint::internal::{Code, Quantized};
 
 use super::{DEVIATIONS, groups_of, mean, spread_rows, variance};
 

@@ -1,4 +1,5 @@
-use bloomery_checkpoint::{Class, Code, Dense, FloatType, Granularity, Quantized, Scheme, Weight};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{Class, Code, Dense, Granularity, Quantized, Scheme, Weight};
 use fastrand::Rng;
 
 use super::*;

@@ -1,7 +1,7 @@
 //! Healthy changes of basis. AWQ and SmoothQuant scale a stage's columns and undo that in the next
 //! projection. GGUF interleaves the halves of each q and k head, which attention cannot see.
 
-use bloomery_runtime::{Graph, Matrix, Op, Stage, StageId};
+use bloomery_runtime::internal::{Graph, Matrix, Op, Stage, StageId};
 use fastrand::Rng;
 
 use crate::columns;

@@ -1,8 +1,8 @@
 //! GPTQ cancels a weight's rounding error with the rest of its row. Where one token's activations
 //! are massive, it cancels theirs at the other tokens' cost, in the row that makes them.
 
-use bloomery_checkpoint::Code;
-use bloomery_runtime::{Matrix, Op};
+use bloomery_checkpoint::internal::Code;
+use bloomery_runtime::internal::{Matrix, Op};
 
 use crate::columns;
 use crate::replay::native::span::{Span, Values};

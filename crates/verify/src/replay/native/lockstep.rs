@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use bloomery_checkpoint::{Progress, Unit};
-use bloomery_runtime::{Matrix, Op};
+use bloomery_runtime::internal::{Matrix, Op};
 
 use super::Steps;
 use super::sweep::{Sweep, Swept, tasks};

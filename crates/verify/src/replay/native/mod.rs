@@ -14,8 +14,9 @@ mod sweep;
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 
-use bloomery_checkpoint::{Encoding, Model, Module, Progress, Role};
-use bloomery_runtime::{Activations, Graph, Loader, StageId};
+use bloomery_checkpoint::internal::{Encoding, Module, Role};
+use bloomery_checkpoint::{Model, Progress};
+use bloomery_runtime::internal::{Activations, Graph, Loader, StageId};
 
 use self::lockstep::lockstep;
 use self::sweep::Swept;

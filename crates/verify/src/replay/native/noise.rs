@@ -4,8 +4,9 @@
 //! deviation of its rounding. Nudging, unlike real rounding, never happens to be zero, and does
 //! not depend on where an engine rounds. It needs no rule for each operation.
 
-use bloomery_checkpoint::{Code, FloatType, Quantized, Scaling};
-use bloomery_runtime::{Matrix, Op, Pass, reference};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{Code, FloatTypeExt, Quantized, Scaling};
+use bloomery_runtime::internal::{Matrix, Op, Pass, reference};
 use fastrand::Rng;
 
 use crate::replay::native::routing::Routes;

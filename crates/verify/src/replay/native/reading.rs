@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_runtime::{Graph, Matrix, Op, StageId};
+use bloomery_runtime::internal::{Graph, Matrix, Op, StageId};
 
 use crate::replay::native::basis::{Basis, Effect, Kind};
 use crate::replay::native::span::{Judged, Span, Value};

@@ -1,7 +1,7 @@
 //! Which experts a healthy engine may choose. Where two logits lie within the router's own error
 //! of each other, either expert is right, for that token alone.
 
-use bloomery_runtime::{Experts, Matrix, reference};
+use bloomery_runtime::internal::{Experts, Matrix, reference};
 
 /// Deviations of its error by which the gap between two logits may close.
 const ROUTER_MARGIN: f32 = 4.0;

@@ -4,8 +4,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
-use bloomery_checkpoint::{FloatType, Role};
-use bloomery_runtime::{Matrix, Op, Pass, StageId};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::Role;
+use bloomery_runtime::internal::{Matrix, Op, Pass, StageId};
 use fastrand::Rng;
 
 use crate::replay::native::compensation;

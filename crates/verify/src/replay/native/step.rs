@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use bloomery_checkpoint::{Quantized, Weight};
-use bloomery_runtime::{
+use bloomery_checkpoint::internal::{Quantized, Weight};
+use bloomery_runtime::internal::{
     Attention, Experts, Matrix, Op, Operands, Pass, Quantizer, Stage, StageId, reference,
 };
 

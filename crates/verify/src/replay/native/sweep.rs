@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use bloomery_runtime::{Matrix, StageId};
+use bloomery_runtime::internal::{Matrix, StageId};
 
 use super::{Judgement, Outcome, Replay, Steps};
 use crate::cause::Search;

@@ -9,6 +9,7 @@ mod map;
 
 use std::collections::HashMap;
 
+use bloomery_runtime::internal::OptionsExt;
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
 use crate::Report;
@@ -48,7 +49,7 @@ impl Report {
         };
         let run = self.execution.map(|run| {
             let dtype = run.dtype.map(|dtype| format!(" in {dtype}")).unwrap_or_default();
-            format!("on {}{dtype}, {}", run.device, run.decisions)
+            format!("on {}{dtype}, {}", run.device, run.decisions())
         });
         let logits = self.logits.map(|logits| {
             context! { kl => number(logits.kl), top1 => (100.0 * logits.top1).floor().to_string() }

@@ -1,7 +1,8 @@
 //! Settles what a dump leaves open, from the model, the given tokens and the other side.
 
-use bloomery_checkpoint::{Model, Progress, Role, Tokenizer};
-use bloomery_runtime::Image;
+use bloomery_checkpoint::internal::{Role, Tokenizer};
+use bloomery_checkpoint::{Model, Progress};
+use bloomery_runtime::internal::Image;
 
 use super::tokens::Tokens;
 use super::{Kind, edge_llm, llama_cpp, onnx, recover, vllm};

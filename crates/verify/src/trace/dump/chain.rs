@@ -1,10 +1,11 @@
 //! What a model computes, for telling how a dump is laid out.
 
-use bloomery_checkpoint::{Model, Progress, Unit, Weight};
-use bloomery_runtime::{
-    Activations, Device, Graph, Loader, Matrix, Op, Operands, Options, Pass, Session, Stage,
-    reference,
+use bloomery_checkpoint::internal::Weight;
+use bloomery_checkpoint::{Model, Progress, Unit};
+use bloomery_runtime::internal::{
+    Activations, Graph, Loader, Matrix, Op, Operands, Pass, Session, Stage, reference,
 };
+use bloomery_runtime::{Device, Options};
 
 use crate::Result;
 use crate::columns::dot;

@@ -5,9 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use bloomery_checkpoint::container::Store;
-use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{Role, Tensor};
+use bloomery_checkpoint::internal::container::Store;
+use bloomery_checkpoint::internal::family::canonical_name;
+use bloomery_checkpoint::internal::{Role, Tensor};
 
 use super::{names, refuse};
 use crate::Result;

@@ -10,9 +10,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bloomery_checkpoint::container::Store;
-use bloomery_checkpoint::{Dtype, FloatType, Model, Progress, Role, Tensor};
-use bloomery_runtime::Pass;
+use bloomery_checkpoint::internal::container::Store;
+use bloomery_checkpoint::internal::{Dtype, ModelExt, Role, Tensor};
+use bloomery_checkpoint::{FloatType, Model, Progress};
+use bloomery_runtime::internal::Pass;
 
 use super::names::attention;
 use super::{Kind, chain, refuse};

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{self as checkpoint, some_of};
+use bloomery_checkpoint::internal::family::canonical_name;
+use bloomery_checkpoint::internal::some_of;
+use bloomery_checkpoint::{self as checkpoint};
 use regex::{Regex, RegexBuilder};
 
 use super::{is_stage, refuse};
@@ -35,7 +36,7 @@ struct Rule {
 
 impl Map {
     pub fn open(path: &Path) -> Result<Self> {
-        let text = checkpoint::file::read_given_text(path, MAX_BYTES)?;
+        let text = checkpoint::internal::file::read_given_text(path, MAX_BYTES)?;
         // A lone CR ends a line too, or a comment would swallow the rules after it.
         let lines = text.lines().flat_map(|line| line.split('\r'));
         let lines = (1..).zip(lines.map(str::trim));

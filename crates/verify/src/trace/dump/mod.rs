@@ -24,8 +24,9 @@ mod vllm;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bloomery_checkpoint::container::{Store, map_file};
-use bloomery_checkpoint::{self as checkpoint, Tensor};
+use bloomery_checkpoint::internal::Tensor;
+use bloomery_checkpoint::internal::container::{Store, map_file};
+use bloomery_checkpoint::{self as checkpoint};
 
 pub use self::bind::bind;
 pub use self::llama_cpp::{check_bound, loaded_model};
@@ -48,7 +49,8 @@ pub enum Place {
 /// Opens a trace or a dump, whichever the file's first bytes say.
 pub fn open_file(path: &Path, place: Place) -> Result<Trace> {
     // A safetensors file starts with the length of its JSON header.
-    if matches!(checkpoint::file::head(path, 9)?[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..]) {
+    if matches!(checkpoint::internal::file::head(path, 9)?[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+    {
         let (store, _) = Store::open_safetensors(path)?;
         return if edge_llm::is_dump(&store) {
             edge_llm::open(path, &store)
@@ -120,7 +122,7 @@ pub fn token_ids(tensor: &Tensor) -> Option<Vec<u32>> {
 
 /// The names in a folder, sorted, without hidden ones such as macOS leaves in archives.
 fn list(folder: &Path) -> Result<Vec<String>> {
-    let mut names = checkpoint::file::list(folder)?;
+    let mut names = checkpoint::internal::file::list(folder)?;
     names.retain(|name| !name.starts_with('.'));
     Ok(names)
 }

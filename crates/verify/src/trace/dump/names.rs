@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{Role, Vision};
+use bloomery_checkpoint::internal::family::canonical_name;
+use bloomery_checkpoint::internal::{Role, Vision};
 use regex::Regex;
 
 use super::onnx;

@@ -1,6 +1,6 @@
 //! One array in NumPy's `.npy` format.
 
-use bloomery_checkpoint::{Dtype, Tensor};
+use bloomery_checkpoint::internal::{Dtype, Tensor};
 use bytes::Bytes;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 

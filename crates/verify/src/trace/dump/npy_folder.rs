@@ -4,7 +4,7 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::container::map_file;
+use bloomery_checkpoint::internal::container::map_file;
 
 use super::{COPY_AGAIN, names, npy, refuse};
 use crate::Result;

@@ -3,7 +3,8 @@
 
 use std::sync::LazyLock;
 
-use bloomery_checkpoint::{Model, Role};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::Role;
 use regex::Regex;
 
 use super::names::attention;

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::Module;
-use bloomery_runtime::Quantizer;
+use bloomery_checkpoint::internal::Module;
+use bloomery_runtime::internal::Quantizer;
 
 use super::llama_cpp;
 use crate::schema::{Finding, Healthy, Report};

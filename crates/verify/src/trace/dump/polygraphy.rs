@@ -7,7 +7,7 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bloomery_checkpoint::{Tensor, some_of};
+use bloomery_checkpoint::internal::{Tensor, some_of};
 use serde::Deserialize;
 
 use super::{COPY_AGAIN, Place, names, npy, refuse};

@@ -1,8 +1,9 @@
 //! Token ids for a dump that has none. Before the first attention a token's row depends on that
 //! token alone, so it can be looked up in the vocabulary.
 
-use bloomery_checkpoint::{Model, Progress, Role, Tokenizer, Unit, Vision};
-use bloomery_runtime::{Graph, Matrix, check_ids, reference};
+use bloomery_checkpoint::internal::{Role, Tokenizer, Vision};
+use bloomery_checkpoint::{Model, Progress, Unit};
+use bloomery_runtime::internal::{Graph, Matrix, check_ids, reference};
 
 use super::Kind;
 use super::chain::{self, Chain};

@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::container::Store;
-use bloomery_checkpoint::family::canonical_name;
-use bloomery_checkpoint::{Role, Tensor, some_of};
+use bloomery_checkpoint::internal::container::Store;
+use bloomery_checkpoint::internal::family::canonical_name;
+use bloomery_checkpoint::internal::{Role, Tensor, some_of};
 
 use super::{list, load_all, names, refuse, token_ids};
 use crate::Result;

@@ -5,8 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
-use bloomery_checkpoint::container::Store;
-use bloomery_checkpoint::{Model, Progress, Tensor};
+use bloomery_checkpoint::internal::Tensor;
+use bloomery_checkpoint::internal::container::Store;
+use bloomery_checkpoint::{Model, Progress};
 
 use super::names::boundary;
 use super::{Kind, chain, refuse};

@@ -3,8 +3,9 @@
 //! In some architectures the two columns of K that rope pairs lie side by side. A quantized cache
 //! may also have been rotated by a Hadamard matrix, which the file does not say.
 
-use bloomery_checkpoint::gguf::{self, Type};
-use bloomery_checkpoint::{FloatType, Model, Tensor};
+use bloomery_checkpoint::internal::gguf::{self, Type};
+use bloomery_checkpoint::internal::{FloatTypeExt, Tensor};
+use bloomery_checkpoint::{FloatType, Model};
 
 use super::state::{State, Stored, name_layers};
 use crate::Result;

@@ -4,8 +4,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use bloomery_checkpoint::container::map_file;
-use bloomery_checkpoint::{Dtype, FloatType, Model, Role, Tensor};
+use bloomery_checkpoint::internal::container::map_file;
+use bloomery_checkpoint::internal::{Dtype, Role, Tensor};
+use bloomery_checkpoint::{FloatType, Model};
 
 use crate::Result;
 use crate::trace::dump::{COPY_AGAIN, Kind, refuse};

@@ -5,10 +5,10 @@ pub mod logits;
 pub mod state;
 mod weights;
 
-use bloomery_checkpoint::format::Format;
-use bloomery_checkpoint::gguf::Type;
-use bloomery_checkpoint::{Class, Code, Encoding, FloatType, Model, Module};
-use bloomery_runtime::{Quantizer, Scale};
+use bloomery_checkpoint::internal::gguf::Type;
+use bloomery_checkpoint::internal::{Class, Code, Encoding, Module};
+use bloomery_checkpoint::{FloatType, Format, Model};
+use bloomery_runtime::internal::{Quantizer, Scale};
 
 pub use self::weights::{Recipe, loaded_model};
 use super::Kind;

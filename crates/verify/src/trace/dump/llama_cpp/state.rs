@@ -14,8 +14,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bloomery_checkpoint::gguf::{self, Type};
-use bloomery_checkpoint::{FloatType, Quantized, Tensor};
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::gguf::{self, Type};
+use bloomery_checkpoint::internal::{ErrorExt, FloatTypeExt, Quantized, Tensor};
 use bytes::{Buf, Bytes};
 
 use crate::trace::Trace;

@@ -4,9 +4,10 @@
 //! just as llama.cpp rounds it. The right one leaves only the cache's own rounding, and any other
 //! leaves at least the error of 8-bit weights, which is about ten times that.
 
-use bloomery_checkpoint::gguf::{Type, quantize, quantized_model};
-use bloomery_checkpoint::{FloatType, Model, Role, Weight};
-use bloomery_runtime::Matrix;
+use bloomery_checkpoint::internal::gguf::{Type, quantize, quantized_model};
+use bloomery_checkpoint::internal::{Role, Weight};
+use bloomery_checkpoint::{FloatType, Model};
+use bloomery_runtime::internal::Matrix;
 
 use crate::Result;
 use crate::schema::Healthy;

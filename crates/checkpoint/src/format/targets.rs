@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fancy_regex::Regex;
 
-use crate::pattern::{compile, matches};
+use crate::system::pattern::{compile, matches};
 use crate::{Class, Error, Result};
 
 /// The classes of the supported families that hold no quantizable weight of their own.

@@ -1,6 +1,9 @@
 //! Typed access to one object of a config file. It remembers which keys were read, so that the
 //! rest can be refused or listed.
 
+pub mod json;
+pub(crate) mod rope_keys;
+
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;

@@ -3,8 +3,9 @@
 use serde_json::json;
 
 use crate::config::Config;
+use crate::config::rope_keys;
 use crate::json::Object;
-use crate::{Result, Rope, Vision, rope_config};
+use crate::{Result, Rope, Vision};
 
 /// Eight times the deepest real model, and small enough to list every role at once.
 pub(crate) const MAX_LAYERS: usize = 1024;
@@ -123,9 +124,9 @@ impl Settings {
             );
         }
         let max_positions = size("max_position_embeddings", defaults.max_position_embeddings)?;
-        let rope = rope_config::read(
+        let rope = rope_keys::read(
             config,
-            rope_config::Context { theta: defaults.rope_theta, head_dim, max_positions },
+            rope_keys::Context { theta: defaults.rope_theta, head_dim, max_positions },
         )?;
         if rope.rotary_share != 1.0 && !defaults.partial_rotary {
             return Err(config
@@ -175,7 +176,7 @@ impl Settings {
                 "tie_word_embeddings": self.tied,
             }),
         );
-        rope_config::write(&self.rope, self.max_position_embeddings, config);
+        rope_keys::write(&self.rope, self.max_position_embeddings, config);
     }
 
     pub fn rope_of(&self, layer: usize) -> &Rope {

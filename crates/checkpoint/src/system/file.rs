@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path};
 
+use crate::ErrorExt;
 use crate::{Error, Result};
 
 /// Far above the largest real index or tokenizer, which are tens of megabytes.

@@ -1,5 +1,7 @@
 //! Text to ids and back, from a tokenizer.json, a SentencePiece model or a GGUF vocabulary.
 
+mod added_tokens;
+pub(crate) mod chat;
 mod from_json;
 mod sentencepiece;
 pub(crate) mod splitter;
@@ -15,9 +17,11 @@ use regex::Regex;
 
 pub use self::from_json::Gaps;
 use self::vocabulary::{MAX_TOKENS, Vocabulary};
-use crate::chat::ChatTemplate;
+use crate::ErrorExt;
 use crate::guard::catching;
-use crate::{Error, Result, json, pattern};
+use crate::system::pattern;
+use crate::tokenizer::chat::ChatTemplate;
+use crate::{Error, Result, json};
 
 const FILE: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
@@ -192,7 +196,7 @@ fn parse(text: &str, path: &Path) -> Result<tokenizers::Tokenizer> {
         for found in REGEX.captures_iter(text) {
             pattern::check_repeats(&serde_json::from_str::<String>(&found[1])?)?;
         }
-        let mut inner = crate::added_tokens::keep_ids(text.parse()?, text);
+        let mut inner = crate::tokenizer::added_tokens::keep_ids(text.parse()?, text);
         // Training settings are often saved along; they must never cut or pad a prompt.
         inner.with_padding(None).with_truncation(None)?;
         match inner.get_vocab(true).into_values().max() {

@@ -1,6 +1,8 @@
 //! Moves a weight's codes from one scheme to another, without passing through floats.
 
-use crate::{Code, Quantized, Scaling, Scheme, bits};
+use crate::FloatTypeExt;
+use crate::weight::bits;
+use crate::{Code, Quantized, Scaling, Scheme};
 
 impl Scheme {
     /// Whether the weights that share a scale in `other` share one in this scheme too.

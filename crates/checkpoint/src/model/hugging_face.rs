@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
+use crate::ErrorExt;
+use crate::FloatTypeExt;
 use crate::config::Config;
 use crate::container::{self, Spec, Store};
 use crate::family::{Levels, Naming, Part, Tower, internvl};
 use crate::format::{self, Codec, Format, Reader, Reading, Site, float_type_of};
 use crate::model::Source;
 use crate::{
-    Class, Dense, Encoding, Error, Ledger, Model, Module, Result, Role, Scheme, Settings, Tensor,
-    Tokenizer, Weight, json,
+    Class, Contents, Dense, Encoding, Error, Ledger, Model, Module, Result, Role, Scheme, Settings,
+    Tensor, Tokenizer, Weight, json,
 };
 
 /// Static scales for quantized activations, beside a Linear's weight.
@@ -91,11 +93,9 @@ pub fn open(path: &Path) -> Result<Model> {
     if format != Format::CompressedTensors && modules.iter().all(is_plain) {
         format = Format::Dense;
     }
-    Ok(Model {
-        name: path.display().to_string(),
+    let contents = Contents {
         folder: path.to_owned(),
         naming,
-        format,
         settings,
         config: decoder,
         ledger,
@@ -103,7 +103,8 @@ pub fn open(path: &Path) -> Result<Model> {
         modules: modules.into(),
         source: std::sync::Arc::new(folder),
         held: Default::default(),
-    })
+    };
+    Ok(Model { name: path.display().to_string(), format, contents })
 }
 
 impl Folder {

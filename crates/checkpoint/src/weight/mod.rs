@@ -1,13 +1,19 @@
 //! The one weight type. Every format is a codec to and from it, so moving between two formats
 //! moves codes and never passes through floats.
 
+pub(crate) mod bits;
+pub(crate) mod restate;
+pub(crate) mod scheme;
+pub(crate) mod tensor;
+
 use std::ops::Range;
 
 use bytes::Bytes;
 use rayon::prelude::*;
 
+use crate::FloatTypeExt;
 use crate::{
-    Code, Encoding, FloatType, Granularity, Scaling, Scheme, bits, e4m3_to_f32, gguf, vectorized,
+    Code, Encoding, FloatType, Granularity, Scaling, Scheme, e4m3_to_f32, gguf, vectorized,
 };
 
 /// The bytes that one task of a scan takes.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use crate::ErrorExt;
 use crate::config::Config;
 use crate::json::{self, Object};
 use crate::{Error, Result, file};

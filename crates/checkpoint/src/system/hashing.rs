@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use sha2::{Digest, Sha256};
 
+use crate::ErrorExt;
 use crate::{Error, Result, file};
 
 /// Small enough to stay in cache between the read and the hash.

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 
+use crate::ErrorExt;
 use crate::{Error, Result};
 
 /// Fails unless `bytes` are free where `folder` is mounted. `hint` says how to write elsewhere.

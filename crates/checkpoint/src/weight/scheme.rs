@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::FloatType;
+use crate::FloatTypeExt;
 use crate::gguf::Type;
 
 /// The largest FP8 and FP4 values.

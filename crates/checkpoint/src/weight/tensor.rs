@@ -19,9 +19,29 @@ pub enum FloatType {
     Bf16,
 }
 
-#[doc(hidden)]
-impl FloatType {
-    pub fn of(dtype: Dtype) -> Option<Self> {
+/// The methods of [`FloatType`] that are not public API.
+pub trait FloatTypeExt: Sized {
+    fn of(dtype: Dtype) -> Option<Self>;
+    fn dtype(self) -> Dtype;
+    /// The name that configs use.
+    fn torch_name(self) -> &'static str;
+    fn bytes(self) -> usize;
+    /// The largest relative error of rounding a normal number to this type.
+    fn unit_roundoff(self) -> f32;
+    /// The nearest value of this type.
+    fn round(self, x: f32) -> f32;
+    /// The smallest value of this type that is at least `x`, which must be positive.
+    fn round_up(self, x: f32) -> f32;
+    /// Widens stored values, which may lie at any address.
+    fn decode(self, bytes: &[u8], out: &mut [f32]);
+    /// Whether no stored value has an exponent of all ones.
+    fn are_finite(self, bytes: &[u8]) -> bool;
+    /// Rounds `values` to this type and stores them.
+    fn encode(self, values: &[f32]) -> Vec<u8>;
+}
+
+impl FloatTypeExt for FloatType {
+    fn of(dtype: Dtype) -> Option<Self> {
         match dtype {
             Dtype::F32 => Some(Self::F32),
             Dtype::F16 => Some(Self::F16),
@@ -30,7 +50,7 @@ impl FloatType {
         }
     }
 
-    pub fn dtype(self) -> Dtype {
+    fn dtype(self) -> Dtype {
         match self {
             Self::F32 => Dtype::F32,
             Self::F16 => Dtype::F16,
@@ -38,8 +58,7 @@ impl FloatType {
         }
     }
 
-    /// The name that configs use.
-    pub fn torch_name(self) -> &'static str {
+    fn torch_name(self) -> &'static str {
         match self {
             Self::F32 => "float32",
             Self::F16 => "float16",
@@ -47,12 +66,11 @@ impl FloatType {
         }
     }
 
-    pub fn bytes(self) -> usize {
+    fn bytes(self) -> usize {
         self.dtype().bitsize() / 8
     }
 
-    /// The largest relative error of rounding a normal number to this type.
-    pub fn unit_roundoff(self) -> f32 {
+    fn unit_roundoff(self) -> f32 {
         match self {
             Self::F32 => f32::EPSILON / 2.0,
             Self::F16 => 1.0 / 2048.0,
@@ -60,9 +78,8 @@ impl FloatType {
         }
     }
 
-    /// The nearest value of this type.
     #[inline]
-    pub fn round(self, x: f32) -> f32 {
+    fn round(self, x: f32) -> f32 {
         match self {
             Self::F32 => x,
             Self::F16 => f16::from_f32(x).to_f32(),
@@ -70,8 +87,7 @@ impl FloatType {
         }
     }
 
-    /// The smallest value of this type that is at least `x`, which must be positive.
-    pub fn round_up(self, x: f32) -> f32 {
+    fn round_up(self, x: f32) -> f32 {
         match self {
             _ if self.round(x) >= x => self.round(x),
             Self::F32 => x,
@@ -80,8 +96,7 @@ impl FloatType {
         }
     }
 
-    /// Widens stored values, which may lie at any address.
-    pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
+    fn decode(self, bytes: &[u8], out: &mut [f32]) {
         match self {
             Self::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
             Self::F16 => aligned::<f16>(bytes).convert_to_f32_slice(out),
@@ -99,8 +114,7 @@ impl FloatType {
         }
     }
 
-    /// Whether no stored value has an exponent of all ones.
-    pub(crate) fn are_finite(self, bytes: &[u8]) -> bool {
+    fn are_finite(self, bytes: &[u8]) -> bool {
         let halves = |exponent: u16| {
             let pairs = bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair));
             pairs.fold(0, |top, bits| top.max((bits & exponent) as i16)) < exponent as i16
@@ -116,8 +130,7 @@ impl FloatType {
         }
     }
 
-    /// Rounds `values` to this type and stores them.
-    pub fn encode(self, values: &[f32]) -> Vec<u8> {
+    fn encode(self, values: &[f32]) -> Vec<u8> {
         fn narrow<T: bytemuck::Pod>(values: &[f32]) -> Vec<u8>
         where
             [T]: HalfFloatSliceExt,

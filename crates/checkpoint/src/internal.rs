@@ -1,0 +1,34 @@
+//! What bloomery's other crates use. It is not public API, and may change in any release.
+
+pub use crate::architecture::*;
+pub use crate::config::json;
+pub use crate::error::{ErrorExt, some_of};
+pub use crate::format::targets::Targets;
+pub use crate::model::{Contents, Hold, Imbalance, Ledger, ModelExt, Module, record};
+pub use crate::system::{file, guard, hashing, partial, room, vectorized};
+pub use crate::tokenizer::Tokenizer;
+pub use crate::weight::scheme::{
+    Code, E2M1_MAX, E4M3_MAX, Encoding, Granularity, Scaling, Scheme, e4m3_to_f32,
+};
+pub use crate::weight::tensor::{Dtype, FloatTypeExt, Tensor, range};
+pub use crate::weight::{Dense, Quantized, Weight};
+
+pub mod container {
+    pub use crate::container::*;
+}
+
+pub mod family {
+    pub use crate::family::*;
+}
+
+pub mod format {
+    pub use crate::format::*;
+}
+
+pub mod gguf {
+    pub use crate::gguf::*;
+}
+
+pub mod hub {
+    pub use crate::hub::*;
+}
