@@ -20,6 +20,8 @@ mod eval;
 mod inspect;
 #[doc(hidden)]
 pub mod internal;
+#[cfg(test)]
+mod layering;
 mod output;
 mod phrase;
 mod replay;

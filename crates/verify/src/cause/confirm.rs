@@ -4,62 +4,70 @@ use std::collections::BTreeSet;
 
 use bloomery_runtime::internal::Matrix;
 
-use super::fit::PROGRESS;
-use super::{Case, Explanation, Hypothesis, KINDS, Kind, decoy};
+use super::thresholds::{
+    AT_QUANTIZATION_FLOOR, AT_ROUNDING_FLOOR, CONTROL_ERROR_LEFT, FLEXIBLE_PENALTY, LOSS_TOLERANCE,
+    MAX_ERROR_LEFT, MAX_ERROR_LEFT_IF_AMBIGUOUS, MAX_FAILING_ERROR_LEFT, MAX_FINALISTS,
+    NEGLIGIBLE_ERROR, SUSPECTED_ERROR_LEFT, TIE_FACTOR, VALUES_PER_PARAM,
+};
+use super::{Case, Catalog, Edit, Effort, Explanation, Hypothesis};
 use crate::phrase::percent;
-use crate::replay::native::span::Judged;
+use crate::replay::{Judged, Span};
 use crate::schema::Cause;
 use crate::tolerance::measure::{self, Scope};
 
-/// An edit must leave no more than this share of the error that failed.
-const MUST_FALL_TO: f64 = 0.5;
-/// What it leaves of the whole stage's error must be this share of it, or be within the floor.
-const NEARLY_ALL: f64 = 1.0 / 3.0;
-/// A theta that stands in for a scaling leaves about a third of the error, and so more than this.
-const BEYOND_MIMICRY: f64 = 0.1;
-/// The floors that a healthy stage reaches. Rounding's floor allows for more roundings than most
-/// engines make, and quantization's is a plain estimate.
-const AT_ROUNDING_FLOOR: f64 = 0.8;
-const AT_QUANTIZATION_FLOOR: f64 = 1.3;
-/// An edit that is not confirmed is suspected if it leaves this share of the error.
-const SUSPECT: f64 = 0.15;
-/// Edits whose errors are within this factor fit equally well.
-const TIE: f64 = 1.03;
-/// An edit with more fitted numbers than this can fit noise too, so it must halve a simpler one's
-/// error to be preferred, and needs this many values for each of its numbers.
-pub(super) const SIMPLE: usize = 4;
-const VALUES_PER_NUMBER: usize = 3;
-/// And it may leave only this share of what it leaves of a decoy.
-const BEYOND_CHANCE: f64 = 0.6;
-/// The hypotheses, best first, that are judged in full.
-const FINALISTS: usize = 5;
-
 /// A hypothesis, and how well it fits.
 #[derive(Clone)]
-pub(super) struct Candidate<'a> {
-    /// Its place in [`KINDS`].
+pub struct Candidate<C: Catalog> {
+    /// Its cause's index in the catalog.
     pub kind: usize,
-    pub hypothesis: Hypothesis<'a>,
+    pub hypothesis: Hypothesis<Edit<C>>,
     pub loss: f64,
 }
 
-/// The causes that an attempt settled on, and the span's replay with them if they are confirmed.
-pub(super) type Found<'a> = (Vec<(Candidate<'a>, Explanation)>, Option<Judged>);
+impl<C: Catalog> Candidate<C> {
+    /// `result` says what the edit did to the error.
+    pub fn explain(self, catalog: C, confirmed: bool, result: &str) -> (Self, Explanation) {
+        let (id, fix) = catalog.describe(self.kind);
+        let (detail, size) = (self.hypothesis.detail.clone() + result, self.hypothesis.size);
+        let cause = Cause { id, confirmed, detail, fix: fix.into(), alternatives: Vec::new() };
+        (self, Explanation { cause, size })
+    }
+}
+
+/// The causes that an attempt settled on.
+pub struct Found<C: Catalog> {
+    pub causes: Vec<(Candidate<C>, Explanation)>,
+    /// The span's replay with those causes, if they are confirmed.
+    pub corrected: Option<Judged<C::Span>>,
+}
+
+impl<C: Catalog> Default for Found<C> {
+    fn default() -> Self {
+        Self { causes: Vec::new(), corrected: None }
+    }
+}
+
+impl<C: Catalog> Found<C> {
+    pub fn is_confirmed(&self) -> bool {
+        self.corrected.is_some()
+    }
+}
 
 /// The hypotheses whose edits help, best first, and those that have no edit.
-pub(super) fn propose<'a>(
-    case: &Case<'a, '_>,
+pub fn propose<C: Catalog>(
+    case: &Case<C>,
     kinds: &[usize],
-    which: impl Fn(&Kind) -> Option<super::Propose>,
-) -> (Vec<Candidate<'a>>, Vec<Candidate<'a>>) {
+    effort: Effort,
+) -> (Vec<Candidate<C>>, Vec<Candidate<C>>) {
     let (mut candidates, mut suspicions) = (Vec::new(), Vec::new());
     for &kind in kinds {
-        for hypothesis in which(&KINDS[kind]).map(|propose| propose(case)).unwrap_or_default() {
+        for hypothesis in C::propose(case, kind, effort) {
             let loss = hypothesis.edit.as_ref().map(|edit| case.loss_with(edit));
-            let affordable = hypothesis.freedom * VALUES_PER_NUMBER <= case.recorded.values().len();
+            let enough_values =
+                hypothesis.fitted_params * VALUES_PER_PARAM <= case.recorded.values().len();
             match loss {
                 None => suspicions.push(Candidate { kind, hypothesis, loss: case.loss }),
-                Some(loss) if affordable && loss < case.loss - 0.1 * PROGRESS => {
+                Some(loss) if enough_values && loss < case.loss - LOSS_TOLERANCE => {
                     candidates.push(Candidate { kind, hypothesis, loss });
                 }
                 Some(_) => {}
@@ -70,135 +78,181 @@ pub(super) fn propose<'a>(
     (candidates, suspicions)
 }
 
-/// The simplest of the candidates that are confirmed and fit best, or else a suspect.
-pub(super) fn choose<'a>(case: &Case<'a, '_>, candidates: &[Candidate<'a>]) -> Found<'a> {
-    // Of each kind, the best simple hypothesis and the best free one.
-    let mut seen = BTreeSet::new();
-    let is_free = |candidate: &Candidate| candidate.hypothesis.freedom > SIMPLE;
-    let as_good = |best: &Candidate<'a>| {
-        let same = candidates
-            .iter()
-            .filter(|c| c.kind == best.kind && c.loss <= best.loss + 0.1 * PROGRESS);
-        same.filter(|c| is_free(c) == is_free(best)).min_by_key(|c| c.hypothesis.freedom)
-    };
-    let best = candidates.iter().filter(|&c| seen.insert((c.kind, is_free(c)))).filter_map(as_good);
-    let judge = |candidate: &'_ Candidate<'a>| {
-        let judged = case.edited(&[candidate.hypothesis.edit.as_ref()?]).judge(case.recorded);
-        Some((candidate.clone(), judged))
-    };
-    let finalists: Vec<_> = best.take(FINALISTS).filter_map(judge).collect();
-    let (mut confirmed, rest): (Vec<_>, Vec<_>) = finalists
-        .into_iter()
-        .filter(|(c, judged)| {
-            !is_free(c) || (stands_out(case, c, judged) && beats_decoy(case, c, judged))
-        })
-        .partition(|(c, judged)| reaches_floor(case, judged, c.hypothesis.freedom));
+/// A candidate, and the span's replay under its edit.
+struct Finalist<C: Catalog> {
+    candidate: Candidate<C>,
+    judged: Judged<C::Span>,
+}
 
-    let score = |(candidate, judged): &(Candidate, Judged)| {
-        let error = left(case, judged, candidate.hypothesis.freedom);
-        // Far below the floor, as with f32, what differs is only how well each fit converged.
-        error.hypot(0.1 * judged.measure.floor) * if is_free(candidate) { 2.0 } else { 1.0 }
-    };
-    let lowest = confirmed.iter().map(score).fold(f64::INFINITY, f64::min);
-    confirmed.retain(|finalist| score(finalist) <= TIE * lowest);
-    let yields = |candidate: &Candidate| case.library.yielding.contains(&KINDS[candidate.kind].id);
-    if !confirmed.iter().all(|(candidate, _)| yields(candidate)) {
-        confirmed.retain(|(candidate, _)| !yields(candidate));
+/// The simplest of the `candidates` that are confirmed and fit best, or else one that is suspected.
+/// The `demoted` causes lose every tie.
+pub fn choose<C: Catalog>(
+    case: &Case<C>,
+    candidates: &[Candidate<C>],
+    demoted: &[&str],
+) -> Found<C> {
+    let (confirmed, rest): (Vec<_>, Vec<_>) = finalists(case, candidates)
+        .into_iter()
+        .filter(|finalist| {
+            !finalist.is_flexible()
+                || (finalist.exceeds_quantization_noise(case) && finalist.beats_control(case))
+        })
+        .partition(|finalist| reaches_floor(case, &finalist.judged, finalist.fitted_params()));
+
+    let mut tied = best_fits(case, confirmed, demoted).into_iter();
+    if let Some(winner) = tied.next() {
+        let sure = !winner.may_mimic_another_fault(case);
+        let result = describe_fall(case, &winner.judged, "with that change");
+        let (candidate, mut explanation) = winner.candidate.explain(case.catalog, sure, &result);
+        let others = tied.map(|other| other.candidate.kind).filter(|&kind| kind != candidate.kind);
+        explanation.cause.alternatives = others.map(|kind| case.catalog.describe(kind).0).collect();
+        let corrected = sure.then_some(winner.judged);
+        return Found { causes: vec![(candidate, explanation)], corrected };
     }
-    confirmed.sort_by_key(|(candidate, _)| {
-        (candidate.hypothesis.freedom.saturating_sub(1), candidate.kind)
-    });
-    let mut confirmed = confirmed.into_iter();
-    if let Some((winner, judged)) = confirmed.next() {
-        let others = confirmed.map(|(other, _)| other.kind).filter(|&kind| kind != winner.kind);
-        let result = fall(case, &judged, "with that change");
-        let sure = !may_be_a_stand_in(case, &winner, &judged);
-        let explanation =
-            explain(&winner, sure, result, others.map(|kind| KINDS[kind].id).collect());
-        return (vec![(winner, explanation)], sure.then_some(judged));
-    }
-    let suspect = rest.into_iter().find(|(candidate, judged)| {
-        left(case, judged, candidate.hypothesis.freedom) <= SUSPECT * case.judged.measure.error
-            || (judged.passes() && !is_free(candidate) && halves(case, judged))
-    });
-    let suspect = suspect.map(|(candidate, judged)| {
+    let explain = |Finalist { candidate, judged }: Finalist<C>| {
         let [before, after] = [case.judged, &judged].map(|judged| percent(judged.measure.error));
         let result = format!("; with that change the error falls from {before} only to {after}");
-        (explain(&candidate, false, result, Vec::new()), candidate)
-    });
-    (suspect.into_iter().map(|(explanation, candidate)| (candidate, explanation)).collect(), None)
-}
-
-/// Quantization noise hides what a fit with many numbers gets wrong: a few wrong weights on a steady
-/// input look like a bias. Reaching that floor therefore proves little, unless it was far below.
-fn stands_out(case: &Case, candidate: &Candidate, after: &Judged) -> bool {
-    let Hypothesis { corroborated, freedom, .. } = candidate.hypothesis;
-    corroborated
-        || !after.output().quantized
-        || left(case, after, freedom) <= NEARLY_ALL * case.judged.measure.error
-}
-
-/// Across several quantized stages, one fitted number can mimic another fault, as a theta does a
-/// scaling. That is likeliest when undoing, where the true settings are not among the rivals.
-fn may_be_a_stand_in(case: &Case, candidate: &Candidate, after: &Judged) -> bool {
-    let Hypothesis { corroborated, freedom, .. } = candidate.hypothesis;
-    let share = if case.undoing() { BEYOND_MIMICRY } else { NEARLY_ALL };
-    freedom > 0
-        && !corroborated
-        && case.span.steps.len() > 1
-        && after.output().quantized
-        && left(case, after, freedom) > share * case.judged.measure.error
-}
-
-/// Whether a fit with many numbers leaves clearly less of the record's error than of a decoy's.
-fn beats_decoy(case: &Case, candidate: &Candidate, after: &Judged) -> bool {
-    let Some(decoy) = after.passes().then(|| decoy::record(case)).flatten() else {
-        return after.passes();
+        candidate.explain(case.catalog, false, &result)
     };
-    let judged = case.span.judge(&decoy);
-    let null = Case::new(case.library, case.span, &decoy, &judged);
-    let kind = &KINDS[candidate.kind];
-    let hypotheses =
-        [Some(kind.propose), kind.search].into_iter().flatten().flat_map(|propose| propose(&null));
-    let share_left = |case: &Case, output: &Matrix| {
-        let distance = |output| measure::distance(case.recorded, output).0;
-        distance(output) / distance(&case.judged.output().clean)
+    let suspect = rest.into_iter().find(|finalist| finalist.is_suspected(case));
+    Found { causes: suspect.map(explain).into_iter().collect(), corrected: None }
+}
+
+/// Of each kind, the best simple hypothesis and the best flexible one.
+fn finalists<C: Catalog>(case: &Case<C>, candidates: &[Candidate<C>]) -> Vec<Finalist<C>> {
+    let class = |candidate: &Candidate<C>| (candidate.kind, candidate.hypothesis.is_flexible());
+    let simplest_as_good = |best: &Candidate<C>| {
+        let as_good =
+            |c: &&Candidate<C>| class(c) == class(best) && c.loss <= best.loss + LOSS_TOLERANCE;
+        candidates.iter().filter(as_good).min_by_key(|c| c.hypothesis.fitted_params)
     };
-    let by_chance = hypotheses.filter_map(|hypothesis| null.replay(&hypothesis.edit?));
-    let by_chance = by_chance.map(|output| share_left(&null, &output)).fold(1.0, f64::min);
-    share_left(case, &after.output().clean) <= BEYOND_CHANCE * by_chance
+    let judge = |candidate: &Candidate<C>| {
+        let judged = case.judge_with(&[candidate.hypothesis.edit.as_ref()?]);
+        Some(Finalist { candidate: candidate.clone(), judged })
+    };
+    let mut seen = BTreeSet::new();
+    let best = candidates.iter().filter(|&c| seen.insert(class(c))).filter_map(simplest_as_good);
+    best.take(MAX_FINALISTS).filter_map(judge).collect()
 }
 
-/// The error that an edit leaves, with what its fitted numbers could take from any noise put back.
-fn left(case: &Case, after: &Judged, freedom: usize) -> f64 {
-    after.measure.error / (1.0 - freedom as f64 / case.recorded.values().len() as f64).sqrt()
+/// Those of `confirmed` that tie for the least error, simplest first.
+fn best_fits<C: Catalog>(
+    case: &Case<C>,
+    mut confirmed: Vec<Finalist<C>>,
+    demoted: &[&str],
+) -> Vec<Finalist<C>> {
+    let score = |finalist: &Finalist<C>| {
+        let negligible = NEGLIGIBLE_ERROR * finalist.judged.measure.noise_floor;
+        let penalty = if finalist.is_flexible() { FLEXIBLE_PENALTY } else { 1.0 };
+        finalist.error_left(case).hypot(negligible) * penalty
+    };
+    let lowest = confirmed.iter().map(score).fold(f64::INFINITY, f64::min);
+    confirmed.retain(|finalist| score(finalist) <= TIE_FACTOR * lowest);
+    let is_demoted = |finalist: &Finalist<C>| {
+        demoted.contains(&case.catalog.describe(finalist.candidate.kind).0)
+    };
+    if !confirmed.iter().all(is_demoted) {
+        confirmed.retain(|finalist| !is_demoted(finalist));
+    }
+    // One fitted parameter counts as none.
+    confirmed.sort_by_key(|f| (f.fitted_params().saturating_sub(1), f.candidate.kind));
+    confirmed
 }
 
-/// Whether the error that failed has fallen by half, in the very place where it failed.
-fn halves(case: &Case, after: &Judged) -> bool {
-    let failed = match case.judged.tail {
-        Some(tail) if case.judged.passes() && !tail.passes() => tail,
+impl<C: Catalog> Finalist<C> {
+    fn fitted_params(&self) -> usize {
+        self.candidate.hypothesis.fitted_params
+    }
+
+    fn is_flexible(&self) -> bool {
+        self.candidate.hypothesis.is_flexible()
+    }
+
+    fn error_left(&self, case: &Case<C>) -> f64 {
+        error_left(case, &self.judged, self.fitted_params())
+    }
+
+    fn is_suspected(&self, case: &Case<C>) -> bool {
+        self.error_left(case) <= SUSPECTED_ERROR_LEFT * case.judged.measure.error
+            || (self.judged.passes() && !self.is_flexible() && halves_error(case, &self.judged))
+    }
+
+    /// Quantization noise hides what a flexible fit gets wrong: a few wrong weights on a steady input
+    /// look like a bias. Reaching that noise floor proves little, unless the error was far above it.
+    fn exceeds_quantization_noise(&self, case: &Case<C>) -> bool {
+        self.candidate.hypothesis.corroborated
+            || !self.judged.quantized
+            || self.error_left(case) <= MAX_ERROR_LEFT * case.judged.measure.error
+    }
+
+    /// Across several quantized stages, one fitted number can mimic another fault, as a wrong theta
+    /// mimics a missing rope scaling. That is likeliest when undoing a fault, as the reference's
+    /// settings are then unknown, and not among the hypotheses.
+    fn may_mimic_another_fault(&self, case: &Case<C>) -> bool {
+        let share = if case.undoing() { MAX_ERROR_LEFT_IF_AMBIGUOUS } else { MAX_ERROR_LEFT };
+        self.fitted_params() > 0
+            && !self.candidate.hypothesis.corroborated
+            && case.span.stages().len() > 1
+            && self.judged.quantized
+            && self.error_left(case) > share * case.judged.measure.error
+    }
+
+    /// Whether this cause leaves clearly less of the real error than of a random one of the same size.
+    fn beats_control(&self, case: &Case<C>) -> bool {
+        let Some(recorded) = self.judged.passes().then(|| C::control(case)).flatten() else {
+            return self.judged.passes();
+        };
+        let judged = case.span.judge(&recorded);
+        let control = Case::new(case.catalog, case.span, &recorded, &judged);
+        let hypotheses = [Effort::Quick, Effort::Thorough]
+            .into_iter()
+            .flat_map(|effort| C::propose(&control, self.candidate.kind, effort));
+        let share_left = |case: &Case<C>, output: &Matrix| {
+            let distance = |output| measure::distance(case.recorded, output).0;
+            distance(output) / distance(case.judged.expected())
+        };
+        let outputs = hypotheses.filter_map(|hypothesis| control.replay(&hypothesis.edit?));
+        let by_chance = outputs.map(|output| share_left(&control, &output)).fold(1.0, f64::min);
+        share_left(case, self.judged.expected()) <= CONTROL_ERROR_LEFT * by_chance
+    }
+}
+
+/// The error that an edit leaves, corrected for the degrees of freedom that its fit has used.
+fn error_left<C: Catalog>(case: &Case<C>, after: &Judged<C::Span>, fitted_params: usize) -> f64 {
+    after.measure.error / (1.0 - fitted_params as f64 / case.recorded.values().len() as f64).sqrt()
+}
+
+/// Whether the error has fallen by half, in the very token, head or element that failed.
+fn halves_error<C: Catalog>(case: &Case<C>, after: &Judged<C::Span>) -> bool {
+    let failed = match case.judged.worst_element {
+        Some(element) if case.judged.passes() && !element.passes() => element,
         _ => case.judged.measure.test,
     };
-    let error = |judged: &Judged| {
-        let output: &Matrix = &judged.output().clean;
-        let (engine, reference) = case.sides(output, case.recorded);
+    let error = |judged: &Judged<C::Span>| {
+        let (engine, reference) = case.sides(judged.expected(), case.recorded);
         match failed.scope {
             Scope::Stage => judged.measure.error,
-            scope => scope.error(reference, engine, case.span.last().stage.head_dim),
+            scope => scope.error(reference, engine, case.span.info().head_dim),
         }
     };
-    !failed.error.is_finite() || error(after) <= MUST_FALL_TO * error(case.judged)
+    !failed.error.is_finite() || error(after) <= MAX_FAILING_ERROR_LEFT * error(case.judged)
 }
 
-pub(super) fn reaches_floor(case: &Case, after: &Judged, freedom: usize) -> bool {
-    let floors = if after.output().quantized { AT_QUANTIZATION_FLOOR } else { AT_ROUNDING_FLOOR };
-    let allowed = (floors * after.measure.floor).max(NEARLY_ALL * case.judged.measure.error);
-    after.passes() && halves(case, after) && left(case, after, freedom) <= allowed
+/// Whether the edits that gave `after` account for the failure.
+pub fn reaches_floor<C: Catalog>(
+    case: &Case<C>,
+    after: &Judged<C::Span>,
+    fitted_params: usize,
+) -> bool {
+    let floors = if after.quantized { AT_QUANTIZATION_FLOOR } else { AT_ROUNDING_FLOOR };
+    let allowed =
+        (floors * after.measure.noise_floor).max(MAX_ERROR_LEFT * case.judged.measure.error);
+    after.passes() && halves_error(case, after) && error_left(case, after, fitted_params) <= allowed
 }
 
-pub(super) fn fall(case: &Case, after: &Judged, change: &str) -> String {
-    let floor = if after.output().quantized { "the quantization's noise" } else { "rounding" };
+/// The end of a confirmed cause's detail.
+pub fn describe_fall<C: Catalog>(case: &Case<C>, after: &Judged<C::Span>, change: &str) -> String {
+    let floor = if after.quantized { "the quantization's noise" } else { "rounding" };
     let before = &case.judged.measure;
     match before.test.scope {
         _ if !before.error.is_finite() => format!("; {change} the error falls to {floor}"),
@@ -207,16 +261,4 @@ pub(super) fn fall(case: &Case, after: &Judged, change: &str) -> String {
         }
         _ => format!("; {change} the error falls from {} to {floor}", percent(before.error)),
     }
-}
-
-pub(super) fn explain(
-    candidate: &Candidate,
-    confirmed: bool,
-    result: String,
-    alternatives: Vec<&'static str>,
-) -> Explanation {
-    let Kind { id, fix, .. } = KINDS[candidate.kind];
-    let detail = candidate.hypothesis.detail.clone() + &result;
-    let cause = Cause { id, confirmed, detail, fix: fix.into(), alternatives };
-    Explanation { cause, size: candidate.hypothesis.size }
 }

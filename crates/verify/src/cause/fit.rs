@@ -1,25 +1,22 @@
 //! Fits an edit's parameters by replaying the span, so that a fit needs to know nothing of the
-//! stages between the edit and the record.
+//! stages between the edit and the recorded output.
 
 use std::ops::RangeInclusive;
 
 use bloomery_runtime::internal::Matrix;
 
-use super::{Case, Edit};
+use super::thresholds::{LOSS_TOLERANCE, MIN_LOSS_FALL, ROUNDING_LOSS};
+use super::{Case, Catalog, Edit};
 
-/// A fall in loss of less than this is no progress.
-pub const PROGRESS: f64 = 1.0;
 /// The step of a numerical derivative: far above f32's noise, far below any curvature.
-const DELTA: f64 = 1e-3;
+const DERIVATIVE_STEP: f64 = 1e-3;
 /// The longest step of a parameter, most of which are logarithms.
-const STRIDE: f64 = 2.0;
-const ROUNDS: usize = 24;
-/// A rounder number is as good if it gives back this share of the fall in loss, or less.
-const ROUNDER: f64 = 0.002;
+const MAX_STEP: f64 = 2.0;
+const MAX_ITERATIONS: usize = 24;
 /// The values of a whole number that are tried at each scale.
-const SCAN: i64 = 12;
+const POINTS_PER_SCAN: i64 = 12;
 
-impl<'a> Case<'a, '_> {
+impl<C: Catalog> Case<'_, C> {
     /// The positive number in `range` with which `edit` fits best, in as few digits as will do.
     /// The search begins at the best of `near` and of `points` spread over the range.
     pub fn fit_number(
@@ -27,7 +24,7 @@ impl<'a> Case<'a, '_> {
         range: RangeInclusive<f64>,
         points: usize,
         near: f64,
-        edit: impl Fn(f64) -> Edit<'a>,
+        edit: impl Fn(f64) -> Edit<C>,
     ) -> Option<f64> {
         let (low, high) = (range.start().ln(), range.end().ln());
         let grid = (0..points).map(|n| low + (high - low) * (n as f64 + 0.5) / points as f64);
@@ -37,8 +34,8 @@ impl<'a> Case<'a, '_> {
     }
 
     /// `value` in the fewest digits with which the loss stays near `loss`.
-    pub fn round(&self, value: f64, loss: f64, edit: impl Fn(f64) -> Edit<'a>) -> f64 {
-        let allowed = loss + (ROUNDER * (self.loss - loss)).min(PROGRESS);
+    pub fn round(&self, value: f64, loss: f64, edit: impl Fn(f64) -> Edit<C>) -> f64 {
+        let allowed = loss + (ROUNDING_LOSS * (self.loss - loss)).min(MIN_LOSS_FALL);
         let rounded = (0..7).filter_map(|digits| format!("{value:.digits$e}").parse().ok());
         rounded.into_iter().find(|&x| self.loss_with(&edit(x)) <= allowed).unwrap_or(value)
     }
@@ -48,25 +45,25 @@ impl<'a> Case<'a, '_> {
     pub fn fit(
         &self,
         starts: impl IntoIterator<Item = Vec<f64>>,
-        edit: impl Fn(&[f64]) -> Edit<'a>,
+        edit: impl Fn(&[f64]) -> Edit<C>,
     ) -> Option<(Vec<f64>, f64)> {
         let attempt = |p: Vec<f64>| self.replay(&edit(&p)).map(|y| (self.loss_of(&y), p, y));
         let (mut loss, mut p, mut y) =
             starts.into_iter().filter_map(attempt).min_by(|a, b| a.0.total_cmp(&b.0))?;
-        for _ in 0..ROUNDS {
+        for _ in 0..MAX_ITERATIONS {
             let slope = |n: usize| {
                 let mut moved = p.clone();
-                moved[n] += DELTA;
-                Some(self.replay(&edit(&moved))?.zip(&y, |a, b| (a - b) / DELTA as f32))
+                moved[n] += DERIVATIVE_STEP;
+                Some(self.replay(&edit(&moved))?.zip(&y, |a, b| (a - b) / DERIVATIVE_STEP as f32))
             };
             let slopes: Vec<_> = (0..p.len()).map(slope).collect::<Option<_>>()?;
             let step = self.least_squares(&slopes, &y);
-            let longest = step.iter().fold(STRIDE, |longest, x| x.abs().max(longest));
+            let longest = step.iter().fold(MAX_STEP, |longest, x| x.abs().max(longest));
             let stride = |share: f64| {
                 attempt(
                     p.iter()
                         .zip(&step)
-                        .map(|(p, step)| p + share * step * STRIDE / longest)
+                        .map(|(p, step)| p + share * step * MAX_STEP / longest)
                         .collect(),
                 )
             };
@@ -76,18 +73,19 @@ impl<'a> Case<'a, '_> {
             };
             let fall = loss - better.0;
             (loss, p, y) = better;
-            if fall < 0.1 * PROGRESS {
+            if fall < LOSS_TOLERANCE {
                 break;
             }
         }
-        (loss < self.loss - PROGRESS).then_some((p, loss))
+        (loss < self.loss - MIN_LOSS_FALL).then_some((p, loss))
     }
 
-    /// The amounts of `slopes` that bring `output` nearest to the record.
+    /// The amounts of `slopes` that bring `output` nearest to the recorded one.
     pub fn least_squares(&self, slopes: &[Matrix], output: &Matrix) -> Vec<f64> {
         let residual = self.recorded.zip(output, |a, b| a - b);
         let errors = self.errors(output).into_iter().zip(&self.weights);
-        let weights: Vec<_> = errors.map(|(error, weight)| weight * self.trust(error)).collect();
+        let weights: Vec<_> =
+            errors.map(|(error, weight)| weight * self.fit_weight(error)).collect();
         let dot = |a: &Matrix, b: &Matrix| {
             let rows = a.rows().zip(b.rows()).zip(&weights);
             rows.map(|((a, b), weight)| weight * crate::columns::dot(a, b))
@@ -102,16 +100,16 @@ impl<'a> Case<'a, '_> {
     pub fn fit_whole(
         &self,
         range: RangeInclusive<i64>,
-        edit: impl Fn(i64) -> Edit<'a>,
+        edit: impl Fn(i64) -> Edit<C>,
     ) -> Option<i64> {
         let (mut low, mut high) = range.into_inner();
         loop {
-            let stride = ((high - low) / SCAN).max(0) + 1;
+            let stride = ((high - low) / POINTS_PER_SCAN).max(0) + 1;
             let tried =
                 (low..=high).step_by(stride as usize).map(|n| (self.loss_with(&edit(n)), n));
             let (loss, best) = tried.min_by(|a, b| a.0.total_cmp(&b.0))?;
             if stride == 1 {
-                return (loss < self.loss - PROGRESS).then_some(best);
+                return (loss < self.loss - MIN_LOSS_FALL).then_some(best);
             }
             (low, high) = (low.max(best - stride + 1), high.min(best + stride - 1));
         }
@@ -151,7 +149,7 @@ impl Normal {
 }
 
 /// Mixes the tokens of a product's `input` and `output` alike, so that the input's are orthogonal.
-/// What they share then no longer makes all its columns look the same.
+/// Otherwise, what all tokens have in common makes every column of the input look the same.
 pub fn whiten(input: &Matrix, output: &Matrix) -> [Matrix; 2] {
     let tokens = input.tokens().min(output.tokens()).min(input.width() / 2).max(1);
     let rows = || input.rows().take(tokens);
@@ -188,7 +186,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn normal_equations_are_solved_and_a_blind_direction_stays_zero() {
+    fn normal_equations_are_solved_and_an_undetermined_direction_stays_zero() {
         let gram = vec![vec![4.0, 2.0, 0.0], vec![2.0, 3.0, 0.0], vec![0.0, 0.0, 0.0]];
         let solved = Normal::new(gram).solve(vec![2.0, -1.0, 0.0]);
         assert_relative_eq!(solved[..], [1.0, -1.0, 0.0]);

@@ -1,321 +1,331 @@
-//! Tries the causes on each divergence of a sweep, those already found first.
+//! Tries the causes on each failing stage of one replay, beginning with those already found.
 
-use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use bloomery_runtime::internal::{Activations, Graph, Loader};
+use super::confirm::{Candidate, Found, choose, describe_fall, propose, reaches_floor};
+use super::thresholds::{
+    MAX_CONFIRMED_EDITS, MAX_FAILED_SEARCHES, MIN_LOSS_FALL, PAIR_ERROR_LEFT, PAIR_ROUNDS,
+};
+use super::{Case, Catalog, Diagnosed, Diagnosis, Edit, Effort, Explanation};
+use crate::replay::{
+    Categories, Comparison, Judged, Review, Reviewer, Span, StageId, StageInfo, Verdicts,
+    categories,
+};
+use crate::tolerance::measure::Signature;
 
-use super::confirm::{Candidate, Found, SIMPLE, choose, explain, fall, propose, reaches_floor};
-use super::fit::PROGRESS;
-use super::{Case, Edit, KINDS, fp16_overflow, together, zero_point_clamp};
-use crate::replay::native::Steps;
-use crate::replay::native::reading::Trial;
-use crate::replay::native::span::{Judged, Span};
-use crate::schema::Cause;
-use crate::tolerance::measure::{Signature, Test};
-
-/// Two edits together have more ways to fit by chance, so they must leave this share.
-const PAIR: f64 = 0.1;
-/// How often every cause is tried in vain on divergences that look alike.
-const FRUITLESS: usize = 3;
-/// The confirmed edits that are tried first on each later span.
-const STANDING: usize = 8;
-
-#[derive(Clone, Debug, Default)]
-pub struct Diagnosis {
-    /// One for each fault in the span.
-    pub causes: Vec<Explanation>,
-    /// Whether the causes that were confirmed elsewhere are ruled out here.
-    pub distinct: bool,
-    /// Fails where the stage is within its limit, and yet a simple edit removes most of its error.
-    pub test: Option<Test>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Explanation {
-    pub cause: Cause,
-    /// The fault's size, where two of unlike sizes are two faults.
-    pub size: Option<f64>,
-}
-
-pub struct Search<'a> {
-    steps: &'a Steps<'a>,
-    /// The graph of the model that made the trace.
-    source: Option<Graph>,
-    standing: Vec<(Edit<'a>, Explanation)>,
-    /// The kinds that were named so far.
+pub struct Search<'a, C: Catalog> {
+    stages: &'a [StageInfo],
+    catalog: C,
+    /// The causes that lose every tie.
+    demoted: &'a [&'static str],
+    /// The edits that were confirmed on earlier spans, latest first.
+    confirmed: Vec<(Edit<C>, Explanation)>,
+    /// The kinds that were confirmed or suspected so far.
     known: BTreeSet<usize>,
-    fruitless: HashMap<(Vec<&'static str>, i64), usize>,
+    /// By [`Self::failure_class`], how often every cause was tried in vain.
+    failed_searches: HashMap<(Categories, i64), usize>,
+    diagnoses: BTreeMap<StageId, Diagnosis>,
+    tie_winner: Option<&'static str>,
 }
 
-impl<'a> Search<'a> {
-    pub fn new(steps: &'a Steps<'a>) -> Self {
-        let image = steps.replay.taps.trace.image.is_some();
-        let source = steps.replay.source.map(|source| Graph::new(&source.settings, image));
-        Self {
-            steps,
-            source,
-            standing: Vec::new(),
+/// A span with the edits from earlier spans that help it.
+struct Patched<S: Span> {
+    /// Indices into [`Search::confirmed`], the most helpful first.
+    edits: Vec<usize>,
+    span: S,
+    judged: Judged<S>,
+}
+
+type Reviewed<S> = (Diagnosis, Review<S>);
+
+fn reviewed<S: Span>(causes: Vec<Explanation>, corrected: Option<Judged<S>>) -> Reviewed<S> {
+    (Diagnosis { causes, distinct: false }, Review { failure: None, corrected })
+}
+
+impl<C: Catalog> Reviewer<C::Span> for Search<'_, C> {
+    fn review(&mut self, comparison: &Comparison<C::Span>) -> Review<C::Span> {
+        let (diagnosis, review) = self.examine(comparison);
+        if comparison.span.info().feeds_later_spans && self.tie_winner.is_none() {
+            let mut causes = diagnosis.causes.iter().map(|explanation| &explanation.cause);
+            self.tie_winner =
+                causes.find(|cause| !cause.alternatives.is_empty()).map(|cause| cause.id);
+        }
+        let stage = comparison.span.stages().pop().expect("a span has a stage");
+        self.diagnoses.insert(stage, diagnosis);
+        review
+    }
+}
+
+impl<'a, C: Catalog> Search<'a, C> {
+    /// Verdicts for a replayer to fill, with a search that follows each. The `demoted` causes lose
+    /// every tie. [`super::conclude`] takes them afterwards.
+    pub fn start(
+        stages: &'a [StageInfo],
+        catalog: C,
+        demoted: &'a [&'static str],
+    ) -> Verdicts<'a, Self> {
+        let search = Self {
+            stages,
+            catalog,
+            demoted,
+            confirmed: Vec::new(),
             known: BTreeSet::new(),
-            fruitless: HashMap::new(),
+            failed_searches: HashMap::new(),
+            diagnoses: BTreeMap::new(),
+            tie_winner: None,
+        };
+        Verdicts::new(stages, search)
+    }
+
+    pub(super) fn finish(verdicts: Verdicts<Self>) -> (Diagnosed, C) {
+        let (outcomes, Self { diagnoses, tie_winner, catalog, .. }) = verdicts.finish();
+        (Diagnosed { outcomes, diagnoses, tie_winner }, catalog)
+    }
+
+    fn examine(&mut self, comparison: &Comparison<C::Span>) -> Reviewed<C::Span> {
+        let Comparison { span, recorded, judged } = comparison;
+        let may_pass_fault_on = span.info().feeds_later_spans && !self.confirmed.is_empty();
+        if judged.measure.is_clearly_noise() && !judged.has_outlier() && !may_pass_fault_on {
+            return reviewed(Vec::new(), None);
+        }
+        let case = Case::new(self.catalog, span, recorded, judged);
+        if !recorded.is_finite() {
+            reviewed(C::explain_non_finite(&case).into_iter().collect(), None)
+        } else if !judged.passes() {
+            self.examine_failing(&case)
+        } else if judged.has_outlier() {
+            let found = self.attempt_on_either_side(&case, self.catalog.outlier_kind().as_slice());
+            reviewed(found.causes.into_iter().map(|(_, explanation)| explanation).collect(), None)
+        } else {
+            self.examine_passing(&case)
         }
     }
 
-    /// What is wrong with `trial`, and its replay with the confirmed causes applied.
-    pub fn diagnose(&mut self, trial: &Trial<'a>) -> (Diagnosis, Option<Judged>) {
-        let Trial { span, recorded, judged } = trial;
-        let outlier = judged.tail.is_some_and(|tail| !tail.passes());
-        let carries_fault = span.carries && !self.standing.is_empty();
-        if judged.measure.is_quiet() && !outlier && !carries_fault {
-            return Default::default();
-        }
-        let case = Case::new(self.steps, span, recorded, judged);
-        if !recorded.is_finite() {
-            let causes = fp16_overflow::explain_non_finite(&case).into_iter().collect();
-            return (Diagnosis { causes, ..Diagnosis::default() }, None);
-        }
-        if judged.passes() {
-            return self.second_look(&case, outlier);
-        }
-
-        let (standing, base) = self.apply_standing(&case);
-        if let Some((_, judged)) = &base
-            && reaches_floor(&case, judged, 0)
+    /// Tries the edits that are already confirmed, then their kinds fitted anew, then every kind.
+    fn examine_failing(&mut self, case: &Case<C>) -> Reviewed<C::Span> {
+        let mut patched = self.apply_confirmed(case);
+        if let Some(Patched { edits, judged, .. }) =
+            patched.take_if(|patched| reaches_floor(case, &patched.judged, 0))
         {
-            let causes = self.needed(&case, &standing, &[]);
-            return (Diagnosis { causes, ..Diagnosis::default() }, base.map(|base| base.1));
+            return reviewed(self.needed(case, &edits, &[]), Some(judged));
         }
         let known: Vec<_> = self.known.iter().copied().collect();
-        let mut found = self.attempt_both_ways(&case, &known);
-        let leaning = !found.0.is_empty() || !standing.is_empty();
+        let mut found = self.attempt_on_either_side(case, &known);
+        let resembles_known = !found.causes.is_empty() || patched.is_some();
         let mut causes = Vec::new();
-        let searched = found.1.is_none() && self.may_search(&case);
+        let searched = !found.is_confirmed() && self.may_search(case);
         if searched {
-            let (all, familiar): (Vec<_>, _) = ((0..KINDS.len()).collect(), found.0);
-            let on_base =
-                base.as_ref().map(|(span, judged)| Case::new(self.steps, span, recorded, judged));
-            found = on_base.map(|case| self.attempt(&case, &all)).unwrap_or_default();
-            if found.1.is_some() {
-                causes = self.needed(&case, &standing, &found.0);
-            } else {
-                found = self.attempt_both_ways(&case, &all);
-            }
-            // A loose fit does not outweigh the signs of a fault that is already known.
-            let loose =
-                found.1.is_none() || found.0.iter().any(|(c, _)| c.hypothesis.freedom > SIMPLE);
-            if loose && !familiar.is_empty() {
-                (found, causes) = ((familiar, None), Vec::new());
-            }
-            if found.1.is_none() {
-                self.count_fruitless(&case);
+            (found, causes) = self.search_all(case, patched.as_ref(), found);
+            if !found.is_confirmed() {
+                self.count_failed_search(case);
             }
         }
         // A known fault whose fitted size is slightly off may still bring the stage within its limit.
-        if found.1.is_none() && base.as_ref().is_some_and(|(_, judged)| judged.passes()) {
-            let causes = self.needed(&case, &standing, &[]);
-            return (Diagnosis { causes, ..Diagnosis::default() }, base.map(|base| base.1));
-        }
-        causes.extend(self.adopt(found.0));
-        (Diagnosis { causes, distinct: searched && !leaning, test: None }, found.1)
-    }
-
-    /// A stage that passes may still hold a slight fault: a known one that later stages would
-    /// inherit, clamped codes, or one that a simple edit shows beneath the limit.
-    fn second_look(&mut self, case: &Case<'a, '_>, outlier: bool) -> (Diagnosis, Option<Judged>) {
-        if outlier {
-            let clamp = KINDS.iter().position(|kind| kind.id == zero_point_clamp::KIND.id);
-            let found = self.attempt_both_ways(case, clamp.as_slice());
-            let causes = found.0.into_iter().map(|(_, explanation)| explanation).collect();
-            return (Diagnosis { causes, ..Diagnosis::default() }, None);
-        }
-        let (standing, base) = self.apply_standing(case);
-        let slight =
-            |after: &Judged| case.judged.measure.slight_fault(&after.measure, case.span.roundoff());
-        if let Some((_, judged)) = base {
-            let (causes, test) = (self.needed(case, &standing, &[]), slight(&judged));
-            return (Diagnosis { causes, distinct: false, test }, Some(judged));
-        }
-        if case.judged.measure.is_quiet()
-            || case.judged.output().quantized
-            || !self.may_search(case)
+        if let Some(Patched { edits, judged, .. }) =
+            patched.filter(|patched| !found.is_confirmed() && patched.judged.passes())
         {
-            return Default::default();
+            return reviewed(self.needed(case, &edits, &[]), Some(judged));
         }
-        let (causes, mended) = self.attempt(case, &(0..KINDS.len()).collect::<Vec<_>>());
-        let Some(test) = mended.as_ref().and_then(slight) else {
-            self.count_fruitless(case);
-            return Default::default();
-        };
-        (Diagnosis { causes: self.adopt(causes), distinct: false, test: Some(test) }, mended)
+        causes.extend(self.remember(found.causes));
+        let diagnosis = Diagnosis { causes, distinct: searched && !resembles_known };
+        (diagnosis, Review { failure: None, corrected: found.corrected })
     }
 
-    fn likeness(case: &Case) -> (Vec<&'static str>, i64) {
-        let ids: Vec<_> = case.span.steps.iter().map(|step| step.id).collect();
-        let kinds = crate::report::findings::kinds(case.library.replay.graph, &ids);
+    /// Tries every kind: on top of the known faults, and then alone. Also gives the known faults that
+    /// are needed beside what it finds. `suspected` is what the known kinds gave by themselves.
+    fn search_all(
+        &self,
+        case: &Case<C>,
+        patched: Option<&Patched<C::Span>>,
+        suspected: Found<C>,
+    ) -> (Found<C>, Vec<Explanation>) {
+        let on_top = patched.and_then(|Patched { edits, span, judged }| {
+            let edited = Case::new(self.catalog, span, case.recorded, judged);
+            let found = self.attempt(&edited, &self.all_kinds());
+            let known = found.is_confirmed().then(|| self.needed(case, edits, &found.causes))?;
+            Some((found, known))
+        });
+        let (found, known) = on_top
+            .unwrap_or_else(|| (self.attempt_on_either_side(case, &self.all_kinds()), Vec::new()));
+        // An unconfirmed or flexible fit does not outweigh the signs of a fault that is already known.
+        let weak =
+            !found.is_confirmed() || found.causes.iter().any(|(c, _)| c.hypothesis.is_flexible());
+        if weak && !suspected.causes.is_empty() { (suspected, Vec::new()) } else { (found, known) }
+    }
+
+    /// A stage that passes may still hold a small fault: a known one that later stages would inherit,
+    /// or a new one whose edit removes more of the error than rounding can cause.
+    fn examine_passing(&mut self, case: &Case<C>) -> Reviewed<C::Span> {
+        let failure = |after: &Judged<C::Span>| {
+            case.judged.measure.fault_within_limit(&after.measure, case.span.info().roundoff)
+        };
+        if let Some(Patched { edits, judged, .. }) = self.apply_confirmed(case) {
+            let diagnosis = Diagnosis { causes: self.needed(case, &edits, &[]), distinct: false };
+            return (diagnosis, Review { failure: failure(&judged), corrected: Some(judged) });
+        }
+        if case.judged.measure.is_clearly_noise() || case.judged.quantized || !self.may_search(case)
+        {
+            return reviewed(Vec::new(), None);
+        }
+        let Found { causes, corrected } = self.attempt(case, &self.all_kinds());
+        let failure = corrected.as_ref().and_then(failure);
+        if failure.is_none() {
+            self.count_failed_search(case);
+            return reviewed(Vec::new(), None);
+        }
+        (
+            Diagnosis { causes: self.remember(causes), distinct: false },
+            Review { failure, corrected },
+        )
+    }
+
+    fn all_kinds(&self) -> Vec<usize> {
+        (0..self.catalog.count()).collect()
+    }
+
+    /// What failures that look alike share: their categories, and their error to half a decade.
+    fn failure_class(&self, case: &Case<C>) -> (Categories, i64) {
         let measure = &case.judged.measure;
         let size = match measure.signature {
             _ if measure.test.passes() => i64::MIN,
             Signature::Gain(_) => i64::MAX,
             _ => (2.0 * measure.error.log10()).round().clamp(-20.0, 2.0) as i64,
         };
-        (kinds.into_iter().collect(), size)
+        (categories(self.stages, &case.span.stages()), size)
     }
 
-    fn may_search(&self, case: &Case) -> bool {
-        self.fruitless.get(&Self::likeness(case)).is_none_or(|&count| count < FRUITLESS)
+    fn may_search(&self, case: &Case<C>) -> bool {
+        let failed = self.failed_searches.get(&self.failure_class(case));
+        failed.is_none_or(|&count| count < MAX_FAILED_SEARCHES)
     }
 
-    fn count_fruitless(&mut self, case: &Case) {
-        *self.fruitless.entry(Self::likeness(case)).or_default() += 1;
+    fn count_failed_search(&mut self, case: &Case<C>) {
+        *self.failed_searches.entry(self.failure_class(case)).or_default() += 1;
     }
 
-    /// Remembers causes for later spans.
-    fn adopt(&mut self, found: Vec<(Candidate<'a>, Explanation)>) -> Vec<Explanation> {
+    /// Keeps causes for later spans.
+    fn remember(&mut self, found: Vec<(Candidate<C>, Explanation)>) -> Vec<Explanation> {
         for (candidate, explanation) in &found {
             self.known.insert(candidate.kind);
             if let (Some(edit), true) = (&candidate.hypothesis.edit, explanation.cause.confirmed) {
-                self.standing.insert(0, (edit.clone(), explanation.clone()));
+                self.confirmed.insert(0, (edit.clone(), explanation.clone()));
             }
         }
-        self.standing.truncate(STANDING);
+        self.confirmed.truncate(MAX_CONFIRMED_EDITS);
         found.into_iter().map(|(_, explanation)| explanation).collect()
     }
 
-    /// The standing edits that help, and the span with them.
-    fn apply_standing(&self, case: &Case<'a, '_>) -> (Vec<usize>, Option<(Span<'a>, Judged)>) {
+    /// Adds confirmed edits to the span for as long as each lowers the loss. `None` if none does.
+    fn apply_confirmed(&self, case: &Case<C>) -> Option<Patched<C::Span>> {
         let mut ranked: Vec<_> =
-            self.standing.iter().map(|(edit, _)| case.loss_with(edit)).zip(0..).collect();
-        ranked.retain(|(loss, _)| *loss < case.loss - PROGRESS);
+            self.confirmed.iter().map(|(edit, _)| case.loss_with(edit)).zip(0..).collect();
+        ranked.retain(|(loss, _)| *loss < case.loss - MIN_LOSS_FALL);
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let (mut taken, mut best) = (Vec::<usize>::new(), case.loss);
+        let look_up =
+            |edits: &[usize]| edits.iter().map(|&n| &self.confirmed[n].0).collect::<Vec<_>>();
+        let (mut edits, mut best) = (Vec::new(), case.loss);
         for (_, next) in ranked {
-            let edits = taken.iter().chain([&next]).map(|&n| self.standing[n].0.clone());
-            let loss = case.loss_with(&together(edits.collect()));
-            if loss < best - PROGRESS {
-                (best, _) = (loss, taken.push(next));
+            edits.push(next);
+            match case.loss_with_all(&look_up(&edits)) {
+                loss if loss < best - MIN_LOSS_FALL => best = loss,
+                _ => _ = edits.pop(),
             }
         }
-        let span = (!taken.is_empty())
-            .then(|| case.edited(&taken.iter().map(|&n| &self.standing[n].0).collect::<Vec<_>>()));
-        (
-            taken,
-            span.map(|span| (span.judge(case.recorded), span)).map(|(judged, span)| (span, judged)),
-        )
+        let span = (!edits.is_empty()).then(|| case.span.edited(&look_up(&edits)))?;
+        Some(Patched { judged: span.judge(case.recorded), span, edits })
     }
 
-    /// Those of the `standing` edits that the span fails without, given the `new` ones.
+    /// Those of the confirmed `edits` that the span fails without, given the `new` ones.
     fn needed(
         &self,
-        case: &Case<'a, '_>,
-        standing: &[usize],
-        new: &[(Candidate<'a>, Explanation)],
+        case: &Case<C>,
+        edits: &[usize],
+        new: &[(Candidate<C>, Explanation)],
     ) -> Vec<Explanation> {
         let is_needed = |&&left_out: &&usize| {
-            let others = standing.iter().filter(|&&n| n != left_out).map(|&n| &self.standing[n].0);
-            let edits: Vec<_> =
+            let others = edits.iter().filter(|&&n| n != left_out).map(|&n| &self.confirmed[n].0);
+            let others: Vec<_> =
                 others.chain(new.iter().filter_map(|new| new.0.hypothesis.edit.as_ref())).collect();
             // The first is the one that helped most.
-            (new.is_empty() && left_out == standing[0])
-                || !case.edited(&edits).judge(case.recorded).passes()
+            (new.is_empty() && left_out == edits[0]) || !case.judge_with(&others).passes()
         };
-        standing.iter().filter(is_needed).map(|&n| self.standing[n].1.clone()).collect()
+        edits.iter().filter(is_needed).map(|&n| self.confirmed[n].1.clone()).collect()
     }
 
-    /// With both models at hand, the fault is made in the reference's step, where nothing that it
-    /// destroyed is needed. Undoing it in the engine's is the second choice.
-    fn attempt_both_ways(&self, case: &Case<'a, '_>, kinds: &[usize]) -> Found<'a> {
-        let mirror = self.mirror(case.span).filter(|_| !kinds.is_empty());
-        let forward = mirror.map(|span| {
-            let recorded = &case.judged.output().clean;
-            self.attempt(&Case::new(self.steps, &span, recorded, &span.judge(recorded)), kinds)
+    /// With both models at hand, first tries to reproduce the fault in the reference's span, which
+    /// needs nothing that the fault destroyed. Undoing it in the engine's is the second choice.
+    fn attempt_on_either_side(&self, case: &Case<C>, kinds: &[usize]) -> Found<C> {
+        let span = self.catalog.in_reference(case.span).filter(|_| !kinds.is_empty());
+        let reproduced = span.map(|span| {
+            let recorded = case.judged.expected();
+            self.attempt(&Case::new(self.catalog, &span, recorded, &span.judge(recorded)), kinds)
         });
-        match forward {
-            Some((mut causes, Some(mended))) => {
-                // The edit belongs to the other model, so it cannot stand for later spans.
-                causes.iter_mut().for_each(|(candidate, _)| candidate.hypothesis.edit = None);
-                (causes, Some(mended))
-            }
-            forward => match self.attempt(case, kinds) {
-                (causes, None) if causes.is_empty() => forward.unwrap_or_default(),
-                found => found,
-            },
+        let mut reproduced = reproduced.unwrap_or_default();
+        if reproduced.is_confirmed() {
+            // The edit belongs to the other model, so later spans cannot reuse it.
+            reproduced.causes.iter_mut().for_each(|(c, _)| c.hypothesis.edit = None);
+            return reproduced;
         }
+        let undone = self.attempt(case, kinds);
+        if undone.causes.is_empty() { reproduced } else { undone }
     }
 
-    /// A one-step span as the model that made the trace has it, with the engine's noise.
-    fn mirror(&self, span: &Span<'a>) -> Option<Span<'a>> {
-        let ([step], source) = (&span.steps[..], self.steps.replay.source?) else { return None };
-        let stage =
-            self.source.as_ref()?.stages.iter().find(|stage| stage.name == step.stage.name)?;
-        let mut mirrored = step.clone();
-        mirrored.operands =
-            Arc::new(Loader::new(source, Activations::Float).ok()?.load(&stage.op).ok()?);
-        mirrored.stage.op = stage.op.clone();
-        let alike = stage.width == step.stage.width
-            && stage.inputs.len() == step.stage.inputs.len()
-            && stage.head_dim == step.stage.head_dim
-            && mirrored.operands.weights.len() == step.operands.weights.len();
-        alike.then(|| Span { steps: vec![mirrored], trace_is_reference: false, ..span.clone() })
-    }
-
-    /// Tries `kinds`: their quick proposals, then their searches, then two at once.
-    fn attempt(&self, case: &Case<'a, '_>, kinds: &[usize]) -> Found<'a> {
-        let (mut candidates, mut suspicions) = propose(case, kinds, |kind| Some(kind.propose));
-        let mut found = choose(case, &candidates);
-        // What passes is worth a quick look only.
+    /// Tries `kinds`: their quick proposals, then their thorough ones, then two at once.
+    fn attempt(&self, case: &Case<C>, kinds: &[usize]) -> Found<C> {
+        let (mut candidates, mut suspicions) = propose(case, kinds, Effort::Quick);
+        let mut found = choose(case, &candidates, self.demoted);
+        // A stage that passes is worth only the quick proposals.
         let fails = !case.judged.passes();
-        if found.1.is_none() && fails {
-            let (more, also) = propose(case, kinds, |kind| kind.search);
+        if !found.is_confirmed() && fails {
+            let (more, also) = propose(case, kinds, Effort::Thorough);
             suspicions.extend(also);
             if !more.is_empty() {
                 candidates.extend(more);
                 candidates.sort_by(|a, b| a.loss.total_cmp(&b.loss));
-                found = choose(case, &candidates);
+                found = choose(case, &candidates, self.demoted);
             }
         }
-        if found.1.is_none() && fails && kinds.len() == KINDS.len() && case.span.steps.len() > 1 {
-            found = self.pair(case, &candidates, kinds).unwrap_or(found);
+        let may_be_two = kinds.len() == self.catalog.count() && case.span.stages().len() > 1;
+        if !found.is_confirmed() && fails && may_be_two {
+            found = self.attempt_pair(case, &candidates, kinds).unwrap_or(found);
         }
-        if let (None, Some(suspicion)) = (&found.1, suspicions.into_iter().min_by_key(|s| s.kind)) {
-            let explanation = explain(&suspicion, false, String::new(), Vec::new());
-            found.0 = vec![(suspicion, explanation)];
+        if !found.is_confirmed()
+            && let Some(suspicion) = suspicions.into_iter().min_by_key(|s| s.kind)
+        {
+            found.causes = vec![suspicion.explain(self.catalog, false, "")];
         }
         found
     }
 
     /// Two faults in one span. Each is fitted with the other in place, in turn.
-    fn pair(
+    fn attempt_pair(
         &self,
-        case: &Case<'a, '_>,
-        candidates: &[Candidate<'a>],
+        case: &Case<C>,
+        candidates: &[Candidate<C>],
         kinds: &[usize],
-    ) -> Option<Found<'a>> {
-        let simple = |candidate: &Candidate| candidate.hypothesis.freedom <= SIMPLE;
-        let best_beside = |other: &Candidate<'a>, kinds: &[usize]| {
-            let span = case.edited(&[other.hypothesis.edit.as_ref()?]);
+    ) -> Option<Found<C>> {
+        let simple = |candidate: &Candidate<C>| !candidate.hypothesis.is_flexible();
+        let best_beside = |other: &Candidate<C>, kinds: &[usize]| {
+            let span = case.span.edited(&[other.hypothesis.edit.as_ref()?]);
             let judged = span.judge(case.recorded);
-            let beside = Case::new(self.steps, &span, case.recorded, &judged);
-            propose(&beside, kinds, |kind| Some(kind.propose)).0.into_iter().find(simple)
+            let beside = Case::new(self.catalog, &span, case.recorded, &judged);
+            propose(&beside, kinds, Effort::Quick).0.into_iter().find(simple)
         };
         let mut first = candidates.iter().find(|candidate| simple(candidate))?.clone();
         let others: Vec<_> = kinds.iter().copied().filter(|&kind| kind != first.kind).collect();
         let mut second = best_beside(&first, &others)?;
-        for _ in 0..3 {
+        for _ in 0..PAIR_ROUNDS {
             first = best_beside(&second, &[first.kind])?;
             second = best_beside(&first, &[second.kind])?;
             let edits = [first.hypothesis.edit.as_ref()?, second.hypothesis.edit.as_ref()?];
-            let judged = case.edited(&edits).judge(case.recorded);
-            let alone = |edit| case.edited(&[edit]).judge(case.recorded).measure.error;
+            let judged = case.judge_with(&edits);
+            let alone = |edit| case.judge_with(&[edit]).measure.error;
             if reaches_floor(case, &judged, 0)
-                && edits.iter().all(|edit| judged.measure.error <= PAIR * alone(edit))
+                && edits.iter().all(|edit| judged.measure.error <= PAIR_ERROR_LEFT * alone(edit))
             {
-                let result = fall(case, &judged, "with this and one other change");
-                let causes =
-                    [first, second].map(|c| (explain(&c, true, result.clone(), Vec::new()), c));
-                return Some((
-                    causes.map(|(explanation, c)| (c, explanation)).into(),
-                    Some(judged),
-                ));
+                let result = describe_fall(case, &judged, "with this and one other change");
+                let causes = [first, second].map(|c| c.explain(self.catalog, true, &result));
+                return Some(Found { causes: causes.into(), corrected: Some(judged) });
             }
         }
         None

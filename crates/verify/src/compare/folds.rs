@@ -7,11 +7,10 @@ use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::Weight;
 use bloomery_runtime::internal::{Graph, Op, StageId};
 
-use crate::replay::native::basis::{Kind, spread};
+use crate::replay::BasisChange;
+use crate::replay::native::basis::spread;
+use crate::tolerance::thresholds::UNDONE_SCALE_RATIO;
 use crate::{Result, columns};
-
-/// A projection undoes a scale if allowing for it leaves this share of its squared error, or less.
-const UNDONE: f64 = 0.94;
 
 /// The factors by which the engine's rows and columns are the reference's, by module.
 #[derive(Default)]
@@ -47,7 +46,7 @@ impl<'a> Folds<'a> {
                         .map(|expert| (expert[1].clone(), vec![(expert[2].clone(), id)])),
                 ),
                 (_, [module]) => {
-                    readers.extend((Kind::Scaled.undone_by(&graph, id)).map(|stages| {
+                    readers.extend((BasisChange::Scaled.undone_by(&graph, id)).map(|stages| {
                         (module.clone(), stages.into_iter().flat_map(reading).collect())
                     }))
                 }
@@ -96,9 +95,9 @@ impl<'a> Folds<'a> {
             };
             // The rows of v and up may be scaled too, which is found only after this.
             let free = |undo: &[f32]| error_with_free_rows(&theirs, &ours, undo);
-            let undone = error(&|n| undo[n].into()) < UNDONE * error(&|_| 1.0)
+            let undone = error(&|n| undo[n].into()) < UNDONE_SCALE_RATIO * error(&|_| 1.0)
                 || (self.readers.contains_key(reader)
-                    && free(&undo) < UNDONE * free(&vec![1.0; undo.len()]));
+                    && free(&undo) < UNDONE_SCALE_RATIO * free(&vec![1.0; undo.len()]));
             if !undone {
                 return Ok(false);
             }

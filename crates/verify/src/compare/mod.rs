@@ -1,7 +1,8 @@
 //! Compares two checkpoints without running them: settings, weights and tokenizers.
 
 pub mod folds;
-pub mod settings;
+mod settings;
+pub mod stages;
 pub mod stops;
 pub mod text_io;
 pub mod weights;

@@ -13,14 +13,10 @@ use rayon::prelude::*;
 use crate::compare::folds::{Factors, Folds};
 use crate::schema::{Check, Finding};
 use crate::tolerance::measure::{Measure, Scope, Sums, Test, is_padding};
+use crate::tolerance::thresholds::{GPTQ_WEIGHT_ERROR, WEIGHT_ROUNDINGS};
 use crate::tolerance::{Allowance, precision};
 use crate::{Error, Result};
 
-/// A weight may be rounded twice on its way, or cut off instead of rounded.
-const ROUNDINGS: f32 = 2.0;
-/// GPTQ moves weights off their nearest code so that the outputs err less. In SmolLM2's projections
-/// that makes their own error about this many times as large.
-const COMPENSATED: f32 = 1.6;
 /// The values that are looked at to tell a weight's real type.
 const SAMPLE: usize = 1 << 14;
 
@@ -121,7 +117,7 @@ impl Models<'_> {
                 Some(_) => Some(self.engine.float_type()),
                 None => (types[0] != types[1]).then(|| precision::coarser(types[0], types[1])),
             };
-            let spread = if role.is_projection() { COMPENSATED } else { 1.0 };
+            let spread = if role.is_projection() { GPTQ_WEIGHT_ERROR } else { 1.0 };
             let judge = |allowance| judge(reference, engine, allowance, spread, folded.is_some());
             let mut measure = judge(Allowance { rounding, ..Allowance::default() });
             if measure.error == 0.0 && folded.is_none() {
@@ -271,7 +267,7 @@ fn kept_codes(reference: &Weight, engine: &Weight) -> bool {
 
 /// Either may have been rounded to bf16.
 fn same_scale(a: f32, b: f32) -> bool {
-    (a - b).abs() <= ROUNDINGS * FloatType::Bf16.unit_roundoff() * a.abs()
+    (a - b).abs() <= WEIGHT_ROUNDINGS * FloatType::Bf16.unit_roundoff() * a.abs()
 }
 
 /// What a conversion that keeps a weight's codes has no reason to change.
@@ -321,7 +317,8 @@ fn judge(
     let scales = narrowed_scales(reference, engine);
     let dtype =
         [allowance.rounding, scales].into_iter().flatten().fold(FloatType::F32, precision::coarser);
-    let roundoff = ROUNDINGS * precision::roundoff(dtype) * if folded { ROUNDINGS } else { 1.0 };
+    let roundoff =
+        WEIGHT_ROUNDINGS * precision::roundoff(dtype) * if folded { WEIGHT_ROUNDINGS } else { 1.0 };
     let underflow = types.into_iter().chain([dtype]).map(precision::underflow).fold(0.0, f32::max);
     let quantized = engine.quantized().filter(|_| allowance.quantization);
 

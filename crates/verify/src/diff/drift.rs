@@ -1,66 +1,76 @@
 //! Drift: how far two whole runs are apart at each stage, with all earlier error carried along.
 
-use std::collections::BTreeSet;
+use bloomery_checkpoint::Progress;
+use bloomery_runtime::internal::Matrix;
 
-use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::Role;
-use bloomery_runtime::internal::{Matrix, StageId};
+use crate::replay::{Replayer, StageId};
+use crate::report::builder::ReportBuilder;
+use crate::schema::{Check, Finding, Logits};
+use crate::tolerance::measure;
+use crate::tolerance::thresholds::END_TO_END_MARGIN;
+use crate::trace::BoundTrace;
+use crate::{Result, columns};
 
-use crate::schema::Logits;
-use crate::tolerance::measure::{self, Measure};
-use crate::tolerance::precision;
-use crate::trace::{BoundTrace, Trace};
-use crate::{Error, Result, columns};
-
-/// A layer's stages in order, for traces that come with no model. Their number sets the depth, and so
-/// the limits.
-const LAYER_ORDER: [&str; 27] = [
-    ".input_layernorm",
-    ".self_attn.wqkv",
-    ".self_attn.qkv_proj",
-    ".self_attn.q_proj",
-    ".self_attn.k_proj",
-    ".self_attn.v_proj",
-    ".self_attn.q_norm",
-    ".self_attn.k_norm",
-    ".self_attn.q_rope",
-    ".self_attn.k_rope",
-    ".self_attn.k_cache",
-    ".self_attn.v_cache",
-    ".self_attn.o_proj.input",
-    ".self_attn.o_proj",
-    ".post_attention_layernorm.input",
-    ".post_attention_layernorm",
-    ".pre_feedforward_layernorm.input",
-    ".pre_feedforward_layernorm",
-    ".mlp.gate",
-    ".mlp.gate_up_proj",
-    ".mlp.gate_proj",
-    ".mlp.up_proj",
-    ".mlp.down_proj.input",
-    ".mlp.down_proj",
-    ".mlp",
-    ".post_feedforward_layernorm",
-    "",
-];
-
-/// Healthy drift, in unit roundoffs, after `n` stages is taken to be this times √n. Roundings add
-/// like a random walk, and attention and the gated product amplify them.
-const GROWTH: f32 = 1.0;
-
-/// Stage `id` of both runs, for the tokens that both have.
-pub fn pair(
+/// Enters the distance between two whole runs, wherever both are recorded in the model's basis.
+pub fn add(
+    builder: &mut ReportBuilder,
+    stages: usize,
     reference: &BoundTrace,
     engine: &BoundTrace,
-    id: StageId,
-) -> Result<Option<[Matrix; 2]>> {
+) -> Result<()> {
+    for id in (0..stages).filter(|&id| reference.has(id) && engine.has(id)) {
+        let Some([ours, theirs]) =
+            pair(reference, engine, id)?.filter(|_| !builder.is_in_other_basis(id))
+        else {
+            continue;
+        };
+        builder.add_drift(id, measure::distance(&ours, &theirs));
+        if id == stages - 1 {
+            builder.report.logits = Some(logits(&ours, &theirs));
+        }
+    }
+    Ok(())
+}
+
+/// Errors that each pass can still add up. Where the runs end further apart than the noise floors
+/// of their stages explain, each trace is replayed as one span, from the ids to its last stage.
+pub fn check(
+    builder: &mut ReportBuilder,
+    replayers: &[&impl Replayer],
+    progress: &dyn Progress,
+) -> Result<()> {
+    builder.report.checks.push(Check::Drift);
+    if !builder.has_unexplained_drift() {
+        return Ok(());
+    }
+    for replayer in replayers {
+        let is_usable = |&id: &StageId| {
+            replayer.is_recorded(id) && builder.is_judged(id) && !builder.is_in_other_basis(id)
+        };
+        let Some(last) = (0..replayer.stages().len()).rfind(is_usable) else { continue };
+        let failed = replayer.replay_end_to_end(last, "simulating the drift", progress)?;
+        let Some(mut measure) = failed else { continue };
+        measure.test.limit *= END_TO_END_MARGIN;
+        if !measure.test.passes() {
+            let evidence =
+                format!("every stage passes alone, but end to end: {}", measure.describe());
+            let stage = &replayer.stages()[last].name;
+            builder.report.findings.push(Finding::bare(stage, Check::Drift, evidence));
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Stage `id` of both runs, for the tokens that both have.
+fn pair(reference: &BoundTrace, engine: &BoundTrace, id: StageId) -> Result<Option<[Matrix; 2]>> {
     let Some(first) = reference.read(id, None)? else { return Ok(None) };
     let Some(theirs) = engine.read(id, Some(&first))? else { return Ok(None) };
 
     let square = reference.has_square_heads(id);
     let ours =
         square.then(|| reference.read(id, Some(&theirs))).transpose()?.flatten().unwrap_or(first);
-    let tokens = [reference, engine].map(|taps| taps.rows(id));
+    let tokens = [reference, engine].map(|bound| bound.rows(id));
     if tokens == [None, None] {
         return Ok(Some([ours, theirs]));
     }
@@ -95,114 +105,6 @@ pub fn logits(reference: &Matrix, engine: &Matrix) -> Logits {
     let (kl, same) = rows.iter().fold((0.0, 0), |sums, row| (sums.0 + row.0, sums.1 + row.1));
     let tokens = reference.tokens() as f64;
     Logits { kl: kl / tokens, top1: same as f64 / tokens }
-}
-
-/// Two traces compared with no model to replay them.
-pub struct Alone {
-    /// The stages that both hold, in order, each with its cosine.
-    pub stages: Vec<(String, Measure, f64)>,
-    /// The stages that only one holds.
-    pub unpaired: Vec<String>,
-    pub unknown: Vec<String>,
-    pub logits: Option<Logits>,
-    pub precisions: [FloatType; 2],
-}
-
-pub fn alone(reference: &Trace, engine: &Trace) -> Result<Alone> {
-    // A limit that let such noise add up over the layers would let anything pass.
-    if let Some(trace) = [reference, engine].into_iter().find(|trace| trace.origin.int8_activations)
-    {
-        return Err(trace.error(
-            "was run with 8-bit activations, whose noise only the model can tell".into(),
-            "pass `--model`, or record it with `--set quantize.activations=off`",
-        ));
-    }
-    let mut names: Vec<_> =
-        reference.stages().chain(engine.stages()).map(|name| (depth(name), name)).collect();
-    names.sort_unstable();
-    names.dedup();
-    let unknown = names
-        .iter()
-        .filter(|(depth, _)| depth.is_none())
-        .map(|(_, name)| name.to_string())
-        .collect();
-    let known = names.iter().filter_map(|&(depth, name)| Some((depth?, name)));
-    let (shared, unpaired): (Vec<_>, Vec<_>) =
-        known.partition(|(_, name)| reference.has(name) && engine.has(name));
-    if shared.is_empty() {
-        return Err(Error::Incomparable {
-            problem: format!(
-                "{} and {} have no stage in common, so there is nothing to compare",
-                reference.name, engine.name
-            ),
-            hint: "record the same stages in both, or pass `--model` to replay each",
-        });
-    }
-    let precision =
-        |trace: &Trace| trace.precision(shared.iter().map(|(_, name)| *name), &[Role::EMBEDDING]);
-    let precisions = [precision(reference)?, precision(engine)?];
-    let roundoff = precision::roundoff(precision::coarser(precisions[0], precisions[1]));
-
-    let layers = names
-        .iter()
-        .filter_map(|(depth, _)| depth.filter(|&d| d < usize::MAX - 1))
-        .max()
-        .unwrap_or(0);
-    let (mut stages, mut found_logits) = (Vec::new(), None);
-    for (depth, name) in shared {
-        let readings = reference.readings(name)?;
-        let theirs = measure::nearest(engine.readings(name)?, readings.first());
-        let ours = measure::nearest(readings, Some(&theirs));
-        if ours.width() != theirs.width()
-            && !(name == Role::HEAD && measure::is_padding(ours.width(), theirs.width()))
-        {
-            return Err(Error::Incomparable {
-                problem: format!(
-                    "`{name}` is {} wide in one trace and {} in the other",
-                    ours.width(),
-                    theirs.width()
-                ),
-                hint: "the traces must come from models of the same shape",
-            });
-        }
-        // With only the last stages recorded the depth is unknown, so a deep model is assumed.
-        let depth = if depth < usize::MAX - 1 {
-            depth
-        } else if layers > 0 {
-            layers
-        } else {
-            32 * LAYER_ORDER.len()
-        };
-        let deviation = GROWTH * roundoff * (depth as f32 + 1.0).sqrt();
-        let measure = Measure::of(
-            &ours,
-            &theirs,
-            &ours.map(|x| (deviation * x).powi(2)),
-            None,
-            &BTreeSet::new(),
-        );
-        stages.push((name.to_owned(), measure, measure::distance(&ours, &theirs).1));
-        if name == Role::HEAD {
-            found_logits = Some(logits(&ours, &theirs));
-        }
-    }
-    let unpaired = unpaired.into_iter().map(|(_, name)| name.to_owned()).collect();
-    Ok(Alone { stages, unpaired, unknown, logits: found_logits, precisions })
-}
-
-/// A stage's place in the order of any model.
-fn depth(name: &str) -> Option<usize> {
-    match name {
-        Role::EMBEDDING => Some(0),
-        "model.norm" => Some(usize::MAX - 1),
-        Role::HEAD => Some(usize::MAX),
-        _ => {
-            let rest = name.strip_prefix("model.layers.")?;
-            let (layer, stage) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
-            let within = LAYER_ORDER.iter().position(|&known| known == stage)?;
-            Some(usize::from(layer.parse::<u16>().ok()?) * LAYER_ORDER.len() + within + 1)
-        }
-    }
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
-//! Chooses the checks for each pairing of traces and models.
+//! Runs a diff: chooses the checks for each pairing of traces and models, and takes them from
+//! the traces to the report.
 
-pub mod drift;
+mod drift;
+mod no_model;
 pub mod probe;
 mod subject;
-
-use std::collections::HashMap;
 
 use bloomery_checkpoint::internal::{ModelExt, Role, room};
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
@@ -13,11 +13,14 @@ use bloomery_runtime::{Device, Options};
 
 use self::probe::{probe_ids, probe_image};
 pub use self::subject::{Extras, Sides, Subject};
+use crate::cause::native::NativeCatalog;
+use crate::cause::{self, Diagnosed, Search};
+use crate::compare::stages::differences;
 use crate::compare::{text_io, weights};
-use crate::replay::native::{Outcome, Replay, together};
-use crate::report::builder::Inquiry;
-use crate::report::findings;
-use crate::schema::{Check, Finding, Report, StageReport, Status, Verdict};
+use crate::replay::Replayer;
+use crate::replay::native::{NativeReplayer, lockstep};
+use crate::report::builder::ReportBuilder;
+use crate::schema::{Check, Report, Verdict};
 use crate::trace::{BoundTrace, Run, Trace, dump, input};
 use crate::{Error, Result};
 
@@ -146,12 +149,11 @@ fn trace_and_model(
     progress: &dyn Progress,
 ) -> Result<Report> {
     let graph = Graph::new(&engine.settings, reference.image.is_some());
-    let taps = BoundTrace::new(reference, &graph, &engine.settings)?;
-    let mut inquiry =
-        Inquiry::new(&graph, describe_trace(&taps), describe_model(engine), &taps, progress);
-    let export = replay_reference(engine, &graph, &taps).with_unknown_weights();
-    export_and_execution(&mut inquiry, export, request)?;
-    Ok(inquiry.finish(false))
+    let bound = BoundTrace::new(reference, &graph, &engine.settings)?;
+    let export = NativeReplayer::of_reference(engine, &graph, &bound).with_unknown_weights();
+    let mut builder = start_report(&export, [describe_trace(&bound), describe_model(engine)]);
+    export_and_execution(&mut builder, export, request, progress)?;
+    Ok(builder.finish(false))
 }
 
 fn two_models(
@@ -182,27 +184,24 @@ fn two_models(
     let graph = Graph::new(&engine.settings, image.is_some());
     let pass = Pass { image: image.as_ref(), ..Pass::together(&ids, 0) };
     let trace = run(reference, &Options::new(Device::Reference), pass, progress)?;
-    let taps = BoundTrace::new(&trace, &graph, &engine.settings)?;
-    let mut inquiry =
-        Inquiry::new(&graph, describe_model(reference), describe_model(engine), &taps, progress);
-    let export = Replay {
-        allowances: inquiry.add_models(reference, engine, weights),
-        source: Some(reference),
-        ..replay_reference(engine, &graph, &taps)
-    };
-    export_and_execution(&mut inquiry, export, request)?;
-    Ok(inquiry.finish(false))
+    let bound = BoundTrace::new(&trace, &graph, &engine.settings)?;
+    let export = NativeReplayer::of_reference(engine, &graph, &bound)
+        .with_source(reference, weights.allowances.clone());
+    let mut builder = start_report(&export, [reference, engine].map(describe_model));
+    builder.add_models(differences(reference, engine, &graph, weights));
+    export_and_execution(&mut builder, export, request, progress)?;
+    Ok(builder.finish(false))
 }
 
 /// Replays the reference with the engine's weights. Beside that, runs the engine whole on its
 /// device, and replays that run with the same weights.
 fn export_and_execution(
-    inquiry: &mut Inquiry,
-    mut export: Replay,
+    builder: &mut ReportBuilder,
+    mut export: NativeReplayer,
     request: &Request,
+    progress: &dyn Progress,
 ) -> Result<()> {
-    let Replay { model: engine, graph, taps: reference, .. } = export;
-    let progress = inquiry.progress;
+    let NativeReplayer { model: engine, graph, bound: reference, .. } = export;
     let pass @ Pass { ids, prefill, .. } = reference.trace.pass();
     // An image's tokens all belong to the first pass.
     let image_token =
@@ -214,28 +213,29 @@ fn export_and_execution(
         ids.len() - DECODE_STEPS.min(ids.len() / 2).min(after_image)
     };
     let (running, trace) = Run::start(engine, &request.options, Pass { prefill: split, ..pass })?;
-    let taps = BoundTrace::new(&trace, graph, &engine.settings)?;
-    let execution = replay_engine(engine, graph, &taps, request);
+    let bound = BoundTrace::new(&trace, graph, &engine.settings)?;
+    let execution = replay_engine(engine, graph, &bound, request);
     let task = "checking the export and the execution";
     let [mut exported, executed] =
-        both([&export, &execution], Some((running, &taps)), task, progress)?;
+        diagnose_together([&export, &execution], Some((running, &bound)), task, progress)?;
     if export.source.is_none() {
-        exported = export.tighten(exported, progress)?;
+        exported = tighten(&mut export, exported, progress)?;
     }
-    inquiry.add(Check::Export, exported, &export);
-    inquiry.add(Check::Execution, executed, &execution);
+    builder.add_replay(Check::Export, exported, &export);
+    builder.add_replay(Check::Execution, executed, &execution);
     let mut options = request.options;
     options.dtype = Some(options.dtype_for(engine));
-    inquiry.report.execution = Some(options);
+    builder.report.execution = Some(options);
 
-    // Under dynamic rope, decoding rightly differs from one pass, so drift needs a run like REF's.
-    let unlike = split != prefill && engine.settings.rope.is_stretched(ids.len());
-    let again = unlike.then(|| run(engine, &request.options, pass, progress)).transpose()?;
-    let taps = again
+    // Under dynamic rope, decoding rightly differs from one pass, so drift needs a run split like REF's.
+    let split_differently = split != prefill && engine.settings.rope.is_stretched(ids.len());
+    let again =
+        split_differently.then(|| run(engine, &request.options, pass, progress)).transpose()?;
+    let bound = again
         .as_ref()
-        .map_or(Ok(taps.clone()), |trace| BoundTrace::new(trace, graph, &engine.settings))?;
-    inquiry.add_drift(reference, &taps)?;
-    inquiry.check_drift(&[&export, &replay_engine(engine, graph, &taps, request)])
+        .map_or(Ok(bound.clone()), |trace| BoundTrace::new(trace, graph, &engine.settings))?;
+    drift::add(builder, graph.stages.len(), reference, &bound)?;
+    drift::check(builder, &[&export, &replay_engine(engine, graph, &bound, request)], progress)
 }
 
 fn model_and_trace(
@@ -251,36 +251,33 @@ fn model_and_trace(
     let (shown, healthy) = shown.unzip();
     let loaded = request.model.or(shown.as_ref()).unwrap_or(reference);
     let graph = Graph::new(&loaded.settings, engine.image.is_some());
-    let taps = BoundTrace::new(engine, &graph, &loaded.settings)?;
+    let bound = BoundTrace::new(engine, &graph, &loaded.settings)?;
     let weights = request
         .model
         .map(|loaded| weights::compare(reference, loaded, request.requantized, progress))
         .transpose()?;
     let (running, trace) = Run::start(reference, &Options::new(Device::Reference), engine.pass())?;
-    let reference_taps = BoundTrace::new(&trace, &graph, &loaded.settings)?;
-    let mut inquiry =
-        Inquiry::new(&graph, describe_model(reference), describe_trace(&taps), &taps, progress);
+    let reference_bound = BoundTrace::new(&trace, &graph, &loaded.settings)?;
+    let execution = replay_engine(loaded, &graph, &bound, request);
+    let mut builder = start_report(&execution, [describe_model(reference), describe_trace(&bound)]);
 
-    let execution = replay_engine(loaded, &graph, &taps, request);
-    let (task, running) = ("replaying the engine", Some((running, &reference_taps)));
+    let (task, running) = ("replaying the engine", Some((running, &reference_bound)));
     if let Some(weights) = weights {
-        let export = Replay {
-            allowances: weights.allowances.clone(),
-            source: Some(reference),
-            ..replay_reference(loaded, &graph, &reference_taps)
-        };
-        let [executed, exported] = both([&execution, &export], running, task, progress)?;
-        inquiry.add(Check::Execution, executed, &execution);
-        inquiry.add_models(reference, loaded, weights);
-        inquiry.add(Check::Export, exported, &export);
+        let export = NativeReplayer::of_reference(loaded, &graph, &reference_bound)
+            .with_source(reference, weights.allowances.clone());
+        let [executed, exported] =
+            diagnose_together([&execution, &export], running, task, progress)?;
+        builder.add_replay(Check::Execution, executed, &execution);
+        builder.add_models(differences(reference, loaded, &graph, weights));
+        builder.add_replay(Check::Export, exported, &export);
     } else {
-        let outcomes = together(&[&execution], running, task, progress)?;
-        inquiry.add(Check::Engine, outcomes.concat(), &execution);
+        let [found] = diagnose_together([&execution], running, task, progress)?;
+        builder.add_replay(Check::Engine, found, &execution);
     }
-    inquiry.add_drift(&reference_taps, &taps)?;
-    inquiry.check_drift(&[&execution])?;
-    inquiry.report.healthy.extend(healthy);
-    Ok(inquiry.finish(request.model.is_none()))
+    drift::add(&mut builder, graph.stages.len(), &reference_bound, &bound)?;
+    drift::check(&mut builder, &[&execution], progress)?;
+    builder.report.healthy.extend(healthy);
+    Ok(builder.finish(request.model.is_none()))
 }
 
 fn two_traces(
@@ -294,96 +291,69 @@ fn two_traces(
         (report.checks, report.findings) = (vec![Check::Input], vec![finding]);
         return Ok(report);
     }
-    let Some(model) = request.model else { return drift_alone(reference, engine) };
+    let Some(model) = request.model else { return no_model::diff(reference, engine) };
     let graph = Graph::new(&model.settings, engine.image.is_some());
     let (ours, theirs) = (
         BoundTrace::new(reference, &graph, &model.settings)?,
         BoundTrace::new(engine, &graph, &model.settings)?,
     );
-    let mut inquiry =
-        Inquiry::new(&graph, describe_trace(&ours), describe_trace(&theirs), &theirs, progress);
     let execution = replay_engine(model, &graph, &theirs, request);
-    let mut export = replay_reference(model, &graph, &ours).with_unknown_weights();
-    let [executed, exported] = both([&execution, &export], None, "replaying both", progress)?;
-    inquiry.add(Check::Execution, executed, &execution);
-    inquiry.add(Check::Export, export.tighten(exported, progress)?, &export);
-    inquiry.blame_model_for_shared_failures();
-    inquiry.add_drift(&ours, &theirs)?;
-    inquiry.check_drift(&[&export, &execution])?;
-    Ok(inquiry.finish(true))
+    let mut builder = start_report(&execution, [&ours, &theirs].map(describe_trace));
+    let mut export = NativeReplayer::of_reference(model, &graph, &ours).with_unknown_weights();
+    let [executed, exported] =
+        diagnose_together([&execution, &export], None, "replaying both", progress)?;
+    builder.add_replay(Check::Execution, executed, &execution);
+    builder.add_replay(Check::Export, tighten(&mut export, exported, progress)?, &export);
+    builder.blame_model_for_shared_failures();
+    drift::add(&mut builder, graph.stages.len(), &ours, &theirs)?;
+    drift::check(&mut builder, &[&export, &execution], progress)?;
+    Ok(builder.finish(true))
 }
 
-fn drift_alone(reference: &Trace, engine: &Trace) -> Result<Report> {
-    let alone = drift::alone(reference, engine)?;
-    let [ours, theirs] = [(reference, 0), (engine, 1)]
-        .map(|(t, side)| format!("{} ({} trace)", t.name, alone.precisions[side]));
-    let mut report = Report::new(ours, theirs, reference.ids.len());
-    for (name, measure, cosine) in &alone.stages {
-        let status = match (measure.test.passes(), report.findings.is_empty()) {
-            (true, _) => Status::Ok,
-            (false, true) => Status::Diverged,
-            (false, false) => Status::Unchecked,
-        };
-        if status == Status::Diverged {
-            report.findings.push(Finding::bare(name, Check::Drift, findings::describe(measure)));
-        }
-        let (error, limit) = (Some(measure.test.error), Some(measure.test.limit));
-        report.stages.push(StageReport {
-            name: name.clone(),
-            status,
-            error,
-            limit,
-            drift: Some(measure.error),
-            cosine: Some(*cosine),
-        });
-    }
-    // With no model there is no list of stages, so the two traces' own stand in.
-    let judged = report.stages.iter().filter(|stage| stage.status != Status::Unchecked).count();
-    report.coverage = judged as f64 / (alone.stages.len() + alone.unpaired.len()) as f64;
-    (report.checks, report.logits, report.unknown_tensors) =
-        (vec![Check::Drift], alone.logits, alone.unknown);
-    report.notes.push(
-        "with no `--model` only drift is compared: a small fault can pass, quantization cannot, and a first \
-         fault hides later ones"
-            .into(),
-    );
-    Ok(report)
-}
-
-fn both(
-    replays: [&Replay; 2],
+/// Replays with each of `replayers` side by side, and seeks the causes of what fails. `run` fills
+/// its trace on the way.
+fn diagnose_together<const N: usize>(
+    replayers: [&NativeReplayer; N],
     run: Option<(Run, &BoundTrace)>,
     task: &str,
     progress: &dyn Progress,
-) -> Result<[Vec<Outcome>; 2]> {
-    Ok(together(&replays, run, task, progress)?.try_into().expect("each replay has outcomes"))
+) -> Result<[Diagnosed; N]> {
+    let catalogs: Vec<_> = replayers.into_iter().map(NativeCatalog::new).collect::<Result<_>>()?;
+    let start = |catalog| Search::start(replayers[0].stages(), catalog, &[]);
+    let mut verdicts: Vec<_> = catalogs.iter().map(start).collect();
+    lockstep(&replayers, &mut verdicts, run, task, progress)?;
+    let conclude = |(replayer, verdicts)| cause::conclude(replayer, verdicts, progress);
+    let found: Vec<_> = replayers.into_iter().zip(verdicts).map(conclude).collect::<Result<_>>()?;
+    Ok(found.try_into().ok().expect("there is one for each replayer"))
 }
 
-fn replay_reference<'a>(model: &'a Model, graph: &'a Graph, taps: &'a BoundTrace) -> Replay<'a> {
-    Replay {
-        model,
-        graph,
-        taps,
-        trace_is_reference: true,
-        source: None,
-        allowances: HashMap::new(),
-        quantized_activations: Activations::Float,
-        diagnose: true,
+/// Where `found` shows that the trace was made from the model's own codes, replays it again without
+/// allowing for their noise.
+fn tighten(
+    replayer: &mut NativeReplayer,
+    found: Diagnosed,
+    progress: &dyn Progress,
+) -> Result<Diagnosed> {
+    if !replayer.tighten(&found.outcomes) {
+        return Ok(found);
     }
+    let catalog = NativeCatalog::new(replayer)?;
+    cause::diagnose(replayer, &catalog, "replaying with the same codes", progress)
+}
+
+/// `sides` says what the reference and the engine are.
+fn start_report(replayer: &NativeReplayer, sides: [String; 2]) -> ReportBuilder {
+    let [reference, engine] = sides;
+    ReportBuilder::new(replayer.stages(), reference, engine, replayer.bound.trace.ids.len())
 }
 
 fn replay_engine<'a>(
     model: &'a Model,
     graph: &'a Graph,
-    taps: &'a BoundTrace,
+    bound: &'a BoundTrace,
     request: &Request,
-) -> Replay<'a> {
-    let quantized_activations = request.options.decisions().quantize_activations;
-    Replay {
-        trace_is_reference: false,
-        quantized_activations,
-        ..replay_reference(model, graph, taps)
-    }
+) -> NativeReplayer<'a> {
+    NativeReplayer::of_engine(model, graph, bound, request.options.decisions().quantize_activations)
 }
 
 fn run(model: &Model, options: &Options, pass: Pass, progress: &dyn Progress) -> Result<Trace> {
@@ -391,10 +361,10 @@ fn run(model: &Model, options: &Options, pass: Pass, progress: &dyn Progress) ->
     Trace::record(model, options, pass)
 }
 
-fn describe_trace(taps: &BoundTrace) -> String {
+fn describe_trace(bound: &BoundTrace) -> String {
     let producer =
-        taps.trace.producer.as_ref().map(|producer| format!(" by {}", producer.escape_debug()));
-    format!("{} ({} trace{})", taps.trace.name, taps.precision, producer.unwrap_or_default())
+        bound.trace.producer.as_ref().map(|producer| format!(" by {}", producer.escape_debug()));
+    format!("{} ({} trace{})", bound.trace.name, bound.precision, producer.unwrap_or_default())
 }
 
 fn describe_model(model: &Model) -> String {
@@ -412,3 +382,6 @@ fn describe_model(model: &Model) -> String {
     }
     format!("{} ({}, {})", model.name, model.naming.model_type(), encodings.join(" + "))
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,3 +1,63 @@
 //! What should the engine have computed?
+//!
+//! A [`Replayer`] recomputes each recorded stage from the nearest recorded stages before it. The
+//! stage's error is then its own, so one pass finds every independent fault.
+//!
+//! For each recorded stage a replayer gives a [`Span`]: the expected value, its noise floor, and a
+//! way to replay it under an edit. Verdicts, the confirmation of causes, findings and reports are
+//! written on these two traits alone. [`native`] implements them with bloomery's own graph.
 
 pub mod native;
+mod span;
+mod stage;
+#[cfg(test)]
+pub mod toy;
+mod verdicts;
+
+use bloomery_checkpoint::{FloatType, Progress};
+
+pub use self::span::{Comparison, Judged, Span, SpanInfo};
+pub use self::stage::{BasisChange, Categories, Category, StageId, StageInfo, categories};
+pub use self::verdicts::{Judgement, Outcome, Review, Reviewer, Verdicts};
+use crate::Result;
+use crate::tolerance::measure::Measure;
+
+/// Replays one trace with one model.
+pub trait Replayer {
+    type Span: Span;
+
+    /// Every stage of the model, recorded or not, in the order in which they run.
+    fn stages(&self) -> &[StageInfo];
+
+    fn trace(&self) -> TraceInfo<'_>;
+
+    fn is_recorded(&self, stage: StageId) -> bool;
+
+    /// Whether the noise floor of `stage` allows for quantized weights.
+    fn is_quantized(&self, stage: StageId) -> bool;
+
+    /// Hands each recorded stage to [`Verdicts::enter`], in order. `task` names the work for `progress`.
+    fn replay(
+        &self,
+        verdicts: &mut Verdicts<impl Reviewer<Self::Span>>,
+        task: &str,
+        progress: &dyn Progress,
+    ) -> Result<()>;
+
+    /// Replays from the input to the recorded stage `last` as one span. Returns its measure if it fails.
+    fn replay_end_to_end(
+        &self,
+        last: StageId,
+        task: &str,
+        progress: &dyn Progress,
+    ) -> Result<Option<Measure>>;
+}
+
+/// What a report says of the trace that was replayed.
+pub struct TraceInfo<'a> {
+    pub name: &'a str,
+    /// The coarsest type that its activations passed through.
+    pub precision: FloatType,
+    /// Its tensors that record no stage.
+    pub unknown: &'a [String],
+}

@@ -1,150 +1,85 @@
 //! Collects what each check found, and merges it into one report.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
+use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::some_of;
-use bloomery_checkpoint::{FloatType, Model, Progress};
-use bloomery_runtime::internal::{Graph, StageId};
 
-use crate::Result;
-use crate::cause::Diagnosis;
-use crate::compare::settings;
-use crate::compare::weights::Comparison;
-use crate::diff::drift;
-use crate::replay::native::basis::Kind;
-use crate::replay::native::{Outcome, Replay};
-use crate::report::findings::{self, Divergence, Evidence, kinds};
-use crate::schema::{Check, Finding, Healthy, Report, SettingChange, StageReport, Status};
-use crate::tolerance::Allowance;
-use crate::tolerance::measure;
-use crate::trace::BoundTrace;
-
-/// Error that is carried through a whole model is chaotic, so its limit is this much wider.
-const DRIFT_MARGIN: f64 = 3.0;
+use super::findings::{self, Divergence, Evidence};
+use crate::cause::{Diagnosed, Diagnosis};
+use crate::compare::stages::{Differences, StageDifference};
+use crate::replay::{
+    BasisChange, Judgement, Outcome, Replayer, StageId, StageInfo, TraceInfo, categories,
+};
+use crate::schema::{Check, Finding, Healthy, Report, StageReport, Status, Verdict};
 
 const FOLDED: &str = "scales are folded into norms or projections, as AWQ and SmoothQuant do, and the next projections undo them";
 
-pub struct Inquiry<'a> {
-    graph: &'a Graph,
-    pub progress: &'a dyn Progress,
+pub struct ReportBuilder {
+    stages: Vec<StageInfo>,
     pub report: Report,
     /// The outcomes of each replay. Those of the first are the ones that the report lists.
     replays: Vec<Vec<Outcome>>,
     divergences: Vec<Divergence>,
     /// By stage: drift and cosine.
-    drift: HashMap<StageId, (f64, f64)>,
-    /// Findings in weights that no replayed stage stands behind.
+    drift: BTreeMap<StageId, (f64, f64)>,
+    /// Findings in weights that belong to no stage.
     unplaced: Vec<Finding>,
 }
 
-impl<'a> Inquiry<'a> {
-    pub fn new(
-        graph: &'a Graph,
-        reference: String,
-        engine: String,
-        taps: &BoundTrace,
-        progress: &'a dyn Progress,
-    ) -> Self {
-        let report = Report::new(reference, engine, taps.trace.ids.len());
+impl ReportBuilder {
+    /// `reference` and `engine` say what each side is.
+    pub fn new(stages: &[StageInfo], reference: String, engine: String, tokens: usize) -> Self {
         Self {
-            graph,
-            progress,
-            report,
+            stages: stages.to_vec(),
+            report: Report::new(reference, engine, tokens),
             replays: Vec::new(),
             divergences: Vec::new(),
-            drift: HashMap::new(),
+            drift: BTreeMap::new(),
             unplaced: Vec::new(),
         }
     }
 
-    /// Enters two models' settings and weights, and returns what replay must allow for.
-    pub fn add_models(
-        &mut self,
-        reference: &Model,
-        engine: &Model,
-        weights: Comparison,
-    ) -> HashMap<String, Allowance> {
-        let expected = settings::expected(reference, engine);
-        let changes = expected.differences(&engine.settings).into_iter();
-        self.report.settings = changes
-            .map(|(name, reference, engine)| SettingChange { name, reference, engine })
-            .collect();
+    /// Enters how two models' settings and weights differ.
+    pub fn add_models(&mut self, differences: Differences) {
+        self.report.settings = differences.settings;
         self.report.checks.extend([Check::Settings, Check::Weights]);
-        self.report.notes.extend(weights.notes);
-        if !weights.folds.rows.is_empty() {
+        self.report.notes.extend(differences.notes);
+        if differences.folded_scales {
             self.healthy("folded-scales", FOLDED.into());
         }
-        self.report.notes.push(format!(
-            "{} of {} modules have identical weights",
-            weights.identical, weights.compared
-        ));
-
-        // A setting may matter only to longer prompts than this one, so it counts by itself.
-        let reference_graph = Graph::new(&expected, true);
-        let mut differing = weights.divergences;
-        let reference_ops: HashMap<_, _> =
-            reference_graph.stages.iter().map(|stage| (stage.label(), &stage.op)).collect();
-        for (id, stage) in self.graph.stages.iter().enumerate() {
-            let stored_as = engine.module(stage.label()).map(|module| module.stored_as.clone());
-            let setting =
-                reference_ops.get(stage.label()).and_then(|op| settings::difference(op, &stage.op));
-            let weights = stage
-                .op
-                .modules()
-                .iter()
-                .filter_map(|module| differing.remove(module))
-                .collect::<Vec<_>>()
-                .into_iter()
-                .next();
-            let found = [
-                (Check::Settings, setting.map(|(id, text)| Evidence::Setting(id, text))),
-                (Check::Weights, weights.map(Evidence::Measured)),
-            ];
-            for (check, evidence) in
-                found.into_iter().filter_map(|(check, evidence)| Some((check, evidence?)))
-            {
-                let own = kinds(self.graph, &[id]);
-                let peers = (0..self.graph.stages.len())
-                    .filter(|&other| kinds(self.graph, &[other]) == own)
-                    .count();
-                self.divergences.push(Divergence {
-                    stage: id,
+        for StageDifference { stage, setting, weight } in differences.stages {
+            let category = |id| categories(&self.stages, &[id]);
+            let peers =
+                (0..self.stages.len()).filter(|&id| category(id) == category(stage)).count();
+            let setting = setting.map(|(id, text)| (Check::Settings, Evidence::Setting(id, text)));
+            let weight = weight.map(|measure| (Check::Weights, Evidence::Measured(measure)));
+            self.divergences.extend(setting.into_iter().chain(weight).map(|(check, evidence)| {
+                Divergence {
+                    stage,
                     check,
-                    span: vec![id],
+                    span: vec![stage],
                     evidence,
-                    stored_as: stored_as.clone(),
                     peers,
                     cause: None,
                     distinct: false,
                     pattern: None,
-                });
-            }
+                }
+            }));
         }
-        // No prompt reaches these, such as the layers of a tower past the one that it is read at.
-        let mut unreached =
-            engine.modules().iter().filter_map(|module| differing.get_key_value(&module.role.name));
-        if let Some((name, measure)) = unreached.next() {
-            let also = unreached.map(|(name, _)| name.clone()).collect();
-            self.unplaced.push(Finding {
-                also,
-                ..Finding::bare(name, Check::Weights, findings::describe(measure))
-            });
-        }
-        self.unplaced.extend(weights.findings);
-        weights.allowances
+        self.unplaced.extend(differences.findings);
     }
 
-    pub fn add(&mut self, check: Check, outcomes: Vec<Outcome>, replay: &Replay) {
+    /// Enters what `replayer` found.
+    pub fn add_replay(&mut self, check: Check, found: Diagnosed, replayer: &impl Replayer) {
+        let Diagnosed { outcomes, diagnoses, .. } = found;
         let mut peers = HashMap::new();
         for judgement in outcomes.iter().filter_map(Outcome::judgement) {
-            *peers.entry(kinds(self.graph, &judgement.span)).or_insert(0) += 1;
+            *peers.entry(categories(&self.stages, &judgement.span)).or_insert(0) += 1;
         }
-        for (stage, judgement) in outcomes
-            .iter()
-            .enumerate()
-            .filter_map(|(id, outcome)| Some((id, outcome.divergence()?)))
-        {
-            let Diagnosis { causes, distinct, .. } = &judgement.diagnosis;
+        for (stage, outcome) in outcomes.iter().enumerate() {
+            let Some(judgement) = outcome.divergence() else { continue };
+            let Diagnosis { causes, distinct } = &diagnoses[&stage];
             // What the settings or weights already show of a stage is the same fault.
             let mut known = self.divergences.iter_mut().filter(|known| known.stage == stage);
             if let Some(known) = known.find(|known| known.check.side() == check) {
@@ -152,46 +87,44 @@ impl<'a> Inquiry<'a> {
                 known.pattern.clone_from(&judgement.pattern);
                 continue;
             }
-            let module = replay.model.module(self.graph.stages[stage].label());
             let each = (0..causes.len().max(1)).map(|n| Divergence {
                 stage,
                 check,
                 span: judgement.span.clone(),
                 evidence: Evidence::Measured(judgement.measure.clone()),
-                stored_as: module.map(|module| module.stored_as.clone()),
-                peers: peers[&kinds(self.graph, &judgement.span)],
+                peers: peers[&categories(&self.stages, &judgement.span)],
                 cause: causes.get(n).cloned(),
                 distinct: *distinct,
                 pattern: judgement.pattern.clone(),
             });
             self.divergences.extend(each);
         }
-        // Only a replay can tell that a row which is far off was made so by GPTQ.
+        // Only a replay can tell that a row of weights is far off because of GPTQ's compensation.
         let compensated = |id: StageId| outcomes[id].judgement().is_some_and(|j| j.compensated);
         self.divergences.retain(|known| known.check != Check::Weights || !compensated(known.stage));
-        self.add_healthy(&outcomes, replay);
+        self.add_healthy(&outcomes, replayer);
         self.report.checks.push(check);
-        self.report.unknown_tensors.extend(replay.taps.unknown.iter().cloned());
+        self.report.unknown_tensors.extend_from_slice(replayer.trace().unknown);
         self.replays.push(outcomes);
     }
 
     /// Names each difference that the replay saw and allowed.
-    fn add_healthy(&mut self, outcomes: &[Outcome], replay: &Replay) {
+    fn add_healthy(&mut self, outcomes: &[Outcome], replayer: &impl Replayer) {
         let judgements = || outcomes.iter().filter_map(Outcome::judgement);
-        let (trace, precision) = (replay.taps.trace, replay.taps.precision);
+        let TraceInfo { name, precision, .. } = replayer.trace();
         if precision != FloatType::F32 {
-            self.healthy("precision", format!("{} was computed in {precision}", trace.name));
+            self.healthy("precision", format!("{name} was computed in {precision}"));
         }
-        if judgements().any(|judgement| judgement.basis == Some(Kind::Scaled)) {
+        if judgements().any(|judgement| judgement.basis == Some(BasisChange::Scaled)) {
             self.healthy("folded-scales", FOLDED.into());
         }
-        if judgements().any(|judgement| judgement.basis == Some(Kind::Interleaved)) {
+        if judgements().any(|judgement| judgement.basis == Some(BasisChange::Interleaved)) {
             let detail = "q and k are in GGUF's row order, and rope and attention match it";
             self.healthy("gguf-row-order", detail.into());
         }
         let compensated = judgements().filter(|judgement| judgement.compensated);
         let names: Vec<_> =
-            compensated.filter_map(|j| Some(self.graph.stages[*j.span.last()?].label())).collect();
+            compensated.filter_map(|j| Some(self.stages[*j.span.last()?].name.as_str())).collect();
         if !names.is_empty() {
             let detail = format!(
                 "one column of {} is far off, as GPTQ leaves it beside a token with massive activations",
@@ -199,27 +132,26 @@ impl<'a> Inquiry<'a> {
             );
             self.healthy("error-compensation", detail);
         }
-        if judgements().any(|judgement| judgement.near_tied) {
+        if judgements().any(|judgement| judgement.rerouted) {
             let detail = "some tokens took another expert, where two logits lie within the router's own error";
             self.healthy("near-tied-router", detail.into());
         }
-        let quantized = |id: &StageId| replay.is_quantized(*id);
-        let mut judged = outcomes
-            .iter()
-            .filter_map(Outcome::judgement)
-            .filter(|j| j.span.iter().any(quantized))
-            .peekable();
-        if judged.peek().is_some() {
+        let quantized_stages = |judgement: &Judgement| {
+            judgement.span.iter().filter(|&&id| replayer.is_quantized(id)).count()
+        };
+        let quantized: Vec<_> = judgements().filter(|j| quantized_stages(j) > 0).collect();
+        if quantized.is_empty() {
+            return;
+        }
+        if quantized.iter().all(|judgement| judgement.measure.test.passes()) {
             let detail =
                 "the engine's weights are quantized, and err no more than their scales predict";
-            if judged.clone().all(|judgement| judgement.measure.test.passes()) {
-                self.healthy("quantization", detail.into());
-            }
-            if judged.all(|judgement| judgement.span.iter().filter(|id| quantized(id)).count() > 1)
-            {
-                let note = "with no projection recorded, a fault of the quantization noise's size can pass";
-                self.report.notes.push(note.into());
-            }
+            self.healthy("quantization", detail.into());
+        }
+        if quantized.iter().all(|judgement| quantized_stages(judgement) > 1) {
+            let note =
+                "with no projection recorded, a fault of the quantization noise's size can pass";
+            self.report.notes.push(note.into());
         }
     }
 
@@ -230,17 +162,18 @@ impl<'a> Inquiry<'a> {
         }
     }
 
-    /// Whether stage `id` was compared just as it was recorded.
-    fn is_plainly_judged(&self, id: StageId) -> bool {
-        self.replays.iter().any(|outcomes| outcomes[id].judgement().is_some())
-            && !self.is_rebased(id)
+    /// What each replay made of stage `id`, if it judged it.
+    fn judgements(&self, id: StageId) -> impl Iterator<Item = &Judgement> {
+        self.replays.iter().filter_map(move |outcomes| outcomes[id].judgement())
     }
 
-    fn is_rebased(&self, id: StageId) -> bool {
-        self.replays
-            .iter()
-            .filter_map(|outcomes| outcomes[id].judgement())
-            .any(|j| j.basis.is_some())
+    pub fn is_judged(&self, id: StageId) -> bool {
+        self.judgements(id).next().is_some()
+    }
+
+    /// Whether some trace has stage `id` in another basis than the model's.
+    pub fn is_in_other_basis(&self, id: StageId) -> bool {
+        self.judgements(id).any(|judgement| judgement.basis.is_some())
     }
 
     /// Where both traces fail alike, it is the model that they were replayed with that is wrong.
@@ -254,71 +187,23 @@ impl<'a> Inquiry<'a> {
         }
     }
 
-    /// Measures the distance between two whole runs, wherever both are recorded.
-    pub fn add_drift(&mut self, reference: &BoundTrace, engine: &BoundTrace) -> Result<()> {
-        for id in (0..self.graph.stages.len()).filter(|&id| reference.has(id) && engine.has(id)) {
-            let Some([ours, theirs]) =
-                drift::pair(reference, engine, id)?.filter(|_| !self.is_rebased(id))
-            else {
-                continue;
-            };
-            self.drift.insert(id, measure::distance(&ours, &theirs));
-            if id == self.graph.stages.len() - 1 {
-                self.report.logits = Some(drift::logits(&ours, &theirs));
-            }
-        }
-        Ok(())
+    /// Enters the distance and the cosine between the two whole runs at stage `id`.
+    pub fn add_drift(&mut self, id: StageId, drift: (f64, f64)) {
+        self.drift.insert(id, drift);
     }
 
-    /// Errors that each pass can still add up. Where the runs end further apart than their stages'
-    /// floors explain, each trace is replayed as one span, from the ids to its last stage.
-    pub fn check_drift(&mut self, replays: &[&Replay]) -> Result<()> {
-        self.report.checks.push(Check::Drift);
+    /// Whether every stage passes, and yet the runs are not seen to end as close as the noise floors
+    /// of all stages together predict.
+    pub fn has_unexplained_drift(&self) -> bool {
         let judgements = self.replays.iter().flatten().filter_map(Outcome::judgement);
-        let explained =
-            judgements.map(|judgement| judgement.measure.floor.powi(2)).sum::<f64>().sqrt();
-        let last = self.drift.iter().max_by_key(|(id, _)| **id);
-        if !self.divergences.is_empty() || last.is_some_and(|(_, (drift, _))| *drift <= explained) {
-            return Ok(());
-        }
-        for replay in replays {
-            let Some(last) = (0..self.graph.stages.len())
-                .rfind(|&id| replay.taps.has(id) && self.is_plainly_judged(id))
-            else {
-                continue;
-            };
-            let taps = replay.taps.only(last);
-            let whole = Replay {
-                taps: &taps,
-                allowances: replay.allowances.clone(),
-                diagnose: false,
-                ..**replay
-            };
-            let outcomes = whole.run("simulating the drift", self.progress)?;
-            let Some(mut measure) = outcomes[last].divergence().map(|found| found.measure.clone())
-            else {
-                continue;
-            };
-            measure.test.limit *= DRIFT_MARGIN;
-            if !measure.test.passes() {
-                let evidence = format!(
-                    "every stage passes alone, but end to end: {}",
-                    findings::describe(&measure)
-                );
-                self.report.findings.push(Finding::bare(
-                    self.graph.stages[last].label(),
-                    Check::Drift,
-                    evidence,
-                ));
-                break;
-            }
-        }
-        Ok(())
+        let predicted = judgements.map(|j| j.measure.noise_floor.powi(2)).sum::<f64>().sqrt();
+        let explained = self.drift.values().last().is_some_and(|&(drift, _)| drift <= predicted);
+        self.divergences.is_empty() && !explained
     }
 
     /// With `unnamed_engine`, the checkpoint that the engine loaded may not be the one replayed.
     pub fn finish(mut self, unnamed_engine: bool) -> Report {
-        let count = self.graph.stages.len();
+        let count = self.stages.len();
         let mut covered = vec![true; count];
         for outcomes in &self.replays {
             let mut judged = vec![false; count];
@@ -334,21 +219,25 @@ impl<'a> Inquiry<'a> {
         self.divergences.sort_by_key(|divergence| divergence.stage);
         self.report.findings.append(&mut self.unplaced);
         self.report.stages = (0..count).filter_map(|id| self.stage(id, covered[id])).collect();
-        self.report.findings.extend(findings::group(self.graph, &self.divergences, unnamed_engine));
-        self.report.findings.sort_by_key(|finding| place(self.graph, &finding.stage));
-        if self.replays.iter().flatten().any(|outcome| matches!(outcome, Outcome::Shadowed)) {
+        let grouped = findings::group(&self.stages, &self.divergences, unnamed_engine);
+        self.report.findings.extend(grouped);
+        self.report.findings.sort_by_key(|finding| place(&self.stages, &finding.stage));
+        if self.replays.iter().flatten().any(|outcome| matches!(outcome, Outcome::AfterFault)) {
             self.report
                 .notes
                 .push("a fault carries forward into later stages, which are left unchecked".into());
         }
         self.report.unknown_tensors.sort();
         self.report.unknown_tensors.dedup();
+        if !self.report.findings.is_empty() {
+            self.report.verdict = Verdict::Diverge;
+        }
         self.report
     }
 
     /// `None` for a stage that lies inside a span.
     fn stage(&self, id: StageId, covered: bool) -> Option<StageReport> {
-        let name = self.graph.stages[id].label();
+        let name = self.stages[id].name.as_str();
         let divergence = self.divergences.iter().find(|divergence| divergence.stage == id);
         let replayed = self.replays.iter().find_map(|outcomes| outcomes[id].divergence());
         let listed =
@@ -371,10 +260,10 @@ impl<'a> Inquiry<'a> {
 }
 
 /// The first stage that is `name`, or else shares the most of its path.
-fn place(graph: &Graph, name: &str) -> Option<StageId> {
-    let shared = |id: &StageId| {
-        let parts = graph.stages[*id].label().split('.').zip(name.split('.'));
-        (graph.stages[*id].label() == name, parts.take_while(|(a, b)| a == b).count())
+fn place(stages: &[StageInfo], name: &str) -> Option<StageId> {
+    let shared = |&id: &StageId| {
+        let parts = stages[id].name.split('.').zip(name.split('.'));
+        (stages[id].name == name, parts.take_while(|(a, b)| a == b).count())
     };
-    (0..graph.stages.len()).rev().max_by_key(shared)
+    (0..stages.len()).rev().max_by_key(shared)
 }

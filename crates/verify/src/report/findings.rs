@@ -1,32 +1,20 @@
-//! Groups diverged stages into findings: one for each independent fault, however many layers it
+//! Groups failing stages into findings: one for each independent fault, however many layers it
 //! shows in.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use bloomery_runtime::internal::{Graph, Op, StageId};
-
 use crate::cause::{self, Explanation};
-use crate::phrase::percent;
+use crate::replay::{Categories, Category, StageId, StageInfo, categories};
 use crate::schema::{Cause, Check, Finding};
-use crate::tolerance::measure::{Measure, Scope, Signature};
+use crate::tolerance::measure::{Measure, Signature};
 use crate::tolerance::pattern::Pattern;
+use crate::tolerance::thresholds::{
+    QUANTIZED_COSINE, QUANTIZED_SHARE, SIMILAR_COSINE, SIMILAR_GAIN, WIDESPREAD_SHARE,
+};
 
-/// Divergences whose cosines lie further apart than this, with none between, are unlike.
-const COSINE_GAP: f64 = 0.35;
-/// Gains are alike within this share of the larger.
-const GAIN_GAP: f64 = 0.2;
-/// A fault that shows in this share of one kind of stage is taken to be in all of them, and so
-/// also in the longer spans that hold one.
-const WIDESPREAD: f64 = 1.0 / 3.0;
-/// An unnamed quantization shows in nearly every projection, and leaves each roughly right.
-const EVERYWHERE: f64 = 0.8;
-const ROUGHLY_RIGHT: f64 = 0.8;
-
-const PROJECTION: &str = "projection";
-const EXPERTS: &str = "experts";
-
-/// The kinds of operation in a span.
-pub type Kinds = BTreeSet<&'static str>;
+const QUANTIZATION_HINT: &str = "suspected quantization, as nearly every projection is a little off. \
+    If the engine loaded a quantized checkpoint, name it with `--model`";
 
 /// One stage that one check found wrong.
 pub struct Divergence {
@@ -34,9 +22,7 @@ pub struct Divergence {
     pub check: Check,
     pub span: Vec<StageId>,
     pub evidence: Evidence,
-    /// The stored module behind the stage, which a tied head shares with the embedding.
-    pub stored_as: Option<String>,
-    /// How many stages with the same kinds of operation this check judged.
+    /// How many spans with the same categories this check judged.
     pub peers: usize,
     pub cause: Option<Explanation>,
     /// Whether the causes that were confirmed elsewhere are ruled out here.
@@ -46,156 +32,180 @@ pub struct Divergence {
 
 pub enum Evidence {
     Measured(Measure),
-    /// The cause that a differing setting is, and that setting in words.
+    /// The id of the cause that a differing setting is, and that setting in words.
     Setting(&'static str, String),
 }
 
-pub fn kinds(graph: &Graph, span: &[StageId]) -> Kinds {
-    let kind = |&id: &StageId| match graph.stages[id].op {
-        Op::Embed { .. } | Op::Positions { .. } => "embedding",
-        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Scale { .. } => "norm",
-        Op::Linear { .. } | Op::Bias { .. } => PROJECTION,
-        Op::Rope { .. } => "rope",
-        Op::Attention(_) => "attention",
-        Op::Experts(_) => EXPERTS,
-        Op::PixelShuffle { .. } => "pixel shuffle",
-        Op::Gated(_) | Op::Activate(_) => "activation",
-        Op::Add => "residual",
-        Op::Cache => "cache",
-        Op::Copy | Op::Slice { .. } | Op::Patches { .. } | Op::Splice { .. } => "copy",
-    };
-    let mut kinds: Kinds = span.iter().map(kind).collect();
-    if kinds.contains(EXPERTS) {
-        kinds.insert(PROJECTION);
-    }
-    // What only moves or looks up values counts where it is all there is.
-    for passive in ["copy", "cache", "residual", "embedding"] {
-        if kinds.len() > 1 {
-            kinds.remove(passive);
-        }
-    }
-    kinds
+/// How well a divergence is explained.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Certainty {
+    NoCause,
+    Suspected,
+    Confirmed,
 }
 
-/// `divergences` must be in graph order, and the findings then are too. With `unnamed_engine`, the
-/// checkpoint that the engine loaded is unknown.
-pub fn group(graph: &Graph, divergences: &[Divergence], unnamed_engine: bool) -> Vec<Finding> {
-    let kinds: Vec<_> = divergences.iter().map(|d| kinds(graph, &d.span)).collect();
-    let comparable =
-        |a: usize, b: usize| divergences[a].check.side() == divergences[b].check.side();
-    let all = || 0..divergences.len();
-    let widespread: Vec<_> = all()
-        .map(|a| {
-            let count = all().filter(|&b| comparable(a, b) && kinds[a] == kinds[b]).count();
-            count > 1 && count as f64 >= WIDESPREAD * divergences[a].peers as f64
-        })
-        .collect();
+impl Divergence {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.span.contains(&other.stage) || other.span.contains(&self.stage)
+    }
 
-    let looks_alike = |a: usize, b: usize| {
-        let (first, second) = (&divergences[a], &divergences[b]);
+    /// Whether both were found by checks that see the same faults.
+    fn is_comparable(&self, other: &Self) -> bool {
+        self.check.side() == other.check.side()
+    }
+
+    fn certainty(&self) -> Certainty {
+        match &self.cause {
+            None => Certainty::NoCause,
+            Some(found) if found.cause.confirmed => Certainty::Confirmed,
+            Some(_) => Certainty::Suspected,
+        }
+    }
+
+    fn cosine(&self) -> Option<f64> {
+        match self.evidence {
+            Evidence::Measured(Measure { signature: Signature::Distorted { cosine }, .. }) => {
+                Some(cosine)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// `divergences` must be in the order of their stages, and the findings then are too. With
+/// `unnamed_engine`, the checkpoint that the engine loaded is unknown.
+pub fn group(
+    stages: &[StageInfo],
+    divergences: &[Divergence],
+    unnamed_engine: bool,
+) -> Vec<Finding> {
+    let grouping = Grouping::new(stages, divergences);
+    let mut groups = components(divergences.len(), |a, b| grouping.are_one_fault(a, b));
+    grouping.attach_less_certain(&mut groups);
+    groups.iter_mut().for_each(|group| group.sort_unstable());
+    groups.sort();
+    let finding = |group: Vec<usize>| {
+        let members: Vec<_> = group.iter().map(|&member| &divergences[member]).collect();
+        finding(stages, &members, unnamed_engine && grouping.looks_quantized(&group))
+    };
+    groups.into_iter().map(finding).collect()
+}
+
+/// The tests on divergences, each of which is known by its index.
+struct Grouping<'a> {
+    stages: &'a [StageInfo],
+    divergences: &'a [Divergence],
+    /// Those of each one's span.
+    categories: Vec<Categories>,
+    /// Whether many spans with the same categories fail too.
+    widespread: Vec<bool>,
+}
+
+impl<'a> Grouping<'a> {
+    fn new(stages: &'a [StageInfo], divergences: &'a [Divergence]) -> Self {
+        let categories: Vec<_> = divergences.iter().map(|d| categories(stages, &d.span)).collect();
+        let all = || divergences.iter().zip(&categories);
+        let is_widespread = |(this, own): (&Divergence, &Categories)| {
+            let count = all().filter(|&(d, other)| this.is_comparable(d) && own == other).count();
+            count > 1 && count as f64 >= WIDESPREAD_SHARE * this.peers as f64
+        };
+        Self { stages, divergences, widespread: all().map(is_widespread).collect(), categories }
+    }
+
+    fn are_one_fault(&self, a: usize, b: usize) -> bool {
+        let (first, second) = (&self.divergences[a], &self.divergences[b]);
+        let causes = first.cause.as_ref().zip(second.cause.as_ref());
+        let same_cause = causes.is_some_and(|(x, y)| same_cause(x, y))
+            && (first.is_comparable(second) || first.overlaps(second));
+        let unexplained = first.cause.is_none() && second.cause.is_none();
+        let is_setting = matches!(first.evidence, Evidence::Setting(..));
+        same_cause
+            || self.reads_wrong_cache(first, second)
+            || self.reads_wrong_cache(second, first)
+            || ((unexplained || is_setting) && self.look_alike(a, b))
+    }
+
+    /// Attention read the cache before its last token, when it may have held other rows than the
+    /// recorded ones. So it fails too, and no edit explains why.
+    fn reads_wrong_cache(&self, reader: &Divergence, cache: &Divergence) -> bool {
+        reader.is_comparable(cache)
+            && self.stages[cache.stage].category == Category::Cache
+            && reader.span.iter().any(|&stage| self.stages[stage].inputs.contains(&cache.stage))
+            && cache.cause.as_ref().is_some_and(|found| found.cause.id == "kv-cache-slot")
+    }
+
+    /// Whether the evidence alone suggests one fault.
+    fn look_alike(&self, a: usize, b: usize) -> bool {
+        let (first, second) = (&self.divergences[a], &self.divergences[b]);
         let (x, y) = match (&first.evidence, &second.evidence) {
-            (Evidence::Measured(x), Evidence::Measured(y)) => (x, y),
+            (Evidence::Measured(x), Evidence::Measured(y)) => (x.signature, y.signature),
             (Evidence::Setting(_, x), Evidence::Setting(_, y)) => return x == y,
             _ => return false,
         };
-        if !comparable(a, b) {
+        if !first.is_comparable(second) {
             // A NaN in the weights is met again when they run.
-            return first.overlaps(second)
-                && [x.signature, y.signature] == [Signature::NonFinite; 2];
+            return first.overlaps(second) && [x, y] == [Signature::NonFinite; 2];
         }
-        let spread = widespread[a] || widespread[b];
-        // A fault in every long span need not be in a shorter one, if most of those pass.
-        let spares = |short: usize| !widespread[short] && divergences[short].peers > 1;
-        let apart = [(a, b), (b, a)]
-            .into_iter()
-            .any(|(short, long)| kinds[short].is_subset(&kinds[long]) && spares(short));
-        let related =
-            kinds[a] == kinds[b] || (spread && !apart && !kinds[a].is_disjoint(&kinds[b]));
-        let tied = first.stored_as.is_some()
-            && first.stored_as == second.stored_as
-            && first.stage != second.stage;
-        let [here, there] = [first, second].map(|d| d.pattern.as_ref()?.confined.as_ref());
-        let same_parts = kinds[a] == kinds[b] && here.is_some() && here == there;
-        (tied && kinds[a] != kinds[b]) || same_parts || (related && alike(x, y, spread))
-    };
-    // Attention read the cache before its last token, when it may have held other rows.
-    let reads_cache = |cache: usize, reader: usize| {
-        let (id, span) = (divergences[cache].stage, &divergences[reader].span);
-        comparable(cache, reader)
-            && graph.stages[id].op == Op::Cache
-            && span.iter().any(|&stage| graph.stages[stage].inputs.contains(&id))
-            && divergences[cache].cause.as_ref().is_some_and(|c| c.cause.id == "kv-cache-slot")
-    };
-    let settled = |n: usize| divergences[n].cause.as_ref().filter(|c| c.cause.confirmed);
-    let same_cause = |a: usize, b: usize| {
-        let (first, second) = (&divergences[a], &divergences[b]);
-        let both = first.cause.as_ref().zip(second.cause.as_ref());
-        both.is_some_and(|(x, y)| x.is_like(y)) && (comparable(a, b) || first.overlaps(second))
-    };
-    let one_setting = |a: usize, b: usize| {
-        matches!(divergences[a].evidence, Evidence::Setting(..)) && looks_alike(a, b)
-    };
-    let mut groups = components(all().collect(), |a, b| {
-        let unexplained = divergences[a].cause.is_none() && divergences[b].cause.is_none();
-        same_cause(a, b)
-            || one_setting(a, b)
-            || reads_cache(a, b)
-            || reads_cache(b, a)
-            || (unexplained && looks_alike(a, b))
-    });
-
-    // What was not explained belongs with an explained fault that looks like it, unless that
-    // fault's cause was tried there and ruled out.
-    let rank = |group: &[usize]| {
-        group
-            .iter()
-            .map(|&n| {
-                usize::from(divergences[n].cause.is_some()) + usize::from(settled(n).is_some())
-            })
-            .max()
-    };
-    groups.sort_by_key(|group| std::cmp::Reverse((rank(group), group.len())));
-    for at in (0..groups.len()).rev() {
-        let group = &groups[at];
-        let distinct =
-            group.iter().filter(|&&n| divergences[n].distinct).count() >= group.len().min(2);
-        let takes = |other: &Vec<usize>| {
-            rank(other) > rank(group)
-                && !(distinct && rank(other) == Some(2))
-                && (rank(group) == Some(0) || other.iter().any(|&n| widespread[n]))
-                && other.iter().any(|&a| group.iter().any(|&b| looks_alike(a, b)))
+        let widespread = self.widespread[a] || self.widespread[b];
+        if self.categories[a] == self.categories[b] {
+            let [here, there] = [first, second].map(|d| d.pattern.as_ref()?.confined.as_ref());
+            return (here.is_some() && here == there) || similar(x, y, widespread);
+        }
+        let [here, there] = [first, second].map(|d| &self.stages[d.stage].stored_as);
+        let tied_weights = here.is_some() && here == there && first.stage != second.stage;
+        // A fault in every long span need not be in a shorter one, if most of the shorter ones pass.
+        let is_exception = |short: usize, long: usize| {
+            self.categories[short].is_subset(&self.categories[long])
+                && !self.widespread[short]
+                && self.divergences[short].peers > 1
         };
-        if let Some(other) = groups[..at].iter().position(takes) {
-            let group = groups.remove(at);
-            groups[other].extend(group);
+        let related = widespread
+            && !self.categories[a].is_disjoint(&self.categories[b])
+            && !is_exception(a, b)
+            && !is_exception(b, a);
+        tied_weights || (related && similar(x, y, widespread))
+    }
+
+    /// Merges each group into a better explained one that looks like it, unless that group's cause was
+    /// tried on it and ruled out.
+    fn attach_less_certain(&self, groups: &mut Vec<Vec<usize>>) {
+        let certainty =
+            |group: &[usize]| group.iter().map(|&n| self.divergences[n].certainty()).max();
+        groups.sort_by_key(|group| Reverse((certainty(group), group.len())));
+        for at in (0..groups.len()).rev() {
+            let (group, own) = (&groups[at], certainty(&groups[at]));
+            let ruled_out = group.iter().filter(|&&n| self.divergences[n].distinct).count()
+                >= group.len().min(2);
+            let takes = |other: &Vec<usize>| {
+                certainty(other) > own
+                    && !(ruled_out && certainty(other) == Some(Certainty::Confirmed))
+                    && (own == Some(Certainty::NoCause)
+                        || other.iter().any(|&n| self.widespread[n]))
+                    && other.iter().any(|&a| group.iter().any(|&b| self.look_alike(a, b)))
+            };
+            if let Some(other) = groups[..at].iter().position(takes) {
+                let group = groups.remove(at);
+                groups[other].extend(group);
+            }
         }
     }
-    groups.iter_mut().for_each(|group| group.sort_unstable());
-    groups.sort();
 
-    let mut findings = Vec::new();
-    for members in groups {
-        let first = members[0];
-        let projections = members.iter().filter(|&&m| kinds[m].contains(PROJECTION));
-        let rough = projections
-            .filter(|&&m| divergences[m].cosine().is_some_and(|c| c > ROUGHLY_RIGHT))
-            .count();
-        let quantized = unnamed_engine
-            && rough > 1
-            && members.iter().all(|&m| settled(m).is_none())
-            && rough as f64 >= EVERYWHERE * divergences[first].peers as f64;
-        let members: Vec<_> = members.into_iter().map(|member| &divergences[member]).collect();
-        findings.push(finding(graph, &members, quantized));
+    /// Whether nearly every projection is a little off, with no confirmed cause.
+    fn looks_quantized(&self, group: &[usize]) -> bool {
+        let is_a_little_off = |&&n: &&usize| {
+            self.categories[n].contains(&Category::Projection)
+                && self.divergences[n].cosine().is_some_and(|cosine| cosine > QUANTIZED_COSINE)
+        };
+        let count = group.iter().filter(is_a_little_off).count();
+        count > 1
+            && group.iter().all(|&n| self.divergences[n].certainty() != Certainty::Confirmed)
+            && count as f64 >= QUANTIZED_SHARE * self.divergences[group[0]].peers as f64
     }
-    findings
 }
 
-/// The sets that `linked` joins, directly or through others.
-fn components(
-    mut unplaced: BTreeSet<usize>,
-    linked: impl Fn(usize, usize) -> bool,
-) -> Vec<Vec<usize>> {
-    let mut groups = Vec::new();
+/// The sets of `0..count` that `linked` joins, directly or through others.
+fn components(count: usize, linked: impl Fn(usize, usize) -> bool) -> Vec<Vec<usize>> {
+    let (mut unplaced, mut groups): (BTreeSet<_>, _) = ((0..count).collect(), Vec::new());
     while let Some(first) = unplaced.pop_first() {
         let (mut members, mut next) = (vec![first], 0);
         while let Some(&member) = members.get(next) {
@@ -210,68 +220,44 @@ fn components(
     groups
 }
 
-fn like_gains(a: f64, b: f64) -> bool {
-    (a - b).abs() <= GAIN_GAP * a.abs().max(b.abs())
+fn similar_gains(a: f64, b: f64) -> bool {
+    (a - b).abs() <= SIMILAR_GAIN * a.abs().max(b.abs())
 }
 
-impl Explanation {
-    fn is_like(&self, other: &Self) -> bool {
-        let named = |a: &Cause, b: &Cause| a.id == b.id || a.alternatives.contains(&b.id);
-        (named(&self.cause, &other.cause) || named(&other.cause, &self.cause))
-            && self.size.zip(other.size).is_none_or(|(a, b)| like_gains(a, b))
-    }
+fn same_cause(a: &Explanation, b: &Explanation) -> bool {
+    let named = |a: &Cause, b: &Cause| a.id == b.id || a.alternatives.contains(&b.id);
+    (named(&a.cause, &b.cause) || named(&b.cause, &a.cause))
+        && a.size.zip(b.size).is_none_or(|(a, b)| similar_gains(a, b))
 }
 
-fn alike(a: &Measure, b: &Measure, widespread: bool) -> bool {
+fn similar(a: Signature, b: Signature, widespread: bool) -> bool {
     use Signature::*;
-    match (a.signature, b.signature) {
+    match (a, b) {
         (NonFinite, NonFinite) => true,
-        (Gain(a), Gain(b)) => like_gains(a, b),
-        (Distorted { cosine: a }, Distorted { cosine: b }) => (a - b).abs() <= COSINE_GAP,
+        (Gain(a), Gain(b)) => similar_gains(a, b),
+        (Distorted { cosine: a }, Distorted { cosine: b }) => (a - b).abs() <= SIMILAR_COSINE,
         // Among many distorted stages, a small error may happen to look like a gain.
         (Gain(gain), Distorted { .. }) | (Distorted { .. }, Gain(gain)) => {
-            widespread && (gain - 1.0).abs() <= GAIN_GAP
+            widespread && (gain - 1.0).abs() <= SIMILAR_GAIN
         }
         _ => false,
     }
 }
 
-impl Divergence {
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.span.contains(&other.stage) || other.span.contains(&self.stage)
-    }
-
-    fn cosine(&self) -> Option<f64> {
-        match self.evidence {
-            Evidence::Measured(Measure { signature: Signature::Distorted { cosine }, .. }) => {
-                Some(cosine)
-            }
-            _ => None,
-        }
-    }
-}
-
-fn finding(graph: &Graph, members: &[&Divergence], suspected_quantization: bool) -> Finding {
-    let name = |id: StageId| graph.stages[id].label().to_owned();
+fn finding(stages: &[StageInfo], members: &[&Divergence], suspected_quantization: bool) -> Finding {
+    let name = |id: StageId| stages[id].name.clone();
     let first = members[0];
     let mut also: Vec<_> =
         members.iter().map(|member| member.stage).filter(|&id| id != first.stage).collect();
     also.dedup();
-    let hint = "suspected quantization, as nearly every projection is a little off. If the engine loaded a \
-                quantized checkpoint, name it with `--model`";
     let causes = || members.iter().filter_map(|member| Some(&member.cause.as_ref()?.cause));
     let mut cause = causes().find(|cause| cause.confirmed).or(causes().next()).cloned();
     let mut evidence = match &first.evidence {
-        Evidence::Measured(measure) => describe(measure),
+        Evidence::Measured(measure) => measure.describe(),
         Evidence::Setting(id, setting) => {
-            let (detail, fix) = (setting.clone(), cause::fix_for(id).into());
-            cause.get_or_insert(Cause {
-                id,
-                confirmed: false,
-                detail,
-                fix,
-                alternatives: Vec::new(),
-            });
+            let (detail, fix) = (setting.clone(), cause::native::fix_for(id).into());
+            let alternatives = Vec::new();
+            cause.get_or_insert(Cause { id, confirmed: false, detail, fix, alternatives });
             setting.clone()
         }
     };
@@ -286,29 +272,10 @@ fn finding(graph: &Graph, members: &[&Divergence], suspected_quantization: bool)
         check: first.check,
         span: first.span.iter().copied().map(name).collect(),
         evidence,
-        hint: suspected_quantization.then(|| hint.into()),
+        hint: suspected_quantization.then(|| QUANTIZATION_HINT.into()),
         heat_map: first.pattern.as_ref().map(|pattern| pattern.heat_map.clone()),
     }
 }
 
-/// What was measured, in words.
-pub fn describe(measure: &Measure) -> String {
-    let (error, limit) = (percent(measure.test.error), percent(measure.test.limit));
-    let test = match measure.test.scope {
-        Scope::Stage => format!("error {error}, limit {limit}"),
-        Scope::Token(token) => format!("error {error} at token {token}, limit {limit}"),
-        Scope::Head(head) => format!("error {error} in head {head}, limit {limit}"),
-        Scope::Row(row) => format!("error {error} in row {row}, limit {limit}"),
-        Scope::Gain => format!("gain off by {error}, limit {limit}"),
-        Scope::Element { token, column } => format!(
-            "error {error} at token {token}, column {column}, where its scales allow {limit}; most projections have such outliers"
-        ),
-    };
-    match measure.signature {
-        Signature::NonFinite => "it holds NaN or infinite values".into(),
-        Signature::Gain(gain) => {
-            format!("{test}; the engine's values are {gain:.3} times the reference's")
-        }
-        Signature::Distorted { cosine } => format!("{test}; cosine {cosine:.4}"),
-    }
-}
+#[cfg(test)]
+mod tests;

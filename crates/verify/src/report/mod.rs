@@ -1,7 +1,7 @@
 //! Builds the report, and renders it as text, HTML or JUnit.
 
 pub mod builder;
-pub mod findings;
+mod findings;
 mod html;
 pub mod junit;
 mod text;

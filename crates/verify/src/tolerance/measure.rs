@@ -1,4 +1,4 @@
-//! Judges one stage's error against the variance that healthy noise would have.
+//! The tests that hold one stage's error against the variance of a correct engine's.
 //!
 //! Errors are relative L2, taken for each token and then averaged: the first token's huge
 //! activations would swamp a norm over the whole tensor.
@@ -8,34 +8,13 @@ use std::collections::BTreeSet;
 use bloomery_runtime::internal::Matrix;
 use rayon::prelude::*;
 
+use super::thresholds::{
+    CLEARLY_NOISE, GAIN_BIAS, GAIN_DEVIATIONS, GAIN_EXPLAINS, MAX_INHERITED_ERROR,
+    MAX_OUTPUT_RATIO, MIN_NOISE_LEFT, OUTLIER_DEVIATIONS, PART_MARGIN, ROUNDED_CONSTANT,
+    STAGE_MARGIN,
+};
 use crate::columns;
-
-/// Over a whole stage, healthy noise comes close to its predicted RMS.
-const STAGE_MARGIN: f64 = 2.0;
-/// One token or head may hang on one large element, whose rounding can be the worst possible.
-const PART_MARGIN: f64 = 4.0;
-/// Rounding small weights to zero shrinks an output by a share of the noise.
-const GAIN_BIAS: f64 = 0.3;
-/// Deviations that chance may move a fitted gain, taking all tokens to err together.
-const GAIN_MARGIN: f64 = 4.0;
-/// Round-to-nearest errors are bounded, so their sums almost never lie this many deviations out.
-const TAIL_MARGIN: f64 = 6.0;
-/// A gain explains a divergence if dividing it out removes this share of the excess error.
-const EXPLAINED: f64 = 0.8;
-
-/// A stage whose error is this share of its floor, or less, gets no second look.
-const QUIET: f64 = 0.9;
-/// No edit with a few parameters can take noise down to this share of itself.
-const NOT_NOISE: f64 = 0.45;
-/// A constant such as the embedding's scale may be rounded once, and a fit of it is a little off.
-const ONE_CONSTANT: f64 = 1.05;
-
-/// Noise that is carried through a span compounds, but never excuses an output that is further
-/// from the reference than zero is.
-const MEANINGLESS: f64 = 1.0;
-/// Noise is predicted from the engine's scales, so scales that are too large would excuse
-/// themselves. It counts for an output of at most this many times the reference's size.
-const LOUDEST: f64 = 2.0;
+use crate::phrase::percent;
 
 /// Where an error was measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,13 +64,13 @@ impl Test {
         if self.error == 0.0 { 0.0 } else { self.error / self.limit }
     }
 
-    /// The test that is furthest out.
+    /// The test whose error is the largest multiple of its limit.
     pub fn worst(tests: impl IntoIterator<Item = Self>) -> Option<Self> {
         tests.into_iter().max_by(|a, b| a.excess().total_cmp(&b.excess()))
     }
 }
 
-/// What a divergence looks like. Like signatures belong to one fault.
+/// What a divergence looks like. Similar signatures suggest one fault.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Signature {
     NonFinite,
@@ -106,11 +85,11 @@ pub enum Signature {
 pub struct Measure {
     /// The first test that fails, or else the test of the whole stage.
     pub test: Test,
-    /// The error of the whole stage, and the healthy noise predicted for it.
+    /// The error of the whole stage, and the error that is predicted for a correct engine.
     pub error: f64,
-    pub floor: f64,
-    /// How much of that noise can pass for a gain: all of it, where one element dwarfs the rest.
-    chance: f64,
+    pub noise_floor: f64,
+    /// How much of that noise can look like a gain: all of it, where one element dwarfs the rest.
+    gain_noise: f64,
     pub signature: Signature,
 }
 
@@ -139,7 +118,8 @@ impl Sums {
             sums.cross_variance += v * r * r;
         }
         if sums.reference > 0.0 {
-            sums.variance *= (LOUDEST * LOUDEST * sums.reference / sums.engine).min(1.0);
+            sums.variance *=
+                (MAX_OUTPUT_RATIO * MAX_OUTPUT_RATIO * sums.reference / sums.engine).min(1.0);
         }
         sums
     }
@@ -183,19 +163,19 @@ pub fn is_padding(a: usize, b: usize) -> bool {
 }
 
 impl Measure {
-    /// Judges a stage whole, by token and by head. `variance` is that of each element. The `excused`
+    /// Judges a stage whole, by token and by head. `variance` is that of each element. The `near_tied`
     /// tokens may have taken other experts, so each is judged alone, and loosens no other's limit.
     pub fn of(
         reference: &Matrix,
         engine: &Matrix,
         variance: &Matrix,
         head_dim: Option<usize>,
-        excused: &BTreeSet<usize>,
+        near_tied: &BTreeSet<usize>,
     ) -> Self {
         let rows = row_sums(reference, engine, variance);
         let mut measure = Self::of_rows(&rows, Scope::Token);
-        let plain: Vec<_> = (0..rows.len()).filter(|token| !excused.contains(token)).collect();
-        if !excused.is_empty() && !plain.is_empty() && measure.error.is_finite() {
+        let plain: Vec<_> = (0..rows.len()).filter(|token| !near_tied.contains(token)).collect();
+        if !near_tied.is_empty() && !plain.is_empty() && measure.error.is_finite() {
             let all = measure.test;
             measure =
                 Self::of_rows(&plain.iter().map(|&token| rows[token]).collect::<Vec<_>>(), |at| {
@@ -212,7 +192,7 @@ impl Measure {
                 Test {
                     scope: Scope::Head(head),
                     error,
-                    limit: PART_MARGIN * floor.hypot(measure.floor),
+                    limit: PART_MARGIN * floor.hypot(measure.noise_floor),
                 }
             };
             let worst = Test::worst((0..reference.width() / d).map(head));
@@ -227,17 +207,23 @@ impl Measure {
         let floor = mean(rows, |row| row.variance / row.norm()).sqrt();
         let margin = STAGE_MARGIN + (PART_MARGIN - STAGE_MARGIN) / (rows.len() as f64).sqrt();
         let whole = Test { scope: Scope::Stage, error, limit: margin * floor };
-        let chance = gain_by_chance(rows);
+        let gain_noise = gain_noise(rows);
         if !error.is_finite() {
             let test = Test { error: f64::NAN, ..whole };
-            return Self { test, error, floor, chance, signature: Signature::NonFinite };
+            return Self {
+                test,
+                error,
+                noise_floor: floor,
+                gain_noise,
+                signature: Signature::NonFinite,
+            };
         }
 
         let (gain, gain_test) = fit_gain(rows, floor);
         let residual = mean(rows, |row| {
             (row.engine - 2.0 * gain * row.cross + gain * gain * row.reference) / row.norm()
         });
-        let explained = error * error - residual >= EXPLAINED * (error * error - floor * floor);
+        let explained = error * error - residual >= GAIN_EXPLAINS * (error * error - floor * floor);
         let signature = if !gain_test.passes()
             && explained
             && residual.sqrt() <= STAGE_MARGIN * floor * gain.abs().max(1.0)
@@ -246,8 +232,8 @@ impl Measure {
         } else {
             Signature::Distorted { cosine: mean(rows, Sums::cosine) }
         };
-        let mut measure = Self { test: whole, error, floor, chance, signature };
-        // A row's own floor is a noisy estimate, so the stage's is added to it.
+        let mut measure = Self { test: whole, error, noise_floor: floor, gain_noise, signature };
+        // A row's own noise floor is a noisy estimate, so the stage's is added to it.
         measure.also(Test::worst(rows.iter().enumerate().map(|(index, row)| Test {
             scope: scope(index),
             error: (row.error / row.norm()).sqrt(),
@@ -256,23 +242,50 @@ impl Measure {
         measure
     }
 
-    pub fn is_quiet(&self) -> bool {
-        self.test.passes() && self.error <= QUIET * self.floor
+    /// Whether the stage passes with so much room that it needs no further examination.
+    pub fn is_clearly_noise(&self) -> bool {
+        self.test.passes() && self.error <= CLEARLY_NOISE * self.noise_floor
     }
 
-    /// The test that fails if the edit that left `after` has removed more than rounding could add.
-    pub fn slight_fault(&self, after: &Self, roundoff: f32) -> Option<Test> {
-        let healthy = (ONE_CONSTANT * f64::from(roundoff)).max(self.chance);
-        let limit = after.error.hypot(healthy).max(after.error / NOT_NOISE);
+    /// A failing test, if the edit that gave `after` has removed more error than rounding can cause.
+    pub fn fault_within_limit(&self, after: &Self, roundoff: f32) -> Option<Test> {
+        let rounding = (ROUNDED_CONSTANT * f64::from(roundoff)).max(self.gain_noise);
+        let limit = after.error.hypot(rounding).max(after.error / MIN_NOISE_LEFT);
         Some(Test { scope: Scope::Stage, error: self.error, limit }).filter(|test| !test.passes())
     }
 
-    /// Holds a span to the most that its noise can excuse.
+    /// Fails a stage whose error is more than any inherited noise can account for.
     pub fn cap(&mut self) {
-        self.also(Some(Test { scope: Scope::Stage, error: self.error, limit: MEANINGLESS }));
+        self.also(Some(Test {
+            scope: Scope::Stage,
+            error: self.error,
+            limit: MAX_INHERITED_ERROR,
+        }));
     }
 
-    /// Applies one more test.
+    /// What was measured, in words.
+    pub fn describe(&self) -> String {
+        let (error, limit) = (percent(self.test.error), percent(self.test.limit));
+        let test = match self.test.scope {
+            Scope::Stage => format!("error {error}, limit {limit}"),
+            Scope::Token(token) => format!("error {error} at token {token}, limit {limit}"),
+            Scope::Head(head) => format!("error {error} in head {head}, limit {limit}"),
+            Scope::Row(row) => format!("error {error} in row {row}, limit {limit}"),
+            Scope::Gain => format!("gain off by {error}, limit {limit}"),
+            Scope::Element { token, column } => format!(
+                "error {error} at token {token}, column {column}, where its scales allow {limit}; most projections have such outliers"
+            ),
+        };
+        match self.signature {
+            Signature::NonFinite => "it holds NaN or infinite values".into(),
+            Signature::Gain(gain) => {
+                format!("{test}; the engine's values are {gain:.3} times the reference's")
+            }
+            Signature::Distorted { cosine } => format!("{test}; cosine {cosine:.4}"),
+        }
+    }
+
+    /// Applies one more test. The first to fail is the one that is kept.
     pub fn also(&mut self, test: Option<Test>) {
         if let Some(test) = test.filter(|test| self.test.passes() && !test.passes()) {
             self.test = test;
@@ -291,24 +304,24 @@ pub fn by_row<T: Send>(
     f: impl Fn(usize, &[f32], &[f32]) -> T + Sync,
 ) -> Vec<T> {
     /// Fewer values than this are not worth another thread.
-    const TASK: usize = 1 << 14;
+    const MIN_VALUES_PER_THREAD: usize = 1 << 14;
     let tokens = (0..reference.tokens().min(engine.tokens()))
         .into_par_iter()
-        .with_min_len(TASK.div_ceil(reference.width()));
+        .with_min_len(MIN_VALUES_PER_THREAD.div_ceil(reference.width()));
     tokens.map(|token| f(token, reference.row(token), engine.row(token))).collect()
 }
 
-fn gain_by_chance(rows: &[Sums]) -> f64 {
-    GAIN_MARGIN * mean(rows, |row| row.cross_variance.sqrt() / row.norm())
+fn gain_noise(rows: &[Sums]) -> f64 {
+    GAIN_DEVIATIONS * mean(rows, |row| row.cross_variance.sqrt() / row.norm())
 }
 
 fn fit_gain(rows: &[Sums], floor: f64) -> (f64, Test) {
     let gain = mean(rows, |row| if row.error == 0.0 { 1.0 } else { row.cross / row.norm() });
-    let limit = GAIN_BIAS * floor + gain_by_chance(rows);
+    let limit = GAIN_BIAS * floor + gain_noise(rows);
     (gain, Test { scope: Scope::Gain, error: (gain - 1.0).abs(), limit })
 }
 
-/// Quantization noise hardly correlates with the output, so a gain shows far below it.
+/// Quantization noise hardly correlates with the output, so a gain error shows even far below it.
 /// `clipping` is the gain that the quantizer itself may have caused.
 pub fn gain_test(
     reference: &Matrix,
@@ -321,15 +334,15 @@ pub fn gain_test(
     Test { limit: test.limit + clipping, ..test }
 }
 
-/// The element that lies the most deviations out, relative to its token's RMS.
-pub fn tail_test(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Option<Test> {
+/// The element that lies the most standard deviations out, relative to its token's RMS.
+pub fn worst_element(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Option<Test> {
     let rows = reference.rows().zip(engine.rows()).zip(variance.rows()).enumerate();
     Test::worst(rows.flat_map(|(token, ((r, e), v))| {
         let rms = (Sums::of(r, e, v.iter().copied()).norm() / r.len() as f64).sqrt();
         r.iter().zip(e).zip(v).enumerate().map(move |(column, ((r, e), &v))| Test {
             scope: Scope::Element { token, column },
             error: f64::from((e - r).abs()) / rms,
-            limit: TAIL_MARGIN * f64::from(v).sqrt() / rms,
+            limit: OUTLIER_DEVIATIONS * f64::from(v).sqrt() / rms,
         })
     }))
 }
@@ -384,9 +397,9 @@ mod tests {
     }
 
     #[test]
-    fn two_roundings_of_one_huge_element_are_no_slight_fault() {
+    fn two_roundings_of_one_huge_element_are_no_fault() {
         const ROUNDOFF: f32 = 1.0 / 256.0;
-        let is_slight_fault = |first: f32| {
+        let is_fault = |first: f32| {
             let mut reference = Matrix::zeros(1, 256).map(|_| 1.0);
             reference.values_mut()[0] = first;
             let variance = reference.map(|x| 2.0 / 3.0 * (ROUNDOFF * x).powi(2));
@@ -394,10 +407,10 @@ mod tests {
             let [before, after] = [&reference, &engine]
                 .map(|replay| Measure::of(replay, &engine, &variance, None, &BTreeSet::new()));
             assert!(before.test.passes());
-            before.slight_fault(&after, ROUNDOFF).is_some()
+            before.fault_within_limit(&after, ROUNDOFF).is_some()
         };
-        assert!(!is_slight_fault(1e4));
-        assert!(is_slight_fault(1.0));
+        assert!(!is_fault(1e4));
+        assert!(is_fault(1.0));
     }
 
     #[test]

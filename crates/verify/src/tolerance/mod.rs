@@ -1,12 +1,19 @@
 //! Is the gap between a recorded stage and its replay noise?
+//!
+//! Everything here is arithmetic on matrices. It knows no model, trace or replayer: a replayer
+//! describes its noise as a [`NoiseFloor`], and [`judge`] holds the recorded values to it.
 
+mod judge;
 pub mod measure;
 pub mod pattern;
 pub mod precision;
+pub mod thresholds;
 
 use bloomery_checkpoint::FloatType;
 
-/// How a module's weights may differ from those behind the trace.
+pub use self::judge::{Assessment, NoiseFloor, Pair, Quantization, judge};
+
+/// How a module's weights may differ from those that the trace was made with.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Allowance {
     /// They may have been rounded to this type.

@@ -1,21 +1,17 @@
-//! Where a stage's error lies: which tokens, heads and columns. With no cause, that is the lead.
+//! Where a stage's error lies: which tokens, heads and columns. If no cause is found, this is
+//! what the report has to offer.
 
 use bloomery_runtime::internal::Matrix;
 
+use super::Pair;
+use super::measure::{self, Sums};
+use super::thresholds::{NOTABLE_OFFSET, REORDERED_ERROR, WRONG_PART_MARGIN};
 use crate::columns;
 use crate::phrase::listed;
-use crate::replay::native::reading::Trial;
 use crate::schema::HeatMap;
-use crate::tolerance::measure::{self, Sums};
 
-/// A part is wrong beyond this many of its floors.
-const WRONG: f64 = 3.0;
-/// An error's mean is worth a mention from this share of its RMS.
-const NOTABLE_OFFSET: f64 = 0.5;
-/// Sorting brings any two rows of like values nearer, but rarely to this share of their distance.
-const REORDERED: f64 = 0.01;
 /// The most cells along either side of a heat map.
-const CELLS: usize = 64;
+const MAX_CELLS: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct Pattern {
@@ -26,21 +22,16 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    pub fn of(trial: &Trial) -> Self {
-        let (replayed, variance) = (&trial.judged.output().clean, &trial.judged.variance);
-        let (reference, engine) = match trial.span.trace_is_reference {
-            true => (&trial.recorded, replayed),
-            false => (replayed, &trial.recorded),
-        };
-        let stage = &trial.span.last().stage;
+    /// `prefill` is the number of tokens before decoding began, or `None` if the rows are not tokens.
+    pub fn of(pair: Pair, variance: &Matrix, prefill: Option<usize>) -> Self {
+        let (reference, engine) = pair.sides();
         let (mut clues, errors) = (Vec::new(), engine.zip(reference, |a, b| (a - b).powi(2)));
 
         let tokens = wrong_tokens(reference, engine, variance);
-        let prefill = trial.span.pass.prefill;
-        match (&tokens[..], trial.span.rows.is_some() || stage.per_tile.is_some()) {
-            ([], _) | (_, true) => {}
+        match (&tokens[..], prefill) {
+            ([], _) | (_, None) => {}
             _ if tokens.len() == engine.tokens() => clues.push("every token is wrong".into()),
-            ([first, .., last] | [first @ last], _) => {
+            ([first, .., last] | [first @ last], Some(prefill)) => {
                 let phase = match (prefill < engine.tokens(), *first >= prefill, *last < prefill) {
                     (true, true, _) => ", all in decode",
                     (true, _, true) => ", all in prefill",
@@ -50,7 +41,7 @@ impl Pattern {
             }
         }
 
-        let run = stage.head_dim.unwrap_or(1);
+        let run = pair.head_dim.unwrap_or(1);
         let mut parts = [("head", run), ("column", 1)].into_iter().skip(usize::from(run == 1));
         let confined = parts.find_map(|(name, run)| {
             Some(listed(name, &confined_to(reference, engine, variance, run)?))
@@ -81,11 +72,11 @@ impl Pattern {
         if offset.abs() > NOTABLE_OFFSET * mean(|error| error * error).sqrt() {
             clues.push(format!("the engine's values are off by {offset:+.3e} on average"));
         }
-        Self { clues, confined, heat_map: heat_map(reference, &errors, stage.head_dim) }
+        Self { clues, confined, heat_map: heat_map(reference, &errors, pair.head_dim) }
     }
 }
 
-/// The runs of columns whose error is well above their floor, if a quarter of the rest is right.
+/// The runs of columns whose error is well above their noise floor, if a quarter of all are right.
 pub fn confined_to(
     reference: &Matrix,
     engine: &Matrix,
@@ -97,7 +88,7 @@ pub fn confined_to(
     let typical = floors.iter().sum::<f64>() / floors.len() as f64;
     let passes = |(_, (errors, floors)): &(_, (&[f64], &[f64]))| {
         let floor: f64 = floors.iter().map(|floor| floor + typical).sum();
-        errors.iter().sum::<f64>() <= WRONG * WRONG * floor
+        errors.iter().sum::<f64>() <= WRONG_PART_MARGIN * WRONG_PART_MARGIN * floor
     };
     let parts = errors.chunks(run).zip(floors.chunks(run)).enumerate();
     let wrong: Vec<_> = parts.filter(|part| !passes(part)).map(|(index, _)| index).collect();
@@ -112,16 +103,16 @@ pub fn is_reordered(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> b
         x
     };
     let (a, b) = (sorted(reference), sorted(engine));
-    measure::distance(&a, &b).0 < REORDERED * measure::distance(reference, engine).0
+    measure::distance(&a, &b).0 < REORDERED_ERROR * measure::distance(reference, engine).0
         && wrong_tokens(&a, &b, variance).is_empty()
 }
 
-/// The tokens whose error is well above their floor.
+/// The tokens whose error is well above their noise floor.
 pub fn wrong_tokens(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Vec<usize> {
     let right = |&token: &usize| {
         let sums =
             Sums::of(reference.row(token), engine.row(token), variance.row(token).iter().copied());
-        sums.error <= WRONG * WRONG * sums.variance
+        sums.error <= WRONG_PART_MARGIN * WRONG_PART_MARGIN * sums.variance
     };
     (0..reference.tokens()).filter(|token| !right(token)).collect()
 }
@@ -129,9 +120,9 @@ pub fn wrong_tokens(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> V
 /// Each cell shows its worst token, so that one wrong token among thousands stays visible.
 fn heat_map(reference: &Matrix, squared_errors: &Matrix, head_dim: Option<usize>) -> HeatMap {
     let (tokens, width) = (reference.tokens(), reference.width());
-    let heads = head_dim.filter(|&d| (2..=CELLS).contains(&(width / d)));
+    let heads = head_dim.filter(|&d| (2..=MAX_CELLS).contains(&(width / d)));
     let (tokens_per_row, columns_per_cell) =
-        (tokens.div_ceil(CELLS), heads.unwrap_or(width.div_ceil(CELLS)));
+        (tokens.div_ceil(MAX_CELLS), heads.unwrap_or(width.div_ceil(MAX_CELLS)));
     let mut rows =
         vec![vec![0f32; width.div_ceil(columns_per_cell)]; tokens.div_ceil(tokens_per_row)];
     for (token, weight) in columns::token_weights(reference).into_iter().enumerate() {

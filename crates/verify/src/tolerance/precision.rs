@@ -6,14 +6,9 @@ use std::collections::HashSet;
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::{Dtype, FloatTypeExt};
 
-/// f32 engines differ by their order of summation and their `exp`, not by one rounding. Over the
-/// widest real layers that comes to some tens of units in the last place, so f32 counts as this.
-const F32_ROUNDOFF: f32 = 1.0 / 131_072.0;
+use super::thresholds::{F32_ROUNDOFF, MIN_DISTINCT_VALUES};
 
-/// Zeros, ones and other constants fit every type, and so say nothing.
-const TELLING_VALUES: usize = 12;
-
-/// The largest relative error of one healthy operation in `dtype`.
+/// The largest relative error of one correct operation in `dtype`.
 pub fn roundoff(dtype: FloatType) -> f32 {
     dtype.unit_roundoff().max(F32_ROUNDOFF)
 }
@@ -40,11 +35,12 @@ pub fn coarser(a: FloatType, b: FloatType) -> FloatType {
 pub fn of_values(values: &[f32], stored: FloatType) -> FloatType {
     let fits = |dtype: &FloatType| values.iter().all(|&x| x.is_nan() || dtype.round(x) == x);
     let mut distinct = HashSet::new();
-    let telling =
-        values.iter().any(|x| distinct.insert(x.to_bits()) && distinct.len() >= TELLING_VALUES);
+    let varied = values
+        .iter()
+        .any(|x| distinct.insert(x.to_bits()) && distinct.len() >= MIN_DISTINCT_VALUES);
     [FloatType::Bf16, FloatType::F16]
         .into_iter()
-        .find(|dtype| telling && fits(dtype))
+        .find(|dtype| varied && fits(dtype))
         .unwrap_or(stored)
 }
 

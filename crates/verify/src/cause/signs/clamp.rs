@@ -2,7 +2,7 @@
 //!
 //! A group's codes ran from 0 to 15. If `z` was 10 or more they now end at 13 or less, and all that
 //! fell below 0 is piled up there. Groups whose `z` was 8 still reach both ends, and lost nothing.
-//! An honest symmetric quantizer may clip too, but no more in lopsided groups than in the others.
+//! A correct symmetric quantizer may clip too, but no more in lopsided groups than in the others.
 //! So the test is whether code 0 is more crowded, against codes 1 and 2, in lopsided groups.
 
 use std::ops::AddAssign;
@@ -10,17 +10,13 @@ use std::ops::AddAssign;
 use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::{Code, Granularity, Quantized};
 
-use super::{DEVIATIONS, groups_of, spread_rows};
+use super::{groups_of, spread_rows};
+use crate::cause::thresholds::{
+    MIN_CLAMP_EXCESS, MIN_CLAMP_ODDS_RATIO, MIN_SHARE_AT_AN_END, SIGNIFICANT_DEVIATIONS,
+};
 
 const SAMPLED_ROWS: usize = 4096;
 const SAMPLED_MODULES: usize = 64;
-/// Pooled over SmolLM2's projections, the odds ratio is about 1 or less for honest quantizers,
-/// clipping or not, and 2 to 3 after the clamp.
-const LEAST_ODDS_RATIO: f64 = 1.5;
-/// Smaller counts are far from normally distributed.
-const LEAST_EXCESS: f64 = 10.0;
-/// The clamp leaves every group at one end or the other, unless GPTQ moved its extreme weight.
-const LEAST_SHARE_AT_AN_END: f64 = 0.95;
 
 /// The terms of a Mantel–Haenszel test, which add up over modules.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,14 +64,14 @@ impl Clamp {
         }
         let [[a, b], [c, d]] = table;
         let total = a + b + c + d;
-        (total > 1.0 && at_an_end >= LEAST_SHARE_AT_AN_END * groups).then(|| Self {
+        (total > 1.0 && at_an_end >= MIN_SHARE_AT_AN_END * groups).then(|| Self {
             excess: a - (a + b) * (a + c) / total,
             variance: (a + b) * (c + d) * (a + c) * (b + d) / (total * total * (total - 1.0)),
             odds: [a * d / total, b * c / total],
         })
     }
 
-    /// That of a model's first quantized modules together, as a small one says little.
+    /// The test over a model's first quantized modules together, as one small module says little.
     pub fn pooled(model: &Model) -> Self {
         let quantized = model.modules().iter().filter(|module| module.encoding.scheme().is_some());
         let terms = quantized
@@ -85,13 +81,14 @@ impl Clamp {
         all
     }
 
-    /// Whether it points the clamp's way, however weakly.
+    /// Whether the odds ratio is that of a clamp, significant or not.
     pub fn leans(&self) -> bool {
-        self.odds[0] > LEAST_ODDS_RATIO * self.odds[1]
+        self.odds[0] > MIN_CLAMP_ODDS_RATIO * self.odds[1]
     }
 
     pub fn evidence(&self) -> Option<String> {
-        let sure = self.excess >= LEAST_EXCESS.max(DEVIATIONS * self.variance.sqrt());
+        let sure =
+            self.excess >= MIN_CLAMP_EXCESS.max(SIGNIFICANT_DEVIATIONS * self.variance.sqrt());
         (sure && self.leans()).then(|| {
             let ratio = self.odds[0] / self.odds[1];
             let times = if ratio < 100.0 { format!("{ratio:.1}") } else { "over 100".into() };

@@ -1,23 +1,21 @@
 //! Weights that nothing was ever loaded into.
 //!
 //! An initialiser draws every element independently from one distribution. Training leaves heavy
-//! tails, rows and columns of unlike size, or rows at unlikely angles, and any one of those clears
-//! a matrix.
+//! tails, rows and columns of different sizes, or correlated rows. A matrix with any of those
+//! is taken to be trained.
 
 use std::fmt;
 
 use bloomery_checkpoint::internal::{Class, Weight};
 
-use super::{DEVIATIONS, mean, spread_rows, variance};
+use super::{mean, spread_rows, variance};
+use crate::cause::thresholds::{
+    MIN_RANDOM_ROWS, MIN_RANDOM_WEIGHTS, QUANTIZATION_SLACK, SIGNIFICANT_DEVIATIONS,
+};
 use crate::columns::dot;
 
-/// With fewer weights, a trained matrix could pass every test by chance.
-const FEWEST_WEIGHTS: usize = 2048;
-const FEWEST_ROWS: usize = 4;
 const SAMPLED_ROWS: usize = 512;
 const PAIRED_ROWS: usize = 96;
-/// What quantizing a random matrix to 4 bits can add to each statistic.
-const QUANTIZATION_SLACK: f64 = 0.1;
 /// Each initialiser's kurtosis. The truncated normal is cut at two deviations.
 const KINDS: [(&str, f64); 3] = [("uniform", 1.8), ("truncated normal", 2.37), ("normal", 3.0)];
 
@@ -58,7 +56,7 @@ impl Draw {
         // An embedding's initialiser zeroes the padding token's row.
         let mut rows: Vec<Vec<f32>> = spread_rows(count, SAMPLED_ROWS).map(decode).collect();
         rows.retain(|row| row.iter().any(|&x| x != 0.0));
-        if rows.len() * width < FEWEST_WEIGHTS || rows.len().min(width) < FEWEST_ROWS {
+        if rows.len() * width < MIN_RANDOM_WEIGHTS || rows.len().min(width) < MIN_RANDOM_ROWS {
             return None;
         }
         let total = (rows.len() * width) as f64;
@@ -80,10 +78,11 @@ impl Draw {
         let kurtosis = fourth / total / power.powi(2);
 
         let slack = if weight.quantized().is_some() { QUANTIZATION_SLACK } else { 0.0 };
-        let margin = DEVIATIONS * (24.0 / total).sqrt() + slack;
+        let margin = SIGNIFICANT_DEVIATIONS * (24.0 / total).sqrt() + slack;
         // A ratio of variances that is 1 by chance, from `count` samples. NaN is not by chance.
         let by_chance = |ratio: f64, count: usize| {
-            (ratio - 1.0).abs() <= DEVIATIONS * (2.0 / (count - 1) as f64).sqrt() + slack
+            (ratio - 1.0).abs()
+                <= SIGNIFICANT_DEVIATIONS * (2.0 / (count - 1) as f64).sqrt() + slack
         };
         let alike = |powers: &[f64], length: usize| {
             let expected = (kurtosis - 1.0) * power.powi(2) / length as f64;

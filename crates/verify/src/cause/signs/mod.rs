@@ -10,10 +10,6 @@ pub(crate) use shift::Shift;
 
 use bloomery_checkpoint::internal::Quantized;
 
-/// How far from chance a statistic must lie. A model has thousands of modules, and a normal
-/// variable passes this once in three million.
-const DEVIATIONS: f64 = 5.0;
-
 /// At most `limit` of `count` rows, evenly spread.
 fn spread_rows(count: usize, limit: usize) -> impl ExactSizeIterator<Item = usize> {
     let taken = count.min(limit);

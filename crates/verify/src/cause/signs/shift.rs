@@ -2,21 +2,18 @@
 //!
 //! Weights are centred on zero, so the decoded ones then average one step below or above it. Where
 //! many zero points lie at the ends of their range they wrap around and spoil that average, but
-//! their histogram, which should mirror about the middle of the range, mirrors one further along.
+//! their histogram, which should be symmetric about the middle of the range, is so about the next code.
 
 use std::ops::AddAssign;
 
 use bloomery_checkpoint::internal::{Code, Quantized};
 
-use super::{DEVIATIONS, groups_of, mean, spread_rows, variance};
+use super::{groups_of, mean, spread_rows, variance};
+use crate::cause::thresholds::{
+    ASYMMETRY_CHI_SQUARED, SHIFTED_FIT_FACTOR, SIGNIFICANT_DEVIATIONS, STEP_TOLERANCE,
+};
 
 const SAMPLED_ROWS: usize = 2048;
-/// How near to one step the weights' mean must be, and the most that a healthy mean strays from 0.
-const STEP_TOLERANCE: f64 = 0.4;
-/// A χ² that a histogram of 16 bins passes by chance less than once in a billion.
-const LOPSIDED: f64 = 60.0;
-/// How much better the shifted mirror must fit. Borrows between fields keep it from being exact.
-const BETTER_FIT: f64 = 3.0;
 
 /// Sums that add up over modules of one bit width.
 #[derive(Clone, Debug, Default)]
@@ -58,20 +55,21 @@ impl Shift {
 
     /// Whether its mean is surely that of healthy weights.
     pub fn is_centred(&self) -> bool {
-        (self.steps.abs() + DEVIATIONS * self.variance.sqrt()) / self.modules < 1.0 - STEP_TOLERANCE
+        (self.steps.abs() + SIGNIFICANT_DEVIATIONS * self.variance.sqrt()) / self.modules
+            < 1.0 - STEP_TOLERANCE
     }
 
     pub fn evidence(&self) -> Option<String> {
-        // Wrapping can even turn the mean around, so the mirror speaks first.
-        self.by_mirror().or_else(|| self.by_mean())
+        // Wrapping can even turn the mean around, so the symmetry of the histogram is tested first.
+        self.by_symmetry().or_else(|| self.by_mean())
     }
 
     fn by_mean(&self) -> Option<String> {
         let (steps, deviation) = (self.steps / self.modules, self.variance.sqrt() / self.modules);
         // At 8 bits a step is so small that one healthy matrix may have such a mean.
-        let telling = self.histogram.len() <= 16 || self.modules >= 4.0;
+        let informative = self.histogram.len() <= 16 || self.modules >= 4.0;
         let one_step = (steps.abs() - 1.0).abs() <= STEP_TOLERANCE;
-        (telling && one_step && steps.abs() > DEVIATIONS * deviation).then(|| {
+        (informative && one_step && steps.abs() > SIGNIFICANT_DEVIATIONS * deviation).then(|| {
             format!(
                 "the weights average {steps:+.2} steps where 0 is usual, as if every zero point \
                  were {}",
@@ -80,7 +78,7 @@ impl Shift {
         })
     }
 
-    fn by_mirror(&self) -> Option<String> {
+    fn by_symmetry(&self) -> Option<String> {
         let bins = self.histogram.len();
         // The χ² of the histogram against its mirror image about `twice_centre / 2`.
         let misfit = |twice_centre: usize| {
@@ -93,8 +91,10 @@ impl Shift {
         if !(8..=16).contains(&bins) || self.is_centred() {
             return None;
         }
-        let honest = misfit(bins - 1);
-        let fits = |&centre: &usize| honest > LOPSIDED.max(BETTER_FIT * misfit(centre));
+        let unshifted = misfit(bins - 1);
+        let fits = |&centre: &usize| {
+            unshifted > ASYMMETRY_CHI_SQUARED.max(SHIFTED_FIT_FACTOR * misfit(centre))
+        };
         let centre = [bins + 1, bins - 3].into_iter().find(fits)?;
         Some(format!(
             "the zero points mirror about {} where {} is usual, as if every one were {}",

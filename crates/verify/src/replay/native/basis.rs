@@ -1,18 +1,19 @@
-//! Healthy changes of basis. AWQ and SmoothQuant scale a stage's columns and undo that in the next
-//! projection. GGUF interleaves the halves of each q and k head, which attention cannot see.
+//! Harmless changes of basis. AWQ and SmoothQuant scale a stage's columns and undo that in the next
+//! projection. GGUF interleaves the halves of each q and k head, which leaves attention unchanged.
 
 use bloomery_runtime::internal::{Graph, Matrix, Op, Stage, StageId};
 use fastrand::Rng;
 
+use super::span::{NativeSpan, Value};
 use crate::columns;
-use crate::replay::native::noise::TWINS;
-use crate::replay::native::span::{Judged, Value};
+use crate::replay::{BasisChange, Judged};
+use crate::tolerance::thresholds::PERTURBED_REPLAYS;
 
-/// How a recorded stage is spelled, where that is not as the model spells it.
+/// The basis that a stage was recorded in, where that is not the model's.
 #[derive(Clone, Debug)]
 pub enum Basis {
     /// Each recorded column times its factor is the model's. Factors that were fitted through
-    /// quantization noise have deviations.
+    /// quantization noise come with their standard deviations.
     Scaled {
         factors: Vec<f32>,
         deviations: Option<Vec<f32>>,
@@ -20,12 +21,6 @@ pub enum Basis {
     Interleaved {
         head_dim: usize,
     },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    Scaled,
-    Interleaved,
 }
 
 /// What a stage does with a change of basis in one of its inputs.
@@ -38,7 +33,7 @@ pub enum Effect {
     Breaks,
 }
 
-impl Kind {
+impl BasisChange {
     pub fn effect(self, stage: &Stage, slot: usize) -> Effect {
         match (self, &stage.op, slot) {
             (_, Op::Cache | Op::Copy, _)
@@ -68,15 +63,20 @@ impl Kind {
 
 impl Basis {
     /// The basis in which `recorded` comes nearest to its replay, if stage `id` may have one.
-    pub fn fit(graph: &Graph, id: StageId, recorded: &Matrix, judged: &Judged) -> Option<Self> {
+    pub fn fit(
+        graph: &Graph,
+        id: StageId,
+        recorded: &Matrix,
+        judged: &Judged<NativeSpan>,
+    ) -> Option<Self> {
         let stage = &graph.stages[id];
         if let Some(head_dim) = stage.head_dim.filter(|_| stage.per_tile.is_none())
-            && Kind::Interleaved.undone_by(graph, id).is_some()
+            && BasisChange::Interleaved.undone_by(graph, id).is_some()
         {
             return Some(Self::Interleaved { head_dim });
         }
-        Kind::Scaled.undone_by(graph, id)?;
-        let replayed = &judged.output().clean;
+        BasisChange::Scaled.undone_by(graph, id)?;
+        let replayed = judged.expected();
         let [cross, squares, variance] = [
             columns::weighted_sums(replayed, &recorded.zip(replayed, |a, b| a * b)),
             columns::weighted_sums(replayed, &recorded.map(|x| x * x)),
@@ -91,15 +91,16 @@ impl Basis {
         Some(Self::Scaled {
             factors: over_squares(cross, 1.0).map(|x| x as f32).collect(),
             // Tokens are much alike, so their errors are taken not to average out.
-            deviations: (judged.output().quantized)
+            deviations: judged
+                .quantized
                 .then(|| over_squares(variance, 0.0).map(|x| x.sqrt() as f32).collect()),
         })
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> BasisChange {
         match self {
-            Self::Scaled { .. } => Kind::Scaled,
-            Self::Interleaved { .. } => Kind::Interleaved,
+            Self::Scaled { .. } => BasisChange::Scaled,
+            Self::Interleaved { .. } => BasisChange::Interleaved,
         }
     }
 
@@ -114,7 +115,7 @@ impl Basis {
         }
     }
 
-    /// `recorded` as the model spells it.
+    /// `recorded` in the model's basis.
     pub fn undo(&self, recorded: &Matrix) -> Matrix {
         match self {
             Self::Scaled { factors, .. } => columns::scale(recorded, factors),
@@ -124,17 +125,17 @@ impl Basis {
         }
     }
 
-    /// The same, with twins for the doubt in the factors.
-    pub fn undo_with_doubt(&self, recorded: &Matrix) -> Value {
+    /// The same, with perturbed values for the uncertainty of the factors.
+    pub fn undo_with_noise(&self, recorded: &Matrix) -> Value {
         let mut value = Value::from(self.undo(recorded));
         if let Self::Scaled { factors, deviations: Some(deviations) } = self {
             let rng = &mut Rng::with_seed(0);
-            for _ in 0..TWINS {
+            for _ in 0..PERTURBED_REPLAYS {
                 let nudge = |(factor, deviation): (&f32, &f32)| {
                     if rng.bool() { factor + deviation } else { factor - deviation }
                 };
                 let nudged: Vec<_> = factors.iter().zip(deviations).map(nudge).collect();
-                value.twins.push(columns::scale(recorded, &nudged));
+                value.perturbed.push(columns::scale(recorded, &nudged));
             }
             value.quantized = true;
         }

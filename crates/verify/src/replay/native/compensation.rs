@@ -1,22 +1,20 @@
-//! GPTQ cancels a weight's rounding error with the rest of its row. Where one token's activations
-//! are massive, it cancels theirs at the other tokens' cost, in the row that makes them.
+//! The allowance for GPTQ's error compensation.
+//!
+//! GPTQ cancels each weight's rounding error by adjusting the rest of its row. If one token has
+//! massive activations, GPTQ minimises that token's error at the cost of all others. This shows in
+//! the one output column where the massive token's value is largest.
 
 use bloomery_checkpoint::internal::Code;
 use bloomery_runtime::internal::{Matrix, Op};
 
+use super::span::{NativeSpan, Values};
 use crate::columns;
-use crate::replay::native::span::{Span, Values};
+use crate::tolerance::thresholds::{MASSIVE_TOKEN_MARGIN, MASSIVE_TOKEN_RATIO, MIN_COLUMN_SHARE};
 
-/// A token's input is massive at this many times the median token's. SmolLM2's reach 100 and more.
-const MASSIVE: f64 = 30.0;
-/// The share of the squared error that the one column must hold. GPTQ on SmolLM2 puts 74% and 83%
-/// there, and a fault puts about one part in the width.
-const CONCENTRATED: f64 = 0.3;
-
-/// `variance` with that one column excused, if the error has this very shape. The massive token
-/// itself stays held to its own noise.
-pub fn excuse(
-    span: &Span,
+/// `variance`, widened to cover that one column, if the error has exactly this shape. The massive
+/// token itself is still held to its own noise floor.
+pub fn widen(
+    span: &NativeSpan,
     values: &Values,
     recorded: &Matrix,
     variance: &Matrix,
@@ -25,7 +23,7 @@ pub fn excuse(
     let by_column = columns::weighted_sums(recorded, &squares);
     span.steps.iter().find_map(|step| {
         let integers = matches!(step.stage.op, Op::Linear { .. })
-            && matches!(step.noisy(0)?.scheme.code, Code::Int(_));
+            && matches!(step.noisy_codes(0)?.scheme.code, Code::Int(_));
         if !integers || step.stage.width != recorded.width() || span.rows.is_some() {
             return None;
         }
@@ -37,12 +35,13 @@ pub fn excuse(
         let output = values[&step.id].clean.row(token);
         let column =
             (0..output.len()).max_by(|&a, &b| output[a].abs().total_cmp(&output[b].abs()))?;
-        let fits = largest > MASSIVE * norms[(norms.len() - 1) / 2].0
-            && by_column[column] > CONCENTRATED * by_column.iter().sum::<f64>();
-        let excused = |t: usize, c: usize, v: f32| {
+        let fits = largest > MASSIVE_TOKEN_RATIO * norms[(norms.len() - 1) / 2].0
+            && by_column[column] > MIN_COLUMN_SHARE * by_column.iter().sum::<f64>();
+        let widened = |t: usize, c: usize, v: f32| {
             if c == column && t != token { v + squares.row(t)[c] } else { v }
         };
         let [error, floor] = [&squares, variance].map(|x| x.row(token).iter().sum::<f32>());
-        (fits && error <= 4.0 * floor).then(|| columns::edit(variance.clone(), excused))
+        (fits && error <= MASSIVE_TOKEN_MARGIN * floor)
+            .then(|| columns::edit(variance.clone(), widened))
     })
 }

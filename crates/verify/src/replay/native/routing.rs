@@ -1,12 +1,9 @@
-//! Which experts a healthy engine may choose. Where two logits lie within the router's own error
+//! Which experts a correct engine may choose. Where two logits lie within the router's own error
 //! of each other, either expert is right, for that token alone.
 
 use bloomery_runtime::internal::{Experts, Matrix, reference};
 
-/// Deviations of its error by which the gap between two logits may close.
-const ROUTER_MARGIN: f32 = 4.0;
-/// The swaps that are tried for one token, closest first.
-const MAX_SWAPS: usize = 4;
+use crate::tolerance::thresholds::{MAX_EXPERT_SWAPS, ROUTER_DEVIATIONS};
 
 /// By token, the experts that it takes.
 pub type Routes = Vec<Vec<usize>>;
@@ -21,13 +18,13 @@ pub fn candidates(shape: &Experts, logits: &Matrix, variance: &Matrix) -> Vec<Ro
             .iter()
             .flat_map(|&out| left.iter().map(move |&into| (logits[out] - logits[into], out, into)));
         let mut near: Vec<_> = pairs
-            .filter(|&(gap, a, b)| gap <= ROUTER_MARGIN * (variance[a] + variance[b]).sqrt())
+            .filter(|&(gap, a, b)| gap <= ROUTER_DEVIATIONS * (variance[a] + variance[b]).sqrt())
             .collect();
         near.sort_by(|a, b| a.0.total_cmp(&b.0));
         let swap = |&(_, out, into): &(f32, usize, usize)| {
             taken.iter().map(|&e| if e == out { into } else { e }).collect()
         };
-        [taken.to_vec()].into_iter().chain(near.iter().take(MAX_SWAPS).map(swap)).collect()
+        [taken.to_vec()].into_iter().chain(near.iter().take(MAX_EXPERT_SWAPS).map(swap)).collect()
     };
     let by_token: Vec<Vec<Vec<usize>>> = logits.rows().zip(variance.rows()).map(of_token).collect();
     let count = by_token.iter().map(Vec::len).max().unwrap_or(1);
@@ -38,8 +35,8 @@ pub fn candidates(shape: &Experts, logits: &Matrix, variance: &Matrix) -> Vec<Ro
         .collect()
 }
 
-/// The routes that the record shows, and then those that are still in doubt. Unless the logits are
-/// `exact`, a token with several near ties may have broken more than one.
+/// The routes that `recorded` shows, and then those that are still in doubt. Unless the logits are
+/// `exact`, a token with several near ties may have swapped more than one expert.
 pub fn resolve(
     candidates: &[Routes],
     recorded: &Matrix,

@@ -1,30 +1,35 @@
-//! A span: the steps that lead to one recorded stage from what is already known, replayed with
-//! their healthy noise and judged against the record.
+//! The native replayer's [`Span`]: steps of the graph, run on the reference backend.
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::Role;
-use bloomery_runtime::internal::{Matrix, Op, Pass, StageId};
+use bloomery_runtime::internal::{Matrix, Op, Pass};
 use fastrand::Rng;
 
-use crate::replay::native::compensation;
-use crate::replay::native::noise::{self, Noise, TWINS};
-use crate::replay::native::routing::{self, Routes};
-use crate::replay::native::step::Step;
-use crate::tolerance::measure::{self, Measure, Test};
+use super::compensation;
+use super::noise::{self, Noise};
+use super::routing::{self, Routes};
+use super::step::Step;
+use crate::replay::{Span, SpanInfo, StageId};
+use crate::tolerance::thresholds::PERTURBED_REPLAYS;
+use crate::tolerance::{NoiseFloor, Quantization};
 
-/// A stage's output as later stages see it. A recorded one has no twins: it is known exactly.
+/// Changes a step, or gives `None` for one that it leaves alone.
+pub type Edit<'a> = Rc<dyn Fn(&mut Step) -> Option<()> + 'a>;
+
+/// A stage's output as later stages see it.
 #[derive(Clone)]
 pub struct Value {
     pub clean: Matrix,
-    pub twins: Vec<Matrix>,
+    /// Its value in each perturbed replay. A recorded stage has none, as it is known exactly.
+    pub perturbed: Vec<Matrix>,
     /// The tokens that met a near-tied router since the last recorded stage.
     pub near_tied: BTreeSet<usize>,
-    /// Whether the twins carry quantization noise.
+    /// Whether `perturbed` holds quantization noise.
     pub quantized: bool,
-    /// Whether the record showed that some token took other experts than the replay would have.
+    /// Whether the trace showed that some token took other experts than the replay would have.
     pub rerouted: bool,
 }
 
@@ -32,7 +37,7 @@ impl From<Matrix> for Value {
     fn from(clean: Matrix) -> Self {
         Self {
             clean,
-            twins: Vec::new(),
+            perturbed: Vec::new(),
             near_tied: BTreeSet::new(),
             quantized: false,
             rerouted: false,
@@ -43,7 +48,7 @@ impl From<Matrix> for Value {
 pub type Values = HashMap<StageId, Rc<Value>>;
 
 #[derive(Clone)]
-pub struct Span<'a> {
+pub struct NativeSpan<'a> {
     /// In order. The last is the one that is compared.
     pub steps: Vec<Step>,
     /// The outputs of earlier stages that the steps read.
@@ -52,133 +57,157 @@ pub struct Span<'a> {
     pub precision: FloatType,
     /// Whether the trace is the reference and the steps the engine's, or the other way round.
     pub trace_is_reference: bool,
-    /// Whether later spans read steps of this one, and so need their twins.
-    pub carries: bool,
+    /// Whether later spans read steps of this one, and so need their perturbed values.
+    pub feeds_later_spans: bool,
     /// The tokens that the last step has rows for, if not all.
     pub rows: Option<&'a [usize]>,
 }
 
-/// A span's replay, and what it says of the record.
-pub struct Judged {
-    pub measure: Measure,
-    /// The worst element, where the noise is that of one quantized product.
-    pub tail: Option<Test>,
-    /// That of each element of the output.
-    pub variance: Matrix,
-    /// The inputs, and the output of each step.
+pub struct Replayed {
+    /// The span's inputs, and the output of each step.
     pub values: Values,
-    /// Whether it passes only as GPTQ's compensation for a massive token.
-    pub compensated: bool,
     last: StageId,
+    /// If the last step is a mixture of experts, what [`NativeSpan::advance`] returned for it.
+    routes: Vec<Routes>,
 }
 
-impl Judged {
-    pub fn output(&self) -> &Value {
+impl Replayed {
+    fn output(&self) -> &Value {
         &self.values[&self.last]
     }
 
-    pub fn passes(&self) -> bool {
-        self.measure.test.passes()
+    fn inputs(&self, step: &Step) -> Vec<&Value> {
+        step.stage.inputs.iter().map(|input| &*self.values[input]).collect()
     }
 }
 
-impl Span<'_> {
-    pub fn last(&self) -> &Step {
-        &self.steps[self.steps.len() - 1]
+impl AsRef<Matrix> for Replayed {
+    fn as_ref(&self) -> &Matrix {
+        &self.output().clean
+    }
+}
+
+impl<'a> Span for NativeSpan<'a> {
+    type Edit = Edit<'a>;
+    type Replayed = Replayed;
+
+    fn stages(&self) -> Vec<StageId> {
+        self.steps.iter().map(|step| step.id).collect()
     }
 
-    /// Every step's output, with twins, for a span that ends in no record.
-    pub fn carry(&self) -> Values {
-        let mut values = self.inputs.clone();
-        (0..self.steps.len()).for_each(|at| drop(self.advance(at, &mut values, None, true)));
-        values
+    fn info(&self) -> SpanInfo {
+        let roundoffs = self.steps.iter().map(|step| noise::roundoff(step, self.precision));
+        let by_token = self.rows.is_none() && self.last().stage.per_tile.is_none();
+        SpanInfo {
+            trace_is_reference: self.trace_is_reference,
+            precision: self.precision,
+            roundoff: roundoffs.fold(0.0, f32::max),
+            head_dim: self.last().stage.head_dim,
+            prefill: by_token.then_some(self.pass.prefill),
+            feeds_later_spans: self.feeds_later_spans,
+        }
     }
 
-    pub fn judge(&self, recorded: &Matrix) -> Judged {
+    fn replay(&self, recorded: &Matrix) -> Replayed {
         let last = self.steps.len() - 1;
-        let (step, earlier) = (&self.steps[last], &self.steps[..last]);
-        let twinned = self.carries
+        let earlier = &self.steps[..last];
+        let perturb = self.feeds_later_spans
             || self.inputs.values().any(|input| input.quantized)
             || earlier.iter().any(Step::is_quantized)
             || earlier.iter().any(|step| !matches!(step.stage.op, Op::Cache | Op::Copy));
         let mut values = self.inputs.clone();
-        (0..last).for_each(|at| drop(self.advance(at, &mut values, Some(recorded), twinned)));
+        (0..last).for_each(|at| drop(self.advance(at, &mut values, Some(recorded), perturb)));
         let routes = self.advance(last, &mut values, Some(recorded), false);
+        Replayed { values, last: self.last().id, routes }
+    }
 
-        let (noise, output) = (self.noise(step), &values[&step.id]);
-        let inputs: Vec<_> = step.stage.inputs.iter().map(|input| &*values[input]).collect();
-        let (reference, engine) = match self.trace_is_reference {
-            true => (recorded, &output.clean),
-            false => (&output.clean, recorded),
-        };
-        // The formula covers one product. Any other quantization in the span needs twins.
-        let formula = noise.quantization_variance(&cleans(&inputs), &output.clean);
-        let carried = inputs.iter().any(|input| input.quantized);
-        let needs_twins = carried || (formula.is_none() && step.is_quantized());
+    fn noise_floor(&self, replayed: &Replayed) -> NoiseFloor {
+        let (step, output) = (self.last(), replayed.output());
+        let (noise, inputs) = (self.noise(step), replayed.inputs(step));
+        let predicted = noise.quantization_variance(&cleans(&inputs), &output.clean);
         let mut variance = noise.output_variance(&output.clean);
-        if let Some(quantization) = &formula {
-            variance = variance.zip(quantization, |a, b| a + b);
+        if let Some(predicted) = &predicted {
+            variance = variance.zip(predicted, |a, b| a + b);
         }
-        let excused = match self.rows {
+        let quantization = if inputs.iter().any(|input| input.quantized) {
+            Quantization::Inherited
+        } else if predicted.is_some() {
+            // The rows of lm_head are much alike, so their errors are too, and add up to a gain.
+            let has_gain_test = !step.allowances[0].from_codes && step.label() != Role::HEAD;
+            Quantization::Predicted { clipping: has_gain_test.then(|| noise.clipping()) }
+        } else if step.is_quantized() {
+            Quantization::Simulated
+        } else {
+            Quantization::None
+        };
+        let near_tied = match self.rows {
             Some(rows) => {
                 (0..rows.len()).filter(|&at| output.near_tied.contains(&rows[at])).collect()
             }
             None => output.near_tied.clone(),
         };
-        let judge = |variance: &Matrix| {
-            let mut measure =
-                Measure::of(reference, engine, variance, step.stage.head_dim, &excused);
-            if carried {
-                measure.cap();
-            }
-            if formula.is_none() || carried {
-                return (measure, None);
-            }
-            // A head's rows are much alike, so their errors are too, and add up to a gain.
-            if !step.allowances[0].from_codes && step.label() != Role::HEAD {
-                let floor = measure.floor;
-                measure.also(Some(measure::gain_test(
-                    reference,
-                    engine,
-                    variance,
-                    floor,
-                    noise.clipping(),
-                )));
-            }
-            (measure, measure::tail_test(reference, engine, variance))
-        };
-        let (mut measure, mut tail) = judge(&variance);
-        // Most stages pass without the cost of twins.
-        if needs_twins
-            || !measure.test.passes()
-            || (formula.is_none() && !measure.is_quiet())
-            || tail.is_some_and(|tail| !tail.passes())
-        {
-            let rng = &mut Rng::with_seed(step.id as u64);
-            for twin in 0..TWINS {
-                let twin = noise.twin(
-                    &twins(&inputs, twin),
-                    routes_of(&routes, twin),
-                    formula.is_none(),
-                    rng,
-                );
-                let spread = twin.zip(&output.clean, |a, b| (a - b).powi(2) / TWINS as f32);
-                variance = variance.zip(&spread, |a, b| a + b);
-            }
-            (measure, tail) = judge(&variance);
-        }
-        let excuse = (!measure.test.passes() && output.quantized)
-            .then(|| compensation::excuse(self, &values, recorded, &variance));
-        let excuse = excuse.flatten().map(|variance| (judge(&variance).0, variance));
-        let excuse = excuse.filter(|(measure, _)| measure.test.passes());
-        let compensated = excuse.is_some();
-        let (measure, variance) = excuse.unwrap_or((measure, variance));
-        Judged { measure, tail, variance, values, compensated, last: step.id }
+        NoiseFloor { variance, quantization, near_tied }
     }
 
-    /// The largest relative error of one rounding, of an activation or a weight.
-    pub fn roundoff(&self) -> f32 {
-        self.steps.iter().map(|step| noise::roundoff(step, self.precision)).fold(0.0, f32::max)
+    fn perturbed(&self, replayed: &Replayed) -> impl Iterator<Item = Matrix> {
+        let step = self.last();
+        let (noise, inputs) = (self.noise(step), replayed.inputs(step));
+        let weight_errors = !noise.predicts_quantization();
+        let mut rng = Rng::with_seed(step.id as u64);
+        (0..).map(move |n| {
+            let routes = routes_of(&replayed.routes, n);
+            noise.perturb(&perturbed(&inputs, n), routes, weight_errors, &mut rng)
+        })
+    }
+
+    fn edited(&self, edits: &[&Edit<'a>]) -> Self {
+        let mut span = self.clone();
+        for step in &mut span.steps {
+            edits.iter().for_each(|edit| _ = edit(step));
+        }
+        span
+    }
+
+    fn output_with(&self, replayed: &Replayed, edits: &[&Edit<'a>]) -> Option<Matrix> {
+        let mut changed: HashMap<StageId, Matrix> = HashMap::new();
+        for step in &self.steps {
+            let mut step = step.clone();
+            if edits.iter().filter_map(|edit| edit(&mut step)).count() > 0
+                || step.stage.inputs.iter().any(|id| changed.contains_key(id))
+            {
+                let input = |id| changed.get(id).unwrap_or_else(|| &replayed.values[id].clean);
+                let inputs: Vec<_> = step.stage.inputs.iter().map(input).collect();
+                let output = step.eval(&inputs, self.pass);
+                changed.insert(step.id, output);
+            }
+        }
+        changed.remove(&self.last().id)
+    }
+
+    fn is_rerouted(&self, replayed: &Replayed) -> bool {
+        replayed.output().rerouted
+    }
+
+    fn compensation(
+        &self,
+        replayed: &Replayed,
+        recorded: &Matrix,
+        variance: &Matrix,
+    ) -> Option<Matrix> {
+        compensation::widen(self, &replayed.values, recorded, variance)
+    }
+}
+
+impl NativeSpan<'_> {
+    pub fn last(&self) -> &Step {
+        &self.steps[self.steps.len() - 1]
+    }
+
+    /// Every step's output, clean and perturbed, for a span whose last stage was not recorded.
+    pub fn run(&self) -> Values {
+        let mut values = self.inputs.clone();
+        (0..self.steps.len()).for_each(|at| drop(self.advance(at, &mut values, None, true)));
+        values
     }
 
     fn noise<'s>(&'s self, step: &'s Step) -> Noise<'s> {
@@ -186,13 +215,13 @@ impl Span<'_> {
     }
 
     /// Adds the output of step `at` to `values`. For experts, returns the routes that it took, and
-    /// then those that a healthy engine may have taken instead.
+    /// then those that a correct engine may have taken instead.
     fn advance(
         &self,
         at: usize,
         values: &mut Values,
         recorded: Option<&Matrix>,
-        twinned: bool,
+        perturb: bool,
     ) -> Vec<Routes> {
         let step = &self.steps[at];
         let noise = self.noise(step);
@@ -203,9 +232,9 @@ impl Span<'_> {
         let (mut routes, mut rerouted) = (Vec::new(), inputs.iter().any(|input| input.rerouted));
         let clean = if let Op::Experts(shape) = &step.stage.op {
             let logits = inputs[1];
-            let variance = noise.logit_variance(&logits.clean, &logits.twins);
+            let variance = noise.logit_variance(&logits.clean, &logits.perturbed);
             routes = routing::candidates(shape, &logits.clean, &variance);
-            // Until the next attention, the record shows which way each token went.
+            // Until the next attention, the recorded output shows which experts each token took.
             let apart = |step: &Step| !matches!(step.stage.op, Op::Attention(_));
             if let Some(recorded) = recorded
                 && routes.len() > 1
@@ -215,7 +244,8 @@ impl Span<'_> {
                 let finish = |routes: &Routes| {
                     self.finish(at, step.eval_routed(shape, &clean_inputs, routes), values)
                 };
-                let resolved = routing::resolve(&routes, recorded, finish, logits.twins.is_empty());
+                let resolved =
+                    routing::resolve(&routes, recorded, finish, logits.perturbed.is_empty());
                 rerouted |= resolved[0] != routes[0];
                 routes = resolved;
             }
@@ -226,10 +256,10 @@ impl Span<'_> {
             step.eval(&clean_inputs, self.pass)
         };
         let rng = &mut Rng::with_seed(step.id as u64);
-        let twin = |twin| noise.carried_twin(&twins(&inputs, twin), routes_of(&routes, twin), rng);
-        let twins = (0..if twinned { TWINS } else { 0 }).map(twin).collect();
+        let one = |n| noise.perturb_and_round(&perturbed(&inputs, n), routes_of(&routes, n), rng);
+        let perturbed = (0..if perturb { PERTURBED_REPLAYS } else { 0 }).map(one).collect();
         let quantized = step.is_quantized() || inputs.iter().any(|input| input.quantized);
-        values.insert(step.id, Rc::new(Value { clean, twins, near_tied, quantized, rerouted }));
+        values.insert(step.id, Rc::new(Value { clean, perturbed, near_tied, quantized, rerouted }));
         routes
     }
 
@@ -250,11 +280,12 @@ fn cleans<'v>(values: &[&'v Value]) -> Vec<&'v Matrix> {
     values.iter().map(|value| &value.clean).collect()
 }
 
-fn twins<'v>(values: &[&'v Value], twin: usize) -> Vec<&'v Matrix> {
-    values.iter().map(|value| value.twins.get(twin).unwrap_or(&value.clean)).collect()
+/// `values` as perturbed replay `n` has them.
+fn perturbed<'v>(values: &[&'v Value], n: usize) -> Vec<&'v Matrix> {
+    values.iter().map(|value| value.perturbed.get(n).unwrap_or(&value.clean)).collect()
 }
 
-/// Where no record shows which way a near tie went, the twins take the other ways.
-fn routes_of(routes: &[Routes], twin: usize) -> Option<&Routes> {
-    routes.get((twin + 1) % routes.len().max(1))
+/// Where the trace does not show how a near tie went, the perturbed replays take the other experts.
+fn routes_of(routes: &[Routes], n: usize) -> Option<&Routes> {
+    routes.get((n + 1) % routes.len().max(1))
 }

@@ -7,7 +7,7 @@ use bloomery_runtime::internal::{
     Attention, Experts, Matrix, Op, Operands, Pass, Quantizer, Stage, StageId, reference,
 };
 
-use crate::replay::native::routing::Routes;
+use super::routing::Routes;
 use crate::tolerance::Allowance;
 
 type Before = Arc<dyn Fn(&mut [Matrix]) + Send + Sync>;
@@ -24,18 +24,18 @@ pub struct Step {
     pub allowances: Vec<Allowance>,
     pub quantizers: Vec<Option<Quantizer>>,
     /// The unit roundoff of a type narrower than the trace's that the output is stored in.
-    pub storage: f32,
+    pub storage_roundoff: f32,
     /// The operands before any edit.
     stored: Arc<Operands>,
     before: Vec<Before>,
     after: Vec<After>,
     score: Vec<Score>,
     activation: Option<Activation>,
-    foreseen: Option<Arc<Foreseen>>,
+    precomputed: Option<Arc<Precomputed>>,
 }
 
-/// A product that was taken ahead, together with another replay's.
-struct Foreseen {
+/// A product that was computed in advance, together with another replay's.
+struct Precomputed {
     operands: Arc<Operands>,
     op: Op,
     input: Matrix,
@@ -52,12 +52,12 @@ impl Step {
             operands,
             allowances: vec![Allowance::default(); count],
             quantizers: vec![None; count],
-            storage: 0.0,
+            storage_roundoff: 0.0,
             before: Vec::new(),
             after: Vec::new(),
             score: Vec::new(),
             activation: None,
-            foreseen: None,
+            precomputed: None,
         }
     }
 
@@ -99,9 +99,9 @@ impl Step {
         })
     }
 
-    /// The codes of weight `index`, if their noise is allowed for. An edit that leaves floats in
-    /// their place leaves that noise in them.
-    pub fn noisy(&self, index: usize) -> Option<&Quantized> {
+    /// The codes of weight `index`, if their quantization noise is allowed for. That noise remains
+    /// when an edit replaces them with floats.
+    pub fn noisy_codes(&self, index: usize) -> Option<&Quantized> {
         let codes = self.operands.weights[index].quantized();
         codes
             .or(self.stored.weights[index].quantized())
@@ -112,9 +112,9 @@ impl Step {
         self.allowances.iter().any(|allowance| allowance.quantization)
     }
 
-    /// Whether nothing stands between the operation and its inputs or its output.
-    pub fn is_plain(&self) -> bool {
-        self.before.is_empty() && self.after.is_empty()
+    /// Whether anything changes the inputs on their way in, or the output on its way out.
+    pub fn has_hooks(&self) -> bool {
+        !self.before.is_empty() || !self.after.is_empty()
     }
 
     /// Changes the inputs on their way in.
@@ -158,15 +158,15 @@ impl Step {
         self.after.iter().fold(operate(inputs), |y, change| change(y, inputs))
     }
 
-    /// Says what the operation, as it is now, makes of `input`.
-    pub fn foresee(&mut self, input: Matrix, output: Matrix) {
+    /// Stores what the operation, as it is now, gives for `input`.
+    pub fn set_precomputed(&mut self, input: Matrix, output: Matrix) {
         let (operands, op) = (self.operands.clone(), self.stage.op.clone());
-        self.foreseen = Some(Arc::new(Foreseen { operands, op, input, output }));
+        self.precomputed = Some(Arc::new(Precomputed { operands, op, input, output }));
     }
 
     /// The operation alone.
     pub fn operate(&self, inputs: &[&Matrix], pass: Pass) -> Matrix {
-        if let Some(Foreseen { operands, op, input, output }) = self.foreseen.as_deref()
+        if let Some(Precomputed { operands, op, input, output }) = self.precomputed.as_deref()
             && Arc::ptr_eq(operands, &self.operands)
             && *op == self.stage.op
             && inputs == [input]

@@ -1,0 +1,217 @@
+//! The causes that are tried on the native replayer's spans. Each is one file that proposes edits
+//! to the steps of a failing span.
+
+mod case;
+mod codes;
+mod control;
+mod rotation;
+mod sites;
+
+mod activation;
+mod attention_scale;
+mod causal_mask;
+mod expert_order;
+mod expert_routing;
+mod fp16_overflow;
+mod gqa_mapping;
+mod group_index;
+mod head_permutation;
+mod kv_cache_slot;
+mod missing_bias;
+mod missing_norm;
+mod nibble_order;
+mod norm_eps;
+mod norm_offset;
+mod partial_write;
+mod position_offset;
+mod qkv_split;
+mod rank_shard;
+mod residual;
+mod rope_pairing;
+mod rope_scaling;
+mod rope_theta;
+mod scale_factor;
+mod scale_layout;
+mod sliding_window;
+mod soft_cap;
+mod swapped_projections;
+mod tied_head;
+mod token_ids;
+mod transposed_weight;
+mod unloaded_weight;
+mod wrong_layer_weight;
+mod zero_point_clamp;
+mod zero_point_offset;
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bloomery_runtime::internal::{Activations, Graph, Loader, Matrix};
+
+use self::case::at;
+use self::sites::Sites;
+use super::signs::Clamp;
+use super::{Catalog, Effort, Explanation};
+use crate::Result;
+use crate::replay::StageId;
+use crate::replay::native::{Edit, NativeReplayer, NativeSpan, Step, StepLoader};
+
+type Case<'a, 'c> = super::Case<'c, &'a NativeCatalog<'a>>;
+type Hypothesis<'a> = super::Hypothesis<Edit<'a>>;
+type Propose = for<'a, 'c> fn(&Case<'a, 'c>) -> Vec<Hypothesis<'a>>;
+
+/// One cause.
+struct Kind {
+    id: &'static str,
+    /// What to change.
+    fix: &'static str,
+    propose: Propose,
+    /// Proposals that take many replays. They are made only if nothing else is confirmed.
+    search: Option<Propose>,
+}
+
+/// Of two causes that fit equally well with as many parameters, the earlier is named.
+const KINDS: &[Kind] = &[
+    fp16_overflow::KIND,
+    tied_head::KIND,
+    unloaded_weight::KIND,
+    missing_norm::KIND,
+    swapped_projections::KIND,
+    expert_routing::KIND,
+    rope_theta::KIND,
+    rope_pairing::KIND,
+    attention_scale::KIND,
+    scale_factor::KIND,
+    norm_offset::KIND,
+    norm_eps::KIND,
+    rope_scaling::KIND,
+    position_offset::KIND,
+    sliding_window::KIND,
+    causal_mask::KIND,
+    gqa_mapping::KIND,
+    qkv_split::KIND,
+    head_permutation::KIND,
+    kv_cache_slot::KIND,
+    token_ids::KIND,
+    zero_point_offset::KIND,
+    zero_point_clamp::KIND,
+    nibble_order::KIND,
+    group_index::KIND,
+    scale_layout::KIND,
+    transposed_weight::KIND,
+    wrong_layer_weight::KIND,
+    expert_order::KIND,
+    activation::KIND,
+    soft_cap::KIND,
+    residual::KIND,
+    rank_shard::KIND,
+    missing_bias::KIND,
+    partial_write::KIND,
+];
+
+/// What to change for the cause `id`.
+pub fn fix_for(id: &str) -> &'static str {
+    KINDS.iter().find(|kind| kind.id == id).map_or("", |kind| kind.fix)
+}
+
+/// The causes in [`KINDS`], with the model that their edits may borrow weights from.
+pub struct NativeCatalog<'a> {
+    replayer: &'a NativeReplayer<'a>,
+    loader: StepLoader<'a, 'a>,
+    /// The graph of the model that made the trace, if that is at hand.
+    source_graph: Option<Graph>,
+    clamp: OnceCell<Clamp>,
+}
+
+impl<'a> NativeCatalog<'a> {
+    pub fn new(replayer: &'a NativeReplayer<'a>) -> Result<Self> {
+        let image = replayer.bound.trace.image.is_some();
+        Ok(Self {
+            replayer,
+            loader: StepLoader::new(replayer)?,
+            source_graph: replayer.source.map(|source| Graph::new(&source.settings, image)),
+            clamp: OnceCell::new(),
+        })
+    }
+
+    /// Any step of the model, if it can be read.
+    fn load(&self, id: StageId) -> Option<Step> {
+        self.loader.load(id).ok()
+    }
+
+    /// The step with this label, if there is one and it can be read.
+    fn named(&self, label: &str) -> Option<Step> {
+        self.load(self.replayer.graph.stages.iter().position(|stage| stage.label() == label)?)
+    }
+
+    /// The signs of clamped zero points in the model as a whole.
+    fn clamp(&self) -> &Clamp {
+        self.clamp.get_or_init(|| Clamp::pooled(self.replayer.model))
+    }
+}
+
+impl<'a> Catalog for &'a NativeCatalog<'a> {
+    type Span = NativeSpan<'a>;
+
+    fn count(self) -> usize {
+        KINDS.len()
+    }
+
+    fn describe(self, kind: usize) -> (&'static str, &'static str) {
+        (KINDS[kind].id, KINDS[kind].fix)
+    }
+
+    fn propose(case: &Case<'a, '_>, kind: usize, effort: Effort) -> Vec<Hypothesis<'a>> {
+        match effort {
+            Effort::Quick => (KINDS[kind].propose)(case),
+            Effort::Thorough => KINDS[kind].search.map(|search| search(case)).unwrap_or_default(),
+        }
+    }
+
+    fn control(case: &Case<'a, '_>) -> Option<Matrix> {
+        control::recorded(case)
+    }
+
+    fn explain_non_finite(case: &Case<'a, '_>) -> Option<Explanation> {
+        fp16_overflow::explain_non_finite(case)
+    }
+
+    fn outlier_kind(self) -> Option<usize> {
+        KINDS.iter().position(|kind| kind.id == zero_point_clamp::KIND.id)
+    }
+
+    /// Only for a span of one step. It keeps the engine's noise floor.
+    fn in_reference(self, span: &NativeSpan<'a>) -> Option<NativeSpan<'a>> {
+        let ([step], source) = (&span.steps[..], self.replayer.source?) else { return None };
+        let stages = &self.source_graph.as_ref()?.stages;
+        let stage = stages.iter().find(|stage| stage.name == step.stage.name)?;
+        let mut other = step.clone();
+        other.operands =
+            Arc::new(Loader::new(source, Activations::Float).ok()?.load(&stage.op).ok()?);
+        other.stage.op = stage.op.clone();
+        let same_shape = stage.width == step.stage.width
+            && stage.inputs.len() == step.stage.inputs.len()
+            && stage.head_dim == step.stage.head_dim
+            && other.operands.weights.len() == step.operands.weights.len();
+        same_shape.then(|| NativeSpan {
+            steps: vec![other],
+            trace_is_reference: false,
+            ..span.clone()
+        })
+    }
+}
+
+/// A number in at most six digits, as a config would have it.
+fn number(value: f64) -> String {
+    let value: f64 = format!("{value:.5e}").parse().unwrap_or(value);
+    if value == 0.0 || (1e-3..1e9).contains(&value.abs()) {
+        value.to_string()
+    } else {
+        format!("{value:e}")
+    }
+}
+
+fn together(edits: Vec<Edit>) -> Edit {
+    Rc::new(move |step| (edits.iter().filter_map(|edit| edit(step)).count() > 0).then_some(()))
+}

@@ -1,0 +1,196 @@
+//! An output is right but for one factor: a scale dropped, inverted, shared or applied twice.
+
+use bloomery_checkpoint::internal::{Quantized, Scaling};
+use bloomery_runtime::internal::Op;
+
+use super::codes::edit_codes;
+use super::sites::{has_codes, is_product};
+use super::{Case, Edit, Hypothesis, Kind, Sites, at, number, together};
+use crate::cause::thresholds::STORED_SCALE_MATCH;
+use crate::replay::native::Step;
+
+pub(super) const KIND: Kind = Kind {
+    id: "scale-factor",
+    fix: "find the scale that is dropped, inverted or applied twice on the way to this stage",
+    propose,
+    search: Some(search),
+};
+
+const GAINS: std::ops::RangeInclusive<f64> = 1e-5..=1e5;
+
+fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+    let weighted = |step: &Step| !step.operands.weights.is_empty() && !is_product(step);
+    let mut sites = case.sites("every projection", is_product);
+    sites.extend(case.sites("every norm", weighted).into_iter().filter(Sites::is_single));
+    if case.span.last().operands.weights.is_empty() {
+        sites.extend(case.sites("", |_| true).pop());
+    }
+    let mut found: Vec<_> = sites.iter().filter_map(|sites| by_gain(case, sites)).collect();
+    for sites in case.sites("every projection", has_codes) {
+        found.extend(by_stored_scale(&sites));
+    }
+    found.extend(by_hidden_embedding(case));
+    found
+}
+
+/// The first norm hides a factor on an embedding that was not recorded. It shows only when the
+/// first sum reads the embedding, in a later span.
+fn by_hidden_embedding<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
+    let (catalog, steps) = (case.catalog, &case.span.steps);
+    let is_hidden = |id: usize| {
+        matches!(catalog.replayer.graph.stages[id].op, Op::Embed { .. })
+            && !catalog.replayer.bound.has(id)
+            && steps.iter().all(|step| step.id != id)
+    };
+    let sum =
+        steps.iter().find(|step| step.stage.op == Op::Add && is_hidden(step.stage.inputs[0]))?;
+    let embed = catalog.load(sum.stage.inputs[0])?;
+    let own = embed.eval(&[], case.span.pass);
+    let edit = |gain: f64| {
+        let scaled = own.map(|x| x * gain as f32);
+        at(sum, move |step| {
+            let scaled = scaled.clone();
+            step.before(move |inputs| inputs[0] = scaled.clone());
+        })
+    };
+    let gain = case.fit_number(GAINS, 4, 1.0, edit)?;
+    describe(case, &Sites::only(&embed), gain, edit(gain))
+}
+
+/// A factor of its own on each projection in the span, as when fused ones share one scale.
+fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+    let products: Vec<_> =
+        case.span.steps.iter().filter(|step| is_product(step)).map(Sites::only).collect();
+    let edit = |p: &[f64]| {
+        together(products.iter().zip(p).map(|(sites, p)| times(sites, p.exp())).collect())
+    };
+    let fitted =
+        (products.len() > 1).then(|| case.fit([vec![0.0; products.len()]], edit)).flatten();
+    let hypothesis = |(p, _): (Vec<f64>, _)| {
+        let detail = "several projections in the span are each off by a factor of their own";
+        Hypothesis::new(edit(&p), detail).fitted(p.len())
+    };
+    fitted.map(hypothesis).into_iter().collect()
+}
+
+fn times<'a>(sites: &Sites, gain: f64) -> Edit<'a> {
+    sites.each(move |step| step.after(move |y, _| y.map(|x| x * gain as f32)))
+}
+
+fn by_gain<'a>(case: &Case<'a, '_>, sites: &Sites) -> Option<Hypothesis<'a>> {
+    let output = case.judged.expected();
+    let gain = if sites.is_single() && sites.first.id == case.span.last().id {
+        let ratios = case.recorded.rows().zip(output.rows()).map(|(recorded, own)| {
+            crate::columns::dot(recorded, own) / crate::columns::dot(own, own)
+        });
+        let mut ratios: Vec<_> = ratios.filter(|ratio| ratio.is_finite()).collect();
+        ratios.sort_by(f64::total_cmp);
+        let middle = *ratios.get(ratios.len() / 2)?;
+        let (p, loss) = case.fit([vec![1.0]], |p| times(sites, middle * p[0]))?;
+        case.round(middle * p[0], loss, |gain| times(sites, gain))
+    } else {
+        case.fit_number(GAINS, 4, 1.0, |gain| times(sites, gain))?
+    };
+    let edit = times(sites, gain);
+    // Past some size, a norm that follows gives the same output for every gain.
+    if gain > 1.0 && case.fits_alike(&edit, &times(sites, 10.0 * gain)) {
+        let (size, _) = case.sides("smaller", "larger");
+        let detail = format!(
+            "the engine's output of {} is {size} than the reference's, by a factor that the next norm hides",
+            sites.name
+        );
+        return Some(Hypothesis::new(edit, detail).fitted(1));
+    }
+    describe(case, sites, gain, edit)
+}
+
+fn describe<'a>(case: &Case, sites: &Sites, gain: f64, edit: Edit<'a>) -> Option<Hypothesis<'a>> {
+    let factor = if case.undoing() { gain.recip() } else { gain };
+    let mut detail = format!(
+        "the engine's output of {} is {} times the reference's",
+        sites.name,
+        number(short(factor))
+    );
+    let known = recognise(case, &sites.first, factor);
+    if let Some(known) = &known {
+        detail += &format!(", which is {known}");
+    }
+    let hypothesis = Hypothesis::new(edit, detail).fitted(1);
+    // A stored scale differs from module to module, and is one fault all the same.
+    (factor.is_normal() && factor.abs() > 1e-12)
+        .then(|| if known.is_some() { hypothesis } else { hypothesis.sized(factor) })
+}
+
+fn short(value: f64) -> f64 {
+    format!("{value:.3e}").parse().unwrap_or(value)
+}
+
+/// The one scale that a whole matrix shares, as what its codes are multiplied by.
+fn shared_scale(weight: &Quantized) -> Option<f64> {
+    let global = weight.global_scale().map(|(_, global)| match weight.scheme.scaling {
+        Scaling::OverGlobal => global.recip(),
+        _ => global,
+    });
+    global.or(<[f32; 1]>::try_from(weight.scales()).ok().map(|[scale]| scale)).map(f64::from)
+}
+
+/// Looks a factor up among the numbers that the model holds.
+fn recognise(case: &Case, step: &Step, factor: f64) -> Option<String> {
+    let scale_of = |step: &Step| shared_scale(step.operands.weights.first()?.quantized()?);
+    let mut known = Vec::new();
+    if let Op::Embed { .. } = step.stage.op {
+        known.push(((step.stage.width as f64).sqrt(), "√hidden_size".to_owned()));
+    }
+    if let Some(own) = scale_of(step) {
+        known.extend([
+            (own, "its global scale".into()),
+            (own * own, "its global scale squared".into()),
+        ]);
+        for name in ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"] {
+            let other = case
+                .named(&step.sibling(name))
+                .as_ref()
+                .and_then(scale_of)
+                .filter(|&other| other != own);
+            known.extend(
+                other.map(|other| (other / own, format!("{name}'s global scale over its own"))),
+            );
+        }
+    }
+    let is = |value: f64| {
+        (factor / value - 1.0).abs() <= STORED_SCALE_MATCH.min((value - 1.0).abs() / 4.0)
+    };
+    known.into_iter().find_map(|(value, name)| match (is(value), is(value.recip())) {
+        (true, _) => Some(name),
+        (_, true) => Some(format!("one over {name}")),
+        _ => None,
+    })
+}
+
+/// Faults that give each module, or each block, a factor of its own.
+fn by_stored_scale<'a>(sites: &Sites) -> Vec<Hypothesis<'a>> {
+    let name = &sites.name;
+    let mut found = Vec::new();
+    for (power, what) in [
+        (-1, "is dropped"),
+        (-2, "divides where it should multiply, or the reverse"),
+        (1, "is applied twice"),
+    ] {
+        let edit = edit_codes(sites, move |parts, weight| {
+            let factor = shared_scale(weight)?.powi(power) as f32;
+            parts.scales.iter_mut().for_each(|scale| *scale *= factor);
+            Some(())
+        });
+        found.push(Hypothesis::new(edit, format!("the global scale of {name} {what}")));
+    }
+    for (power, what) in
+        [(0, "are dropped"), (-1, "divide where they should multiply, or the reverse")]
+    {
+        let edit = edit_codes(sites, move |parts, _| {
+            parts.scales.iter_mut().for_each(|scale| *scale = scale.powi(power));
+            Some(())
+        });
+        found.push(Hypothesis::new(edit, format!("the scales of {name} {what}")));
+    }
+    found
+}

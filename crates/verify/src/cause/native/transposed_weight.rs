@@ -1,0 +1,33 @@
+//! A weight is stored as `[in, out]` and read as `[out, in]`, or the reverse.
+
+use super::codes::{edit_weights, rearranged};
+use super::sites::is_product;
+use super::{Case, Hypothesis, Kind};
+
+pub(super) const KIND: Kind = Kind {
+    id: "transposed-weight",
+    fix: "transpose the weight where it is exported or loaded; a square one passes every shape check",
+    propose: |case| hypotheses(case, true),
+    search: Some(|case| hypotheses(case, false)),
+};
+
+/// For the square weights, or for those that were reshaped to fit.
+fn hypotheses<'a>(case: &Case<'a, '_>, square: bool) -> Vec<Hypothesis<'a>> {
+    let mut found = Vec::new();
+    // A head is too large to try, and too far from square to pass unnoticed.
+    for sites in
+        case.sites("every square projection", |step| is_product(step) && step.label() != "lm_head")
+    {
+        for inverse in [false, true].into_iter().take(if square { 1 } else { 2 }) {
+            let edit = edit_weights(&sites, move |weight| {
+                let [rows, columns] = weight.shape();
+                let (height, width) = if inverse { (columns, rows) } else { (rows, columns) };
+                ((rows == columns) == square)
+                    .then(|| rearranged(weight, |at| at % height * width + at / height))
+            });
+            let how = if square { "transposed" } else { "reshaped where it should be transposed" };
+            found.push(Hypothesis::new(edit, format!("the weight of {} is {how}", sites.name)));
+        }
+    }
+    found
+}

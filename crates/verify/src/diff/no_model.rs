@@ -1,0 +1,190 @@
+//! Compares two traces with no model to replay them. Only their drift can be judged.
+
+use std::collections::BTreeSet;
+
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::Role;
+
+use super::drift::logits;
+use crate::schema::{Check, Finding, Logits, Report, StageReport, Status};
+use crate::tolerance::measure::{self, Measure};
+use crate::tolerance::precision;
+use crate::tolerance::thresholds::{ASSUMED_LAYERS, DRIFT_GROWTH};
+use crate::trace::Trace;
+use crate::{Error, Result};
+
+/// A layer's stages in order, for traces that come with no model. Their number sets the depth, and so
+/// the limits.
+const LAYER_ORDER: [&str; 27] = [
+    ".input_layernorm",
+    ".self_attn.wqkv",
+    ".self_attn.qkv_proj",
+    ".self_attn.q_proj",
+    ".self_attn.k_proj",
+    ".self_attn.v_proj",
+    ".self_attn.q_norm",
+    ".self_attn.k_norm",
+    ".self_attn.q_rope",
+    ".self_attn.k_rope",
+    ".self_attn.k_cache",
+    ".self_attn.v_cache",
+    ".self_attn.o_proj.input",
+    ".self_attn.o_proj",
+    ".post_attention_layernorm.input",
+    ".post_attention_layernorm",
+    ".pre_feedforward_layernorm.input",
+    ".pre_feedforward_layernorm",
+    ".mlp.gate",
+    ".mlp.gate_up_proj",
+    ".mlp.gate_proj",
+    ".mlp.up_proj",
+    ".mlp.down_proj.input",
+    ".mlp.down_proj",
+    ".mlp",
+    ".post_feedforward_layernorm",
+    "",
+];
+
+pub fn diff(reference: &Trace, engine: &Trace) -> Result<Report> {
+    let drift = measure_drift(reference, engine)?;
+    let [ours, theirs] = [(reference, 0), (engine, 1)]
+        .map(|(t, side)| format!("{} ({} trace)", t.name, drift.precisions[side]));
+    let mut report = Report::new(ours, theirs, reference.ids.len());
+    for (name, measure, cosine) in &drift.stages {
+        let status = match (measure.test.passes(), report.findings.is_empty()) {
+            (true, _) => Status::Ok,
+            (false, true) => Status::Diverged,
+            (false, false) => Status::Unchecked,
+        };
+        if status == Status::Diverged {
+            report.findings.push(Finding::bare(name, Check::Drift, measure.describe()));
+        }
+        let (error, limit) = (Some(measure.test.error), Some(measure.test.limit));
+        report.stages.push(StageReport {
+            name: name.clone(),
+            status,
+            error,
+            limit,
+            drift: Some(measure.error),
+            cosine: Some(*cosine),
+        });
+    }
+    // With no model there is no list of stages, so the two traces' own stand in.
+    let judged = report.stages.iter().filter(|stage| stage.status != Status::Unchecked).count();
+    report.coverage = judged as f64 / (drift.stages.len() + drift.unpaired.len()) as f64;
+    (report.checks, report.logits, report.unknown_tensors) =
+        (vec![Check::Drift], drift.logits, drift.unknown);
+    report.notes.push(
+        "with no `--model` only drift is compared: a small fault can pass, quantization cannot, and a first \
+         fault hides later ones"
+            .into(),
+    );
+    Ok(report)
+}
+
+struct Drift {
+    /// The stages that both hold, in order, each with its cosine.
+    stages: Vec<(String, Measure, f64)>,
+    /// The stages that only one holds.
+    unpaired: Vec<String>,
+    unknown: Vec<String>,
+    logits: Option<Logits>,
+    precisions: [FloatType; 2],
+}
+
+fn measure_drift(reference: &Trace, engine: &Trace) -> Result<Drift> {
+    // A limit that let such noise add up over the layers would let anything pass.
+    if let Some(trace) = [reference, engine].into_iter().find(|trace| trace.origin.int8_activations)
+    {
+        return Err(trace.error(
+            "was run with 8-bit activations, whose noise only the model can tell".into(),
+            "pass `--model`, or record it with `--set quantize.activations=off`",
+        ));
+    }
+    let mut names: Vec<_> =
+        reference.stages().chain(engine.stages()).map(|name| (depth(name), name)).collect();
+    names.sort_unstable();
+    names.dedup();
+    let unknown = names
+        .iter()
+        .filter(|(depth, _)| depth.is_none())
+        .map(|(_, name)| name.to_string())
+        .collect();
+    let known = names.iter().filter_map(|&(depth, name)| Some((depth?, name)));
+    let (shared, unpaired): (Vec<_>, Vec<_>) =
+        known.partition(|(_, name)| reference.has(name) && engine.has(name));
+    if shared.is_empty() {
+        return Err(Error::Incomparable {
+            problem: format!(
+                "{} and {} have no stage in common, so there is nothing to compare",
+                reference.name, engine.name
+            ),
+            hint: "record the same stages in both, or pass `--model` to replay each",
+        });
+    }
+    let precision =
+        |trace: &Trace| trace.precision(shared.iter().map(|(_, name)| *name), &[Role::EMBEDDING]);
+    let precisions = [precision(reference)?, precision(engine)?];
+    let roundoff = precision::roundoff(precision::coarser(precisions[0], precisions[1]));
+
+    let layers = names
+        .iter()
+        .filter_map(|(depth, _)| depth.filter(|&d| d < usize::MAX - 1))
+        .max()
+        .unwrap_or(0);
+    let (mut stages, mut found_logits) = (Vec::new(), None);
+    for (depth, name) in shared {
+        let readings = reference.readings(name)?;
+        let theirs = measure::nearest(engine.readings(name)?, readings.first());
+        let ours = measure::nearest(readings, Some(&theirs));
+        if ours.width() != theirs.width()
+            && !(name == Role::HEAD && measure::is_padding(ours.width(), theirs.width()))
+        {
+            return Err(Error::Incomparable {
+                problem: format!(
+                    "`{name}` is {} wide in one trace and {} in the other",
+                    ours.width(),
+                    theirs.width()
+                ),
+                hint: "the traces must come from models of the same shape",
+            });
+        }
+        // With only the last stages recorded the depth is unknown, so a deep model is assumed.
+        let depth = if depth < usize::MAX - 1 {
+            depth
+        } else if layers > 0 {
+            layers
+        } else {
+            ASSUMED_LAYERS * LAYER_ORDER.len()
+        };
+        let deviation = DRIFT_GROWTH * roundoff * (depth as f32 + 1.0).sqrt();
+        let measure = Measure::of(
+            &ours,
+            &theirs,
+            &ours.map(|x| (deviation * x).powi(2)),
+            None,
+            &BTreeSet::new(),
+        );
+        stages.push((name.to_owned(), measure, measure::distance(&ours, &theirs).1));
+        if name == Role::HEAD {
+            found_logits = Some(logits(&ours, &theirs));
+        }
+    }
+    let unpaired = unpaired.into_iter().map(|(_, name)| name.to_owned()).collect();
+    Ok(Drift { stages, unpaired, unknown, logits: found_logits, precisions })
+}
+
+/// A stage's place in the order of any model.
+fn depth(name: &str) -> Option<usize> {
+    match name {
+        Role::EMBEDDING => Some(0),
+        "model.norm" => Some(usize::MAX - 1),
+        Role::HEAD => Some(usize::MAX),
+        _ => {
+            let rest = name.strip_prefix("model.layers.")?;
+            let (layer, stage) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
+            let within = LAYER_ORDER.iter().position(|&known| known == stage)?;
+            Some(usize::from(layer.parse::<u16>().ok()?) * LAYER_ORDER.len() + within + 1)
+        }
+    }
+}

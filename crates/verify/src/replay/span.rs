@@ -1,0 +1,121 @@
+//! What a replayer gives for one recorded stage.
+
+use bloomery_checkpoint::FloatType;
+use bloomery_runtime::internal::Matrix;
+
+use super::StageId;
+use crate::tolerance::{self, Assessment, NoiseFloor, Pair};
+
+/// The stages that lead from known values to one recorded stage, ready to be replayed.
+pub trait Span: Sized {
+    /// A change to how some stages are computed. One that was made for a span of one layer should
+    /// apply to the same stages of another.
+    type Edit: Clone;
+    /// The expected value, `[tokens, width]`, with whatever else the replayer keeps of a replay.
+    type Replayed: AsRef<Matrix>;
+
+    /// In order. The last is the recorded one.
+    fn stages(&self) -> Vec<StageId>;
+
+    fn info(&self) -> SpanInfo;
+
+    /// Computes the expected value. `recorded` may serve only to settle a choice that a correct
+    /// engine is free to make, such as a near tie between experts.
+    fn replay(&self, recorded: &Matrix) -> Self::Replayed;
+
+    fn noise_floor(&self, replayed: &Self::Replayed) -> NoiseFloor;
+
+    /// Outputs with each rounding on the way simulated, as many as are asked for. They are the
+    /// same on every call.
+    fn perturbed(&self, replayed: &Self::Replayed) -> impl Iterator<Item = Matrix>;
+
+    /// This span with `edits` applied.
+    fn edited(&self, edits: &[&Self::Edit]) -> Self;
+
+    /// The expected value under `edits`, or `None` if they apply to no stage here. Fits call this
+    /// many times, so it should reuse what `replayed` holds.
+    fn output_with(&self, replayed: &Self::Replayed, edits: &[&Self::Edit]) -> Option<Matrix>;
+
+    /// Whether `recorded` showed that some token took another expert at a near tie.
+    fn is_rerouted(&self, _replayed: &Self::Replayed) -> bool {
+        false
+    }
+
+    /// `variance`, widened for GPTQ's error compensation if the error has that shape.
+    fn compensation(
+        &self,
+        _replayed: &Self::Replayed,
+        _recorded: &Matrix,
+        _variance: &Matrix,
+    ) -> Option<Matrix> {
+        None
+    }
+
+    /// Replays the span, and holds `recorded` to the result.
+    fn judge(&self, recorded: &Matrix) -> Judged<Self> {
+        let replayed = self.replay(recorded);
+        let assessment = tolerance::judge(
+            self.info().pair(recorded, replayed.as_ref()),
+            self.noise_floor(&replayed),
+            self.perturbed(&replayed),
+            |variance| self.compensation(&replayed, recorded, variance),
+        );
+        Judged { replayed, assessment }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SpanInfo {
+    /// Whether the trace is the reference and the span the engine's, or the other way round.
+    pub trace_is_reference: bool,
+    /// The coarsest type that the trace's activations passed through.
+    pub precision: FloatType,
+    /// The largest relative error of one rounding in the span, of an activation or a weight.
+    pub roundoff: f32,
+    /// Set where each row of the output is a row of heads.
+    pub head_dim: Option<usize>,
+    /// The tokens that ran before decoding began. `None` if the rows are not the input's tokens.
+    pub prefill: Option<usize>,
+    /// Whether later spans read stages of this one that were not recorded.
+    pub feeds_later_spans: bool,
+}
+
+impl SpanInfo {
+    pub fn pair<'a>(self, recorded: &'a Matrix, expected: &'a Matrix) -> Pair<'a> {
+        let Self { trace_is_reference, head_dim, .. } = self;
+        Pair { recorded, expected, trace_is_reference, head_dim }
+    }
+}
+
+/// A span's replay, and its [`Assessment`], whose fields it shares.
+pub struct Judged<S: Span> {
+    pub replayed: S::Replayed,
+    assessment: Assessment,
+}
+
+impl<S: Span> Judged<S> {
+    pub fn expected(&self) -> &Matrix {
+        self.replayed.as_ref()
+    }
+}
+
+impl<S: Span> std::ops::Deref for Judged<S> {
+    type Target = Assessment;
+
+    fn deref(&self) -> &Assessment {
+        &self.assessment
+    }
+}
+
+/// A span, its recorded output, and how the two compare.
+pub struct Comparison<S: Span> {
+    pub span: S,
+    pub recorded: Matrix,
+    pub judged: Judged<S>,
+}
+
+impl<S: Span> Comparison<S> {
+    pub fn new(span: S, recorded: Matrix) -> Self {
+        Self { judged: span.judge(&recorded), span, recorded }
+    }
+}

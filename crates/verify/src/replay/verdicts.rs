@@ -1,0 +1,186 @@
+//! Collects the verdict on each stage of one replay, whichever replayer made it.
+
+use std::collections::BTreeSet;
+
+use super::{BasisChange, Comparison, Judged, Span, StageId, StageInfo};
+use crate::tolerance::measure::{Measure, Test};
+use crate::tolerance::pattern::Pattern;
+use crate::tolerance::thresholds::MIN_OUTLIER_SHARE;
+
+/// What became of one stage.
+#[derive(Clone, Debug)]
+pub enum Outcome {
+    /// Not recorded, or recorded in a basis that no recorded stage confirms.
+    NotCompared,
+    /// Recorded, but an earlier fault reaches it through stages that were not.
+    AfterFault,
+    Judged(Box<Judgement>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Judgement {
+    pub measure: Measure,
+    /// The stages that were recomputed, in order. The last is the one that was compared.
+    pub span: Vec<StageId>,
+    /// Where the error lies, if any test fails.
+    pub pattern: Option<Pattern>,
+    /// The harmless change of basis that the stage was recorded in.
+    pub basis: Option<BasisChange>,
+    /// Whether some token took another expert at a near tie.
+    pub rerouted: bool,
+    /// Whether it passes only with the allowance for GPTQ's error compensation.
+    pub compensated: bool,
+    worst_element: Option<Test>,
+}
+
+impl Outcome {
+    pub fn judgement(&self) -> Option<&Judgement> {
+        match self {
+            Self::Judged(judgement) => Some(judgement),
+            _ => None,
+        }
+    }
+
+    /// The judgement, if the stage fails.
+    pub fn divergence(&self) -> Option<&Judgement> {
+        self.judgement().filter(|judgement| !judgement.measure.test.passes())
+    }
+}
+
+/// Sees each stage once it has been judged, while its weights and inputs are still in memory. The
+/// search for causes is one, and `()` is none.
+///
+/// It cannot change the stage's measure or make it pass. A [`Review`] is all that it can hand back.
+pub trait Reviewer<S: Span> {
+    fn review(&mut self, comparison: &Comparison<S>) -> Review<S>;
+}
+
+pub struct Review<S: Span> {
+    /// Fails a stage that is within its limit, because a simple edit removes most of its error.
+    pub failure: Option<Test>,
+    /// The replay with a confirmed cause applied. Later spans read its unrecorded values, and so
+    /// are judged for their own faults.
+    pub corrected: Option<Judged<S>>,
+}
+
+impl<S: Span> Reviewer<S> for () {
+    fn review(&mut self, _: &Comparison<S>) -> Review<S> {
+        Review { failure: None, corrected: None }
+    }
+}
+
+pub struct Verdicts<'a, R> {
+    stages: &'a [StageInfo],
+    outcomes: Vec<Outcome>,
+    /// The stages whose values may hold a fault that was already found, or hold a NaN.
+    tainted: BTreeSet<StageId>,
+    non_finite: BTreeSet<StageId>,
+    reviewer: R,
+}
+
+impl<'a, R> Verdicts<'a, R> {
+    pub fn new(stages: &'a [StageInfo], reviewer: R) -> Self {
+        let (tainted, non_finite) = Default::default();
+        let outcomes = vec![Outcome::NotCompared; stages.len()];
+        Self { stages, outcomes, tainted, non_finite, reviewer }
+    }
+
+    /// Enters the last stage of `span`, which lists all that was recomputed for it. Afterwards
+    /// `comparison` holds the replay that later spans should read.
+    pub fn enter<S: Span>(&mut self, span: &[StageId], comparison: &mut Comparison<S>)
+    where
+        R: Reviewer<S>,
+    {
+        let (&id, unrecorded) = span.split_last().expect("a span has a stage");
+        let reads = |set: &BTreeSet<StageId>| {
+            span.iter().flat_map(|&id| &self.stages[id].inputs).any(|input| set.contains(input))
+        };
+        let (reads_fault, reads_nan) = (reads(&self.tainted), reads(&self.non_finite));
+        let failed = !comparison.judged.passes();
+        let mut corrected = false;
+        if failed && (reads_fault || reads_nan) {
+            self.outcomes[id] = Outcome::AfterFault;
+        } else {
+            corrected = self.conclude(id, span.to_vec(), comparison);
+        }
+        if reads_fault || (failed && !corrected) {
+            self.tainted.extend(unrecorded);
+        }
+        if failed && !comparison.recorded.is_finite() {
+            self.non_finite.insert(id);
+        }
+    }
+
+    /// Replaces the verdict on stage `id`, whose change of basis turned out to be a fault.
+    pub fn revise<S: Span>(&mut self, id: StageId, mut comparison: Comparison<S>)
+    where
+        R: Reviewer<S>,
+    {
+        if let Some(span) = self.outcomes[id].judgement().map(|earlier| earlier.span.clone()) {
+            self.conclude(id, span, &mut comparison);
+        }
+    }
+
+    /// Withdraws the verdict on stage `id`, whose change of basis could not be confirmed.
+    pub fn withdraw(&mut self, id: StageId) {
+        self.outcomes[id] = Outcome::NotCompared;
+    }
+
+    /// Notes that stage `id` was recorded in another basis, which later stages undo.
+    pub fn set_basis(&mut self, id: StageId, basis: BasisChange) {
+        if let Outcome::Judged(judgement) = &mut self.outcomes[id] {
+            judgement.basis = Some(basis);
+        }
+    }
+
+    /// The outcome of each stage, and the reviewer.
+    pub fn finish(mut self) -> (Vec<Outcome>, R) {
+        self.fail_widespread_outliers();
+        (self.outcomes, self.reviewer)
+    }
+
+    /// Returns whether the reviewer corrected `comparison`.
+    fn conclude<S: Span>(
+        &mut self,
+        id: StageId,
+        span: Vec<StageId>,
+        comparison: &mut Comparison<S>,
+    ) -> bool
+    where
+        R: Reviewer<S>,
+    {
+        let Comparison { span: steps, recorded, judged } = &*comparison;
+        let mut measure = judged.measure.clone();
+        let Review { failure, corrected } = self.reviewer.review(comparison);
+        measure.also(failure);
+        let info = steps.info();
+        let pattern = (!measure.test.passes() || judged.has_outlier()).then(|| {
+            Pattern::of(info.pair(recorded, judged.expected()), &judged.variance, info.prefill)
+        });
+        self.outcomes[id] = Outcome::Judged(Box::new(Judgement {
+            measure,
+            span,
+            pattern,
+            basis: None,
+            rerouted: steps.is_rerouted(&judged.replayed),
+            compensated: judged.compensated,
+            worst_element: judged.worst_element,
+        }));
+        corrected.map(|corrected| comparison.judged = corrected).is_some()
+    }
+
+    /// Fails the quantized projections that have an outlier, if too many do.
+    fn fail_widespread_outliers(&mut self) {
+        let judgements = self.outcomes.iter().filter_map(Outcome::judgement);
+        let tests: Vec<_> = judgements.filter_map(|judgement| judgement.worst_element).collect();
+        let outliers = tests.iter().filter(|test| !test.passes()).count();
+        if outliers < 2 || (outliers as f64) < MIN_OUTLIER_SHARE * tests.len() as f64 {
+            return;
+        }
+        for outcome in &mut self.outcomes {
+            if let Outcome::Judged(judgement) = outcome {
+                judgement.measure.also(judgement.worst_element);
+            }
+        }
+    }
+}
