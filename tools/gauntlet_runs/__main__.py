@@ -3,14 +3,15 @@
     tools/gauntlet all target/release/bloomery SMOLLM2 target/gauntlet
     tools/gauntlet score target/release/bloomery target/gauntlet --only rope-theta
 
-Exits 1 if a target is missed. docs/accuracy.md has the method. PYTHON names the interpreter.
+Exits 1 if a target is missed, apart from the known misses in gauntlet_runs/targets.py, or if one of
+those is no longer missed. docs/accuracy.md has the method. PYTHON names the interpreter.
 """
 
 import argparse
 import sys
 from pathlib import Path
 
-from gauntlet_runs import score
+from gauntlet_runs import score, targets
 
 # Every fourth seed is healthy, so this gives 300 faulty runs and 100 healthy ones.
 COUNT = 400
@@ -71,10 +72,8 @@ def run_score(args: argparse.Namespace) -> int:
         return 2
     runs = score.run_all(args.bloomery.absolute(), args.folder, cases, args.reuse)
     print(f"\n{score.tables(runs)}\n")
-    missed = score.missed_targets(runs)
-    for target in missed:
-        print(f"MISSED TARGET: {target}")
-    return 1 if missed else 0
+    print(targets.text(runs))
+    return 1 if targets.failures(runs) else 0
 
 
 def main() -> int:

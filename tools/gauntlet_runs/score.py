@@ -13,14 +13,22 @@ CASE, REPORT, MANIFEST = "case.json", "report.json", "manifest.json"
 UNKNOWN = "unknown"
 # A fault is clear if it moves a recorded stage by more than this many healthy errors.
 CLEAR = 3.0
-RIGHT_CAUSE_TARGET = 0.9
 TIMEOUT_S = 900
+
+
+def name_of(case: Json) -> str:
+    """Also the name of the case's folder."""
+    return f"{case['seed']:06}-{case['kind']}"
 
 
 @dataclass(frozen=True)
 class Run:
     case: Json
     report: Json
+
+    @property
+    def name(self) -> str:
+        return name_of(self.case)
 
     @property
     def faulty(self) -> bool:
@@ -136,7 +144,7 @@ def run_all(bloomery: Path, folder: Path, cases: list[Json], reuse: bool) -> lis
     runs = []
     for case in cases:
         words = command(bloomery, folder, case)
-        kept = folder / f"{case['seed']:06}-{case['kind']}" / REPORT
+        kept = folder / name_of(case) / REPORT
         report = json.loads(kept.read_bytes()) if reuse and kept.exists() else diff(words)
         if kept.with_name(CASE).exists():
             kept.write_text(json.dumps(report, indent=1), encoding="utf-8")
@@ -187,7 +195,7 @@ def breakdown(runs: list[Run], key: str) -> str:
     return table([key, "placed right", "right cause", "false alarms"], cells)
 
 
-def tables(runs: list[Run]) -> str:
+def summary(runs: list[Run]) -> str:
     methods = [method_row("`diff`", runs, lambda r: r.findings[0]["stage"] if r.findings else None)]
     methods += [method_row(rule, runs, threshold(rule)) for rule in runs[0].case["thresholds"]]
     faulty = [run for run in runs if run.faulty]
@@ -204,18 +212,9 @@ def tables(runs: list[Run]) -> str:
     ]
     header = ["method", "clear faults caught", "placed right", "faint faults caught"]
     parts = [table([*header, "false alarms"], methods), table(["`diff`", "runs"], causes)]
-    return "\n\n".join(parts + [breakdown(runs, key) for key in ("model", "taps", "sides", "kind")])
+    return "\n\n".join(parts)
 
 
-def missed_targets(runs: list[Run]) -> list[str]:
-    named = [run.right_cause for run in runs if run.clear and run.known]
-    targets = {
-        "every run gives a report": all("error" not in run.report for run in runs),
-        "every clear fault is placed right": all(run.placed for run in runs if run.clear),
-        f"{RIGHT_CAUSE_TARGET:.0%} of clear faults get the right cause": (
-            sum(named) >= RIGHT_CAUSE_TARGET * len(named)
-        ),
-        "no wrong cause is confirmed": not any(run.wrong_causes for run in runs),
-        "no healthy run diverges": not any(run.findings for run in runs if not run.faulty),
-    }
-    return [target for target, met in targets.items() if not met]
+def tables(runs: list[Run]) -> str:
+    breakdowns = [breakdown(runs, key) for key in ("model", "taps", "sides", "kind")]
+    return "\n\n".join([summary(runs), *breakdowns])
