@@ -1,0 +1,1 @@
+"""Runs two builds of bloomery on the same inputs, and compares what they do."""
