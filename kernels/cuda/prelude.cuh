@@ -1,7 +1,7 @@
 // What every kernel needs, in place of the CUDA headers.
 //
 // Each source is compiled once per activation type, which the macro T names. Each kernel takes
-// one struct, whose Rust twin is in the module that launches it.
+// one struct, whose Rust copy is in the module that launches it.
 #pragma once
 
 typedef unsigned char u8;
@@ -19,7 +19,7 @@ struct bf16 {
 #ifdef __CUDACC_RTC__
 #include "ptx.cuh"
 #else
-#include "twins.h"
+#include "host_intrinsics.h"
 #endif
 
 constexpr u32 ALL_LANES = 0xffffffffu;

@@ -1,4 +1,4 @@
-// Every line of inline PTX. Each function has a host twin in emulator/twins.h.
+// Every line of inline PTX. Each function has a host version in emulator/host_intrinsics.h.
 #pragma once
 
 #define DEVICE __device__ __forceinline__

@@ -1,4 +1,4 @@
-// What the emulated driver, its scheduler and the kernels' host twins know of each other.
+// What the emulated driver, its scheduler and the host's intrinsics know of each other.
 #pragma once
 #include <cstddef>
 #include <cstdint>

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import nn
 
@@ -17,7 +18,6 @@ IDS = json.loads((FIXTURES / "llama.expect/text.json").read_text())["ids"]
 
 
 def llama():
-    transformers = pytest.importorskip("transformers")
     return transformers.AutoModelForCausalLM.from_pretrained(LLAMA, dtype=torch.float32)
 
 

@@ -12,15 +12,27 @@ python_env() {
     fi
 }
 
-# Downloads SmolLM2 with bloomery itself, makes its relaid and broken variants with `python_bin`,
-# and sets BLOOMERY_SMOLLM2.
+# Builds the programs and the tests, with the settings of the README's test command.
+build() {
+    cargo test --release --locked --no-run
+}
+
+# Downloads the hub's model $1 with bloomery itself, and links the folder $2 to it.
+hub_model() {
+    local cache=${HF_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/hub}/models--${1/\//--}
+    target/release/bloomery run "$1" --prompt "Monday, Tuesday, Wednesday," -n 4
+    mkdir -p "$(dirname "$2")"
+    ln -sfn "$cache/snapshots/$(cat "$cache/refs/main")" "$2"
+}
+
+# Downloads SmolLM2 to $BLOOMERY_SMOLLM2/source, and sets that variable.
 smollm2() {
-    local id=HuggingFaceTB/SmolLM2-135M-Instruct
-    local cache=${HF_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/hub}/models--${id/\//--}
-    target/release/bloomery run "$id" --prompt "Monday, Tuesday, Wednesday," -n 4
     export BLOOMERY_SMOLLM2=$PWD/target/smollm2
-    mkdir -p "$BLOOMERY_SMOLLM2"
-    ln -sfn "$cache/snapshots/$(cat "$cache/refs/main")" "$BLOOMERY_SMOLLM2/source"
+    hub_model HuggingFaceTB/SmolLM2-135M-Instruct "$BLOOMERY_SMOLLM2/source"
+}
+
+# Writes SmolLM2's converted and broken variants beside it, with `python_bin`.
+smollm2_variants() {
     PYTHONPATH=tools "$python_bin/python" -m real_model.variants "$BLOOMERY_SMOLLM2/source" "$BLOOMERY_SMOLLM2"
 }
 

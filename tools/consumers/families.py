@@ -7,7 +7,6 @@ transformers are compared with the source's expected ones.
 import argparse
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path

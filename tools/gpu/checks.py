@@ -12,6 +12,8 @@ KERNEL_TESTS = ["--skip", "planted::"]
 FIXTURE_TESTS = ["cuda::", "--skip", "cuda::emulated::", "--skip", "corpus", "--skip", "no_driver"]
 # Kernel tests share a context, where loading a module could break another test's capture.
 ONE_AT_A_TIME = "--test-threads=1"
+# A test that needs a GPU is marked as ignored.
+WITH_GPU_TESTS = "--include-ignored"
 
 # racecheck is slow, so it gets one test for each use of shared memory.
 SANITIZERS = {
@@ -40,7 +42,7 @@ def summarize(output: str, exit_status: int) -> tuple[Status, str]:
 
 
 def tests(runner: Runner, binary: str, filters: list[str], limit: float) -> tuple[Status, str]:
-    result = runner.run([runner.staging / binary, *filters], limit)
+    result = runner.run([runner.staging / binary, WITH_GPU_TESTS, *filters], limit)
     return summarize(result.stdout, result.returncode)
 
 
@@ -50,7 +52,7 @@ def sanitize(runner: Runner, tool: str, rehearsal: bool) -> tuple[Status, str]:
         return Status.SKIPPED, "needs a real GPU" if rehearsal else "it is not installed"
     # One test provokes a failed allocation, which is not a fault of the kernels.
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-    command = [sanitizer, *options, runner.staging / "kernel-tests", ONE_AT_A_TIME]
+    command = [sanitizer, *options, runner.staging / "kernel-tests", WITH_GPU_TESTS, ONE_AT_A_TIME]
     result = runner.run([*command, *SANITIZERS[tool]])
     output = result.stdout + result.stderr
     if "Device not supported" in output:

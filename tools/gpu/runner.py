@@ -53,7 +53,7 @@ class Runner:
         if limit <= 0:
             raise StepError("no time was left")
         print(f"[{self.elapsed():3.0f} s] {' '.join(words)}", file=sys.stderr)
-        environment = {"BLOOMERY_STAGING": str(self.staging), "BLOOMERY_REQUIRE_GPU": "1"}
+        environment = {"BLOOMERY_STAGING": str(self.staging)}
         with subprocess.Popen(
             words,
             stdout=subprocess.PIPE,

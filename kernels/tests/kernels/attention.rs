@@ -44,8 +44,9 @@ fn rotate(
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn rope_rotates_q_and_k_and_caches_k_and_v() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let rng = &mut Rng::with_seed(5);
     for dtype in DTYPES {
         // The last two rotate a part of each head.
@@ -190,7 +191,7 @@ impl Scene {
 }
 
 fn check(cases: &[Case]) {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     for dtype in DTYPES {
         for &case in cases {
             let scene = Scene::new(&gpu, dtype, case);
@@ -202,6 +203,7 @@ fn check(cases: &[Case]) {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn prefill_attention_matches() {
     check(&[
         Case { tokens: 2, ..BASE },
@@ -212,6 +214,7 @@ fn prefill_attention_matches() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn decode_attention_matches() {
     check(&[
         BASE,
@@ -226,6 +229,7 @@ fn decode_attention_matches() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_tile_attends_to_all_of_itself() {
     let tile = Case { causal: false, heads: 2, kv_heads: 2, ..BASE };
     check(&[
@@ -237,6 +241,7 @@ fn a_tile_attends_to_all_of_itself() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn every_even_head_size_works() {
     for head_dim in [2, 22, 64, 80, 128, 130, 256] {
         let case = Case { head_dim, past: 70, spare: 3, ..BASE };
@@ -245,6 +250,7 @@ fn every_even_head_size_works() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_window_hides_older_keys() {
     for window in [1, 8, 65, 1000].map(Some) {
         check(&[
@@ -255,8 +261,9 @@ fn a_window_hides_older_keys() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_captured_graph_follows_the_position() {
-    let Some(mut gpu) = gpu() else { return };
+    let mut gpu = gpu();
     let scene = Scene::new(&gpu, DType::F16, Case { past: 140, ..BASE });
     let past = position(&gpu, 0);
     let (program, out) = scene.program(&gpu, &past);
@@ -269,8 +276,9 @@ fn a_captured_graph_follows_the_position() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn positions_beyond_the_cache_touch_nothing() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     for dtype in DTYPES {
         let scene = Scene::new(&gpu, dtype, Case { past: 70, ..BASE });
         let x = View::upload(&gpu, dtype, 64, &[1.0; 64]).unwrap();

@@ -139,7 +139,7 @@ fn check_routers(gpu: &mut Gpu, dtype: DType, case: Case, routers: &[Vec<f32>]) 
 }
 
 fn check(cases: &[Case]) {
-    let Some(mut gpu) = gpu() else { return };
+    let mut gpu = gpu();
     let rng = &mut Rng::with_seed(8);
     for dtype in DTYPES {
         for &case in cases {
@@ -153,24 +153,28 @@ fn check(cases: &[Case]) {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn one_captured_step_follows_the_router() {
     check(&[case(1, 1, 1), case(1, 4, 2), case(1, 3, 3), case(1, 70, 5)]);
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn each_token_of_a_prompt_takes_its_own_experts() {
     // The last gives an expert more rows than a block takes.
     check(&[case(2, 35, 1), case(9, 5, 3), case(131, 3, 2)]);
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn experts_may_differ_in_layout() {
     check(&[case(1, 8, 7), case(5, 8, 2)].map(|case| Case { mixed: true, ..case }));
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_nan_logit_spoils_only_its_own_token() {
-    let Some(mut gpu) = gpu() else { return };
+    let mut gpu = gpu();
     let logits = vec![0.0, f32::NAN, 1.0, 2.0, 0.0, 1.0];
     let found = check_routers(&mut gpu, DType::F16, case(2, 3, 2), &[logits]).concat();
     assert!(found[..OUTER].iter().all(|y| y.is_nan()), "{found:?}");

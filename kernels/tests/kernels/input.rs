@@ -49,7 +49,7 @@ pub fn quantize(Quantizer { codes, group, scale }: Quantizer, x: &[f32]) -> Vec<
 }
 
 fn check(kind: Option<Kind>, quantizer: Option<Quantizer>, scales_columns: bool) {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let (rng, outputs, inputs) = (&mut Rng::with_seed(6), 5, 203);
     for (dtype, tokens) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 1), (dtype, 3)]) {
         let factors =
@@ -86,6 +86,7 @@ fn check(kind: Option<Kind>, quantizer: Option<Quantizer>, scales_columns: bool)
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn every_activation_quantizer_matches() {
     let [int4, int8] = [4, 8].map(|bits| InputCodes::Int { bits });
     // The static scales are too small for the outlier, which must saturate.
@@ -103,11 +104,13 @@ fn every_activation_quantizer_matches() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn column_scales_multiply_the_input() {
     check(Some(Kind::Grouped(INT4, 128)), None, true);
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn an_input_is_quantized_before_it_is_scaled_and_sorted() {
     let quantizer = Quantizer { codes: InputCodes::E2m1, group: 16, scale: InputScale::Symmetric };
     check(Some(Kind::Scattered(INT4, 5)), Some(quantizer), true);

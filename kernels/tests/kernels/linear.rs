@@ -72,7 +72,7 @@ fn check(gpu: &Gpu, case: Case) {
 }
 
 fn check_shapes(dtypes: &[DType], kinds: &[Kind]) {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     for &dtype in dtypes {
         for &kind in kinds {
             for shape in SHAPES {
@@ -83,6 +83,7 @@ fn check_shapes(dtypes: &[DType], kinds: &[Kind]) {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn dense_products_match() {
     check_shapes(&[DType::F16], &[Kind::Dense(DType::F16)]);
     check_shapes(&[DType::BF16], &[Kind::Dense(DType::BF16)]);
@@ -90,36 +91,43 @@ fn dense_products_match() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn int4_products_apply_each_zero_point() {
     check_shapes(&DTYPES, &[16, 32, 64, 128, 192, usize::MAX].map(|g| Kind::Grouped(INT4, g)));
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn int8_products_apply_each_zero_point() {
     check_shapes(&DTYPES, &[32, 128, usize::MAX].map(|size| Kind::Grouped(INT8, size)));
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn other_code_widths_match() {
     check_shapes(&DTYPES, &[2, 3, 5, 6].map(|bits| Kind::Grouped(Codes::Int { bits }, 64)));
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn fp8_products_match() {
     check_shapes(&DTYPES, &[48, 128, usize::MAX].map(|size| Kind::Grouped(Codes::Fp8, size)));
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn nvfp4_products_apply_both_scales() {
     check_shapes(&DTYPES, &[Kind::Grouped(NVFP4, 16)]);
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn table_products_look_up_each_code() {
     check_shapes(&DTYPES, &[32, 128].map(|size| Kind::Grouped(TABLE, size)));
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn affine_products_add_each_offset() {
     let [two, five, eight] = [2, 5, 8].map(|bits| Codes::Affine { bits });
     let kinds = [(AFFINE4, 32), (two, 16), (five, 32), (eight, 128), (AFFINE4, 24)];
@@ -127,19 +135,22 @@ fn affine_products_add_each_offset() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn groups_of_odd_sizes_match() {
     check_shapes(&DTYPES, &[7, 24, 120].map(|size| Kind::Grouped(INT4, size)));
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_group_index_selects_scales() {
     let kinds = [Kind::Shuffled(INT4, 64), Kind::Scattered(INT4, 5), Kind::Scattered(INT8, 40)];
     check_shapes(&DTYPES, &kinds);
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn epilogues_match() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let mut afters = vec![After::Nothing, After::Residual];
     afters.extend(ACTIVATIONS.iter().flat_map(|&act| [After::Halves(act), After::GatedBy(act)]));
     for dtype in DTYPES {
@@ -154,8 +165,9 @@ fn epilogues_match() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_nan_fp8_code_makes_its_output_nan() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let layout = Layout::quantized(2, 8, Codes::Fp8, Groups::Size(8)).unwrap();
     let w = Matrix::upload(&gpu, layout, |index, row| {
         row.codes.fill(0x38); // 1.0
@@ -170,8 +182,9 @@ fn a_nan_fp8_code_makes_its_output_nan() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_matrix_larger_than_one_upload_arrives_whole() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let (rows, cols) = (2100, 4096);
     let value = |row: usize, column: usize| (row * cols + column) as f32;
     let w = Matrix::upload(&gpu, Layout::dense(rows, cols, DType::F32).unwrap(), |index, row| {

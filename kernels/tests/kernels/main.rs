@@ -1,4 +1,5 @@
-//! Every kernel against a plain f64 reference. Run them on a GPU, or through `tools/emulated-gpu`.
+//! Every kernel against a plain f64 reference. A plain `cargo test` ignores those that need a device.
+//! Run them through `tools/emulated-gpu`, or on a GPU with `-- --include-ignored --skip planted::`.
 
 mod attention;
 mod experts;

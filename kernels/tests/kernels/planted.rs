@@ -3,18 +3,15 @@
 
 use std::process::Command;
 
-use crate::support::skip;
-
 /// Runs `test` with `bug` planted, in the given warp order. It must fail and print `symptom`.
 #[track_caller]
 fn assert_caught(bug: &str, order: &str, test: &str, symptom: &str) {
-    let Some(emulator) = std::env::var_os("BLOOMERY_EMULATOR") else {
-        return skip("bugs can be planted only under tools/emulated-gpu");
-    };
+    let emulator =
+        std::env::var_os("BLOOMERY_EMULATOR").expect("this test needs tools/emulated-gpu");
     let output = Command::new(emulator)
         .args(["--plant", bug])
         .arg(std::env::current_exe().unwrap())
-        .args(["--nocapture", "--exact", test])
+        .args(["--ignored", "--nocapture", "--exact", test])
         .env("BLOOMERY_EMULATOR_ORDER", order)
         .output()
         .unwrap();
@@ -23,6 +20,7 @@ fn assert_caught(bug: &str, order: &str, test: &str, symptom: &str) {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_missing_barrier_is_caught() {
     for order in ["forward", "reverse"] {
         assert_caught("missing-barrier", order, "rowwise::rms_norm_matches", "wrong value");
@@ -30,6 +28,7 @@ fn a_missing_barrier_is_caught() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_tile_overwritten_while_in_use_is_caught() {
     assert_caught(
         "early-overwrite",
@@ -40,16 +39,19 @@ fn a_tile_overwritten_while_in_use_is_caught() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_copy_that_is_not_awaited_is_caught() {
     assert_caught("missing-wait", "forward", "attention::decode_attention_matches", "wrong value");
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_barrier_that_some_threads_skip_is_caught() {
     assert_caught("divergent-barrier", "forward", "rowwise::rms_norm_matches", "threads diverged");
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_write_past_the_tail_is_caught() {
     assert_caught(
         "tail-write",
@@ -60,11 +62,13 @@ fn a_write_past_the_tail_is_caught() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_read_past_the_tail_is_caught() {
     assert_caught("tail-read", "forward", "rowwise::rms_norm_matches", "out-of-bounds access");
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_dropped_zero_point_is_caught() {
     let test = "linear::int4_products_apply_each_zero_point";
     assert_caught("dropped-zero-point", "forward", test, "wrong value");

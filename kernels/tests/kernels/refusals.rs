@@ -18,8 +18,9 @@ fn assert_refused<T>(result: Result<T>, reason: &str) {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_vector_load_on_a_misaligned_view_is_refused() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let w = Weights::new(&gpu, &mut Rng::with_seed(0), Kind::Dense(F16), [8, 8]);
     for tokens in [1, 3] {
         let wide = View::new(&gpu, F16, tokens, 24).unwrap();
@@ -41,8 +42,9 @@ fn a_vector_load_on_a_misaligned_view_is_refused() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn products_of_the_wrong_shape_or_type_are_refused() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let rng = &mut Rng::with_seed(0);
     let dense = Weights::new(&gpu, rng, Kind::Dense(F16), [6, 8]).matrix;
     let gathered = Weights::new(&gpu, rng, Kind::Grouped(INT4, 3), [6, 8]).matrix;
@@ -64,8 +66,9 @@ fn products_of_the_wrong_shape_or_type_are_refused() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn sizes_out_of_range_are_refused() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     assert_refused(View::new(&gpu, F16, 0, 8), "each size must be from 1");
     assert_refused(View::new(&gpu, F16, 1, usize::MAX), "each size must be from 1");
     assert_refused(View::new(&gpu, F16, 2, 8).unwrap().rows(1..3), "no rows 1..3");
@@ -82,16 +85,18 @@ fn sizes_out_of_range_are_refused() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn codes_that_do_not_fit_are_refused() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let layout = || Layout::quantized(2, 8, INT4, Groups::Size(8)).unwrap();
     assert_refused(Matrix::upload(&gpu, layout(), |_, row| row.codes[3] = 16), "more than 4 bits");
     assert_refused(Matrix::upload(&gpu, layout(), |_, row| row.zeros[0] = 128), "zero point above");
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn too_large_an_allocation_gives_the_bytes_needed_and_free() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let Err(Error::OutOfMemory { needed, free }) = Array::<u8>::new(&gpu, 1 << 40) else {
         panic!("a terabyte should not fit");
     };
@@ -99,8 +104,9 @@ fn too_large_an_allocation_gives_the_bytes_needed_and_free() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn memory_of_another_gpu_is_refused() {
-    let (Some(gpu), Some(other)) = (gpu(), gpu()) else { return };
+    let (gpu, other) = (gpu(), gpu());
     let x = View::new(&other, F16, 1, 8).unwrap();
     let mut program = Program::default();
     program.add(&x, &x, &x).unwrap();

@@ -9,8 +9,9 @@ use crate::support::{
 use crate::weights::{AFFINE4, INT4, INT8, Kind, NVFP4, TABLE, Weights};
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn embeddings_of_every_encoding_match() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let quantized = [
         Kind::Grouped(INT4, 32),
         Kind::Grouped(INT8, 7),
@@ -41,8 +42,9 @@ fn embeddings_of_every_encoding_match() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn an_id_beyond_the_vocabulary_embeds_as_nan() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let w = Weights::new(&gpu, &mut Rng::with_seed(1), Kind::Dense(DType::F16), [5, 9]);
     let out = Guarded::new(&gpu, DType::F16, 2, 9);
     run(&gpu, |p| p.embed(&Array::upload(&gpu, &[5, u32::MAX])?, &w.matrix, 1.0, &out.view));
@@ -50,8 +52,9 @@ fn an_id_beyond_the_vocabulary_embeds_as_nan() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn rms_norm_matches() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let (rng, eps) = (&mut Rng::with_seed(2), 0.01);
     for dtype in DTYPES {
         // The squares of the large values overflow f16, and the small ones let eps matter.
@@ -76,8 +79,9 @@ fn rms_norm_matches() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn sums_scales_and_copies_match() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let rng = &mut Rng::with_seed(3);
     for dtype in DTYPES {
         for width in [1, 256, 301] {
@@ -106,8 +110,9 @@ fn sums_scales_and_copies_match() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn gated_activations_match() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let (rng, width) = (&mut Rng::with_seed(4), 301);
     for dtype in DTYPES {
         for act in ACTIVATIONS {
@@ -138,8 +143,9 @@ fn argmax(gpu: &Gpu, dtype: DType, rest: f32, peaks: &[(usize, f32)], limit: usi
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn argmax_takes_the_lowest_of_the_largest_within_its_limit() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     for dtype in DTYPES {
         let id = |rest, peaks: &[_], limit| argmax(&gpu, dtype, rest, peaks, limit).id;
         assert_eq!(id(-9.0, &[(5002, -1.0), (3, -2.0)], 5003), 5002);
@@ -151,8 +157,9 @@ fn argmax_takes_the_lowest_of_the_largest_within_its_limit() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn argmax_reports_nan() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     for dtype in DTYPES {
         let peaks = [(5, f32::INFINITY), (2077, f32::NAN), (3101, 9.0), (4000, f32::NAN)];
         let best = argmax(&gpu, dtype, 0.0, &peaks, 5003);

@@ -1,7 +1,6 @@
 //! The device, seeded inputs, guarded outputs and the comparison.
 
 use std::fmt::Debug;
-use std::io::Write;
 
 use bloomery_kernels::{Activation, DType, Gpu, Program, Result, View};
 use fastrand::Rng;
@@ -15,17 +14,9 @@ pub const ACTIVATIONS: [Activation; 3] =
 /// last place. Tensor cores truncate where they add, and device `expf` and `erff` are off by two.
 const F32_ARITHMETIC: f64 = 16.0 * f32::EPSILON as f64;
 
-/// Says that a test did not run. It goes round the harness, which hides a passing test's output.
-pub fn skip(reason: impl std::fmt::Display) {
-    let test = std::thread::current();
-    let line = format!("SKIPPED {}: {reason}\n", test.name().unwrap_or("a test"));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
-}
-
-/// The GPU. Without one the test is skipped, or fails if `BLOOMERY_REQUIRE_GPU` is set.
-pub fn gpu() -> Option<Gpu> {
-    let required = std::env::var_os("BLOOMERY_REQUIRE_GPU").is_some();
-    Gpu::open().map_err(|error| if required { panic!("{error}") } else { skip(error) }).ok()
+pub fn gpu() -> Gpu {
+    Gpu::open()
+        .unwrap_or_else(|error| panic!("this test needs a GPU or tools/emulated-gpu: {error}"))
 }
 
 pub fn run(gpu: &Gpu, build: impl FnOnce(&mut Program) -> Result<()>) {
@@ -87,8 +78,8 @@ impl Expected {
 
     /// Allows for a rounding to `dtype`. Below its normal range f16 rounds to multiples of 2^-24.
     pub fn rounded(self, dtype: DType) -> Self {
-        let floor = if dtype == DType::F16 { 0.5f64.powi(25) } else { 0.0 };
-        let slack = self.slack + (self.value.abs() + self.slack) * rounding(dtype) + floor;
+        let subnormal = if dtype == DType::F16 { 0.5f64.powi(25) } else { 0.0 };
+        let slack = self.slack + (self.value.abs() + self.slack) * rounding(dtype) + subnormal;
         Self { slack, ..self }
     }
 

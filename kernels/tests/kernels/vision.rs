@@ -6,8 +6,9 @@ use fastrand::Rng;
 use crate::support::{DTYPES, Expected, Guarded, assert_close, gpu, random, round, run, strided};
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn layer_norm_matches() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let (rng, eps) = (&mut Rng::with_seed(9), 0.01);
     for dtype in DTYPES {
         // With a mean of 300, a variance taken from the mean square would be lost to rounding.
@@ -34,8 +35,9 @@ fn layer_norm_matches() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn positions_follow_a_class_token() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let (rng, width) = (&mut Rng::with_seed(10), 301);
     for dtype in DTYPES {
         let (patches, table) =
@@ -50,8 +52,9 @@ fn positions_follow_a_class_token() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn rows_move_from_either_input_and_a_missing_row_is_nan() {
-    let Some(gpu) = gpu() else { return };
+    let gpu = gpu();
     let (rng, width) = (&mut Rng::with_seed(11), 101);
     let sources = [[0, 4], [1, 1], [0, 0], [1, 0], [0, 4], [1, 2]];
     for (dtype, pieces) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 1), (dtype, 3)]) {

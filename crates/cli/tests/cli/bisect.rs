@@ -185,12 +185,9 @@ fn bloomery_searches_its_own_decisions() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2 and LLAMA_CPP"]
 fn stock_llama_cpp_has_one_harmful_flag_among_harmless_ones() {
-    let (Some(programs), Some(models)) =
-        (folder_from("LLAMA_CPP"), folder_from("BLOOMERY_SMOLLM2"))
-    else {
-        return;
-    };
+    let (programs, models) = (folder_from("LLAMA_CPP"), folder_from("BLOOMERY_SMOLLM2"));
     let bench = Bench::of(&fs::read_to_string(fixture("engine/llama-cpp.toml")).unwrap());
     bloomery!(
         "convert",

@@ -24,13 +24,13 @@ fn quantized(scratch: &Scratch) -> Vec<String> {
 fn internlm2_becomes_llama_bit_for_bit() {
     let out = Scratch::new();
     bloomery!("convert", fixture("internlm2"), out, "--reference", trace_of("internlm2")).exits(0);
-    let (written, twin) = (
+    let (written, expected) = (
         read_tensors(&out.file("model.safetensors")),
         read_tensors(&fixture("internlm2.expect/weights.safetensors")),
     );
-    assert!(written.keys().eq(twin.keys()));
+    assert!(written.keys().eq(expected.keys()));
     assert!(written.iter().all(|(name, tensor)| tensor.dtype == safetensors::Dtype::BF16
-        && tensor.floats() == twin[name].floats()));
+        && tensor.floats() == expected[name].floats()));
     let config = read_json(&out.file("config.json"));
     assert_eq!((&config["model_type"], &config["attention_bias"]), (&json!("llama"), &json!(true)));
     assert!(

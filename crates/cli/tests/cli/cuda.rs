@@ -6,7 +6,6 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use bloomery_checkpoint::Model;
 use serde_json::{Value, json};
@@ -14,7 +13,7 @@ use serde_json::{Value, json};
 use crate::expectations::{LOGITS, check_each, logit_errors};
 use crate::support::{
     Scratch, bloomery, command, fixture, folder_from, ids_argument, read_json, read_tensors, run,
-    skip, trace_of,
+    trace_of,
 };
 
 /// The activations' type, and the relative error allowed in each token's logits against
@@ -35,19 +34,6 @@ fn on_cuda(verb: &str, paths: &[impl AsRef<OsStr>]) -> Command {
     let mut command = command(&[verb.as_ref()]);
     command.args(["--json", "--threads=2", "--device=cuda"]).args(paths);
     command
-}
-
-/// Whether to go on. With `BLOOMERY_REQUIRE_GPU` set, a test runs and fails where it would skip.
-fn has_gpu() -> bool {
-    static MISSING: LazyLock<bool> = LazyLock::new(|| {
-        let said = run(on_cuda("run", &[fixture("llama")]).args(["--ids=1", "-n1"])).stderr;
-        ["no CUDA driver", "no device", "too old"].iter().any(|reason| said.contains(reason))
-    });
-    let present = std::env::var_os("BLOOMERY_REQUIRE_GPU").is_some() || !*MISSING;
-    if !present {
-        skip("there is no usable GPU");
-    }
-    present
 }
 
 /// The report of a `diff` that must agree. Its run of `model` ends in decode steps.
@@ -84,9 +70,6 @@ fn check_trace(model: &Path, trace: &Path, precision: Precision, fusions: &[&str
 }
 
 fn check_folder(folder: &Path, precision: Precision, fusions: &[&str]) {
-    if !has_gpu() {
-        return;
-    }
     check_each(folder, |model, expect| {
         check_trace(model, &expect.join("trace.safetensors"), precision, fusions);
         let vision = expect.join("vision-trace.safetensors");
@@ -103,13 +86,15 @@ macro_rules! check_folders {
             use super::*;
 
             #[test]
+            #[ignore = "needs a GPU or tools/emulated-gpu"]
             fn every_fixture_matches() {
                 check_folder(&fixture(""), $precision, $fusions);
             }
 
             #[test]
+            #[ignore = "needs BLOOMERY_CORPUS, and a GPU or tools/emulated-gpu"]
             fn every_corpus_checkpoint_matches() {
-                folder_from("BLOOMERY_CORPUS").inspect(|corpus| check_folder(corpus, $precision, $fusions));
+                check_folder(&folder_from("BLOOMERY_CORPUS"), $precision, $fusions);
             }
         }
     )*};
@@ -125,10 +110,8 @@ check_folders! {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn each_fusion_can_be_switched_alone() {
-    if !has_gpu() {
-        return;
-    }
     for name in ["llama-bias-linear", "awq-llama"] {
         for setting in ["qkv=off", "gate_up=off", "epilogues=0", "epilogues=1"] {
             check_trace(&fixture(name), &trace_of(name), F16, &[&format!("--set=fuse.{setting}")]);
@@ -144,10 +127,8 @@ fn as_gguf(name: &str, scratch: &Scratch) -> std::path::PathBuf {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn gguf_files_match() {
-    if !has_gpu() {
-        return;
-    }
     let scratch = Scratch::new();
     // These give Q5_0, MXFP4 and experts. Q4_K_M has offsets, and six bits in groups of 16.
     let converted =
@@ -162,12 +143,10 @@ fn gguf_files_match() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn iq4_codes_agree() {
     const Q4_0: u8 = 2;
     const IQ4_NL: u8 = 20;
-    if !has_gpu() {
-        return;
-    }
     // The two types have blocks of one shape, so a tensor only needs relabelling.
     let scratch = Scratch::new();
     let (file, name) = (as_gguf("awq-llama-clamped", &scratch), b"blk.1.ffn_down.weight");
@@ -182,18 +161,14 @@ fn iq4_codes_agree() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_quantized_gguf_file_takes_the_tensor_cores_by_default() {
-    if has_gpu() {
-        let file = fixture("gguf/llama-Q4_K_M-00001-of-00002.gguf");
-        assert_eq!(agreement(&file, &file, &["--ids=1,2"])["execution"]["dtype"], "bf16");
-    }
+    let file = fixture("gguf/llama-Q4_K_M-00001-of-00002.gguf");
+    assert_eq!(agreement(&file, &file, &["--ids=1,2"])["execution"]["dtype"], "bf16");
 }
 
 fn check_quantized_activations(folder: &Path) {
     const ON: &str = "--set=quantize.activations=on";
-    if !has_gpu() {
-        return;
-    }
     check_each(folder, |model, _| {
         if Model::open(model)
             .unwrap()
@@ -219,20 +194,20 @@ fn check_quantized_activations(folder: &Path) {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn quantized_activations_agree_in_every_fixture() {
     check_quantized_activations(&fixture(""));
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_CORPUS, and a GPU or tools/emulated-gpu"]
 fn quantized_activations_agree_in_every_corpus_checkpoint() {
-    folder_from("BLOOMERY_CORPUS").inspect(|corpus| check_quantized_activations(corpus));
+    check_quantized_activations(&folder_from("BLOOMERY_CORPUS"));
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn greedy_generation_gives_the_tokens_of_transformers() {
-    if !has_gpu() {
-        return;
-    }
     let text = read_json(&fixture("llama.expect/text.json"));
     let ids = ids_argument(text["ids"].as_array().unwrap());
     let generated = run(on_cuda("run", &[fixture("llama")]).args([&ids, "-n12", F32.0]));
@@ -249,21 +224,18 @@ fn check_long_prompt(model: &Path, tokens: usize, precision: Precision) {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_prompt_longer_than_a_chunk_agrees() {
-    if has_gpu() {
-        // diff decodes the last four, so the second chunk has one token and then 20.
-        check_long_prompt(&fixture("llama-dynamic"), 517, F16);
-        check_long_prompt(&fixture("llama-dynamic"), 536, F16);
-        // In f32, since among so many tokens f16 would flip a nearly tied router.
-        check_long_prompt(&fixture("mixtral"), 536, F32);
-    }
+    // diff decodes the last four, so the second chunk has one token and then 20.
+    check_long_prompt(&fixture("llama-dynamic"), 517, F16);
+    check_long_prompt(&fixture("llama-dynamic"), 536, F16);
+    // In f32, since among so many tokens f16 would flip a nearly tied router.
+    check_long_prompt(&fixture("mixtral"), 536, F32);
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn image_tokens_may_straddle_chunks() {
-    if !has_gpu() {
-        return;
-    }
     let (model, expect) = (fixture("internvl-chat"), fixture("internvl-chat.expect"));
     let token = Model::open(&model).unwrap().settings.vision.as_ref().unwrap().image_token.unwrap();
     let prompt = read_tensors(&expect.join("vision-trace.safetensors"))["input_ids"].ids();
@@ -281,10 +253,8 @@ fn image_tokens_may_straddle_chunks() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_sliding_window_and_gelu_agree() {
-    if !has_gpu() {
-        return;
-    }
     for activation in ["gelu", "gelu_pytorch_tanh"] {
         let model = Scratch::copy_of("llama").with_config(|config| {
             config["model_type"] = json!("mistral");
@@ -297,33 +267,31 @@ fn a_sliding_window_and_gelu_agree() {
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn nan_logits_stop_a_run() {
-    if has_gpu() {
-        let model = Scratch::copy_of("llama").with_weights(|tensors| {
-            let head = tensors.get_mut("lm_head.weight").unwrap();
-            head.edit(|index, x| if index == 999 { f32::NAN } else { x });
-        });
-        run(on_cuda("run", &[model]).args(["--ids=1,2", "-n2"])).refuses(&["NaN"]);
-    }
+    let model = Scratch::copy_of("llama").with_weights(|tensors| {
+        let head = tensors.get_mut("lm_head.weight").unwrap();
+        head.edit(|index, x| if index == 999 { f32::NAN } else { x });
+    });
+    run(on_cuda("run", &[model]).args(["--ids=1,2", "-n2"])).refuses(&["NaN"]);
 }
 
 #[test]
 fn with_no_driver_cuda_is_refused() {
-    let ldconfig = Command::new("/sbin/ldconfig").arg("-p").output();
-    if !ldconfig.is_ok_and(|listed| !String::from_utf8_lossy(&listed.stdout).contains("libcuda.so"))
-    {
-        return skip("this machine may have a driver");
+    // The loader stops at the first file of a name, so these hide a driver that the machine has.
+    let scratch = Scratch::new();
+    for name in ["libcuda.so", "libcuda.so.1"] {
+        fs::write(scratch.path(name), "").unwrap();
     }
+    let others = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    let path = format!("{}:{others}", scratch.path("").display());
     let mut command = on_cuda("run", &[fixture("llama")]);
-    run(command.args(["--ids=1", "-n1"]).env_remove("LD_LIBRARY_PATH"))
-        .refuses(&["no CUDA driver"]);
+    run(command.args(["--ids=1", "-n1"]).env("LD_LIBRARY_PATH", path)).refuses(&["no CUDA driver"]);
 }
 
 #[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn eval_gives_the_kl_of_transformers() {
-    if !has_gpu() {
-        return;
-    }
     let mut eval = on_cuda("eval", &[fixture("llama"), fixture("ct-w4a16-asym")]);
     eval.args(["--window=50", "--samples=3", "--text"]).arg(fixture("eval/text.txt"));
     let expected = read_json(&fixture("eval/expected.json"))["sampled"]["kl"].as_f64().unwrap();

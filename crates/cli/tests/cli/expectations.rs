@@ -146,6 +146,7 @@ fn every_fixture_meets_its_expectations() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_CORPUS"]
 fn every_corpus_checkpoint_meets_its_expectations() {
-    folder_from("BLOOMERY_CORPUS").inspect(|corpus| check_folder(corpus));
+    check_folder(&folder_from("BLOOMERY_CORPUS"));
 }

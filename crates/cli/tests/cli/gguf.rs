@@ -142,8 +142,9 @@ fn every_fixture_is_exact_as_gguf_or_refused() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_CORPUS"]
 fn every_corpus_checkpoint_is_exact_as_gguf_or_refused() {
-    folder_from("BLOOMERY_CORPUS").inspect(|corpus| check_folder(corpus));
+    check_folder(&folder_from("BLOOMERY_CORPUS"));
 }
 
 #[test]

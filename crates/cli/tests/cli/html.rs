@@ -10,7 +10,7 @@ use std::{env, fs, thread};
 
 use serde_json::Value;
 
-use crate::support::{Scratch, bloomery, edit_tensors, fixture, run, skip, trace_of};
+use crate::support::{Scratch, bloomery, edit_tensors, fixture, run, trace_of};
 use crate::text_io::with_template;
 
 const DOWN: &str = "model.layers.1.mlp.down_proj";
@@ -139,13 +139,10 @@ struct Site {
 }
 
 impl Site {
-    /// `None`, after saying so, if there is no Chromium to visit it.
-    fn start() -> Option<Self> {
+    fn start() -> Self {
         let path = env::var_os("PATH").unwrap_or_default();
-        if !env::split_paths(&path).any(|folder| folder.join("chromium").is_file()) {
-            skip("chromium is not on PATH");
-            return None;
-        }
+        let has_chromium = env::split_paths(&path).any(|folder| folder.join("chromium").is_file());
+        assert!(has_chromium, "this test needs chromium on the PATH");
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let site = Self { url, page: Arc::default(), requests: Arc::default() };
@@ -162,7 +159,7 @@ impl Site {
                 let _ = write!(stream, "HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n{page}");
             }
         });
-        Some(site)
+        site
     }
 
     /// The document that Chromium makes of `page`, and the paths that it asked for.
@@ -184,8 +181,9 @@ impl Site {
 }
 
 #[test]
+#[ignore = "needs chromium"]
 fn in_chromium_hostile_names_stay_text_and_nothing_is_fetched() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let markup = "\"'></title></svg></style><img src=/fetched><script>document.write(1)</script>";
     let engine = halved(with_template("Be brief.", markup));
     let folder = engine.path("<img src=folder>");
@@ -202,8 +200,9 @@ fn in_chromium_hostile_names_stay_text_and_nothing_is_fetched() {
 }
 
 #[test]
+#[ignore = "needs chromium"]
 fn in_chromium_the_pages_policy_would_stop_markup_that_got_through() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let markup = "<img src=/fetched><script>document.write('it ' + 'ran')</script>";
     let harm = |page: &str| {
         let (document, requests) = site.visit(page);

@@ -69,18 +69,25 @@ fn label(model: &Path, version: &str) {
     }
 }
 
-#[test]
-fn healthy_checkpoints_pass() {
-    let corpus = std::env::var_os("BLOOMERY_CORPUS").map(Into::into);
-    for folder in [fixture("")].into_iter().chain(corpus) {
-        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
-            // The second is as transformers initialised it.
-            let broken = ["awq-llama-clamped", "mixtral-stacked"].iter().any(|n| path.ends_with(n));
-            if path.join("config.json").exists() {
-                assert_eq!(inspect(&path)["findings"] != json!([]), broken, "{path:?}");
-            }
+fn check_only_broken_ones_have_findings(folder: &Path) {
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        // The second is as transformers initialised it.
+        let broken = ["awq-llama-clamped", "mixtral-stacked"].iter().any(|n| path.ends_with(n));
+        if path.join("config.json").exists() {
+            assert_eq!(inspect(&path)["findings"] != json!([]), broken, "{path:?}");
         }
     }
+}
+
+#[test]
+fn healthy_fixtures_pass() {
+    check_only_broken_ones_have_findings(&fixture(""));
+}
+
+#[test]
+#[ignore = "needs BLOOMERY_CORPUS"]
+fn every_corpus_checkpoint_passes() {
+    check_only_broken_ones_have_findings(&folder_from("BLOOMERY_CORPUS"));
 }
 
 #[test]
@@ -289,8 +296,9 @@ fn a_trace_warns_of_f16s_limit_and_fails_on_what_is_not_finite() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2"]
 fn smollm2_and_its_quantizations_are_clean() {
-    let Some(models) = folder_from("BLOOMERY_SMOLLM2") else { return };
+    let models = folder_from("BLOOMERY_SMOLLM2");
     ["source", "internlm2", "awq"].iter().for_each(|name| is_clean(models.join(name)));
     for (scheme, format) in
         [("W4A16", "awq"), ("W4A16_ASYM", "compressed-tensors"), ("Q4_0", "gguf")]
@@ -315,8 +323,9 @@ fn smollm2_and_its_quantizations_are_clean() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2"]
 fn smollm2_with_random_weights_is_broken() {
-    let Some(models) = folder_from("BLOOMERY_SMOLLM2") else { return };
+    let models = folder_from("BLOOMERY_SMOLLM2");
     assert_eq!(problems(models.join("broken-random-head")), ["unloaded-weight lm_head"]);
     let model = Scratch::new();
     fs::create_dir(Path::new(&model)).unwrap();
@@ -335,8 +344,9 @@ fn smollm2_with_random_weights_is_broken() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2"]
 fn smollm2_with_wrong_zero_points_is_broken() {
-    let Some(models) = folder_from("BLOOMERY_SMOLLM2") else { return };
+    let models = folder_from("BLOOMERY_SMOLLM2");
     assert_eq!(problems(models.join("awq-clamped")), [format!("zero-point-clamp {FIRST}")]);
 
     let out = Scratch::new();

@@ -1,30 +1,37 @@
 //! What a newcomer meets first: the README's commands, completions, and `--version`.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use crate::support::{Scratch, bloomery, fixture, folder_from, run, trace_of};
 
 /// tools/install-check covers the first two, and this is the last.
 const ELSEWHERE: [&str; 3] = ["cargo install", "pip install", "cargo test"];
+/// The program is built already, so a test calls it in place of this. `.ci/run` runs it as typed.
+const CARGO_RUN: &str = "cargo run --release --";
 
-/// Runs each line of the page's `sh` blocks in turn. It must exit 0, or as its comment says. Each
-/// verdict and cause in a `text` block must have been printed by the block before it.
-fn follow(page: &str) {
-    let Some((_, llama_cpp)) = folder_from("BLOOMERY_SMOLLM2").zip(folder_from("LLAMA_CPP")) else {
-        return;
-    };
-    let (root, scratch) = (fixture(".."), Scratch::new());
-    std::os::unix::fs::symlink(root.join("docs"), scratch.path("docs")).unwrap();
-    let programs = Path::new(env!("CARGO_BIN_EXE_bloomery")).parent().unwrap().display();
-    let path = format!("{programs}:{}:{}", llama_cpp.display(), std::env::var("PATH").unwrap());
-    let (text, mut said, mut commands) =
-        (fs::read_to_string(root.join(page)).unwrap(), String::new(), 0);
-    for (kind, block) in
-        text.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
-    {
-        if kind == "text" {
+/// The language and the lines of each of the page's code blocks.
+fn code_blocks(page: &str) -> Vec<(String, String)> {
+    let text = fs::read_to_string(fixture("..").join(page)).unwrap();
+    let blocks = text.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap());
+    blocks.map(|(language, lines)| (language.into(), lines.into())).collect()
+}
+
+/// Runs each line of the `sh` blocks in turn, and counts them. It must exit 0, or as its comment
+/// says. Each verdict and cause in a `text` block must have been printed by the block before it.
+fn follow(blocks: &[(String, String)], llama_cpp: Option<PathBuf>) -> usize {
+    let scratch = Scratch::new();
+    for folder in ["docs", "fixtures"] {
+        std::os::unix::fs::symlink(fixture("..").join(folder), scratch.path(folder)).unwrap();
+    }
+    let ours = Path::new(env!("CARGO_BIN_EXE_bloomery")).parent().unwrap().to_owned();
+    let usual = env::var_os("PATH").unwrap();
+    let folders = [ours].into_iter().chain(llama_cpp).chain(env::split_paths(&usual));
+    let path = env::join_paths(folders).unwrap();
+    let (mut said, mut commands) = (String::new(), 0);
+    for (language, block) in blocks {
+        if language == "text" {
             let claims = block.lines().filter(|line| {
                 ["AGREE", "DIVERGE", "cause (", "fix:"].iter().any(|word| line.contains(word))
             });
@@ -34,7 +41,8 @@ fn follow(page: &str) {
             });
         }
         said.clear();
-        let is_command = |line: &&str| kind == "sh" && !line.is_empty() && !line.starts_with('#');
+        let is_command =
+            |line: &&str| language == "sh" && !line.is_empty() && !line.starts_with('#');
         for line in block
             .lines()
             .filter(is_command)
@@ -42,7 +50,7 @@ fn follow(page: &str) {
         {
             let mut shell = Command::new("sh");
             shell
-                .args(["-c", line])
+                .args(["-c", &line.replace(CARGO_RUN, "bloomery")])
                 .current_dir(scratch.path(""))
                 .env("PATH", &path)
                 .env("HF_HUB_OFFLINE", "1");
@@ -50,17 +58,32 @@ fn follow(page: &str) {
             commands += 1;
         }
     }
-    assert!(commands > 4);
+    commands
+}
+
+/// The commands name SmolLM2 by its hub id. Making `BLOOMERY_SMOLLM2` leaves it in the hub's cache.
+fn follow_with_smollm2(page: &str) {
+    folder_from("BLOOMERY_SMOLLM2");
+    assert!(follow(&code_blocks(page), Some(folder_from("LLAMA_CPP"))) > 4);
 }
 
 #[test]
+fn the_first_command_of_the_readme_names_a_cause_offline() {
+    let blocks = code_blocks("README.md");
+    assert!(blocks[0].1.contains(CARGO_RUN) && blocks[1].1.contains("cause ("));
+    assert_eq!(follow(&blocks[..2], None), 1);
+}
+
+#[test]
+#[ignore = "needs BLOOMERY_SMOLLM2 and LLAMA_CPP"]
 fn the_commands_of_the_readme_work() {
-    follow("README.md");
+    follow_with_smollm2("README.md");
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2 and LLAMA_CPP"]
 fn the_commands_of_the_walk_through_work() {
-    follow("docs/garbage.md");
+    follow_with_smollm2("docs/garbage.md");
 }
 
 #[test]

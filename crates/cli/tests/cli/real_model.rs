@@ -1,5 +1,5 @@
 //! The real SmolLM2-135M-Instruct. `BLOOMERY_SMOLLM2` names a folder that holds it as `source`,
-//! beside what tools/make_variants.py made of it. `BLOOMERY_TRACES` names the output of
+//! beside what tools/real_model/variants.py made of it. `BLOOMERY_TRACES` names the output of
 //! tools/make_traces.py; without it the reference is bloomery's own trace.
 
 use std::path::{Path, PathBuf};
@@ -21,8 +21,9 @@ fn float_trace(models: &Path, scratch: &Scratch) -> PathBuf {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2"]
 fn the_main_job() {
-    let (Some(models), out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+    let (models, out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new());
     bloomery!("convert", models.join("source"), out, "--quantize=W4A16_ASYM", "--group-size=64")
         .exits(0);
     let text = bloomery!("run", out, "--prompt=Monday, Tuesday, Wednesday,", "-n4").exits(0).stdout;
@@ -31,9 +32,9 @@ fn the_main_job() {
 }
 
 #[test]
-#[ignore = "slow: tools/full-check runs it"]
+#[ignore = "needs BLOOMERY_SMOLLM2, and is slow: tools/full-check runs it"]
 fn symmetric_rounding_shrinks_outlier_weights_and_still_agrees() {
-    let Some(models) = folder_from("BLOOMERY_SMOLLM2") else { return };
+    let models = folder_from("BLOOMERY_SMOLLM2");
     for format in ["compressed-tensors", "awq"] {
         let (source, out) = (models.join("source"), Scratch::new());
         bloomery!("convert", source, out, "--quantize=W4A16", "--group-size=64", "--to", format)
@@ -42,8 +43,9 @@ fn symmetric_rounding_shrinks_outlier_weights_and_still_agrees() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2"]
 fn a_quantized_head_and_embedding_agree_on_short_prompts() {
-    let (Some(models), out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+    let (models, out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new());
     let (source, trace) = (models.join("source"), out.path("trace"));
     bloomery!(
         "convert",
@@ -62,8 +64,9 @@ fn a_quantized_head_and_embedding_agree_on_short_prompts() {
 }
 
 #[test]
-fn relaid_as_internlm2_it_converts_back_bit_for_bit() {
-    let (Some(models), out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+#[ignore = "needs BLOOMERY_SMOLLM2"]
+fn stored_as_internlm2_it_converts_back_bit_for_bit() {
+    let (models, out) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new());
     bloomery!("convert", models.join("internlm2"), out, "--reference", float_trace(&models, &out))
         .exits(0);
     let (mut written, source) = (
@@ -75,8 +78,9 @@ fn relaid_as_internlm2_it_converts_back_bit_for_bit() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2"]
 fn each_broken_export_is_one_finding_at_its_first_stage_with_its_cause() {
-    let (Some(models), scratch) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
+    let (models, scratch) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new());
     let reference = float_trace(&models, &scratch);
     for (variant, stage, cause) in [
         ("rope-theta", "model.layers.0.self_attn.q_rope", "rope-theta"),
@@ -92,16 +96,16 @@ fn each_broken_export_is_one_finding_at_its_first_stage_with_its_cause() {
 }
 
 #[test]
-#[ignore = "slow: tools/full-check runs it"]
+#[ignore = "needs BLOOMERY_SMOLLM2, and is slow: tools/full-check runs it"]
 fn clamped_zero_points_are_caught_in_every_pairing() {
-    let (Some(models), scratch) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new()) else { return };
-    let (honest, clamped, float) =
+    let (models, scratch) = (folder_from("BLOOMERY_SMOLLM2"), Scratch::new());
+    let (correct, clamped, float) =
         (models.join("awq"), models.join("awq-clamped"), float_trace(&models, &scratch));
-    bloomery!("diff", float, honest).exits(0);
+    bloomery!("diff", float, correct).exits(0);
     let pairs = [
-        (honest.clone(), clamped.clone()),
-        (honest.clone(), record(&clamped, scratch.path("clamped"))),
-        (record(&honest, scratch.path("honest")), clamped.clone()),
+        (correct.clone(), clamped.clone()),
+        (correct.clone(), record(&clamped, scratch.path("clamped"))),
+        (record(&correct, scratch.path("correct")), clamped.clone()),
         (float, clamped),
     ];
     for (reference, engine) in pairs {
@@ -112,12 +116,9 @@ fn clamped_zero_points_are_caught_in_every_pairing() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2 and BLOOMERY_TRACES"]
 fn transformers_agrees_in_every_precision() {
-    let (Some(models), Some(traces)) =
-        (folder_from("BLOOMERY_SMOLLM2"), folder_from("BLOOMERY_TRACES"))
-    else {
-        return;
-    };
+    let (models, traces) = (folder_from("BLOOMERY_SMOLLM2"), folder_from("BLOOMERY_TRACES"));
     let source = models.join("source");
     for name in
         ["f32", "f16", "bf16", "f16-eager", "bf16-eager", "bf16-decode", "hooks-f32", "hooks-bf16"]

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -104,19 +103,12 @@ pub fn trace_of(name: &str) -> PathBuf {
     fixture(&format!("{name}.expect/trace.safetensors"))
 }
 
-/// Says that a test did not run. It goes round the harness, which hides a passing test's output.
-pub fn skip(reason: &str) {
-    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
-}
-
-/// The folder that the environment variable `name` gives, or `None` after saying that the test
-/// is skipped.
-pub fn folder_from(name: &str) -> Option<PathBuf> {
-    let folder = std::env::var_os(name).map(PathBuf::from);
-    if folder.is_none() {
-        skip(&format!("{name} is not set"));
-    }
+/// The folder that the environment variable `name` gives. A test that calls this must be marked
+/// `#[ignore = "needs NAME"]`; `.ci/run` sets the variables and runs such tests.
+#[track_caller]
+pub fn folder_from(name: &str) -> PathBuf {
+    let folder = PathBuf::from(std::env::var_os(name).unwrap_or_default());
+    assert!(folder.is_dir(), "this test needs {name} to name a folder: see docs/architecture.md");
     folder
 }
 

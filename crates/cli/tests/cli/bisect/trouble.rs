@@ -10,7 +10,7 @@ use super::engine::Bench;
 use super::{fix, right_if, switches};
 use crate::support::{command, fixture, trace_of};
 
-/// The outcome of the arm with exactly these changes.
+/// The outcome of the combination with exactly these changes.
 fn outcome(report: &Value, changes: Value) -> &str {
     let mut arms = report["arms"].as_array().unwrap().iter();
     arms.find(|arm| arm["changes"] == changes).unwrap()["outcome"].as_str().unwrap()
@@ -23,7 +23,7 @@ fn child_runs(bench: &Bench) -> bool {
 }
 
 #[test]
-fn an_arm_without_a_whole_fresh_dump_never_agrees() {
+fn a_run_without_a_whole_fresh_dump_never_agrees() {
     for (behaviour, expected) in [
         ("cp right \"$1\"; exit 1", "crashed"),
         ("cp right \"$1\"; kill -KILL $$", "crashed"),
@@ -42,7 +42,7 @@ fn an_arm_without_a_whole_fresh_dump_never_agrees() {
 }
 
 #[test]
-fn a_dump_at_a_fixed_path_is_cleared_between_arms_and_an_older_file_is_kept() {
+fn a_dump_at_a_fixed_path_is_cleared_between_runs_and_an_older_file_is_kept() {
     let script = "case $A$B in 00 | 01) cp wrong \"$1\" ;; 11) cp right \"$1\" ;; esac";
     let bench = Bench::scripted(script, &format!("dump = 'fixed'\n{}", switches("AB")));
     let report = bench.bisect().exits(0).json();
@@ -55,7 +55,7 @@ fn a_dump_at_a_fixed_path_is_cleared_between_arms_and_an_older_file_is_kept() {
 }
 
 #[test]
-fn a_safest_arm_that_crashes_does_not_end_the_search() {
+fn a_crash_with_the_safest_settings_does_not_end_the_search() {
     let script = format!("[ $B = 0 ] || exit 1\n{}", right_if("A && C"));
     assert_eq!(
         fix(&Bench::scripted(&script, &switches("ABC")).bisect().exits(0).json()),
@@ -64,7 +64,7 @@ fn a_safest_arm_that_crashes_does_not_end_the_search() {
 }
 
 #[test]
-fn a_hung_arm_is_ended_with_all_that_it_started() {
+fn a_hung_run_is_ended_with_all_that_it_started() {
     let script =
         format!("if [ $A$B = 10 ]; then sleep 600 & echo $! >child; wait; fi\n{}", right_if("B"));
     let bench = Bench::scripted(&script, &switches("AB")).with_keys("timeout = 2");
@@ -74,7 +74,7 @@ fn a_hung_arm_is_ended_with_all_that_it_started() {
 }
 
 #[test]
-fn what_an_arm_leaves_running_is_ended_even_if_it_ignores_term() {
+fn what_a_run_leaves_running_is_ended_even_if_it_ignores_term() {
     let script = "trap '' TERM; sleep 600 & echo $! >child; cp right \"$1\"";
     let bench = Bench::scripted(script, "");
     bench.check().exits(0);
@@ -82,7 +82,7 @@ fn what_an_arm_leaves_running_is_ended_even_if_it_ignores_term() {
 }
 
 #[test]
-fn a_flaky_arm_is_not_the_fix() {
+fn a_flaky_combination_is_not_the_fix() {
     // With A alone, the first two runs are lucky.
     let script = format!(
         "[ $A$B != 10 ] || echo >>runs; RUNS=$(wc -l <runs)\n{}",

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::tokens::with_twin_of;
+use super::tokens::with_token_0_like;
 use crate::support::{Scratch, bloomery, command, fixture, ids_argument, read_json, run, trace_of};
 
 #[test]
@@ -33,7 +33,7 @@ fn a_file_that_a_conversion_names_is_found_from_the_case() {
 fn tokens_are_recorded_only_up_to_a_near_tie() {
     let text = read_json(&fixture("llama.expect/text.json"));
     let (greedy, ids) = (&text["greedy"], ids_argument(text["ids"].as_array().unwrap()));
-    let model = with_twin_of(greedy[2].as_u64().unwrap(), 1.0);
+    let model = with_token_0_like(greedy[2].as_u64().unwrap(), 1.0);
     bloomery!("check", model.path(""), "--record=tie", "--model", model, ids).exits(0);
     let case = fs::read_to_string(model.path("tie.case.toml")).unwrap();
     assert!(case.contains(&format!("tokens = [{}, {}]\n", greedy[0], greedy[1])), "{case}");

@@ -20,12 +20,12 @@ fn replying(prints: &str, reply: &str, keys: &str) -> Run {
     bench.check()
 }
 
-/// `llama`, in which the token 0 has the logit of `twin` times `gain`.
-pub fn with_twin_of(twin: u64, gain: f32) -> Scratch {
+/// `llama`, in which the token 0 has the logit of `token` times `gain`.
+pub fn with_token_0_like(token: u64, gain: f32) -> Scratch {
     Scratch::copy_of("llama").with_weights(|weights| {
         let head = weights.get_mut("lm_head.weight").unwrap();
         let (values, width) = (head.floats(), head.shape[1]);
-        head.edit(|at, x| if at < width { gain * values[twin as usize * width + at] } else { x });
+        head.edit(|at, x| if at < width { gain * values[token as usize * width + at] } else { x });
     })
 }
 
@@ -67,7 +67,7 @@ fn a_near_tie_is_excused_and_what_follows_it_is_still_checked() {
     let mut prompt = text["ids"].as_array().unwrap().clone();
     prompt.push(0.into());
     for (gain, tail, status) in [(1.0, None, 0), (1.0, Some("7,7,7"), 1), (0.8, None, 1)] {
-        let model = with_twin_of(greedy[0], gain);
+        let model = with_token_0_like(greedy[0], gain);
         let after = bloomery!("run", model, crate::support::ids_argument(&prompt), "-n3", "--json")
             .exits(0)
             .json();

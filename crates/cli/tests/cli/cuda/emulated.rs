@@ -4,14 +4,10 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use super::on_cuda;
-use crate::support::{Scratch, fixture, ids_argument, run, skip, trace_of};
+use crate::support::{Scratch, fixture, ids_argument, run, trace_of};
 
-fn emulator() -> Option<OsString> {
-    let tool = std::env::var_os("BLOOMERY_EMULATOR");
-    if tool.is_none() {
-        skip("this needs tools/emulated-gpu");
-    }
-    tool
+fn emulator() -> OsString {
+    std::env::var_os("BLOOMERY_EMULATOR").expect("this test needs tools/emulated-gpu")
 }
 
 fn generate(model: &str, prompt_tokens: usize, new_tokens: usize) -> Command {
@@ -23,6 +19,7 @@ fn generate(model: &str, prompt_tokens: usize, new_tokens: usize) -> Command {
 
 /// The driver calls that `command` makes, as a name and the rest of the line.
 fn calls(command: &mut Command) -> Vec<(String, String)> {
+    emulator();
     let log = tempfile::NamedTempFile::new().unwrap();
     run(command.env("BLOOMERY_EMULATOR_LOG", log.path())).exits(0);
     let text = std::fs::read_to_string(log.path()).unwrap();
@@ -39,8 +36,8 @@ fn total_bytes(calls: &[(String, String)], name: &str) -> usize {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_decode_step_is_one_graph_launch_and_moves_16_bytes() {
-    let Some(_) = emulator() else { return };
     let [short, long] = [2, 7].map(|tokens| calls(&mut generate("llama", 70, tokens)));
     // Two layers of nine kernels, the embedding, the last norm, the head and argmax.
     assert_eq!(named(&long, "graph"), ["22"; 6]);
@@ -53,8 +50,8 @@ fn a_decode_step_is_one_graph_launch_and_moves_16_bytes() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn experts_are_routed_within_that_one_launch() {
-    let Some(_) = emulator() else { return };
     let [short, long] = [2, 7].map(|tokens| calls(&mut generate("mixtral", 70, tokens)));
     // In a layer, the router, routing, a copy, three products and two sums replace two products.
     assert_eq!(named(&long, "graph"), ["34"; 6]);
@@ -63,8 +60,8 @@ fn experts_are_routed_within_that_one_launch() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn recording_changes_no_kernel() {
-    let Some(_) = emulator() else { return };
     let scratch = Scratch::new();
     let trace = scratch.path("trace.safetensors");
     let plain = calls(&mut generate("awq-llama", 9, 4));
@@ -79,8 +76,8 @@ fn recording_changes_no_kernel() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn each_fusion_saves_launches() {
-    let Some(_) = emulator() else { return };
     let kernels = |setting: &str| {
         named(&calls(generate("llama", 1, 1).arg("--set").arg(setting)), "capture").len()
     };
@@ -92,8 +89,8 @@ fn each_fusion_saves_launches() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn a_tied_head_is_uploaded_once() {
-    let Some(_) = emulator() else { return };
     // 101 rows of 36 in f16, padded to whole tiles.
     let embedding = (112 * 64 * 2).to_string();
     let calls = calls(&mut generate("llama-tied-rope3", 1, 1));
@@ -101,13 +98,14 @@ fn a_tied_head_is_uploaded_once() {
 }
 
 fn refusal(command: &mut Command, variable: &str, value: &str) -> String {
+    emulator();
     let refusal = run(command.env(format!("BLOOMERY_EMULATOR_{variable}"), value));
     refusal.exits(2).json()["error"].as_str().unwrap().into()
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn an_unusable_device_is_refused_with_the_reason() {
-    let Some(_) = emulator() else { return };
     let (model, trace) = (fixture("llama"), trace_of("llama"));
     for (variable, value, reason) in [
         ("DEVICES", "0", "found no device"),
@@ -129,8 +127,8 @@ fn bytes_needed(command: &mut Command) -> usize {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn the_bytes_said_to_be_needed_are_enough_and_hardly_more() {
-    let Some(_) = emulator() else { return };
     let scratch = Scratch::new();
     let models = [
         "llama-bias-linear",
@@ -152,16 +150,17 @@ fn the_bytes_said_to_be_needed_are_enough_and_hardly_more() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn beyond_a_chunk_only_the_cache_grows() {
-    let Some(_) = emulator() else { return };
     let [short, long] = [600, 5600].map(|tokens| bytes_needed(&mut generate("llama", tokens, 1)));
     // Keys and values, in two layers, of two heads of 16 in bf16.
     assert_eq!(long - short, 5000 * 2 * 2 * 2 * 16 * 2);
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn diff_blames_a_planted_kernel_bug_on_the_execution() {
-    let Some(emulator) = emulator() else { return };
+    let emulator = emulator();
     for (bug, stage) in [
         ("dropped-zero-point", "model.layers.0.self_attn.q_proj"),
         ("missing-wait", "model.layers.0.self_attn.o_proj.input"),
@@ -176,8 +175,8 @@ fn diff_blames_a_planted_kernel_bug_on_the_execution() {
 }
 
 #[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn bench_warms_up_and_times_three_runs_on_one_upload() {
-    let Some(_) = emulator() else { return };
     let mut bench = on_cuda("bench", &[fixture("llama")]);
     let timing = run(bench.args(["-p5", "-n2"])).exits(0).json();
     for rate in ["prefill_tokens_per_s", "decode_tokens_per_s"] {

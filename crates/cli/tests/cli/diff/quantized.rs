@@ -20,10 +20,10 @@ fn healthy_quantizations_agree_with_the_float_model() {
 
 #[test]
 fn clamped_zero_points_are_one_finding_however_they_are_met() {
-    let (honest, clamped) = ("awq-llama", "awq-llama-clamped");
-    assert_eq!(findings(fixture(honest), fixture(clamped)), [FIRST_PROJECTION]);
-    assert_eq!(findings(fixture(honest), trace_of(clamped)), [FIRST_PROJECTION]);
-    assert_eq!(findings(trace_of(honest), fixture(clamped)), [FIRST_PROJECTION]);
+    let (correct, clamped) = ("awq-llama", "awq-llama-clamped");
+    assert_eq!(findings(fixture(correct), fixture(clamped)), [FIRST_PROJECTION]);
+    assert_eq!(findings(fixture(correct), trace_of(clamped)), [FIRST_PROJECTION]);
+    assert_eq!(findings(trace_of(correct), fixture(clamped)), [FIRST_PROJECTION]);
     for float in [trace_of("llama"), llama_trace("hooks"), fixture("llama")] {
         assert_eq!(findings(float, fixture(clamped)), [FIRST_PROJECTION]);
     }

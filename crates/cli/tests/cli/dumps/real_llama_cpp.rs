@@ -27,13 +27,13 @@ struct SmolLm2 {
 }
 
 impl LlamaCpp {
-    fn new() -> Option<Self> {
-        Some(Self { programs: folder_from("LLAMA_CPP")?, scratch: Scratch::new() })
+    fn new() -> Self {
+        Self { programs: folder_from("LLAMA_CPP"), scratch: Scratch::new() }
     }
 
-    fn with_smollm2() -> Option<(Self, &'static SmolLm2)> {
+    fn with_smollm2() -> (Self, &'static SmolLm2) {
         static MODEL: OnceLock<SmolLm2> = OnceLock::new();
-        let (llama, folder) = (Self::new()?, folder_from("BLOOMERY_SMOLLM2")?.join("source"));
+        let (llama, folder) = (Self::new(), folder_from("BLOOMERY_SMOLLM2").join("source"));
         let model = MODEL.get_or_init(|| {
             let file = |kind: &str| {
                 Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("smollm2-{kind}.gguf"))
@@ -42,7 +42,7 @@ impl LlamaCpp {
             let [q8_0, q4_0] = ["q8_0", "q4_0"].map(|kind| llama.quantize(&f16, kind, file(kind)));
             SmolLm2 { folder, f16, q8_0, q4_0 }
         });
-        Some((llama, model))
+        (llama, model)
     }
 
     fn command(&self, program: &str) -> Command {
@@ -77,8 +77,9 @@ fn convert(folder: &Path, gguf: PathBuf) -> PathBuf {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2 and LLAMA_CPP"]
 fn healthy_runs_agree_with_the_folder_and_with_their_gguf() {
-    let Some((llama, model)) = LlamaCpp::with_smollm2() else { return };
+    let (llama, model) = LlamaCpp::with_smollm2();
     for (gguf, options, healthy) in [
         (&model.f16, "-fa off", "gguf-row-order"),
         (&model.f16, "-fa on", "gguf-row-order"),
@@ -95,8 +96,9 @@ fn healthy_runs_agree_with_the_folder_and_with_their_gguf() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2 and LLAMA_CPP"]
 fn a_quantized_cache_that_is_not_rotated_agrees() {
-    let Some((llama, model)) = LlamaCpp::with_smollm2() else { return };
+    let (llama, model) = LlamaCpp::with_smollm2();
     let mut command = llama.command("llama-completion");
     command.env("LLAMA_ATTN_ROT_DISABLE", "1");
     let session = llama.session_by(command, &model.f16, "-fa on -ctk q8_0 -ctv q8_0");
@@ -104,8 +106,9 @@ fn a_quantized_cache_that_is_not_rotated_agrees() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2 and LLAMA_CPP"]
 fn each_harmful_flag_is_one_finding_with_its_cause() {
-    let Some((llama, model)) = LlamaCpp::with_smollm2() else { return };
+    let (llama, model) = LlamaCpp::with_smollm2();
     for (gguf, options, cause) in [
         (&model.f16, "--rope-freq-base 10000", "rope-theta"),
         (&model.q4_0, "--rope-freq-base 10000", "rope-theta"),
@@ -122,8 +125,9 @@ fn each_harmful_flag_is_one_finding_with_its_cause() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_SMOLLM2 and LLAMA_CPP"]
 fn a_gguf_with_gate_and_up_swapped_is_one_finding_in_the_next_layers_cache() {
-    let Some((llama, model)) = LlamaCpp::with_smollm2() else { return };
+    let (llama, model) = LlamaCpp::with_smollm2();
     let folder = copy_folder(&model.folder, llama.scratch.path("swapped"));
     let weights = folder.join("model.safetensors");
     edit_tensors(&weights, &weights, |tensors| {
@@ -141,8 +145,9 @@ fn a_gguf_with_gate_and_up_swapped_is_one_finding_in_the_next_layers_cache() {
 /// llama-quantize gives a tied embedding Q6_K only if its rows are whole blocks of 256, and
 /// SmolLM2's are not.
 #[test]
+#[ignore = "needs LLAMA_CPP"]
 fn a_tied_embedding_in_q6_k_is_reproduced() {
-    let Some(llama) = LlamaCpp::new() else { return };
+    let llama = LlamaCpp::new();
     let widen = |tensors: &mut Tensors| {
         let rng = &mut fastrand::Rng::with_seed(3);
         tensors.remove("lm_head.weight");

@@ -79,8 +79,9 @@ fn error(source: &Weight, rounded: &Weight) -> f32 {
 }
 
 #[test]
+#[ignore = "needs LLAMA_CPP"]
 fn each_tensor_gets_the_type_that_llama_quantize_gives_and_no_more_error() {
-    let Some(llama_cpp) = folder_from("LLAMA_CPP") else { return };
+    let llama_cpp = folder_from("LLAMA_CPP");
     let all = ["Q4_K_M", "Q5_K_M", "Q6_K", "Q4_0", "Q5_0", "Q8_0"];
     let models = [
         (wide("llama", 9, 96, false), &all[..]),

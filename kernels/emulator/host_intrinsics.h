@@ -1,4 +1,4 @@
-// Host twins of cuda/ptx.cuh and of the CUDA built-ins, so that the kernels compile as C++.
+// Host versions of cuda/ptx.cuh and of the CUDA built-ins, so that the kernels compile as C++.
 #pragma once
 #include <immintrin.h>
 #include <math.h>
