@@ -7,7 +7,7 @@ from importlib import metadata
 
 
 class DiffError(RuntimeError):
-    """The two sides could not be compared. That is no verdict, so it is no AssertionError."""
+    """The two sides could not be compared. Not an AssertionError, as nothing was found wrong."""
 
 
 def assert_agrees(
@@ -33,7 +33,7 @@ def assert_agrees(
 
 
 def program() -> str:
-    """The wheel's own program, as its environment need not be active; or else the one on PATH."""
+    """The `bloomery` installed with this wheel (it may not be on PATH), or else the one on PATH."""
     for wheel in metadata.distributions(name="bloomery"):
         for file in wheel.files or ():
             if file.name == "bloomery":

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-# No module outputs what these take in. The last three are InternLM2's names.
-INPUT_TAPS = {
+# These modules' inputs are recorded too, as they are no other module's output. The last three are
+# InternLM2's names.
+RECORDED_INPUTS = {
     "o_proj",
     "down_proj",
     "post_attention_layernorm",
@@ -69,7 +70,7 @@ def first(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
-def tap_module(recorder: Recorder, undo: ExitStack, name: str, module: Module) -> None:
+def hook_module(recorder: Recorder, undo: ExitStack, name: str, module: Module) -> None:
     def before(_module: Module, args: tuple[Any, ...]) -> None:
         recorder.add(f"{name}.input", args[0] if args else None)
 
@@ -77,6 +78,6 @@ def tap_module(recorder: Recorder, undo: ExitStack, name: str, module: Module) -
         axis = token_axis_of(args[0] if args else None, recorder.passes[-1])
         recorder.add(name, first(output), axis)
 
-    if name.rpartition(".")[2] in INPUT_TAPS:
+    if name.rpartition(".")[2] in RECORDED_INPUTS:
         undo.enter_context(module.register_forward_pre_hook(before))
     undo.enter_context(module.register_forward_hook(after))

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Module
 
-from bloomery._recorder import Recorder, first, tap_module
+from bloomery._recorder import Recorder, first, hook_module
 
 
 def write(
@@ -28,7 +28,7 @@ def write(
         last = len(tokens) - 1
         raise ValueError(f"cannot decode {decode} of {len(tokens)} tokens: give 0 to {last}")
     with ExitStack() as undo, torch.no_grad():
-        # Dropout would make the trace a random one.
+        # The model runs in eval mode, as dropout would make the trace random.
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         stages, producer = record(model.eval(), tokens, decode)
@@ -80,7 +80,7 @@ def record_modules(model: Module, ids: Tensor) -> dict[str, Tensor]:
         for name, module in model.named_modules():
             # An expert sees only the tokens routed to it.
             if name and "experts" not in name.split("."):
-                tap_module(recorder, undo, name, module)
+                hook_module(recorder, undo, name, module)
         output = model(ids[None].to(device))
     # Not `lm_head`, nor InternLM2's `output`: nothing says that these are logits.
     if "result" not in recorder.rows:

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor
 from torch.nn import Module
 
-from bloomery._recorder import Recorder, as_rows, tap_module
+from bloomery._recorder import Recorder, as_rows, hook_module
 
 # What a Llama layer yields. Other families are reported against this list.
 LAYER_STAGES = (
@@ -41,13 +41,13 @@ ATTENTION_NAMES = {"self_attn", "attention", "attn"}
 MLP_NAMES = {"mlp", "feed_forward", "block_sparse_moe"}
 
 
-def tap_rope(recorder: Recorder, undo: ExitStack, attentions: dict[str, Module]) -> None:
+def hook_rope(recorder: Recorder, undo: ExitStack, attentions: dict[str, Module]) -> None:
     """Rope is a function and takes no hook, so it is wrapped where the model's code finds it."""
 
     def wrap(rope: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(rope.forward if isinstance(rope, Module) else rope)
 
-        def tapped(*args: Any, **kwargs: Any) -> Any:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
             rotated = rope(*args, **kwargs)
             if recorder.attention is None or not isinstance(rotated, tuple) or len(rotated) != 2:
                 return rotated
@@ -61,7 +61,7 @@ def tap_rope(recorder: Recorder, undo: ExitStack, attentions: dict[str, Module])
                     recorder.add(f"{name}.{stage}", value, axis)
             return rotated
 
-        return tapped
+        return recorded
 
     names = {module: name for name, module in attentions.items()}
 
@@ -89,8 +89,8 @@ def find_layers(model: Module) -> str | None:
     return None
 
 
-def tap_model(recorder: Recorder, undo: ExitStack, model: Module, layers: str) -> list[str | None]:
-    """Installs every tap, and returns the path of each layer's attention module."""
+def hook_model(recorder: Recorder, undo: ExitStack, model: Module, layers: str) -> list[str | None]:
+    """Installs every hook, and returns the path of each layer's attention module."""
     decoder = layers.rpartition(".")[0]
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     attentions: dict[str, Module] = {}
@@ -110,8 +110,8 @@ def tap_model(recorder: Recorder, undo: ExitStack, model: Module, layers: str) -
             routed = "experts" in in_layer[2].split(".")
             wanted = in_layer[2] in MLP_NAMES or (has_weights and not routed)
         if wanted:
-            tap_module(recorder, undo, name, module)
-    tap_rope(recorder, undo, attentions)
+            hook_module(recorder, undo, name, module)
+    hook_rope(recorder, undo, attentions)
     return by_layer
 
 
@@ -148,7 +148,7 @@ def report_gaps(stages: dict[str, Tensor], seen: Sequence[str], layers: str, cou
     kinds = dict.fromkeys(re.sub(rf"^{re.escape(layers)}\.\d+\.", "", name) for name in missing)
     if kinds:
         names = ", ".join(kinds)
-        print(f"note: nothing to tap under these names, so left out: {names}", file=sys.stderr)
+        print(f"note: these stages could not be recorded and are left out: {names}", file=sys.stderr)
 
 
 def record(model: Module, layers: str, ids: Tensor, decode: int) -> dict[str, Tensor]:
@@ -158,7 +158,7 @@ def record(model: Module, layers: str, ids: Tensor, decode: int) -> dict[str, Te
     recorder = Recorder()
     cache = whole_cache(model)
     with ExitStack() as undo:
-        attentions = tap_model(recorder, undo, model, layers)
+        attentions = hook_model(recorder, undo, model, layers)
         for step in ids.split([len(ids) - decode] + [1] * decode):
             if recorder.passes and cache is None:
                 raise ValueError(f"{type(model).__name__} returns no KV cache to decode with")

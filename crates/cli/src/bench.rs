@@ -12,12 +12,12 @@ use serde::Serialize;
 
 use crate::common::Common;
 use crate::console::Console;
-use crate::{Outcome, Verb};
+use crate::{Outcome, Subcommand};
 
-/// Timed runs, after one that warms up. Each rate is their median.
+/// The number of timed runs, after one warm-up run. The reported rates are their medians.
 const REPETITIONS: usize = 3;
 
-/// Time a prompt, and the greedy steps after it
+/// Measure prefill and decode speed, in tokens per second
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   bloomery bench out
@@ -26,17 +26,17 @@ pub struct Args {
     /// A model folder, a GGUF file or a hub id
     model: PathBuf,
 
-    /// The tokens of the prompt
+    /// Number of prompt tokens
     #[arg(short = 'p', value_name = "TOKENS", default_value_t = 512)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     prompt_tokens: u32,
 
-    /// The decode steps after it
+    /// Number of tokens to decode after the prompt
     #[arg(short = 'n', value_name = "TOKENS", default_value_t = 128)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     decode_tokens: u32,
 
-    /// The activations' type: f32, f16 or bf16 [default: f32, or the model's own on cuda]
+    /// Activation dtype: f32, f16 or bf16 [default: f32, or the model's dtype on cuda]
     #[arg(long)]
     dtype: Option<FloatType>,
 
@@ -60,11 +60,11 @@ struct Timing {
     /// The instruction set, where the cpu backend ran.
     simd: Option<&'static str>,
     threads: usize,
-    /// The prompt and the steps together, at those rates.
+    /// The time of the prefill and all decode steps, at the median rates.
     latency_s: f64,
 }
 
-impl Verb for Args {
+impl Subcommand for Args {
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (&self.common, vec![&mut self.model])
     }
@@ -126,7 +126,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-/// A step reads one row of the embedding, and only the experts that it chose.
+/// A decode step reads one row of the embedding, and only the experts that the router chose.
 fn bytes_per_token(model: &Model) -> u64 {
     let read = |Module { role, encoding, .. }: &Module| match &model.settings.moe {
         _ if role.name == Role::EMBEDDING || Vision::owns(&role.name) => 0,

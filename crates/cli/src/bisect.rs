@@ -8,28 +8,31 @@ use bloomery_verify::internal::bisect::{Case, Error, bisect};
 use crate::common::Common;
 use crate::console::Console;
 use crate::hosting::CaseInput;
-use crate::{Outcome, Verb};
+use crate::{Outcome, Subcommand};
 
-/// Find the narrowest change of an engine's build decisions that restores agreement
+/// Find the engine flags that cause a fault, and the smallest change that fixes it
 ///
-/// Exits 0 if it finds a fix or there is nothing to fix, 1 if there is no fix or a proof of it
-/// fails, and 2 on trouble. An interrupted search goes on when it is run again.
+/// Exits 0 if it finds a fix or there is nothing to fix, 1 if there is no fix or the fix fails its
+/// final checks, and 2 on any other error. Run the same command again to resume an interrupted
+/// search.
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   bloomery bisect llama-cpp.toml                       any engine, as a case file describes it
-  bloomery bisect ref.safetensors out --device cuda    bloomery's own decisions")]
+  bloomery bisect ref.safetensors out --device cuda    bloomery's own fusions and dtype")]
 pub struct Args {
-    /// A case file; or, before MODEL, what is right: a trace or a model
+    /// A case file that describes the engine (see docs/bisect.md); or, if MODEL follows, a trace or
+    /// a model that is known to be correct
     #[arg(value_name = "CASE|REF")]
     first: PathBuf,
 
-    /// The model for bloomery itself to run
+    /// The model to run, with bloomery itself as the engine
     model: Option<PathBuf>,
 
     #[command(flatten)]
     input: CaseInput,
 
-    /// Where to keep the runs until the search ends [default: beside CASE, or bisect.journal.json]
+    /// The file that records finished runs, so that a search can resume [default: beside CASE, or
+    /// bisect.journal.json]
     #[arg(long, value_name = "FILE")]
     journal: Option<PathBuf>,
 
@@ -37,8 +40,8 @@ pub struct Args {
     common: Common,
 }
 
-impl Verb for Args {
-    const HAS_ENGINES: bool = true;
+impl Subcommand for Args {
+    const STARTS_ENGINES: bool = true;
 
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (&self.common, self.model.iter_mut().chain([&mut self.first]).collect())
@@ -60,7 +63,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     };
     let journal = args.journal.as_ref().unwrap_or(&journal);
     let found = match args.input.host(&args.common, console, |host| bisect(&case, journal, host))? {
-        Err(Error::Interrupted) => bail!("interrupted\n\nhint: the same command goes on from here"),
+        Err(Error::Interrupted) => bail!("interrupted\n\nhint: run the same command again to resume"),
         found => found?,
     };
     console.result(&found, &found)?;

@@ -11,7 +11,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use crate::common::Common;
 use crate::console::Console;
 use crate::hosting::CaseInput;
-use crate::{Outcome, Verb};
+use crate::{Outcome, Subcommand};
 
 /// Run a folder of regression cases, or record one
 ///
@@ -22,7 +22,7 @@ use crate::{Outcome, Verb};
   bloomery check cases --record int4 --model source --convert \"--quantize W4A16\"
   bloomery check cases --record mine --model source -- ./engine {model} --ids {ids} --dump {dump}")]
 pub struct Args {
-    /// The folder whose NAME.case.toml files are run, with those below it; or one case
+    /// A folder to search recursively for NAME.case.toml files, or one case file
     dir: PathBuf,
 
     /// Also write the results as JUnit XML
@@ -54,7 +54,8 @@ struct Recording {
     #[arg(long, requires = "record")]
     model: Option<PathBuf>,
 
-    /// A trace or a model that is right [default: a new trace of MODEL, written beside the case]
+    /// A trace or a model that is known to be correct [default: a new trace of MODEL, written
+    /// beside the case]
     #[arg(long, value_name = "REF", requires = "record")]
     reference: Option<PathBuf>,
 
@@ -62,11 +63,11 @@ struct Recording {
     #[arg(long, value_name = "OPTIONS", allow_hyphen_values = true, requires = "record")]
     convert: Vec<String>,
 
-    /// What COMMAND prints of the tokens that it generates [default: they are not checked]
+    /// How COMMAND prints the tokens that it generates [default: they are not checked]
     #[arg(long, requires = "command", value_parser = PossibleValuesParser::new(["ids", "text"]).map(|form| if form == "ids" { Prints::Ids } else { Prints::Text }))]
     prints: Option<Prints>,
 
-    /// Replace a case of that name
+    /// Overwrite an existing case with the same name
     #[arg(long, requires = "record")]
     force: bool,
 
@@ -86,8 +87,8 @@ impl Args {
     }
 }
 
-impl Verb for Args {
-    const HAS_ENGINES: bool = true;
+impl Subcommand for Args {
+    const STARTS_ENGINES: bool = true;
 
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (
@@ -100,7 +101,7 @@ impl Verb for Args {
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let show = |case: &CaseReport| {
         if !console.json {
-            // If stdout is broken, printing the totals says so.
+            // If stdout is broken, the error is reported when the totals are printed.
             let _ = console.print(&case.to_string());
             case.more().for_each(|line| console.say(format_args!("       {line}")));
         }

@@ -1,4 +1,4 @@
-//! Arguments that several verbs share.
+//! Arguments that several subcommands share.
 
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use crate::console::Console;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Running")]
 pub struct Common {
-    /// Where to run the model: cpu, cuda or reference
+    /// Where to run the model: cpu, cuda, or reference (slow, plain f32)
     #[arg(long, default_value = "cpu")]
     device: Device,
 
@@ -22,10 +22,11 @@ pub struct Common {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
 
-    #[arg(long = "set", value_name = "KEY=VALUE", help = format!("Change one build decision:\n{}", Decisions::HELP))]
+    #[arg(long = "set", value_name = "KEY=VALUE", help = format!("Change a fusion or activation setting of bloomery's runtime. May be repeated:\n{}", Decisions::HELP))]
     settings: Vec<String>,
 
-    /// The branch, tag or commit of a hub id. One id can also have its own, as owner/name@REV [default: main]
+    /// The branch, tag or commit to download for a hub id. To set it for one id only, write
+    /// owner/name@REV [default: main]
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
 
@@ -35,21 +36,22 @@ pub struct Common {
 }
 
 impl Common {
-    /// Gives `--revision` to each hub id among `names`.
+    /// Applies `--revision` to each hub id among `names`.
     pub fn pin_revision(&self, names: Vec<&mut PathBuf>) -> Result<()> {
         let Some(revision) = &self.revision else { return Ok(()) };
         let pin =
             |name: &mut PathBuf| hub::at_revision(name, revision).map(|pinned| *name = pinned);
         ensure!(
             names.into_iter().filter_map(pin).count() > 0,
-            "`--revision` is for a hub id, and no argument is one without a revision\n\nhint: leave it out"
+            "`--revision` is for a hub id, but every argument is a local path or already has an @REV\n\nhint: leave it out"
         );
         Ok(())
     }
 
     pub fn start_threads(&self) -> Result<()> {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads.map_or(0, usize::from));
-        // A verb runs on one of them, so they get the stack of a main thread.
+        // The subcommand itself runs on a thread of the pool, so each gets a main thread's stack
+        // size.
         pool.stack_size(8 << 20).build_global().context("cannot start threads")
     }
 
@@ -57,7 +59,7 @@ impl Common {
         self.options_from(|options| options.dtype = dtype)
     }
 
-    /// The model called `name`, and how `run` and `bench` take it.
+    /// Opens the model `name`, and chooses the options with which `run` and `bench` execute it.
     pub fn open_to_run(
         &self,
         name: &Path,
@@ -75,7 +77,7 @@ impl Common {
         Ok((model, options))
     }
 
-    /// The options, with a verb's own `defaults` set before those of the user.
+    /// The options, with a subcommand's `defaults` applied before the user's `--set` values.
     pub fn options_from(&self, defaults: impl FnOnce(&mut Options)) -> Result<Options> {
         let mut options = Options::new(self.device);
         defaults(&mut options);
@@ -90,7 +92,7 @@ pub struct Input {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
 
-    /// Put the prompt in the model's chat template, as a user's turn
+    /// Apply the model's chat template, with the prompt as the user's message
     #[arg(long, requires = "prompt", conflicts_with = "ids")]
     chat: bool,
 
@@ -98,20 +100,21 @@ pub struct Input {
     #[arg(long, value_delimiter = ',', conflicts_with = "prompt", value_parser = |id: &str| id.trim().parse::<u32>())]
     ids: Vec<u32>,
 
-    /// A PNG, JPEG or WebP picture for an InternVL model. It goes where the prompt says <image>, or else first
+    /// A PNG, JPEG or WebP image for an InternVL model. It replaces <image> in the prompt, or else
+    /// comes before the prompt
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
 }
 
-/// What a model is run on.
+/// The input of a model.
 pub struct Prompt {
     pub ids: Vec<u32>,
     pub image: Option<Image>,
 }
 
 impl Input {
-    /// What was asked for, if anything. The first of `models` that has a tokenizer, or a vision
-    /// tower, prepares it.
+    /// The input that the arguments give, if any. It is prepared by the first of `models` that has
+    /// a tokenizer (for text) or a vision tower (for an image).
     pub fn prompt(&self, models: &[&Model]) -> Result<Option<Prompt>> {
         let (mut text, mut image) = (self.prompt.clone(), None);
         if let Some(path) = &self.image {

@@ -7,7 +7,7 @@ use clap_complete::Shell;
 use crate::Outcome;
 use crate::console::Console;
 
-/// Print a script that completes bloomery's arguments in a shell
+/// Print a shell completion script
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   source <(bloomery completions bash)    in ~/.bashrc

@@ -12,9 +12,9 @@ use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
 
-/// Without a terminal to draw a bar on, only work on this many bytes is announced.
+/// When stderr is not a terminal, a task is announced only if it covers at least this many bytes.
 const ANNOUNCED_BYTES: u64 = 64 << 20;
-/// There, any work gets a line this often.
+/// When stderr is not a terminal, a running task prints a progress line this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(15);
 
 pub struct Console {
@@ -23,14 +23,14 @@ pub struct Console {
     log: Mutex<Option<Log>>,
 }
 
-/// Work that has no bar.
+/// The progress of a task that is logged in lines instead of drawn as a bar.
 struct Log {
     task: String,
     unit: Unit,
     total: u64,
     done: u64,
     started: Instant,
-    said: Instant,
+    last_line: Instant,
 }
 
 impl Console {
@@ -45,7 +45,7 @@ impl Console {
         self.print(&text).map(drop)
     }
 
-    /// Returns whether anyone is still reading.
+    /// Prints to stdout. Returns false if the reader has closed the pipe.
     pub fn print(&self, text: &str) -> Result<bool> {
         self.bar().finish_and_clear();
         let mut stdout = io::stdout().lock();
@@ -55,14 +55,14 @@ impl Console {
         }
     }
 
-    /// Says something that is not the result.
+    /// Prints a line to stderr.
     pub fn say(&self, text: impl Display) {
         self.bar().finish_and_clear();
         // With stderr closed there is nowhere left to complain.
         let _ = writeln!(io::stderr(), "{text}");
     }
 
-    /// Says what opening `model` found.
+    /// Prints the warnings and notes from opening `model`.
     pub fn opened(&self, model: &Model) {
         let (name, ledger) = (&model.name, &model.ledger);
         for warning in &ledger.warnings {
@@ -115,7 +115,7 @@ impl Progress for Console {
             }
             let now = Instant::now();
             *self.log() =
-                Some(Log { task: task.into(), unit, total, done: 0, started: now, said: now });
+                Some(Log { task: task.into(), unit, total, done: 0, started: now, last_line: now });
             return;
         }
         let template = match unit {
@@ -134,12 +134,12 @@ impl Progress for Console {
 
     fn advance(&self, amount: u64) {
         self.bar().inc(amount);
-        let Some(Log { task, unit, total, done, started, said }) = &mut *self.log() else { return };
+        let Some(Log { task, unit, total, done, started, last_line }) = &mut *self.log() else { return };
         *done += amount;
         let is_first = *done == amount && *unit == Unit::SlowSteps;
-        if amount > 0 && done < total && (is_first || said.elapsed() >= LOG_INTERVAL) {
+        if amount > 0 && done < total && (is_first || last_line.elapsed() >= LOG_INTERVAL) {
             let left = started.elapsed().mul_f64((*total - *done) as f64 / *done as f64);
-            *said = Instant::now();
+            *last_line = Instant::now();
             let count = match unit {
                 Unit::Bytes => format!("{}/{}", HumanBytes(*done), HumanBytes(*total)),
                 _ => format!("{done}/{total}"),

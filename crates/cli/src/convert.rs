@@ -13,12 +13,12 @@ use serde_json::json;
 
 use crate::common::Common;
 use crate::console::Console;
-use crate::{Outcome, Verb};
+use crate::{Outcome, Subcommand};
 
-/// Remap, transcode or quantize a checkpoint, and prove the result
+/// Convert a checkpoint to another format, or quantize it, and verify the result
 ///
-/// Exits 0 once OUT is written and proved, 1 if the proof fails, and 2 on a refusal. OUT appears
-/// whole or not at all.
+/// Exits 0 once OUT is written and verified, 1 if verification fails, and 2 on any other error. OUT
+/// is never left partly written.
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   bloomery convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize W4A16_ASYM --group-size 64
@@ -33,7 +33,8 @@ pub struct Args {
     /// The folder to write, or a file that ends in .gguf
     out: PathBuf,
 
-    /// dense, awq, gptq, compressed-tensors, modelopt, fp8 or gguf [default: the source's, or compressed-tensors when quantizing floats]
+    /// Output format: dense (unquantized), awq, gptq, compressed-tensors, modelopt, fp8 or gguf
+    /// [default: the source's, or compressed-tensors when quantizing floats]
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,
 
@@ -45,31 +46,35 @@ pub struct Args {
     #[arg(long, value_name = "SCHEME")]
     quantize: Option<Preset>,
 
-    /// The inputs that share a scale in W4A16, W4A16_ASYM and W8A16, and the side of FP8_BLOCK's blocks
+    /// Number of input columns that share a scale in W4A16, W4A16_ASYM and W8A16, and the block
+    /// size of FP8_BLOCK
     #[arg(long, value_name = "N", default_value_t = 128, requires = "quantize", value_parser = clap::value_parser!(u32).range(1..))]
     group_size: u32,
 
-    /// How codes are chosen: rtn rounds to nearest; awq, gptq and awq+gptq do better, with `--calibration`
+    /// Quantization method: rtn (round to nearest), or the more accurate awq, gptq and awq+gptq,
+    /// which need `--calibration`
     #[arg(long, default_value = "rtn", requires = "quantize")]
     method: Method,
 
-    /// Plain text, or JSON lines with `text` or `messages`, like that which the model will see
+    /// Calibration data, similar to what the model will see: plain text, or JSON lines with `text`
+    /// or `messages`
     #[arg(long, value_name = "TEXT_FILE", requires = "quantize")]
     calibration: Option<PathBuf>,
 
-    /// The windows to calibrate on, spread evenly over the text
+    /// Number of calibration samples, spread evenly over the text
     #[arg(long, value_name = "N", default_value_t = 32, requires = "calibration", value_parser = clap::value_parser!(u32).range(1..))]
     samples: u32,
 
-    /// The tokens in each
+    /// Number of tokens in each calibration sample
     #[arg(long, value_name = "TOKENS", default_value_t = 256, requires = "calibration", value_parser = clap::value_parser!(u32).range(2..))]
     window: u32,
 
-    /// Quantize these: a module's full name, `re:PATTERN`, `Linear` or `Embedding` [default: every Linear but the head]
+    /// Modules to quantize: a module's full name, `re:PATTERN`, `Linear` or `Embedding` [default:
+    /// every Linear except lm_head]
     #[arg(long, value_name = "TARGET", requires = "quantize")]
     targets: Vec<String>,
 
-    /// Leave these as they are, even if targeted
+    /// Modules to leave unquantized, even if `--targets` matches them
     #[arg(long, value_name = "TARGET", requires = "quantize")]
     ignore: Vec<String>,
 
@@ -77,15 +82,15 @@ pub struct Args {
     #[arg(long)]
     text_only: bool,
 
-    /// Also prove the output against this trace from another implementation
+    /// Also verify the output against this trace from another implementation
     #[arg(long, value_name = "TRACE", conflicts_with = "no_verify")]
     reference: Option<PathBuf>,
 
-    /// Skip the proof
+    /// Do not verify the output
     #[arg(long)]
     no_verify: bool,
 
-    /// Accept a loss that the target format forces
+    /// Convert even if the output format cannot hold the source exactly
     #[arg(long)]
     allow_lossy: bool,
 
@@ -93,7 +98,7 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
 
-    /// Replace the model in OUT, once the new one is proved
+    /// Replace the model in OUT, once the new one is verified
     #[arg(long)]
     force: bool,
 
@@ -101,7 +106,7 @@ pub struct Args {
     common: Common,
 }
 
-impl Verb for Args {
+impl Subcommand for Args {
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (&self.common, vec![&mut self.source])
     }
@@ -167,7 +172,7 @@ fn describe_plan(plan: &Plan, modules: &[ModuleRecord]) -> Result<String> {
             exact.into(),
         ]
     };
-    let header = ["role", "source", "from", "to", "size", "values"].map(String::from);
+    let header = ["module", "source", "from", "to", "size", "values"].map(String::from);
     let rows: Vec<_> = [header].into_iter().chain(modules.iter().map(row)).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     let widths: [_; 6] = std::array::from_fn(width);
@@ -185,7 +190,7 @@ fn describe_plan(plan: &Plan, modules: &[ModuleRecord]) -> Result<String> {
 fn describe(record: &Record, out: &Path) -> Result<String> {
     let mut text = String::new();
     if let Some(proof) = record.proof.as_ref().filter(|proof| !proof.passed) {
-        writeln!(text, "the proof failed, so {} was not written", out.display())?;
+        writeln!(text, "verification failed, so {} was not written", out.display())?;
         proof.failures.iter().try_for_each(|failure| writeln!(text, "  {failure}"))?;
         let reports = [&proof.probe, &proof.reference].into_iter().flatten();
         reports
@@ -224,12 +229,12 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
     }
     record.losses.iter().try_for_each(|loss| writeln!(text, "  loss: {loss}"))?;
     if !record.source.left_files.is_empty() {
-        writeln!(text, "  not carried: {}", some_of(&record.source.left_files, 6))?;
+        writeln!(text, "  not copied: {}", some_of(&record.source.left_files, 6))?;
     }
     let Some(proof) = &record.proof else {
-        return Ok(text + "not proved, as `--no-verify` was given\n");
+        return Ok(text + "not verified, as `--no-verify` was given\n");
     };
-    writeln!(text, "proved on the files as written, as bloomery reads them and the source:")?;
+    writeln!(text, "verified by reading the written files back and comparing them with the source:")?;
     proof.shown.iter().try_for_each(|shown| writeln!(text, "  {shown}"))?;
     proof.skipped.iter().try_for_each(|skipped| writeln!(text, "  skipped {skipped}"))?;
     Ok(text)

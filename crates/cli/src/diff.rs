@@ -9,11 +9,13 @@ use bloomery_verify::{Extras, Request, Sides, Verdict};
 
 use crate::common::{Common, Input};
 use crate::console::Console;
-use crate::{Outcome, Verb};
+use crate::{Outcome, Subcommand};
 
-/// Find the first tensor at which an engine departs from a reference
+/// Find the first tensor at which an engine diverges from a reference, and the cause
 ///
-/// Exits 0 if they agree, 1 if they diverge, and 2 if they cannot be compared.
+/// A trace is a safetensors file of one run's activations, as `bloomery run --trace` writes it. A
+/// dump is the same in another engine's own format. Exits 0 if the two sides agree, 1 if they
+/// diverge, and 2 if they cannot be compared.
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   bloomery diff ref.safetensors out                     a trace against a checkpoint
@@ -21,14 +23,15 @@ use crate::{Outcome, Verb};
   bloomery diff model.gguf run.session                  a GGUF against llama.cpp's KV cache
   bloomery diff source outputs.json --map names.txt     a checkpoint against a Polygraphy run")]
 pub struct Args {
-    /// What is right: a trace, an engine's dump, a model folder, a GGUF file or a hub id
+    /// The side that is known to be correct: a trace, an engine's dump, a model folder, a GGUF file
+    /// or a hub id
     #[arg(value_name = "REF")]
     reference: PathBuf,
 
-    /// What is in doubt: a trace, an engine's dump, a model folder, a GGUF file or a hub id
+    /// The side to check: a trace, an engine's dump, a model folder, a GGUF file or a hub id
     engine: PathBuf,
 
-    /// The checkpoint that the engine loaded, where ENGINE is a trace or a dump
+    /// The checkpoint that the engine loaded, if ENGINE is a trace or a dump
     #[arg(long)]
     model: Option<PathBuf>,
 
@@ -43,11 +46,11 @@ pub struct Args {
     #[command(flatten)]
     input: Input,
 
-    /// The activations' type when bloomery runs ENGINE: f32, f16 or bf16
+    /// Activation dtype, if ENGINE is a checkpoint that bloomery runs: f32, f16 or bf16
     #[arg(long)]
     dtype: Option<FloatType>,
 
-    /// Also write the report as one self-contained page
+    /// Also write the report as one self-contained HTML page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
@@ -59,7 +62,7 @@ pub struct Args {
     common: Common,
 }
 
-impl Verb for Args {
+impl Subcommand for Args {
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (
             &self.common,

@@ -10,12 +10,12 @@ use bytesize::ByteSize;
 
 use crate::common::Common;
 use crate::console::Console;
-use crate::{Outcome, Verb};
+use crate::{Outcome, Subcommand};
 
-/// Measure how far an engine's predictions are from a reference's, over a text
+/// Measure what a quantized model lost: KL divergence, top-1 agreement and perplexity on a text
 ///
-/// Activations are quantized as the engine's checkpoint asks, unless `--set` says otherwise. Exits
-/// 1 if KL is above `--max-kl`, or is not a number.
+/// Activations are quantized as ENGINE's config specifies, unless `--set` says otherwise. Exits 1
+/// if KL is above `--max-kl`, or is NaN.
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   bloomery eval model out --text held-out.txt --max-kl 0.15
@@ -25,18 +25,18 @@ pub struct Args {
     #[arg(value_name = "REF")]
     reference: PathBuf,
 
-    /// The model to judge
+    /// The model to evaluate, usually a quantization of REF
     engine: PathBuf,
 
     /// Plain text, or JSON lines with `text` or `messages`. It should not be the calibration text
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
 
-    /// The tokens in each window
+    /// Number of tokens in each window of the text
     #[arg(long, value_name = "TOKENS", default_value_t = 256, value_parser = clap::value_parser!(u32).range(2..))]
     window: u32,
 
-    /// Take this many windows, spread evenly [default: the whole text, and 2 for --sensitivity]
+    /// Use only this many windows, spread evenly [default: the whole text, and 2 for --sensitivity]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     samples: Option<u32>,
 
@@ -48,7 +48,8 @@ pub struct Args {
     #[arg(long)]
     sensitivity: bool,
 
-    /// The size that the list may bring the weights to, such as 130MB [default: a tenth more than now]
+    /// The largest size of the weights with the suggested `--ignore` list, such as 130MB [default:
+    /// 10% more than ENGINE's]
     #[arg(long, value_name = "SIZE", requires = "sensitivity")]
     max_size: Option<ByteSize>,
 
@@ -63,7 +64,7 @@ fn limit(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a number, 0 or more")
 }
 
-impl Verb for Args {
+impl Subcommand for Args {
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (&self.common, vec![&mut self.reference, &mut self.engine])
     }

@@ -1,7 +1,7 @@
 //! Tunes the C library's allocator.
 
-/// Each module takes a few buffers of megabytes, and then frees them. By default glibc gives those
-/// back at once, and a conversion spends a third of its time having fresh pages zeroed.
+/// Each module takes a few buffers of megabytes, and then frees them. By default glibc returns them
+/// to the kernel at once, and a conversion spends a third of its time having fresh pages zeroed.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 pub fn keep_freed_memory() {
     for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 64 << 20)]

@@ -1,4 +1,4 @@
-//! What `bisect` and `check` share: the input of a case, and what runs it.
+//! What `bisect` and `check` share: the input of a case, and the `Host` that runs it.
 
 use anyhow::{Context, Result};
 use bloomery_checkpoint::FloatType;
@@ -10,7 +10,7 @@ use crate::signals::INTERRUPTED;
 
 #[derive(clap::Args)]
 pub struct CaseInput {
-    /// The text to run [default: the reference's own, or a built-in probe]
+    /// The text to run [default: the reference's input, or a built-in prompt]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "model")]
     prompt: Option<String>,
 
@@ -18,11 +18,11 @@ pub struct CaseInput {
     #[arg(long, value_delimiter = ',', conflicts_with = "prompt", requires = "model", value_parser = |id: &str| id.trim().parse::<u32>())]
     ids: Option<Vec<u32>>,
 
-    /// The generated tokens to check [default: 16]
+    /// Number of generated tokens to check [default: 16]
     #[arg(short = 'n', value_name = "TOKENS", requires = "model")]
     tokens: Option<usize>,
 
-    /// The activations' type where bloomery runs the model: f32, f16 or bf16
+    /// Activation dtype, if bloomery is the engine: f32, f16 or bf16
     #[arg(long)]
     dtype: Option<FloatType>,
 }

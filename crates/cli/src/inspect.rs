@@ -7,16 +7,16 @@ use bloomery_verify::internal::inspect::inspect;
 
 use crate::common::Common;
 use crate::console::Console;
-use crate::{Outcome, Verb};
+use crate::{Outcome, Subcommand};
 
-/// Find what is wrong with a model or a trace, with no reference
+/// Check a model or a trace for faults, without a reference
 ///
 /// Exits 0 if nothing was found or there are only warnings, 1 on a finding that would garble
 /// output, and 2 if the input cannot be read.
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
-  bloomery inspect out                    a checkpoint's ledger, formats, weights and tokenizer
-  bloomery inspect engine.safetensors     a trace's stages, and how near they come to f16's limit")]
+  bloomery inspect out                    a checkpoint's tensor names, formats, weights and tokenizer
+  bloomery inspect engine.safetensors     a trace's tensors, and how close they come to overflowing f16")]
 pub struct Args {
     /// A model folder, a GGUF file, a hub id or a trace file
     #[arg(value_name = "MODEL|TRACE")]
@@ -26,7 +26,7 @@ pub struct Args {
     common: Common,
 }
 
-impl Verb for Args {
+impl Subcommand for Args {
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (&self.common, vec![&mut self.subject])
     }

@@ -30,10 +30,11 @@ use crate::console::Console;
 
 /// Convert, run and debug LLM checkpoints.
 ///
-/// Exit status: 0 for success or agreement, 1 for a divergence or a failed proof, 2 for trouble.
+/// Exit status: 0 for success or agreement, 1 for a divergence or a failed check, 2 for any other
+/// error.
 #[derive(Parser)]
 #[command(name = "bloomery")]
-enum Verbs {
+enum Subcommands {
     Convert(convert::Args),
     Diff(diff::Args),
     Run(run::Args),
@@ -45,38 +46,38 @@ enum Verbs {
     Completions(completions::Args),
 }
 
-/// The arguments of a verb that works on models.
-trait Verb: Sync {
+/// The arguments of a subcommand that works on models.
+trait Subcommand: Sync {
     /// Whether it starts other programs, which an interrupt must end first.
-    const HAS_ENGINES: bool = false;
+    const STARTS_ENGINES: bool = false;
 
     /// The shared arguments, and each name that may be a hub id.
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>);
 }
 
-/// How a verb that gave a result ended.
+/// How a subcommand that printed a result ended.
 #[derive(PartialEq)]
 enum Outcome {
     Passed,
     Failed,
-    /// A part of it could not run, which its result says.
+    /// Part of the work could not run. The printed result says which.
     Unfinished,
 }
 
-const TROUBLE: u8 = 2;
+const EXIT_ERROR: u8 = 2;
 
 pub fn main() -> ExitCode {
     let [program, ..] = programs();
     match parse(program) {
-        Verbs::Convert(args) => execute(args, convert::run),
-        Verbs::Diff(args) => execute(args, diff::run),
-        Verbs::Run(args) => execute(args, run::run),
-        Verbs::Eval(args) => execute(args, eval::run),
-        Verbs::Inspect(args) => execute(args, inspect::run),
-        Verbs::Bisect(args) => execute(args, bisect::run),
-        Verbs::Check(args) => execute(args, check::run),
-        Verbs::Bench(args) => execute(args, bench::run),
-        Verbs::Completions(args) => {
+        Subcommands::Convert(args) => execute(args, convert::run),
+        Subcommands::Diff(args) => execute(args, diff::run),
+        Subcommands::Run(args) => execute(args, run::run),
+        Subcommands::Eval(args) => execute(args, eval::run),
+        Subcommands::Inspect(args) => execute(args, inspect::run),
+        Subcommands::Bisect(args) => execute(args, bisect::run),
+        Subcommands::Check(args) => execute(args, check::run),
+        Subcommands::Bench(args) => execute(args, bench::run),
+        Subcommands::Completions(args) => {
             let console = Console::new(false);
             conclude(completions::run(&args, programs(), &console), &console)
         }
@@ -93,10 +94,10 @@ pub fn main_diff() -> ExitCode {
     execute(parse(program), diff::run)
 }
 
-/// `bloomery`, and the two programs that equal one of its verbs.
+/// `bloomery`, and the two programs that are the same as one of its subcommands.
 fn programs() -> [Command; 3] {
     [
-        Verbs::command(),
+        Subcommands::command(),
         convert::Args::command().name("bloomery-convert"),
         diff::Args::command().name("bloomery-diff"),
     ]
@@ -107,13 +108,13 @@ fn parse<A: FromArgMatches>(program: Command) -> A {
     A::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
-fn execute<V: Verb>(mut args: V, run: fn(&V, &Console) -> Result<Outcome>) -> ExitCode {
+fn execute<V: Subcommand>(mut args: V, run: fn(&V, &Console) -> Result<Outcome>) -> ExitCode {
     heap::keep_freed_memory();
     let console = Console::new(args.parts().0.json);
     let work = || {
         let (common, names) = args.parts();
         common.pin_revision(names)?;
-        signals::watch(V::HAS_ENGINES)?;
+        signals::watch(V::STARTS_ENGINES)?;
         common.start_threads()?;
         // On a thread of the pool, parallel work starts without waking another first.
         let args = &args;
@@ -121,7 +122,7 @@ fn execute<V: Verb>(mut args: V, run: fn(&V, &Console) -> Result<Outcome>) -> Ex
     };
     // Whatever goes wrong, the status must not be mistaken for a verdict.
     let bug =
-        |_| Err(anyhow!("bloomery stopped on a bug of its own; please report the message above"));
+        |_| Err(anyhow!("bloomery hit an internal error; please report the message above"));
     conclude(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug), &console)
 }
 
@@ -129,10 +130,10 @@ fn conclude(outcome: Result<Outcome>, console: &Console) -> ExitCode {
     match outcome {
         Ok(Outcome::Passed) => ExitCode::SUCCESS,
         Ok(Outcome::Failed) => ExitCode::FAILURE,
-        Ok(Outcome::Unfinished) => ExitCode::from(TROUBLE),
+        Ok(Outcome::Unfinished) => ExitCode::from(EXIT_ERROR),
         Err(error) => {
             console.error(&error);
-            ExitCode::from(TROUBLE)
+            ExitCode::from(EXIT_ERROR)
         }
     }
 }

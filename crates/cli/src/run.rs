@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::common::{Common, Input, Prompt};
 use crate::console::Console;
-use crate::{Outcome, Verb};
+use crate::{Outcome, Subcommand};
 
 /// Generate text greedily, or record a trace
 #[derive(clap::Parser)]
@@ -28,15 +28,15 @@ pub struct Args {
     #[command(flatten)]
     input: Input,
 
-    /// The most tokens to generate; 0 runs the prompt alone
+    /// Maximum number of tokens to generate; 0 runs only the prompt
     #[arg(short = 'n', value_name = "TOKENS", default_value_t = 64)]
     tokens: u32,
 
-    /// Write every stage of every token that is run to this file
+    /// Write a trace to this file: every intermediate tensor, for every token
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
 
-    /// The activations' type: f32, f16 or bf16 [default: f32, or the model's own on cuda]
+    /// Activation dtype: f32, f16 or bf16 [default: f32, or the model's dtype on cuda]
     #[arg(long)]
     dtype: Option<FloatType>,
 
@@ -47,7 +47,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Generation {
     prompt_ids: Vec<u32>,
-    /// The generated ids, with the one that ended them.
+    /// The generated ids, including the stop token.
     ids: Vec<u32>,
     text: Option<String>,
     stop: &'static str,
@@ -57,7 +57,7 @@ struct Generation {
     decode_tokens_per_s: Option<f64>,
 }
 
-impl Verb for Args {
+impl Subcommand for Args {
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (&self.common, vec![&mut self.model])
     }
@@ -100,7 +100,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         )?;
         let generated =
             generate(&model, &mut session, args.tokens as usize, &mut generation, console);
-        // A run that ends in NaN is the one whose trace is wanted most.
+        // A run that ends in NaN still writes its trace, which is needed to find the cause.
         let nan = |error: &anyhow::Error| {
             matches!(error.downcast_ref(), Some(bloomery_runtime::Error::NanLogits { .. }))
         };

@@ -10,17 +10,17 @@ use signal_hook::consts::{SIGABRT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level;
 
-use crate::TROUBLE;
+use crate::EXIT_ERROR;
 
-/// Longer than it takes to end an engine, or to remove an output.
+/// How long to wait before exiting: longer than it takes to end an engine, or to remove an output.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// An engine runs in a process group of its own, which Ctrl-C does not reach, so it is ended
-/// through this flag.
+/// An engine runs in a process group of its own, which Ctrl-C does not reach, so this flag tells
+/// the code that started it to end it.
 pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-/// With `has_engines`, an interrupted verb gets time to stop by itself.
-pub fn watch(has_engines: bool) -> Result<()> {
+/// With `starts_engines`, an interrupted subcommand gets time to stop by itself.
+pub fn watch(starts_engines: bool) -> Result<()> {
     // Under `nohup`, a hang-up must stay ignored.
     let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
     let watched = [SIGINT, SIGTERM, SIGQUIT, SIGABRT, SIGXFSZ].into_iter().chain(hang_up);
@@ -29,7 +29,7 @@ pub fn watch(has_engines: bool) -> Result<()> {
     // soon as its handlers return, so the last of them waits for the thread below.
     let wait = || {
         std::thread::sleep(GRACE);
-        low_level::exit(TROUBLE.into())
+        low_level::exit(EXIT_ERROR.into())
     };
     // SAFETY: `nanosleep` and `_exit` take no lock and allocate nothing.
     unsafe { low_level::register(SIGABRT, wait) }.context("cannot watch for Ctrl-C")?;
@@ -38,16 +38,16 @@ pub fn watch(has_engines: bool) -> Result<()> {
         let Some(signal) = signals.forever().find(|&signal| signal != SIGXFSZ) else { return };
         if signal == SIGABRT {
             explain_abort();
-        } else if has_engines {
+        } else if starts_engines {
             INTERRUPTED.store(true, Ordering::Relaxed);
             std::thread::sleep(GRACE);
         }
         partial::abandon_all();
         // A shell ends its loop only if the program died of the signal.
-        if signal != SIGABRT && !has_engines {
+        if signal != SIGABRT && !starts_engines {
             let _ = low_level::emulate_default_handler(signal);
         }
-        low_level::exit(TROUBLE.into())
+        low_level::exit(EXIT_ERROR.into())
     };
     std::thread::Builder::new().spawn(end).map(drop).context("cannot start threads")
 }

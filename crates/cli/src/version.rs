@@ -4,7 +4,7 @@ use clap::{Arg, ArgAction, Command};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// `command` with both flags.
+/// Adds `--version` and `--verbose` to `command`.
 pub fn with_flags(command: Command) -> Command {
     let verbose = Arg::new("verbose")
         .long("verbose")
@@ -27,7 +27,7 @@ fn machine() -> String {
     )
 }
 
-/// Those that bloomery can use, and this CPU has.
+/// The CPU features that bloomery can use and this CPU has.
 fn features() -> Vec<&'static str> {
     macro_rules! found {
         ($detected:ident: $($name:tt)*) => {
