@@ -63,7 +63,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     };
     let journal = args.journal.as_ref().unwrap_or(&journal);
     let found = match args.input.host(&args.common, console, |host| bisect(&case, journal, host))? {
-        Err(Error::Interrupted) => bail!("interrupted\n\nhint: run the same command again to resume"),
+        Err(Error::Interrupted) => {
+            bail!("interrupted\n\nhint: run the same command again to resume")
+        }
         found => found?,
     };
     console.result(&found, &found)?;

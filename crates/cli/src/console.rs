@@ -134,7 +134,9 @@ impl Progress for Console {
 
     fn advance(&self, amount: u64) {
         self.bar().inc(amount);
-        let Some(Log { task, unit, total, done, started, last_line }) = &mut *self.log() else { return };
+        let Some(Log { task, unit, total, done, started, last_line }) = &mut *self.log() else {
+            return;
+        };
         *done += amount;
         let is_first = *done == amount && *unit == Unit::SlowSteps;
         if amount > 0 && done < total && (is_first || last_line.elapsed() >= LOG_INTERVAL) {

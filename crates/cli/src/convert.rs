@@ -234,7 +234,10 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
     let Some(proof) = &record.proof else {
         return Ok(text + "not verified, as `--no-verify` was given\n");
     };
-    writeln!(text, "verified by reading the written files back and comparing them with the source:")?;
+    writeln!(
+        text,
+        "verified by reading the written files back and comparing them with the source:"
+    )?;
     proof.shown.iter().try_for_each(|shown| writeln!(text, "  {shown}"))?;
     proof.skipped.iter().try_for_each(|skipped| writeln!(text, "  skipped {skipped}"))?;
     Ok(text)

@@ -121,8 +121,7 @@ fn execute<V: Subcommand>(mut args: V, run: fn(&V, &Console) -> Result<Outcome>)
         rayon::scope(|_| run(args, &console))
     };
     // Whatever goes wrong, the status must not be mistaken for a verdict.
-    let bug =
-        |_| Err(anyhow!("bloomery hit an internal error; please report the message above"));
+    let bug = |_| Err(anyhow!("bloomery hit an internal error; please report the message above"));
     conclude(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug), &console)
 }
 

@@ -1,6 +1,11 @@
-//! Numbers and lists as they are written in messages.
+//! Numbers, lists, weight types and runtime settings as they are written in messages.
 
 use std::ops::Range;
+
+use bloomery_checkpoint::internal::{Module, gguf};
+use bloomery_checkpoint::{Format, Model};
+use bloomery_runtime::Options;
+use bloomery_runtime::internal::OptionsExt;
 
 const RANGES_SHOWN: usize = 4;
 
@@ -29,4 +34,32 @@ pub fn listed(name: &str, indices: &[usize]) -> String {
         (_, false) => format!("{name}s {shown}"),
         (count, true) => format!("{count} {name}s ({shown}, ...)"),
     }
+}
+
+/// How a module's weights are stored. In a GGUF file, that is the type's name, such as `Q8_0`.
+pub fn encoding(model: &Model, module: &Module) -> String {
+    match gguf::Type::of(module.encoding).filter(|_| model.format == Format::Gguf) {
+        Some(kind) => kind.to_string(),
+        None => module.encoding.to_string(),
+    }
+}
+
+/// The runtime settings that differ from the device's defaults, as `--set` takes them.
+pub fn changed_settings(options: &Options) -> Vec<String> {
+    let [chosen, defaults] =
+        [options, &Options::new(options.device)].map(|options| options.decisions().to_string());
+    let is_changed = |setting: &&str| defaults.split(' ').all(|default| default != *setting);
+    chosen.split(' ').filter(is_changed).map(String::from).collect()
+}
+
+/// Such as ", fuse.qkv=off", or nothing if every setting is at its default.
+pub fn settings_clause(options: &Options) -> String {
+    let changed = changed_settings(options);
+    if changed.is_empty() { String::new() } else { format!(", {}", changed.join(" ")) }
+}
+
+/// Such as "on cpu in f32, fuse.qkv=off".
+pub fn execution(options: &Options) -> String {
+    let dtype = options.dtype.map(|dtype| format!(" in {dtype}")).unwrap_or_default();
+    format!("on {}{dtype}{}", options.device, settings_clause(options))
 }

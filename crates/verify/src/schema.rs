@@ -32,6 +32,9 @@ pub struct Report {
     /// Tensors of a trace that record no known stage.
     pub unknown_tensors: Vec<String>,
     pub notes: Vec<String>,
+    /// What the text report calls the reference and the engine, where those are models.
+    #[serde(skip)]
+    pub(crate) model_labels: [Option<String>; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -180,6 +183,7 @@ impl Report {
             healthy: Vec::new(),
             unknown_tensors: Vec::new(),
             notes: Vec::new(),
+            model_labels: [None, None],
         }
     }
 }

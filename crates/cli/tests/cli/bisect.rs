@@ -43,7 +43,7 @@ fn both_miscompiles_of_the_opening_case_get_their_narrowest_fix() {
             (&finding["stage"], &cause["id"], &cause["confirmed"]),
             (&json!(stage), &json!("fusion"), &json!(true))
         );
-        assert_eq!(cause["detail"].as_str().unwrap().contains("vanishes when observed"), hides);
+        assert_eq!(cause["detail"].as_str().unwrap().contains("fault disappears"), hides);
     }
     let proofs = &report["proofs"];
     assert_eq!([&proofs["tensors"]["status"], &proofs["tokens"]["status"]], ["passed"; 2]);
@@ -114,7 +114,7 @@ fn flags_and_prompts_reach_the_engine_as_they_are() {
     let bench = Bench::scripted("printf '%s|' \"$@\" >seen; exit 3", decisions)
         .with("'{dump}'", "'{prompt}', '{{dump}}', '${HOME}'")
         .with_keys(&format!("prompt = '''{prompt}'''"));
-    bench.bisect().refuses(&["the start", "crashed", "exit status: 3"]);
+    bench.bisect().refuses(&["the original settings", "crashed", "exit status: 3"]);
     assert_eq!(bench.read("seen"), format!("{prompt}|{{dump}}|${{HOME}}|--a|0.5|--b=x y|-c|-d|1|"));
 }
 
@@ -181,7 +181,7 @@ fn bloomery_searches_its_own_decisions() {
     assert_eq!(fix(&report), ["quantize.activations=off"]);
     let proofs = &report["proofs"];
     assert_eq!([&proofs["tokens"]["status"], &proofs["latency"]["status"]], ["passed", "not-made"]);
-    assert!(proofs["latency"]["detail"].as_str().unwrap().contains("the start cannot be timed"));
+    assert!(proofs["latency"]["detail"].as_str().unwrap().contains("settings cannot be timed"));
 }
 
 #[test]

@@ -84,7 +84,7 @@ fn paths_start_at_the_case_and_not_at_the_current_folder() {
 fn a_conversion_that_fails_its_proof_is_a_regression_and_a_refused_one_is_trouble() {
     let with = |step: &str| Bench::of(&format!("{LLAMA}convert = [{step}]")).check();
     let failed = with("['--reference', '@/awq-llama-clamped.expect/trace.safetensors']").exits(1);
-    assert!(failed.stdout.contains("conversion 1 fails its proof"));
+    assert!(failed.stdout.contains("conversion 1 fails verification"));
     assert!(with("[], ['--to', 'onnx']").exits(2).stderr.contains("onnx"));
 }
 

@@ -2,6 +2,7 @@
 
 mod quantized;
 mod routing;
+mod text;
 
 use std::path::{Path, PathBuf};
 

@@ -53,7 +53,7 @@ fn max_kl_is_a_gate_that_nan_never_passes() {
             .unwrap()
             .edit(|at, x| if at == 700 { f32::NAN } else { x });
     });
-    assert!(eval(&broken, &["--max-kl=1000"]).exits(1).stdout.contains("not numbers"));
+    assert!(eval(&broken, &["--max-kl=1000"]).exits(1).stdout.contains("are NaN"));
     eval(fixture("llama"), &["--max-kl=nan"]).refuses(&["expected a number"]);
 }
 

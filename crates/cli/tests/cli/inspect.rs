@@ -134,7 +134,7 @@ fn what_cannot_be_read_is_trouble() {
     edit_tensors(&trace_of("llama"), &model.path("ids"), |t| {
         t.retain(|name, _| name == "input_ids")
     });
-    bloomery!("inspect", model.path("ids")).refuses(&["no stage"]);
+    bloomery!("inspect", model.path("ids")).refuses(&["no known stage"]);
     fs::write(model.file("model.safetensors"), "cut off").unwrap();
     bloomery!("inspect", model).refuses(&["model.safetensors"]);
 }

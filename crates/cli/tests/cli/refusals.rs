@@ -153,7 +153,7 @@ fn traces_that_cannot_be_compared() {
     bloomery!("diff", model.join("model.safetensors"), model).refuses(&["pass its folder"]);
     bloomery!("diff", trace_of("internlm2"), model).refuses(&["same shape"]);
     bloomery!("diff", fixture("internlm2"), model).refuses(&["different models"]);
-    bloomery!("diff", trace_of("llama"), model, "--ids=1,2").refuses(&["other tokens"]);
+    bloomery!("diff", trace_of("llama"), model, "--ids=1,2").refuses(&["different tokens"]);
 
     let mut ids = Vec::new();
     edit_tensors(&trace_of("llama"), &trace, |tensors| {

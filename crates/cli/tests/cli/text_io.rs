@@ -56,9 +56,9 @@ fn two_traces_of_other_ids_are_aligned() {
     for (ids, words) in [
         ("276,276,5,6,7", "doubled in the engine: 276"),
         ("5,6,7", "missing in the engine: 276"),
-        ("276,5,8,9,7", "at position 2 the engine has [8, 9] for [6]"),
+        ("276,5,8,9,7", "at position 2 the engine has [8, 9] instead of [6]"),
         ("1,2,276,5,6,7,3", "2 more ids before the prompt and 1 after"),
-        ("276,5,6", "the reference goes on for 1 more"),
+        ("276,5,6", "the reference has 1 more at the end"),
     ] {
         let report = bloomery!("diff", reference, trace("engine", ids), "--json").exits(1).json();
         blames(&report, "token-ids", words);
@@ -98,7 +98,7 @@ fn each_usual_change_to_a_tokenizer_is_listed_and_named() {
             "token ids",
             "whitespace",
         ),
-        (with_tokenizer(swap), "vocabulary", "2 tokens have other ids"),
+        (with_tokenizer(swap), "vocabulary", "2 tokens have different ids"),
         (with_tokenizer(forget_markers), "token ids of the chat template", "as plain text"),
         (with_template("{{ bos_token }}", "<s><s>"), "chat template", "doubled in the engine"),
         (with_template("<|im_end|>", ""), "chat template", "lacks template tokens"),

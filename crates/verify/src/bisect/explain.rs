@@ -1,37 +1,45 @@
 //! Says what each change of a fix removes, and which faults are miscompiled fusions.
 
-use super::arms::Arms;
 use super::harness::{Explanation, Kind, Outcome, Result, Symptom};
 use super::report::Change;
 use super::search::{changed, with};
+use super::trials::Trials;
 
-pub fn changes(arms: &mut Arms, fix: &[usize], watched: &[usize]) -> Result<Vec<Change>> {
+const HIDDEN: &str = "the fault disappears when more tensors are dumped";
+
+pub fn changes(
+    trials: &mut Trials,
+    fix: &[usize],
+    failing_levels: &[usize],
+) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
     for index in changed(fix) {
-        let decision = &arms.rig.decisions[index];
-        let (name, value) = (&decision.name, &decision.values[fix[index]]);
+        let setting = &trials.runner.settings[index];
+        let (name, value) = (&setting.name, &setting.values[fix[index]]);
         let (mut findings, mut nearest, mut hidden_by) = (Vec::new(), None, None);
         // The nearest value that gave a verdict shows what this change alone removes.
         for before in (0..fix[index]).rev() {
-            if let Some(shown) = Shown::by(arms, &with(fix, index, before), watched)? {
-                (findings, hidden_by) = (shown.findings, shown.hidden_by);
-                nearest = Some(decision.values[before].label.clone());
+            if let Some(divergence) =
+                Divergence::of(trials, &with(fix, index, before), failing_levels)?
+            {
+                (findings, hidden_by) = (divergence.findings, divergence.hidden_by);
+                nearest = Some(setting.values[before].label.clone());
                 break;
             }
         }
-        let setting = format!("{name}={}", value.label);
+        let assignment = format!("{name}={}", value.label);
         let detail = match hidden_by {
-            Some(taps) => {
-                Some(format!("it vanishes when observed, with {taps}; {setting} removes it"))
+            Some(level) => Some(format!("{HIDDEN}, with {level}; {assignment} removes it")),
+            None => {
+                (setting.kind == Some(Kind::Fusion)).then(|| format!("{assignment} removes it"))
             }
-            None => (decision.kind == Some(Kind::Fusion)).then(|| format!("{setting} removes it")),
         };
         if let Some(detail) = detail {
-            blame_fusion(&mut findings, true, &detail, &format!("build with {setting}"));
+            blame_fusion(&mut findings, true, &detail, &format!("build with {assignment}"));
         }
         changes.push(Change {
             decision: name.clone(),
-            from: decision.values[0].label.clone(),
+            from: setting.values[0].label.clone(),
             to: value.label.clone(),
             arguments: value.arguments.clone(),
             env: value.variable.clone().into_iter().collect(),
@@ -42,15 +50,21 @@ pub fn changes(arms: &mut Arms, fix: &[usize], watched: &[usize]) -> Result<Vec<
     Ok(changes)
 }
 
-/// Where nothing is a fix: what diverges even in the safest arm, or else in the start.
-pub fn remaining(arms: &mut Arms, safest: &[usize], watched: &[usize]) -> Result<Vec<Symptom>> {
-    for arm in [safest, &arms.rig.start()] {
-        let Some(Shown { mut findings, hidden_by }) = Shown::by(arms, arm, watched)? else {
+/// When there is no fix: the findings with the safest values, or else with the original ones.
+pub fn remaining(
+    trials: &mut Trials,
+    safest: &[usize],
+    failing_levels: &[usize],
+) -> Result<Vec<Symptom>> {
+    for combination in [safest, &trials.runner.start()] {
+        let Some(Divergence { mut findings, hidden_by }) =
+            Divergence::of(trials, combination, failing_levels)?
+        else {
             continue;
         };
-        if let Some(taps) = hidden_by {
-            let detail = format!("it vanishes when observed, with {taps}; no decision removes it");
-            let fix = "add the switch of the fusion that those taps undo as a decision";
+        if let Some(level) = hidden_by {
+            let detail = format!("{HIDDEN}, with {level}; no setting removes it");
+            let fix = "find the fusion that dumping those tensors turns off, and add its switch as a `[[decision]]`";
             blame_fusion(&mut findings, false, &detail, fix);
         }
         return Ok(findings);
@@ -58,24 +72,36 @@ pub fn remaining(arms: &mut Arms, safest: &[usize], watched: &[usize]) -> Result
     Ok(Vec::new())
 }
 
-/// An arm's divergence.
-struct Shown {
+/// How one combination diverges.
+struct Divergence {
     findings: Vec<Symptom>,
-    /// The taps with which the same arm agrees, although they show all the same stages and more.
+    /// A dump level at which the same combination agrees, although it dumps the same stages and
+    /// more.
     hidden_by: Option<String>,
 }
 
-impl Shown {
-    fn by(arms: &mut Arms, arm: &[usize], watched: &[usize]) -> Result<Option<Self>> {
-        for &set in watched {
-            let poor = arms.tapped(arm, set);
-            let Outcome::Diverges(view, findings) = arms.repeat(&poor, 1)? else { continue };
-            for richer in arms.tap_sets().skip(set + 1) {
-                let rich = arms.tapped(arm, richer);
-                let hides = arms.repeat(&rich, 1)?.unless(|rich| rich.lack_beside(&view)).agrees();
-                // A fault that comes and goes by itself would look the same in one run of each.
-                if hides && arms.repeat(&rich, 2)?.agrees() && !arms.repeat(&poor, 2)?.is_flaky() {
-                    let hidden_by = Some(arms.describe(&arms.tapped(&arms.rig.start(), richer)));
+impl Divergence {
+    fn of(
+        trials: &mut Trials,
+        combination: &[usize],
+        failing_levels: &[usize],
+    ) -> Result<Option<Self>> {
+        for &level in failing_levels {
+            let fewer = trials.at_dump_level(combination, level);
+            let Outcome::Diverges(compared, findings) = trials.repeat(&fewer, 1)? else { continue };
+            for higher in trials.dump_levels().skip(level + 1) {
+                let more = trials.at_dump_level(combination, higher);
+                let hides =
+                    trials.repeat(&more, 1)?.unless(|more| more.missing_from(&compared)).agrees();
+                // An intermittent fault would look the same in one run of each, so both are
+                // repeated.
+                if hides
+                    && trials.repeat(&more, 2)?.agrees()
+                    && !trials.repeat(&fewer, 2)?.is_flaky()
+                {
+                    let hidden_by = Some(
+                        trials.describe(&trials.at_dump_level(&trials.runner.start(), higher)),
+                    );
                     return Ok(Some(Self { findings, hidden_by }));
                 }
             }

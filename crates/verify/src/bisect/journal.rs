@@ -1,4 +1,4 @@
-//! The runs of an unfinished search, kept in a file so that it can go on.
+//! The runs of an unfinished search, kept in a file so that it can resume.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::harness::{Outcome, Result, Rig, counted, locate};
-use super::search::Arm;
+use super::harness::{CaseRunner, Outcome, Result, counted, locate};
+use super::search::Combination;
 use crate::output::write_whole;
 
 const FORMAT: u64 = 1;
@@ -19,7 +19,7 @@ const FORMAT: u64 = 1;
 pub struct Journal {
     path: PathBuf,
     contents: Contents,
-    /// The runs that an earlier search had made.
+    /// The number of runs that came from an earlier, interrupted search.
     pub resumed: usize,
 }
 
@@ -29,43 +29,47 @@ struct Contents {
     bisect_journal: u64,
     /// A digest of all that the outcomes depend on.
     search: String,
-    runs: Vec<(Arm, Outcome)>,
+    runs: Vec<(Combination, Outcome)>,
 }
 
 impl Journal {
-    pub fn open(path: &Path, rig: &Rig) -> Result<Self> {
+    pub fn open(path: &Path, runner: &CaseRunner) -> Result<Self> {
         let mut contents =
-            Contents { bisect_journal: FORMAT, search: digest(rig)?, runs: Vec::new() };
-        let fits = |arm: &Arm| {
-            arm.len() == rig.decisions.len()
-                && arm.iter().zip(&rig.decisions).all(|(&value, d)| value < d.values.len())
+            Contents { bisect_journal: FORMAT, search: digest(runner)?, runs: Vec::new() };
+        let fits = |combination: &Combination| {
+            combination.len() == runner.settings.len()
+                && combination
+                    .iter()
+                    .zip(&runner.settings)
+                    .all(|(&value, d)| value < d.values.len())
         };
         match read(path)? {
             Some(old)
-                if old.search == contents.search && old.runs.iter().all(|(arm, _)| fits(arm)) =>
+                if old.search == contents.search
+                    && old.runs.iter().all(|(combination, _)| fits(combination)) =>
             {
                 let runs = counted(old.runs.len(), "run");
-                (rig.host.say)(&format!("resuming after {runs} in {}", path.display()));
+                (runner.host.say)(&format!("resuming after {runs} in {}", path.display()));
                 contents = old;
             }
-            Some(_) => (rig.host.say)(&format!(
+            Some(_) => (runner.host.say)(&format!(
                 "starting again, as the case or its files have changed since {} was written",
                 path.display()
             )),
             None => {}
         }
         let journal = Self { path: path.into(), resumed: contents.runs.len(), contents };
-        // A folder that cannot be written shows now, and not after the first build.
+        // Fail now if the folder is not writable, and not after the first build.
         journal.save()?;
         Ok(journal)
     }
 
-    pub fn runs(&self) -> &[(Arm, Outcome)] {
+    pub fn runs(&self) -> &[(Combination, Outcome)] {
         &self.contents.runs
     }
 
-    pub fn add(&mut self, arm: &[usize], outcome: Outcome) -> Result<()> {
-        self.contents.runs.push((arm.into(), outcome));
+    pub fn add(&mut self, combination: &[usize], outcome: Outcome) -> Result<()> {
+        self.contents.runs.push((combination.into(), outcome));
         self.save()
     }
 
@@ -73,7 +77,7 @@ impl Journal {
         Ok(write_whole(&self.path, &json!(self.contents).to_string())?)
     }
 
-    /// Removes the file. The engine is about to be changed in ways that no digest sees.
+    /// Removes the file. The engine is about to be changed in ways that the digest would miss.
     pub fn close(&self) -> Result<()> {
         match fs::remove_file(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -105,23 +109,24 @@ fn read(path: &Path) -> Result<Option<Contents>> {
 }
 
 /// Covers the case, the reference and the model, and each file that the command names, such as the
-/// engine itself. Files are known by their size and time, as weights are too large to read.
-fn digest(rig: &Rig) -> Result<String> {
-    let (case, given) = (rig.case, &rig.given);
-    let source = case.spec.model.as_ref().map(|model| locate(model, &case.folder, rig.host));
+/// engine itself. Files are identified by their size and modification time, as weights are too
+/// large to read.
+fn digest(runner: &CaseRunner) -> Result<String> {
+    let (case, inputs) = (runner.case, &runner.inputs);
+    let source = case.spec.model.as_ref().map(|model| locate(model, &case.folder, runner.host));
     let mut files = Vec::new();
     for path in
-        [given.reference.clone()].into_iter().chain(source.transpose()?).chain(given.map.clone())
+        [inputs.reference.clone()].into_iter().chain(source.transpose()?).chain(inputs.map.clone())
     {
         let entries = fs::read_dir(&path).into_iter().flatten().flatten();
         files.extend(entries.map(|entry| entry.path()).chain([path]));
     }
     // The journal may lie in the model's folder.
     files.retain(|file| !file.to_string_lossy().ends_with(".journal.json"));
-    let command = &rig.engine.command;
+    let command = &runner.engine.command;
     let search_path = std::env::var_os("PATH").unwrap_or_default();
     files.extend(std::env::split_paths(&search_path).map(|folder| folder.join(&command[0])));
-    files.extend(command.iter().map(|word| rig.folder.join(word)));
+    files.extend(command.iter().map(|word| runner.folder.join(word)));
     files.extend(std::env::current_exe());
     files.sort();
 
@@ -131,6 +136,6 @@ fn digest(rig: &Rig) -> Result<String> {
     };
     let stamps: Vec<_> = files.iter().filter_map(stamp).collect();
     let spec = toml::to_string(&case.spec).unwrap_or_else(|_| case.name.clone());
-    let search = json!([spec, rig.decisions, rig.options, command, given.ids, stamps]);
+    let search = json!([spec, runner.settings, runner.options, command, inputs.ids, stamps]);
     Ok(hex::encode(Sha256::digest(search.to_string())))
 }

@@ -1,124 +1,132 @@
-//! Holds graph, weights and input fixed, and finds the narrowest change of an engine's decisions
-//! that restores agreement. See docs/bisect.md.
+//! Finds the smallest change of an engine's settings that makes it agree with the reference, while
+//! the model, the weights and the input stay fixed. See docs/bisect.md.
 
-mod arms;
 mod explain;
 pub(crate) mod harness;
 mod journal;
 mod report;
 mod search;
+mod trials;
 
 use std::path::Path;
 
-use arms::Arms;
-use harness::{Build, Outcome, Rig, Timed, compare_latency, counted};
+use harness::{Build, CaseRunner, Outcome, Timed, compare_latency, counted};
 pub use harness::{
-    Case, Draft, Error, Explanation, Host, Latency, Prints, Proof, Proofs, Result, Standing,
+    Case, Draft, Error, Explanation, Host, Latency, Prints, Proof, ProofStatus, Proofs, Result,
     Symptom,
 };
 use journal::Journal;
-pub use report::{ArmReport, Bisection, Change, Conclusion};
-use search::{Answer, Arm, search};
+pub use report::{Bisection, Change, Conclusion, TrialReport};
+use search::{Answer, Combination, search};
+use trials::Trials;
 
-/// An agreement counts once this many runs have all shown it.
+/// A combination counts as agreeing once this many runs have all agreed.
 const CONFIRMATIONS: usize = 3;
-/// The same, once any arm has been flaky. A fault of every other run then passes once in a thousand.
-const WARY_CONFIRMATIONS: usize = 10;
+/// The same, once any combination has been flaky. A fault that appears in half of the runs then
+/// passes once in a thousand searches.
+const CONFIRMATIONS_IF_FLAKY: usize = 10;
 
-/// Searches the decisions of `case`. Each run is entered in the file `journal`, from which an
-/// interrupted search goes on, and which a finished one removes.
+/// Searches the settings of `case`. Each run is recorded in the file `journal`, so that an
+/// interrupted search can resume. A finished search removes that file.
 pub fn bisect(case: &Case, journal: &Path, host: &Host) -> Result<Bisection> {
-    let rig = Rig::prepare(case, host)?;
-    let arms = Arms::new(&rig, Journal::open(journal, &rig)?);
-    let mut inquiry = Inquiry { arms, watched: Vec::new() };
-    let bisection = inquiry.conclude();
+    let runner = CaseRunner::prepare(case, host)?;
+    let trials = Trials::new(&runner, Journal::open(journal, &runner)?);
+    let mut bisector = Bisector { trials, failing_levels: Vec::new() };
+    let bisection = bisector.run();
     let unfinished = match bisection {
         Ok(_) => false,
         Err(Error::Interrupted) => true,
-        // A start that did not run is run again once it has been mended.
-        Err(_) => !inquiry.watched.is_empty(),
+        // If the original settings failed to run, that run is forgotten, so that it is tried again.
+        Err(_) => !bisector.failing_levels.is_empty(),
     };
     if !unfinished {
-        inquiry.arms.journal.close()?;
+        bisector.trials.journal.close()?;
     }
     bisection
 }
 
-struct Inquiry<'a> {
-    arms: Arms<'a>,
-    /// The sets of taps that have shown a fault. An arm agrees if it does with each.
-    watched: Vec<usize>,
+struct Bisector<'a> {
+    trials: Trials<'a>,
+    /// The dump levels at which a fault has appeared. A combination must agree at each of them.
+    failing_levels: Vec<usize>,
 }
 
-impl Inquiry<'_> {
-    fn conclude(&mut self) -> Result<Bisection> {
-        let (rig, start) = (self.arms.rig, self.arms.rig.start());
+impl Bisector<'_> {
+    fn run(&mut self) -> Result<Bisection> {
+        let (runner, start) = (self.trials.runner, self.trials.runner.start());
         self.run_start()?;
-        let fixes = if self.watched.is_empty() { vec![start.clone()] } else { self.find_fixes()? };
-        let mut report = Bisection::new(rig);
+        let fixes =
+            if self.failing_levels.is_empty() { vec![start.clone()] } else { self.find_fixes()? };
+        let mut report = Bisection::new(runner);
         let Some((fix, others)) = fixes.split_first() else {
             let safest = self.safest();
-            report.remaining = explain::remaining(&mut self.arms, &safest, &self.watched)?;
-            report.add_arms(&self.arms, None);
+            report.remaining = explain::remaining(&mut self.trials, &safest, &self.failing_levels)?;
+            report.add_trials(&self.trials, None);
             return Ok(report);
         };
         report.conclusion = if *fix == start { Conclusion::Agree } else { Conclusion::Fixed };
-        report.alternatives =
-            others.iter().map(|arm| self.arms.changes(arm).into_iter().collect()).collect();
-        let build = self.arms.take_build(fix)?;
-        report.changes = explain::changes(&mut self.arms, fix, &self.watched)?;
+        report.alternatives = others
+            .iter()
+            .map(|combination| self.trials.changes(combination).into_iter().collect())
+            .collect();
+        let build = self.trials.take_build(fix)?;
+        report.changes = explain::changes(&mut self.trials, fix, &self.failing_levels)?;
         report.proofs = Some(self.prove(&build)?);
-        report.add_arms(&self.arms, Some(fix));
+        report.add_trials(&self.trials, Some(fix));
         Ok(report)
     }
 
-    /// Runs the start with each set of taps, and watches the first that shows a fault.
+    /// Runs the original settings at each dump level, and notes the first level that shows a fault.
     fn run_start(&mut self) -> Result<()> {
-        let rig = self.arms.rig;
-        let starts: Vec<_> =
-            self.arms.tap_sets().map(|set| self.arms.tapped(&rig.start(), set)).collect();
+        let runner = self.trials.runner;
+        let starts: Vec<_> = self
+            .trials
+            .dump_levels()
+            .map(|level| self.trials.at_dump_level(&runner.start(), level))
+            .collect();
         for start in &starts {
-            self.arms.repeat(start, 1)?;
-            if let Outcome::Trouble(trouble) = self.arms.runs(start)[0] {
+            self.trials.repeat(start, 1)?;
+            if let Outcome::NoVerdict(failure) = self.trials.runs(start)[0] {
                 return Err(Error::refused(
-                    format!("{} gives no verdict: {trouble}", self.arms.describe(start)),
-                    "a search needs a first build that runs, and dumps something to compare",
+                    format!("no verdict with {}: {failure}", self.trials.describe(start)),
+                    "the engine must run with its original settings, and dump something to compare",
                 ));
             }
         }
-        for (set, start) in starts.iter().enumerate() {
+        for (level, start) in starts.iter().enumerate() {
             // A second run shows whether a divergence comes every time.
-            let count = if self.arms.repeat(start, 1)?.agrees() { CONFIRMATIONS } else { 2 };
-            if !self.arms.repeat(start, count)?.agrees() {
-                self.watched.push(set);
+            let count = if self.trials.repeat(start, 1)?.agrees() { CONFIRMATIONS } else { 2 };
+            if !self.trials.repeat(start, count)?.agrees() {
+                self.failing_levels.push(level);
                 break;
             }
         }
         Ok(())
     }
 
-    /// Taps are no remedy, so they stay as they start.
-    fn safest(&self) -> Arm {
-        let last = self.arms.rig.decisions.iter().map(|decision| decision.values.len() - 1);
-        self.arms.tapped(&last.collect::<Arm>(), 0)
+    /// The safest value of every setting, except the dump level, which is never a fix.
+    fn safest(&self) -> Combination {
+        let last = self.trials.runner.settings.iter().map(|setting| setting.values.len() - 1);
+        self.trials.at_dump_level(&last.collect::<Combination>(), 0)
     }
 
-    /// Searches until the fixes found hold up when they are repeated, and with every set of taps.
-    fn find_fixes(&mut self) -> Result<Vec<Arm>> {
+    /// Searches until the fixes found hold up when they are repeated, and at every dump level.
+    fn find_fixes(&mut self) -> Result<Vec<Combination>> {
         'search: loop {
-            let fixes = search(&self.safest(), |arm| self.answer(arm))?;
+            let fixes = search(&self.safest(), |combination| self.answer(combination))?;
             // The first fix comes last, so that its build is at hand for the proofs.
             for fix in fixes.iter().rev() {
-                for set in self.arms.tap_sets().rev() {
-                    let (arm, watched) = (self.arms.tapped(fix, set), self.watched.contains(&set));
-                    let count = match self.arms.all().iter().any(|(_, outcome)| outcome.is_flaky())
-                    {
-                        _ if !watched => 1,
-                        true => WARY_CONFIRMATIONS,
-                        false => CONFIRMATIONS,
-                    };
-                    if !self.arms.repeat(&arm, count)?.agrees() {
-                        self.watched.extend((!watched).then_some(set));
+                for level in self.trials.dump_levels().rev() {
+                    let combination = self.trials.at_dump_level(fix, level);
+                    let has_failed = self.failing_levels.contains(&level);
+                    let count =
+                        match self.trials.all().iter().any(|(_, outcome)| outcome.is_flaky()) {
+                            _ if !has_failed => 1,
+                            true => CONFIRMATIONS_IF_FLAKY,
+                            false => CONFIRMATIONS,
+                        };
+                    if !self.trials.repeat(&combination, count)?.agrees() {
+                        self.failing_levels.extend((!has_failed).then_some(level));
                         continue 'search;
                     }
                 }
@@ -127,20 +135,20 @@ impl Inquiry<'_> {
         }
     }
 
-    fn answer(&mut self, arm: &[usize]) -> Result<Answer> {
-        for &set in &self.watched {
-            let arm = self.arms.tapped(arm, set);
+    fn answer(&mut self, combination: &[usize]) -> Result<Answer> {
+        for &level in &self.failing_levels {
+            let combination = self.trials.at_dump_level(combination, level);
             let Some(outcome) =
-                Some(self.arms.repeat(&arm, 1)?).filter(|outcome| !outcome.agrees())
+                Some(self.trials.repeat(&combination, 1)?).filter(|outcome| !outcome.agrees())
             else {
                 continue;
             };
             let stages = |outcome: &Outcome| -> Vec<_> {
                 outcome.symptoms().iter().map(|symptom| symptom.stage.clone()).collect()
             };
-            let start = self.arms.known(&self.arms.start_beside(&arm));
+            let start = self.trials.known(&self.trials.start_at_level_of(&combination));
             return Ok(match outcome {
-                Outcome::Trouble(_) => Answer::Unknown,
+                Outcome::NoVerdict(_) => Answer::Unknown,
                 _ if start.is_some_and(|start| stages(&start) == stages(&outcome)) => {
                     Answer::Unchanged
                 }
@@ -151,41 +159,46 @@ impl Inquiry<'_> {
     }
 
     fn prove(&mut self, fix: &Build) -> Result<Proofs> {
-        let rig = self.arms.rig;
-        (rig.host.say)("proving the tokens");
-        let tokens = rig.prove_tokens(fix)?;
-        let latency = match fix.arm == rig.start() {
-            true => Standing::NotMade.with("nothing was changed"),
+        let runner = self.trials.runner;
+        (runner.host.say)("checking the generated tokens");
+        let tokens = runner.prove_tokens(fix)?;
+        let latency = match fix.combination == runner.start() {
+            true => ProofStatus::NotMade.with("nothing was changed"),
             false => self.prove_latency(fix)?,
         };
-        Ok(Proofs { tensors: self.prove_tensors(&fix.arm), tokens, latency })
+        Ok(Proofs { tensors: self.prove_tensors(&fix.combination), tokens, latency })
     }
 
     fn prove_tensors(&self, fix: &[usize]) -> Proof {
-        let arms: Vec<_> = self.arms.tap_sets().map(|set| self.arms.tapped(fix, set)).collect();
-        let mut outcomes = arms.iter().filter_map(|arm| self.arms.known(arm));
+        let all: Vec<_> =
+            self.trials.dump_levels().map(|level| self.trials.at_dump_level(fix, level)).collect();
+        let mut outcomes = all.iter().filter_map(|combination| self.trials.known(combination));
         if let Some(outcome) = outcomes.find(|outcome| !outcome.agrees()) {
-            return Standing::Failed.with(outcome);
+            return ProofStatus::Failed.with(outcome);
         }
-        let view = self.arms.first_view(&arms[0]).expect("an arm that agrees has a view");
-        let runs = counted(arms.iter().map(|arm| self.arms.runs(arm).len()).sum(), "run");
-        let taps = if arms.len() > 1 { ", with every set of taps" } else { "" };
-        Standing::Passed.with(format_args!("{view}; they agree in all {runs}{taps}"))
+        let compared =
+            self.trials.first_compared(&all[0]).expect("a combination that agrees was compared");
+        let runs =
+            counted(all.iter().map(|combination| self.trials.runs(combination).len()).sum(), "run");
+        let levels = if all.len() > 1 { ", with every set of dumped tensors" } else { "" };
+        ProofStatus::Passed.with(format_args!("{compared}; they agree in all {runs}{levels}"))
     }
 
     fn prove_latency(&mut self, fix: &Build) -> Result<Proof> {
-        let (rig, spec) = (self.arms.rig, &self.arms.rig.case.spec);
-        let start = self.arms.take_build(&rig.start())?;
-        // A case's own baseline is another arm than the start, and its limit is for that one.
+        let (runner, spec) = (self.trials.runner, &self.trials.runner.case.spec);
+        let start = self.trials.take_build(&runner.start())?;
+        // If the case has its own baseline, `max_ratio` is relative to that and not to the original
+        // settings.
         let max_ratio = spec.max_ratio().filter(|_| spec.baseline().is_none());
-        (rig.host.say)("timing the start and the fix in turns");
-        let time = |side| rig.time(if side == Timed::Baseline { &start } else { fix });
+        (runner.host.say)("timing the original settings and the fix alternately");
+        let time = |side| runner.time(if side == Timed::Baseline { &start } else { fix });
         Ok(match compare_latency(spec.repeats(), max_ratio, time)? {
-            Ok(latency) => latency.proof(max_ratio, "the start", rig.timing_method()),
-            Err((Timed::Arm, trouble)) => Standing::Error.with(trouble),
-            Err((Timed::Baseline, trouble)) => {
-                Standing::NotMade.with(format_args!("the start cannot be timed: {trouble}"))
+            Ok(latency) => {
+                latency.proof(max_ratio, "the original settings'", runner.timing_method())
             }
+            Err((Timed::Candidate, failure)) => ProofStatus::Error.with(failure),
+            Err((Timed::Baseline, failure)) => ProofStatus::NotMade
+                .with(format_args!("the original settings cannot be timed: {failure}")),
         })
     }
 }

@@ -5,12 +5,12 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::arms::Arms;
-use super::harness::{Outcome, Proofs, Rig, Symptom, counted};
+use super::harness::{CaseRunner, Outcome, Proofs, Symptom, counted};
 use super::search::{changed, with};
+use super::trials::Trials;
 
 const FORMAT: u32 = 1;
-const ASSUMPTION: &str = "each decision's values run from fast to safe, so that an arm which agrees still does with safer ones";
+const ASSUMPTION: &str = "each setting's values are listed from fast to safe, so a combination that agrees also agrees with safer values";
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -20,18 +20,20 @@ pub struct Bisection {
     pub conclusion: Conclusion,
     /// The fix.
     pub changes: Vec<Change>,
-    /// Other fixes, each of which does without one of `changes`.
+    /// Other fixes, each of which avoids one of `changes`.
     pub alternatives: Vec<BTreeMap<String, String>>,
-    /// Where there is no fix, what diverges still.
+    /// If there is no fix, the findings that remain.
     pub remaining: Vec<Symptom>,
     pub proofs: Option<Proofs>,
-    /// The value that each decision started with.
+    /// The original value of each setting.
     pub start: BTreeMap<String, String>,
-    pub arms: Vec<ArmReport>,
-    /// The runs of all arms, repeats included, and those of them that came from a journal.
+    /// The combinations that were run.
+    #[serde(rename = "arms")]
+    pub tried: Vec<TrialReport>,
+    /// The number of runs, repeats included, and how many of them came from a journal.
     pub runs: usize,
     pub resumed_runs: usize,
-    /// The arms that there are.
+    /// The number of possible combinations.
     pub combinations: u64,
     pub assumes: &'static str,
     pub notes: Vec<String>,
@@ -41,7 +43,7 @@ pub struct Bisection {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Conclusion {
-    /// The start's tensors agree.
+    /// The tensors agree with the original settings.
     Agree,
     Fixed,
     NoFix,
@@ -56,15 +58,15 @@ pub struct Change {
     /// What `to` passes to the engine. A variable with no value is unset.
     pub arguments: Vec<String>,
     pub env: BTreeMap<String, Option<String>>,
-    /// The nearest value before `to` with which the fix diverges, and how it does.
+    /// The nearest less safe value with which the engine still diverges, and the findings there.
     pub nearest: Option<String>,
     pub findings: Vec<Symptom>,
 }
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct ArmReport {
-    /// How it differs from the start.
+pub struct TrialReport {
+    /// The settings that differ from their original values.
     pub changes: BTreeMap<String, String>,
     pub outcome: &'static str,
     pub detail: String,
@@ -72,15 +74,15 @@ pub struct ArmReport {
 }
 
 impl Bisection {
-    /// Whether the engine is right as it starts or with `changes`, as far as the proofs could tell.
+    /// Whether the engine is correct, either as it is or with `changes`: no proof failed.
     pub fn passed(&self) -> bool {
         let sound =
             |proofs: &Proofs| proofs.named().iter().all(|(_, proof)| !proof.status.is_bad());
         self.proofs.as_ref().is_some_and(sound)
     }
 
-    pub(super) fn new(rig: &Rig) -> Self {
-        let decisions = || rig.decisions.iter();
+    pub(super) fn new(runner: &CaseRunner) -> Self {
+        let settings = || runner.settings.iter();
         Self {
             format: FORMAT,
             conclusion: Conclusion::NoFix,
@@ -88,71 +90,73 @@ impl Bisection {
             alternatives: Vec::new(),
             remaining: Vec::new(),
             proofs: None,
-            start: decisions().map(|d| (d.name.clone(), d.values[0].label.clone())).collect(),
-            arms: Vec::new(),
+            start: settings().map(|d| (d.name.clone(), d.values[0].label.clone())).collect(),
+            tried: Vec::new(),
             runs: 0,
             resumed_runs: 0,
-            combinations: decisions().map(|d| d.values.len() as u64).fold(1, u64::saturating_mul),
+            combinations: settings().map(|d| d.values.len() as u64).fold(1, u64::saturating_mul),
             assumes: ASSUMPTION,
             notes: Vec::new(),
         }
     }
 
-    /// Enters the arms, and what they show of how far `fix` can be trusted.
-    pub(super) fn add_arms(&mut self, arms: &Arms, fix: Option<&Vec<usize>>) {
-        let all = arms.all();
-        (self.runs, self.resumed_runs) = (arms.journal.runs().len(), arms.journal.resumed);
-        self.arms.extend(all.iter().map(|(arm, outcome)| ArmReport {
-            changes: arms.changes(arm).into_iter().collect(),
+    /// Lists the combinations that were run, and adds a note for each result that casts doubt on
+    /// `fix`.
+    pub(super) fn add_trials(&mut self, trials: &Trials, fix: Option<&Vec<usize>>) {
+        let all = trials.all();
+        (self.runs, self.resumed_runs) = (trials.journal.runs().len(), trials.journal.resumed);
+        self.tried.extend(all.iter().map(|(combination, outcome)| TrialReport {
+            changes: trials.changes(combination).into_iter().collect(),
             outcome: outcome.id(),
             detail: outcome.to_string(),
-            runs: arms.runs(arm).len(),
+            runs: trials.runs(combination).len(),
         }));
 
-        let as_safe = |safer: &[usize], arm: &[usize]| {
-            arms.start_beside(safer) == arms.start_beside(arm)
-                && safer.iter().zip(arm).all(|(a, b)| a >= b)
+        let as_safe = |safer: &[usize], combination: &[usize]| {
+            trials.start_at_level_of(safer) == trials.start_at_level_of(combination)
+                && safer.iter().zip(combination).all(|(a, b)| a >= b)
         };
         let mut diverging =
             all.iter().filter(|(_, outcome)| matches!(outcome, Outcome::Diverges(..)));
         let disorder = diverging.find_map(|(safer, _)| {
             all.iter()
-                .find(|(arm, outcome)| outcome.agrees() && as_safe(safer, arm))
-                .map(|(arm, _)| (arm, safer))
+                .find(|(combination, outcome)| outcome.agrees() && as_safe(safer, combination))
+                .map(|(combination, _)| (combination, safer))
         });
-        self.notes.extend(disorder.map(|(arm, safer)| {
-            let (arm, safer) = (arms.describe(arm), arms.describe(safer));
-            format!("the values are not in order: {arm} agrees, and {safer} does not")
+        self.notes.extend(disorder.map(|(combination, safer)| {
+            let (combination, safer) = (trials.describe(combination), trials.describe(safer));
+            format!("the values are not in order: the engine agrees with {combination}, but not with the safer {safer}")
         }));
-        for (fix, decision) in
+        for (fix, setting) in
             fix.iter().flat_map(|fix| changed(fix).into_iter().map(move |d| (fix, d)))
         {
-            let narrower = with(fix, decision, fix[decision] - 1);
-            let mut outcomes =
-                arms.tap_sets().filter_map(|set| arms.known(&arms.tapped(&narrower, set)));
+            let narrower = with(fix, setting, fix[setting] - 1);
+            let mut outcomes = trials
+                .dump_levels()
+                .filter_map(|level| trials.known(&trials.at_dump_level(&narrower, level)));
             if outcomes.all(|outcome| !matches!(outcome, Outcome::Diverges(..))) {
-                let narrower = arms.describe(&narrower);
+                let narrower = trials.describe(&narrower);
                 self.notes.push(format!(
-                    "the fix may be wider than it need be: {narrower} gave no verdict"
+                    "the fix may change more than is needed: {narrower} gave no verdict"
                 ));
             }
         }
         if self
             .proofs
             .as_ref()
-            .is_some_and(|proofs| proofs.tokens.status == super::Standing::Failed)
+            .is_some_and(|proofs| proofs.tokens.status == super::ProofStatus::Failed)
         {
             self.notes.push(
-                "right tensors and wrong tokens mean a fault that the dump hides or misses, or sampling that is not greedy".into(),
+                "the tensors agree but the tokens are wrong: either the dump hides or misses a fault, or sampling is not greedy".into(),
             );
         }
     }
 }
 
-/// An arm, by the names and values of the decisions that it changes.
+/// Names a combination by the settings that it changes.
 pub(super) fn describe(changes: &[(String, String)]) -> String {
     let settings: Vec<_> = changes.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    if settings.is_empty() { "the start".into() } else { settings.join(" ") }
+    if settings.is_empty() { "the original settings".into() } else { settings.join(" ") }
 }
 
 impl fmt::Display for Bisection {
@@ -167,16 +171,18 @@ impl fmt::Display for Bisection {
             (Conclusion::NoFix, _) => {
                 writeln!(f, "NO FIX: no change that was tried restores agreement")?
             }
-            (_, false) => {
-                writeln!(f, "NOT PROVED: the search ends at {}, and a proof fails", describe(&fix))?
-            }
+            (_, false) => writeln!(
+                f,
+                "NOT PROVED: the search ended with {}, but a check below fails",
+                describe(&fix)
+            )?,
         }
         self.proofs.iter().try_for_each(|proofs| proofs.fmt(f))?;
         let runs = counted(self.runs, "run");
         writeln!(
             f,
             "  search   {} of {} combinations, in {runs}",
-            self.arms.len(),
+            self.tried.len(),
             self.combinations
         )?;
 
@@ -204,8 +210,17 @@ impl fmt::Display for Bisection {
         for alternative in &self.alternatives {
             writeln!(f, "also a fix: {}", listed(alternative))?;
         }
-        for arm in self.arms.iter().filter(|arm| !["agree", "diverge"].contains(&arm.outcome)) {
-            writeln!(f, "no verdict: {}: {}", listed(&arm.changes), indented(&arm.detail))?;
+        for combination in self
+            .tried
+            .iter()
+            .filter(|combination| !["agree", "diverge"].contains(&combination.outcome))
+        {
+            writeln!(
+                f,
+                "no verdict: {}: {}",
+                listed(&combination.changes),
+                indented(&combination.detail)
+            )?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "note: {note}"))?;
         if self.conclusion != Conclusion::Agree {

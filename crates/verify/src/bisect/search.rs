@@ -1,43 +1,43 @@
-//! Finds the narrowest arm that agrees.
+//! Finds the combination that agrees with the fewest and smallest changes.
 //!
-//! An arm holds, for each decision, the index of its value: 0 is the start and higher is safer. The
-//! search assumes that an arm which agrees still does with any value made safer.
+//! A combination holds the index of each setting's value: 0 is the original and higher is safer.
+//! The search assumes that a combination that agrees also agrees with any value made safer.
 //!
-//! Raise the decisions in order, one step at a time, from the start to the safest arm. On that chain
-//! a binary search finds the first arm that agrees, and the step that led to it is needed. Keep it,
-//! and search the chain of the decisions before it. With `k` changes needed among `s` steps, that
-//! takes about `k·log₂ s` arms, however the faults interact.
+//! Raise the settings in order, one step at a time, from the original values to the safest. Along
+//! that chain, a binary search finds the first combination that agrees, and the step that led to it
+//! is needed. Keep that step, and search the chain of the settings before it. With `k` changes
+//! needed among `s` steps, that takes about `k·log₂ s` combinations, however the faults interact.
 
-/// What running an arm showed.
+/// What running a combination showed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Answer {
     Agrees,
-    /// It diverges where the start does.
+    /// It diverges at the same stages as the original settings.
     Unchanged,
     /// It diverges elsewhere.
     Diverges,
-    /// It crashed, hung or was flaky, which says nothing of other arms.
+    /// It crashed, hung or was flaky, which says nothing of other combinations.
     Unknown,
 }
 
-pub type Arm = Vec<usize>;
+pub type Combination = Vec<usize>;
 
-/// Searches decisions whose safest values are `safest`, given that the start does not agree.
-/// `probe` is asked about an arm more than once, and must remember its answer.
+/// Searches settings whose safest values are `safest`, given that the original values do not agree.
+/// `probe` is asked about a combination more than once, and must remember its answer.
 ///
-/// Returns arms that agree, and no longer do with any one value a step back. The first leaves the
-/// later decisions as they are for as long as it can. Each other one does without a change of the
-/// first, and there is none exactly if every fix needs them all.
+/// Returns combinations that agree, but not with any one value moved a step back. The first leaves
+/// later settings unchanged wherever it can. Each of the others avoids one change of the first.
+/// There are no others exactly if every fix needs all of those changes.
 pub fn search<E>(
     safest: &[usize],
     probe: impl FnMut(&[usize]) -> Result<Answer, E>,
-) -> Result<Vec<Arm>, E> {
+) -> Result<Vec<Combination>, E> {
     let mut search = Search(probe);
     let Some(ceiling) = search.ceiling(safest)? else { return Ok(Vec::new()) };
     let first = search.below(&ceiling)?;
     let mut fixes = vec![first.clone()];
-    for decision in changed(&first) {
-        let without = with(&ceiling, decision, first[decision] - 1);
+    for setting in changed(&first) {
+        let without = with(&ceiling, setting, first[setting] - 1);
         let known = fixes.iter().any(|fix| fix.iter().zip(&without).all(|(a, b)| a <= b));
         if !known && search.agrees(&without)? {
             fixes.push(search.below(&without)?);
@@ -46,33 +46,33 @@ pub fn search<E>(
     Ok(fixes)
 }
 
-/// The decisions that `arm` changes.
-pub fn changed(arm: &[usize]) -> Vec<usize> {
-    (0..arm.len()).filter(|&decision| arm[decision] > 0).collect()
+/// The settings that `combination` changes.
+pub fn changed(combination: &[usize]) -> Vec<usize> {
+    (0..combination.len()).filter(|&setting| combination[setting] > 0).collect()
 }
 
-pub fn with(arm: &[usize], decision: usize, value: usize) -> Arm {
-    let mut arm = arm.to_vec();
-    arm[decision] = value;
-    arm
+pub fn with(combination: &[usize], setting: usize, value: usize) -> Combination {
+    let mut combination = combination.to_vec();
+    combination[setting] = value;
+    combination
 }
 
-/// Each decision and value that `ceiling` reaches, in order.
+/// Each setting and value that `ceiling` reaches, in order.
 fn steps(ceiling: &[usize]) -> Vec<(usize, usize)> {
-    let ladder = |(decision, &top)| (1..=top).map(move |value| (decision, value));
+    let ladder = |(setting, &top)| (1..=top).map(move |value| (setting, value));
     ceiling.iter().enumerate().flat_map(ladder).collect()
 }
 
 struct Search<P>(P);
 
 impl<E, P: FnMut(&[usize]) -> Result<Answer, E>> Search<P> {
-    fn agrees(&mut self, arm: &[usize]) -> Result<bool, E> {
-        Ok((self.0)(arm)? == Answer::Agrees)
+    fn agrees(&mut self, combination: &[usize]) -> Result<bool, E> {
+        Ok((self.0)(combination)? == Answer::Agrees)
     }
 
-    /// A safe arm that agrees. Where the safest fails in a new way, one of its values is harmful,
-    /// and is looked for.
-    fn ceiling(&mut self, safest: &[usize]) -> Result<Option<Arm>, E> {
+    /// A combination that agrees, as the upper bound of the search. If the safest one fails in a
+    /// new way, one of its values is harmful, and this looks for it.
+    fn ceiling(&mut self, safest: &[usize]) -> Result<Option<Combination>, E> {
         match (self.0)(safest)? {
             Answer::Agrees => return Ok(Some(safest.into())),
             Answer::Unchanged => return Ok(None),
@@ -80,38 +80,38 @@ impl<E, P: FnMut(&[usize]) -> Result<Answer, E>> Search<P> {
         }
         let start = vec![0; safest.len()];
         let mut harmless = start.clone();
-        for (decision, value) in steps(safest) {
-            let alone = with(&start, decision, value);
+        for (setting, value) in steps(safest) {
+            let alone = with(&start, setting, value);
             match (self.0)(&alone)? {
                 Answer::Agrees => return Ok(Some(alone)),
                 Answer::Unknown => {}
-                Answer::Unchanged | Answer::Diverges => harmless[decision] = value,
+                Answer::Unchanged | Answer::Diverges => harmless[setting] = value,
             }
         }
         let back = steps(&harmless).into_iter().rev();
-        let all_but_one = back.map(|(decision, value)| with(&harmless, decision, value - 1));
-        for arm in [harmless.clone()].into_iter().chain(all_but_one) {
-            if self.agrees(&arm)? {
-                return Ok(Some(arm));
+        let all_but_one = back.map(|(setting, value)| with(&harmless, setting, value - 1));
+        for combination in [harmless.clone()].into_iter().chain(all_but_one) {
+            if self.agrees(&combination)? {
+                return Ok(Some(combination));
             }
         }
         Ok(None)
     }
 
-    /// The narrowest fix that goes no further than `ceiling`, which agrees.
-    fn below(&mut self, ceiling: &[usize]) -> Result<Arm, E> {
+    /// The smallest fix with no value safer than in `ceiling`, which agrees.
+    fn below(&mut self, ceiling: &[usize]) -> Result<Combination, E> {
         let (mut fix, mut open) = (vec![0; ceiling.len()], steps(ceiling));
         while !open.is_empty() && !self.agrees(&fix)? {
             let (mut too_few, mut enough) = (0, open.len());
             while enough - too_few > 1 {
                 let count = too_few.midpoint(enough);
-                let mut arm = fix.clone();
-                open[..count].iter().for_each(|&(decision, value)| arm[decision] = value);
-                *if self.agrees(&arm)? { &mut enough } else { &mut too_few } = count;
+                let mut combination = fix.clone();
+                open[..count].iter().for_each(|&(setting, value)| combination[setting] = value);
+                *if self.agrees(&combination)? { &mut enough } else { &mut too_few } = count;
             }
             let (needed, value) = open[enough - 1];
             fix[needed] = value;
-            open.retain(|&(decision, _)| decision < needed);
+            open.retain(|&(setting, _)| setting < needed);
         }
         while let Some(narrower) = self.step_back(&fix)? {
             fix = narrower;
@@ -119,13 +119,13 @@ impl<E, P: FnMut(&[usize]) -> Result<Answer, E>> Search<P> {
         Ok(fix)
     }
 
-    /// Shows by running it that each change is needed, which does not rest on the assumption, or
-    /// finds one that is not.
-    fn step_back(&mut self, fix: &[usize]) -> Result<Option<Arm>, E> {
-        for decision in changed(fix) {
-            for arm in (0..fix[decision]).rev().map(|value| with(fix, decision, value)) {
-                match (self.0)(&arm)? {
-                    Answer::Agrees => return Ok(Some(arm)),
+    /// Runs the fix with each change moved back, and returns a smaller fix if one agrees. This
+    /// shows that each change is needed without relying on the assumption.
+    fn step_back(&mut self, fix: &[usize]) -> Result<Option<Combination>, E> {
+        for setting in changed(fix) {
+            for combination in (0..fix[setting]).rev().map(|value| with(fix, setting, value)) {
+                match (self.0)(&combination)? {
+                    Answer::Agrees => return Ok(Some(combination)),
                     Answer::Unknown => {}
                     Answer::Unchanged | Answer::Diverges => break,
                 }
@@ -144,15 +144,16 @@ mod tests {
 
     use super::*;
 
-    /// Faults, each with its remedies, each of which is some decisions at or past a value.
+    /// A simulated engine. Each fault has one or more remedies, and a remedy requires some settings
+    /// to be at or past a value.
     struct Engine {
-        safest: Arm,
+        safest: Combination,
         faults: Vec<Vec<Vec<(usize, usize)>>>,
     }
 
     impl Engine {
         fn random(rng: &mut Rng) -> Self {
-            let safest: Arm = (0..rng.usize(1..=7)).map(|_| rng.usize(1..=3)).collect();
+            let safest: Combination = (0..rng.usize(1..=7)).map(|_| rng.usize(1..=3)).collect();
             let all = steps(&safest);
             let remedy = |rng: &mut Rng| {
                 (0..rng.usize(1..=2)).map(|_| all[rng.usize(..all.len())]).collect()
@@ -162,31 +163,40 @@ mod tests {
             Self { safest, faults }
         }
 
-        fn agrees(&self, arm: &[usize]) -> bool {
-            let applied = |remedy: &Vec<(usize, usize)>| remedy.iter().all(|&(d, v)| arm[d] >= v);
+        fn agrees(&self, combination: &[usize]) -> bool {
+            let applied =
+                |remedy: &Vec<(usize, usize)>| remedy.iter().all(|&(d, v)| combination[d] >= v);
             self.faults.iter().all(|remedies| remedies.iter().any(applied))
         }
 
-        /// By brute force, every arm that agrees and has no such arm below it.
-        fn minimal_fixes(&self) -> Vec<Arm> {
-            let mut arms = vec![vec![0; self.safest.len()]];
-            for (decision, &top) in self.safest.iter().enumerate() {
-                let raised =
-                    |arm: &Arm| (0..=top).map(|v| with(arm, decision, v)).collect::<Vec<_>>();
-                arms = arms.iter().flat_map(raised).collect();
+        /// By brute force, every combination that agrees and has no such combination below it.
+        fn minimal_fixes(&self) -> Vec<Combination> {
+            let mut combinations = vec![vec![0; self.safest.len()]];
+            for (setting, &top) in self.safest.iter().enumerate() {
+                let raised = |combination: &Combination| {
+                    (0..=top).map(|v| with(combination, setting, v)).collect::<Vec<_>>()
+                };
+                combinations = combinations.iter().flat_map(raised).collect();
             }
-            let needed =
-                |arm: &Arm| changed(arm).iter().all(|&d| !self.agrees(&with(arm, d, arm[d] - 1)));
-            arms.into_iter().filter(|arm| self.agrees(arm) && needed(arm)).collect()
+            let needed = |combination: &Combination| {
+                changed(combination)
+                    .iter()
+                    .all(|&d| !self.agrees(&with(combination, d, combination[d] - 1)))
+            };
+            combinations
+                .into_iter()
+                .filter(|combination| self.agrees(combination) && needed(combination))
+                .collect()
         }
 
-        /// The fixes found, and the arms that it took. Arms that are `broken` give no answer.
-        fn search(&self, broken: impl Fn(&[usize]) -> bool) -> (Vec<Arm>, usize) {
+        /// The fixes found, and the number of combinations tried. Those that are `broken` give no
+        /// answer.
+        fn search(&self, broken: impl Fn(&[usize]) -> bool) -> (Vec<Combination>, usize) {
             let mut tried = HashSet::new();
-            let Ok(fixes) = search(&self.safest, |arm| {
-                tried.insert(arm.to_vec());
-                Ok::<_, Infallible>(match self.agrees(arm) {
-                    _ if broken(arm) => Answer::Unknown,
+            let Ok(fixes) = search(&self.safest, |combination| {
+                tried.insert(combination.to_vec());
+                Ok::<_, Infallible>(match self.agrees(combination) {
+                    _ if broken(combination) => Answer::Unknown,
                     true => Answer::Agrees,
                     false => Answer::Unchanged,
                 })
@@ -209,16 +219,19 @@ mod tests {
     }
 
     #[test]
-    fn arms_grow_with_the_logarithm_of_the_steps() {
+    fn combinations_grow_with_the_logarithm_of_the_steps() {
         for seed in 0..1000 {
             let mut rng = Rng::with_seed(seed);
             // Over four billion combinations, in 48 steps.
             let safest = vec![3; 16];
             let needs = rng.choose_multiple(0..16, 1 + seed as usize % 3);
             let faults = needs.iter().map(|&d| vec![vec![(d, rng.usize(1..=3))]]).collect();
-            let (found, arms) = Engine { safest, faults }.search(|_| false);
+            let (found, combinations) = Engine { safest, faults }.search(|_| false);
             assert_eq!(changed(&found[0]).len(), needs.len());
-            assert!(arms <= 2 + 9 * needs.len(), "seed {seed}: {arms} arms");
+            assert!(
+                combinations <= 2 + 9 * needs.len(),
+                "seed {seed}: {combinations} combinations"
+            );
         }
     }
 
@@ -228,8 +241,8 @@ mod tests {
         for seed in 0..3000 {
             let mut rng = Rng::with_seed(seed);
             let engine = Engine::random(&mut rng);
-            let (decision, value) = rng.choice(steps(&engine.safest)).unwrap();
-            let broken = |arm: &[usize]| arm[decision] == value;
+            let (setting, value) = rng.choice(steps(&engine.safest)).unwrap();
+            let broken = |combination: &[usize]| combination[setting] == value;
             let (minimal, (found, _)) = (engine.minimal_fixes(), engine.search(broken));
             assert!(found.iter().all(|fix| engine.agrees(fix) && !broken(fix)), "seed {seed}");
             if minimal.iter().all(|fix| !broken(fix)) {

@@ -1,4 +1,4 @@
-//! The gate for CI: runs a folder of cases, each against its reference. See docs/check.md.
+//! Runs a folder of regression cases, each against its reference. See docs/check.md.
 
 mod record;
 mod summary;
@@ -13,8 +13,8 @@ use bloomery_checkpoint::internal::ErrorExt;
 pub use record::record;
 pub use summary::{CaseReport, Grade, Summary};
 
-use crate::bisect::harness::{Build, Extent, Outcome, Rig, Timed, compare_latency};
-use crate::bisect::{Case, Error, Host, Proof, Proofs, Result, Standing};
+use crate::bisect::harness::{Build, CaseRunner, Minimum, Outcome, Timed, compare_latency};
+use crate::bisect::{Case, Error, Host, Proof, ProofStatus, Proofs, Result};
 
 const SUFFIX: &str = ".case.toml";
 
@@ -39,10 +39,11 @@ pub fn check(root: &Path, host: &Host, mut each: impl FnMut(&CaseReport)) -> Res
         let within = path.strip_prefix(root).ok().filter(|_| path != root);
         let name = within.or(path.file_name().map(Path::new)).unwrap_or(&path).to_string_lossy();
         let started = Instant::now();
-        let proofs = match Case::open(&path).and_then(|case| prove(&Rig::prepare(&case, host)?)) {
-            Err(Error::Interrupted) => return Err(Error::Interrupted),
-            proofs => proofs,
-        };
+        let proofs =
+            match Case::open(&path).and_then(|case| prove(&CaseRunner::prepare(&case, host)?)) {
+                Err(Error::Interrupted) => return Err(Error::Interrupted),
+                proofs => proofs,
+            };
         let report =
             CaseReport::new(name.strip_suffix(SUFFIX).unwrap_or(&name), proofs, started.elapsed());
         each(&report);
@@ -84,68 +85,69 @@ fn find(
     Ok(())
 }
 
-/// Makes the proofs of the case's first arm. Those after a failed one are not made.
-fn prove(rig: &Rig) -> Result<Proofs> {
-    let spec = &rig.case.spec;
+/// Checks the tensors, tokens and latency with the case's original settings. The checks after a
+/// failed one are skipped.
+fn prove(runner: &CaseRunner) -> Result<Proofs> {
+    let spec = &runner.case.spec;
     if spec.latency.is_some() && (spec.baseline().is_none() || spec.max_ratio().is_none()) {
         return Err(Error::refused(
-            format!("{}: `[latency]` checks nothing", rig.case.name),
+            format!("{}: `[latency]` checks nothing", runner.case.name),
             "give it a `max_ratio` and a `baseline`",
         ));
     }
     let stated = spec.at_least.unwrap_or_default();
-    let least = Extent { coverage: stated.coverage.or(Some(1.0)), ..stated };
-    let build = Build::empty(&rig.start())?;
-    let tensors = judge(rig.examine(&build)?.unless(|view| view.lack(least)));
-    prove_the_rest(rig, &build, tensors)
+    let least = Minimum { coverage: stated.coverage.or(Some(1.0)), ..stated };
+    let build = Build::empty(&runner.start())?;
+    let tensors = judge(runner.examine(&build)?.unless(|compared| compared.lack(least)));
+    prove_the_rest(runner, &build, tensors)
 }
 
 fn judge(outcome: Outcome) -> Proof {
     match &outcome {
-        Outcome::Agrees(view) => Standing::Passed.with(view),
+        Outcome::Agrees(compared) => ProofStatus::Passed.with(compared),
         Outcome::Diverges(_, symptoms) => {
             let findings: String = symptoms.iter().map(|symptom| format!("\n{symptom}")).collect();
-            Standing::Failed.with(format_args!("{outcome}{findings}"))
+            ProofStatus::Failed.with(format_args!("{outcome}{findings}"))
         }
-        Outcome::Trouble(trouble) => Standing::Error.with(trouble),
+        Outcome::NoVerdict(failure) => ProofStatus::Error.with(failure),
     }
 }
 
-fn prove_the_rest(rig: &Rig, build: &Build, tensors: Proof) -> Result<Proofs> {
-    let moot = || Standing::NotMade.with("an earlier proof did not pass");
-    let tokens = if tensors.status.is_bad() { moot() } else { rig.prove_tokens(build)? };
+fn prove_the_rest(runner: &CaseRunner, build: &Build, tensors: Proof) -> Result<Proofs> {
+    let skipped = || ProofStatus::NotMade.with("an earlier check did not pass");
+    let tokens = if tensors.status.is_bad() { skipped() } else { runner.prove_tokens(build)? };
     let sound = !tensors.status.is_bad() && !tokens.status.is_bad();
-    let latency = if sound { prove_latency(rig, build)? } else { moot() };
+    let latency = if sound { prove_latency(runner, build)? } else { skipped() };
     Ok(Proofs { tensors, tokens, latency })
 }
 
-fn prove_latency(rig: &Rig, build: &Build) -> Result<Proof> {
-    let Some(case) = baseline(rig)? else {
-        return Ok(Standing::NotMade.with("the case has no `[latency]`"));
+fn prove_latency(runner: &CaseRunner, build: &Build) -> Result<Proof> {
+    let Some(case) = baseline(runner)? else {
+        return Ok(ProofStatus::NotMade.with("the case has no `[latency]`"));
     };
-    let (other, spec) = (Rig::prepare(&case, rig.host)?, &rig.case.spec);
+    let (other, spec) = (CaseRunner::prepare(&case, runner.host)?, &runner.case.spec);
     let other_build = Build::empty(&other.start())?;
     let untimed =
-        |trouble| Standing::Error.with(format_args!("the baseline cannot be timed: {trouble}"));
+        |failure| ProofStatus::Error.with(format_args!("the baseline cannot be timed: {failure}"));
     if other.needs_build()
-        && let Err(trouble) = other.build(&other_build)?
+        && let Err(failure) = other.build(&other_build)?
     {
-        return Ok(untimed(trouble));
+        return Ok(untimed(failure));
     }
     let time =
-        |side| if side == Timed::Baseline { other.time(&other_build) } else { rig.time(build) };
+        |side| if side == Timed::Baseline { other.time(&other_build) } else { runner.time(build) };
     Ok(match compare_latency(spec.repeats(), spec.max_ratio(), time)? {
-        Ok(latency) => latency.proof(spec.max_ratio(), "the baseline", rig.timing_method()),
-        Err((Timed::Arm, trouble)) => Standing::Error.with(trouble),
-        Err((Timed::Baseline, trouble)) => untimed(trouble),
+        Ok(latency) => latency.proof(spec.max_ratio(), "the baseline's", runner.timing_method()),
+        Err((Timed::Candidate, failure)) => ProofStatus::Error.with(failure),
+        Err((Timed::Baseline, failure)) => untimed(failure),
     })
 }
 
-/// The arm that the case is timed against, as a case of its own.
-fn baseline(rig: &Rig) -> Result<Option<Case>> {
-    let (case, mut spec) = (rig.case, rig.case.spec.clone());
+/// The baseline that the case is timed against, as a case of its own.
+fn baseline(runner: &CaseRunner) -> Result<Option<Case>> {
+    let (case, mut spec) = (runner.case, runner.case.spec.clone());
     let Some(baseline) = case.spec.baseline().cloned() else { return Ok(None) };
-    spec.model = baseline.model.or(rig.given.loaded.clone());
+    spec.model = baseline.model.or(runner.inputs.loaded.clone());
     spec.convert.clear();
     spec.set.extend(baseline.set);
     if let Some(engine) = &mut spec.engine {

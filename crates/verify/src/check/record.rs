@@ -1,4 +1,4 @@
-//! Makes a case from an engine that is right today.
+//! Records a regression case from an engine that is currently correct.
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
@@ -10,7 +10,7 @@ use bloomery_runtime::internal::{Pass, Session};
 use bloomery_runtime::{Device, Options};
 
 use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
-use crate::bisect::harness::{Build, Extent, Given, Rig, Spec, locate, scratch};
+use crate::bisect::harness::{Build, CaseRunner, Inputs, Minimum, Spec, locate, scratch};
 use crate::bisect::{Case, Draft, Error, Host, Proofs, Result};
 use crate::output::write_whole;
 use crate::trace::Trace;
@@ -51,10 +51,11 @@ pub fn record(
         spec.reference = unfinished.clone();
     }
     let case = Case::new(name.into(), here, spec.clone())?;
-    let proofs = match Rig::prepare(&case, host).and_then(|rig| try_out(rig, &mut spec)) {
-        Err(error) if !matches!(error, Error::Conversion { .. }) => return Err(error),
-        proofs => proofs,
-    };
+    let proofs =
+        match CaseRunner::prepare(&case, host).and_then(|runner| try_out(runner, &mut spec)) {
+            Err(error) if !matches!(error, Error::Conversion { .. }) => return Err(error),
+            proofs => proofs,
+        };
     let report = CaseReport::new(name, proofs, started.elapsed());
     if report.status != Grade::Passed {
         return Ok(Summary::new(vec![report]));
@@ -92,7 +93,7 @@ pub fn record(
     Ok(Summary::new(vec![report]))
 }
 
-/// The model as it is before any conversion, on the reference backend.
+/// A trace of the model before any conversion, on the reference backend.
 fn trace(spec: &Spec, host: &Host) -> Result<Trace> {
     let here = Path::new(".");
     let source = spec.model.as_ref().ok_or_else(|| {
@@ -103,34 +104,41 @@ fn trace(spec: &Spec, host: &Host) -> Result<Trace> {
     })?;
     let model = Model::open(&locate(source, here, host)?)?;
     let plain = Spec { convert: Vec::new(), ..spec.clone() };
-    let ids = Given::prepare(&Case::new("the command line".into(), here, plain)?, host)?.ids;
+    let ids = Inputs::prepare(&Case::new("the command line".into(), here, plain)?, host)?.ids;
     if ids.is_empty() {
         let hint = "pass `--prompt` or `--ids`, or give the command `{ids}`";
-        return Err(Error::refused("nothing says what the engine is run on", hint));
+        return Err(Error::refused("the engine's input is unknown", hint));
     }
     Ok(Session::record(&model, &Options::new(Device::Reference), Pass::together(&ids, 0))?.into())
 }
 
-/// Makes the proofs, and enters in `spec` what later runs are held to.
-fn try_out(rig: Rig, spec: &mut Spec) -> Result<Proofs> {
-    let build = Build::empty(&rig.start())?;
-    let outcome = rig.examine(&build)?;
-    if let Some(view) = outcome.view().filter(|view| !rig.is_own() || view.coverage < 1.0) {
-        let coverage = Some((1000.0 * view.coverage).floor() / 1000.0);
-        spec.at_least =
-            Some(Extent { coverage, stages: Some(view.stages.len()), tokens: Some(view.tokens) });
+/// Runs the checks, and stores in `spec` what later runs must match.
+fn try_out(runner: CaseRunner, spec: &mut Spec) -> Result<Proofs> {
+    let build = Build::empty(&runner.start())?;
+    let outcome = runner.examine(&build)?;
+    if let Some(compared) =
+        outcome.compared().filter(|compared| !runner.is_own() || compared.coverage < 1.0)
+    {
+        let coverage = Some((1000.0 * compared.coverage).floor() / 1000.0);
+        spec.at_least = Some(Minimum {
+            coverage,
+            stages: Some(compared.stages.len()),
+            tokens: Some(compared.tokens),
+        });
     }
     let count = spec.new_tokens();
-    if let Some(oracle) =
-        rig.oracle(&build.arm)?.filter(|_| rig.engine.generate.is_some() && count > 0)
+    if let Some(token_checker) = runner
+        .token_checker(&build.combination)?
+        .filter(|_| runner.engine.generate.is_some() && count > 0)
     {
-        spec.tokens = Some(oracle.certain_tokens(count)?).filter(|tokens| !tokens.is_empty());
+        spec.tokens =
+            Some(token_checker.certain_tokens(count)?).filter(|tokens| !tokens.is_empty());
         spec.max_new_tokens = Some(count);
     }
-    prove_the_rest(&rig, &build, judge(outcome))
+    prove_the_rest(&runner, &build, judge(outcome))
 }
 
-/// The way from `folder` to `path`. A hub id stays as it is.
+/// The relative path from `folder` to `path`. A hub id stays as it is.
 fn relative(path: &Path, folder: &Path) -> Result<PathBuf> {
     if !path.exists() {
         return Ok(path.into());
@@ -144,6 +152,6 @@ fn relative(path: &Path, folder: &Path) -> Result<PathBuf> {
     let from = real(folder)?;
     let shared = to.components().zip(from.components()).take_while(|(a, b)| a == b).count();
     let up = from.components().skip(shared).map(|_| Component::ParentDir);
-    let way: PathBuf = up.chain(to.components().skip(shared)).collect();
-    Ok(if way.as_os_str().is_empty() { ".".into() } else { way })
+    let relative: PathBuf = up.chain(to.components().skip(shared)).collect();
+    Ok(if relative.as_os_str().is_empty() { ".".into() } else { relative })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::bisect::harness::counted;
-use crate::bisect::{Error, Proofs, Result, Standing};
+use crate::bisect::{Error, ProofStatus, Proofs, Result};
 use crate::report::junit::{Ending, Junit};
 
 const FORMAT: u32 = 1;
@@ -27,7 +27,7 @@ pub enum Grade {
 pub struct CaseReport {
     pub name: String,
     pub status: Grade,
-    /// What was shown, or what went wrong. Its first line stands alone.
+    /// What was checked, or what went wrong. Its first line is a complete summary.
     pub detail: String,
     /// `None` if the engine was never run.
     pub proofs: Option<Proofs>,
@@ -38,7 +38,7 @@ pub struct CaseReport {
 #[non_exhaustive]
 pub struct Summary {
     pub format: u32,
-    /// That of the worst case.
+    /// The status of the worst case.
     pub status: Grade,
     pub cases: Vec<CaseReport>,
 }
@@ -66,12 +66,12 @@ impl CaseReport {
 fn grade(proofs: &Proofs) -> (Grade, String) {
     if let Some((name, proof)) = proofs.named().into_iter().find(|(_, proof)| proof.status.is_bad())
     {
-        let grade = if proof.status == Standing::Failed { Grade::Failed } else { Grade::Error };
+        let grade = if proof.status == ProofStatus::Failed { Grade::Failed } else { Grade::Error };
         return (grade, format!("{name}: {}", proof.detail));
     }
     let Proofs { tensors, tokens, latency } = proofs;
     let tokens =
-        if tokens.status == Standing::NotMade { "tokens not checked" } else { &tokens.detail };
+        if tokens.status == ProofStatus::NotMade { "tokens not checked" } else { &tokens.detail };
     let timed = latency.latency.map(|_| format!("; latency {}", latency.detail));
     (Grade::Passed, format!("{}; {tokens}{}", tensors.detail, timed.unwrap_or_default()))
 }
@@ -100,8 +100,8 @@ impl Summary {
         junit.finish()
     }
 
-    /// All that comes from a case or its engine is code, in which nothing is markup. It is a list,
-    /// as renderers disagree on a `|` in a table's code.
+    /// Text from a case or its engine is set as code, so that it is never read as markup. The cases
+    /// are a list and not a table, as renderers disagree on a `|` in a table's code.
     pub fn to_markdown(&self) -> String {
         let mut page = format!("## bloomery check\n\n{self}\n");
         for case in &self.cases {

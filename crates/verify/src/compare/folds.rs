@@ -12,7 +12,7 @@ use crate::replay::native::basis::spread;
 use crate::tolerance::thresholds::UNDONE_SCALE_RATIO;
 use crate::{Result, columns};
 
-/// The factors by which the engine's rows and columns are the reference's, by module.
+/// By module, the factors that turn the reference's rows and columns into the engine's.
 #[derive(Default)]
 pub struct Factors {
     pub rows: HashMap<String, Vec<f32>>,
@@ -56,8 +56,8 @@ impl<'a> Folds<'a> {
         Self { models: [reference, engine], readers, graph, found: Factors::default() }
     }
 
-    /// Looks for a scale on the outputs of `module` that all its readers undo. Returns whether
-    /// there is one.
+    /// Looks for a scale on the outputs of `module` that is undone by every projection that reads
+    /// those outputs. Returns whether there is one.
     pub fn find(&mut self, module: &str) -> Result<bool> {
         let Some(readers) = self.readers.get(module) else { return Ok(false) };
         let pair = |module: &str| -> Result<Option<[Weight; 2]>> {
@@ -77,7 +77,8 @@ impl<'a> Folds<'a> {
         for (reader, through) in readers {
             let Some([theirs, ours]) = pair(reader)? else { return Ok(false) };
             let (sums, stage) = (column_sums(&theirs, &ours), &self.graph.stages[*through]);
-            // A float reader shows the scale better than quantized rows do.
+            // If the reading projection is unquantized, its columns give the scale more exactly
+            // than quantized rows do.
             if engine.quantized().is_some() && ours.quantized().is_none() {
                 let sources =
                     spread(&(0..factors.len()).map(|row| row as f32).collect::<Vec<_>>(), stage);
@@ -118,8 +119,8 @@ impl<'a> Folds<'a> {
         })
     }
 
-    /// The reference's `weight` with the scales that were found for `module`, if there are any.
-    /// One row is a gain or a bias, and `offset` is added to it before it is used.
+    /// The reference's `weight` with the scales that were found for `module`, if there are any. A
+    /// single row is a norm's weight or a bias, and `offset` is added to it before it is used.
     pub fn apply(&self, module: &str, weight: &Weight, offset: f32) -> Option<Weight> {
         let (rows, columns) = match weight.shape() {
             [1, _] => (None, self.found.rows.get(module)),

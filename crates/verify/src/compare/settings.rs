@@ -1,11 +1,12 @@
-//! Compares the settings of two models stage by stage. One may matter only to longer prompts than
-//! any that is replayed.
+//! Compares the settings of two models stage by stage. A setting may matter only for prompts longer
+//! than the one that is replayed, so replay alone could miss it.
 
 use bloomery_checkpoint::internal::Settings;
 use bloomery_checkpoint::{Format, Model};
 use bloomery_runtime::internal::Op;
 
-/// What the engine's settings should be. GGUF states a model only for texts within its context.
+/// What the engine's settings should be. A GGUF file only has to match the model within its context
+/// length.
 pub fn expected(reference: &Model, engine: &Model) -> Settings {
     let settings = reference.settings.clone();
     if engine.format == Format::Gguf { settings.within_context() } else { settings }
@@ -22,7 +23,8 @@ pub fn difference(reference: &Op, engine: &Op) -> Option<(&'static str, String)>
         );
         return (head_dim != other || !a.same_as(b, *head_dim, usize::MAX)).then_some((id, text));
     }
-    // Only what differs is said, so that one fault reads the same in every layer.
+    // Only the settings that differ are named, so that one fault has the same message in every
+    // layer.
     let pairs = listed(reference).into_iter().zip(listed(engine)).filter(|(a, b)| a != b);
     let (reference, engine): (Vec<_>, Vec<_>) = pairs.unzip();
     let id = reference.first()?.0;
@@ -31,7 +33,7 @@ pub fn difference(reference: &Op, engine: &Op) -> Option<(&'static str, String)>
     Some((id, format!("the engine has {engine}, the reference {reference}")))
 }
 
-/// Each of a stage's settings, with the cause that a difference in it is.
+/// Each of a stage's settings, with the id of the cause to report if it differs.
 fn listed(op: &Op) -> Vec<(&'static str, String)> {
     let epsilon = |eps: &f32| ("norm-eps", format!("norm epsilon {eps:e}"));
     match op {

@@ -33,9 +33,9 @@ const LLAMA_CPP_STOPS: [&str; 18] = [
 
 /// The ids at which a model's replies end.
 pub struct Stops<'a> {
-    /// The generation config's, as transformers takes them, or else the config's.
+    /// The generation config's, which transformers uses, or else the config's.
     pub stated: BTreeSet<u32>,
-    /// The tokenizer's own, which vLLM adds and transformers does not.
+    /// The tokenizer's EOS token, at which vLLM also stops and transformers does not.
     pub named: Option<u32>,
     pub gguf: bool,
     pub tokenizer: Option<&'a Tokenizer>,

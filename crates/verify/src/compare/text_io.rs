@@ -1,4 +1,5 @@
-//! Compares how two models read text and end a reply. No tensor shows either.
+//! Compares how two models tokenize text and which tokens end their replies. Neither shows in any
+//! tensor.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -15,7 +16,7 @@ use crate::trace::input::{show_ids, token_ids};
 /// Everyday text on which pre-tokenizers differ: digits, contractions, code and other scripts.
 const USUAL: &str = "It's 1709, and THEY'LL owe $1234567.89 by 3:45pm (don't ask)!\n\n\
     def f(x):\n    return x**2  # camelCase_name\nNaïve café, Привет, 你好 🙂";
-/// Text on which even faithful conversions may differ: loose accents, and spaces at the edges.
+/// Text on which even correct conversions may differ: combining accents, and spaces at the edges.
 const UNUSUAL: &str = "  cafe\u{301} \u{fb01}n\t\r\n ";
 
 /// Templates print today's date, or the day on which they were written.
@@ -27,7 +28,8 @@ static DATE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&forms).expect("valid pattern")
 });
 
-/// Each difference in behaviour, and a finding for those that would garble or overrun replies.
+/// Each difference in behaviour, and a finding for those that would garble replies or keep them
+/// from stopping.
 pub fn compare(reference: &Model, engine: &Model) -> Result<(Vec<SettingChange>, Vec<Finding>)> {
     let mut found = Comparison::default();
     // Tensors can be compared without a tokenizer, so one that cannot be read is only listed.
@@ -55,7 +57,7 @@ pub(crate) fn first_line(error: &impl ToString) -> String {
 #[derive(Default)]
 struct Comparison {
     changes: Vec<SettingChange>,
-    /// The first reason for other ids. Later ones mostly follow from it.
+    /// The first reason why the token ids differ. Later ones mostly follow from it.
     ids: Option<Finding>,
     stop: Option<Finding>,
 }
@@ -102,11 +104,11 @@ impl Comparison {
         self.blame("a plain prompt", &ids, sides[0]);
     }
 
-    /// Finds tokens that have another id, which a probe would rarely meet.
+    /// Finds tokens whose id differs, which a sample text would rarely contain.
     fn vocabularies(&mut self, [ours, theirs]: [&Tokenizer; 2]) {
         let moved = |(token, id): (String, u32)| {
             let other = theirs.token_id(&token).filter(|&other| other != id)?;
-            // One text may stand under two ids.
+            // A vocabulary may list the same text under two ids.
             let listed = |side: &Tokenizer, id| side.token(id).as_ref() == Some(&token);
             (!listed(theirs, id) && !listed(ours, other)).then_some((id, other, token))
         };
@@ -114,7 +116,8 @@ impl Comparison {
         let Some((id, other, token)) = moved.first() else { return };
         self.list("vocabulary", [id, other].map(|id| format!("{token:?} is {id}")));
         let evidence = format!("{token:?} is {id} in the reference and {other} in the engine");
-        let detail = format!("{} tokens have other ids in the engine's vocabulary", moved.len());
+        let detail =
+            format!("{} tokens have different ids in the engine's vocabulary", moved.len());
         let fix = "give the engine the reference's tokenizer files";
         self.ids = Some(finding("input_ids", "token-ids", evidence, detail, fix.into()));
     }
@@ -141,7 +144,7 @@ impl Comparison {
         if ours == theirs {
             let ids = encode([ours, theirs]);
             self.list_ids("token ids of the chat template", &ids, sides);
-            // Faithful tokenizers differ over the space after a special token, but not over the
+            // Correct tokenizers may differ over the space after a special token, but not over the
             // special tokens themselves.
             if ids[0].iter().any(|id| !ids[1].contains(id) && sides[0].added_ids().contains(id)) {
                 self.blame("a chat prompt", &ids, sides[0]);
@@ -204,7 +207,8 @@ fn finding(
     Finding { cause: Some(cause), ..Finding::bare(stage, Check::Settings, evidence) }
 }
 
-/// What is left of two sequences without their common start and end, but for `context` items.
+/// What is left of two sequences without their common start and end, keeping `context` items of
+/// each.
 fn differing<'a, T: PartialEq>(a: &'a [T], b: &'a [T], context: usize) -> [&'a [T]; 2] {
     let start = a.iter().zip(b).take_while(|(a, b)| a == b).count();
     let ends = a[start..].iter().rev().zip(b[start..].iter().rev());
@@ -215,10 +219,10 @@ fn differing<'a, T: PartialEq>(a: &'a [T], b: &'a [T], context: usize) -> [&'a [
 /// The place where two texts differ, quoted.
 fn excerpts(texts: [&String; 2]) -> [String; 2] {
     const CONTEXT: usize = 12;
-    const LONGEST: usize = 72;
+    const MAX_CHARS: usize = 72;
     let [ours, theirs] = texts.map(|text| text.chars().collect::<Vec<_>>());
     differing(&ours, &theirs, CONTEXT).map(|part| {
-        let more = if part.len() > LONGEST { "…" } else { "" };
-        format!("{:?}{more}", part.iter().take(LONGEST).collect::<String>())
+        let more = if part.len() > MAX_CHARS { "…" } else { "" };
+        format!("{:?}{more}", part.iter().take(MAX_CHARS).collect::<String>())
     })
 }

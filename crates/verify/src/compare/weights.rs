@@ -1,5 +1,5 @@
-//! Compares two models' decoded weights. This reaches what no prompt does, such as the embedding
-//! of a rare token, and tells replay what each module may differ by.
+//! Compares two models' decoded weights. This finds faults that no prompt would reach, such as in
+//! the embedding of a rare token. It also gives the replay the error that each module is allowed.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -17,15 +17,15 @@ use crate::tolerance::thresholds::{GPTQ_WEIGHT_ERROR, WEIGHT_ROUNDINGS};
 use crate::tolerance::{Allowance, precision};
 use crate::{Error, Result};
 
-/// The values that are looked at to tell a weight's real type.
+/// The number of values sampled to find the float type that a weight was really rounded to.
 const SAMPLE: usize = 1 << 14;
 
 #[derive(Default)]
 pub struct Comparison {
-    /// By module, where it differs by more than it may.
+    /// The modules that differ by more than is allowed.
     pub divergences: HashMap<String, Measure>,
     pub allowances: HashMap<String, Allowance>,
-    /// Faults that belong to no one weight.
+    /// Faults that do not belong to a single weight.
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
     pub folds: Factors,
@@ -79,7 +79,7 @@ struct Models<'a> {
 struct Difference {
     identical: bool,
     allowance: Allowance,
-    /// Set where it differs by more than it may.
+    /// Set if it differs by more than is allowed.
     measure: Option<Measure>,
 }
 
@@ -150,7 +150,7 @@ impl Models<'_> {
     }
 }
 
-/// Calibrated scales change an engine's numbers, though they are no part of any weight.
+/// Calibrated scales change an engine's numbers, though they are not part of any weight.
 fn compare_activation_scales(
     reference: &Model,
     engine: &Model,
@@ -188,7 +188,7 @@ fn compare_activation_scales(
     Ok(())
 }
 
-/// A smaller vocabulary may drop padding, but no token of the reference's.
+/// A smaller vocabulary may drop padding rows, but none of the reference's tokens.
 fn lost_tokens(reference: &Model, engine: &Model) -> Result<Option<Finding>> {
     let (ours, theirs) = (reference.settings.vocab_size, engine.settings.vocab_size);
     if theirs >= ours {
@@ -265,12 +265,12 @@ fn kept_codes(reference: &Weight, engine: &Weight) -> bool {
         && (scaled_by(1.0) || (same_codes() && scaled_by(scale(b, 0, 0) / scale(a, 0, 0))))
 }
 
-/// Either may have been rounded to bf16.
+/// Whether two scales are equal, allowing for either having been rounded to bf16.
 fn same_scale(a: f32, b: f32) -> bool {
     (a - b).abs() <= WEIGHT_ROUNDINGS * FloatType::Bf16.unit_roundoff() * a.abs()
 }
 
-/// What a conversion that keeps a weight's codes has no reason to change.
+/// The parts of a weight's scheme that stay the same when a conversion keeps its codes.
 fn layout(weight: &Weight) -> Option<(Code, Granularity, bool, bool)> {
     let scheme = weight.encoding().scheme()?;
     Some((scheme.code, scheme.granularity, scheme.group_index, scheme.column_scale.is_some()))
@@ -303,8 +303,9 @@ fn precision_of(weight: &Weight) -> FloatType {
     }
 }
 
-/// A quantizer may err by `spread` times what rounding to nearest does.
-/// With `folded`, the reference was scaled by factors that were themselves rounded or fitted.
+/// Measures the difference of two weights. A quantizer's error may be `spread` times that of
+/// rounding to nearest. With `folded`, the reference was scaled by factors that were themselves
+/// rounded or fitted.
 fn judge(
     reference: &Weight,
     engine: &Weight,

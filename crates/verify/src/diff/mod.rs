@@ -6,7 +6,7 @@ mod no_model;
 pub mod probe;
 mod subject;
 
-use bloomery_checkpoint::internal::{ModelExt, Role, room};
+use bloomery_checkpoint::internal::{ModelExt, room};
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_runtime::internal::{Activations, Graph, Image, OptionsExt, Pass, check_ids};
 use bloomery_runtime::{Device, Options};
@@ -20,6 +20,7 @@ use crate::compare::{text_io, weights};
 use crate::replay::Replayer;
 use crate::replay::native::{NativeReplayer, lockstep};
 use crate::report::builder::ReportBuilder;
+use crate::report::wording::{describe_model, label_model};
 use crate::schema::{Check, Report, Verdict};
 use crate::trace::{BoundTrace, Run, Trace, dump, input};
 use crate::{Error, Result};
@@ -113,6 +114,7 @@ pub fn diff(
             two_traces(reference, engine, request, progress)
         }
     }?;
+    report.model_labels = [reference, engine].map(|side| side.model().map(label_model));
     let models = [reference.model(), engine.model(), request.model];
     let quantizes_activations = |model: &Model| {
         model.kv_cache_scheme().is_some()
@@ -365,22 +367,6 @@ fn describe_trace(bound: &BoundTrace) -> String {
     let producer =
         bound.trace.producer.as_ref().map(|producer| format!(" by {}", producer.escape_debug()));
     format!("{} ({} trace{})", bound.trace.name, bound.precision, producer.unwrap_or_default())
-}
-
-fn describe_model(model: &Model) -> String {
-    let mut encodings = Vec::new();
-    // Norms would only repeat the model's type.
-    for module in model
-        .modules()
-        .iter()
-        .filter(|module| module.role.shape[0] > 1 && module.role.name != Role::HEAD)
-    {
-        let encoding = module.encoding.to_string();
-        if !encodings.contains(&encoding) {
-            encodings.push(encoding);
-        }
-    }
-    format!("{} ({}, {})", model.name, model.naming.model_type(), encodings.join(" + "))
 }
 
 #[cfg(test)]

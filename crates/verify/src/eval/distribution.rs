@@ -30,7 +30,7 @@ impl Distributions {
         Self { rows: (0..logits.tokens() - 1).into_par_iter().map(row).collect(), logits }
     }
 
-    /// Each position of `ids` but the last.
+    /// Compares each position of `ids` except the last.
     pub fn compare(&self, logits: &Matrix, ids: &[u32]) -> Vec<Token> {
         let token = |(token, (best, total, probabilities)): (usize, &(usize, f64, Vec<f32>))| {
             let (ours, theirs) =
@@ -41,7 +41,7 @@ impl Distributions {
             let kl: f64 = terms.map(|(&p, (a, b))| f64::from(p) * (f64::from(a - b) + shift)).sum();
             let next = ids[token + 1] as usize;
             Token {
-                // Rounding can leave it a hair below zero.
+                // Rounding can leave it slightly below zero.
                 kl: if kl < 0.0 { 0.0 } else { kl },
                 same_top: *best == their_best && !kl.is_nan(),
                 losses: [total - f64::from(ours[next]), their_total - f64::from(theirs[next])],

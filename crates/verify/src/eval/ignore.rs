@@ -1,4 +1,4 @@
-//! The modules to leave in floats that remove the most KL within a size.
+//! Chooses the modules to leave unquantized: those that remove the most KL within a size budget.
 
 use std::fmt;
 
@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use super::Cost;
 
-/// The room is shared out in this many parts. Each size is rounded up to whole ones.
+/// The knapsack divides the budget into this many units, and rounds each module's size up to whole
+/// units.
 const PARTS: u64 = 1 << 14;
 
 #[derive(Debug, Serialize)]
@@ -17,7 +18,7 @@ pub struct Suggestion {
     pub max_bytes: u64,
     /// The values for `--ignore`, besides those that the engine was made with.
     pub ignore: Vec<String>,
-    /// The weights' size with those in floats.
+    /// The size of the weights with those modules unquantized.
     pub bytes: u64,
     /// Their share of the sum of all modules' KL.
     pub kl_share: f64,
@@ -26,7 +27,8 @@ pub struct Suggestion {
 impl Suggestion {
     /// `modules` are in the order of use, and the engine has `bytes` now.
     pub(super) fn new(modules: &[Cost], tied: bool, bytes: u64, max_bytes: u64) -> Self {
-        // Engines fuse q, k and v, and gate and up, so each of those sets goes whole or not at all.
+        // Engines fuse q, k and v, and gate and up, so each of those sets is chosen whole or not at
+        // all.
         let set = |cost: &Cost| {
             let fused = cost
                 .name
@@ -58,7 +60,8 @@ impl Suggestion {
     }
 }
 
-/// The places of the `(size, value)` items of most value that fit in `room`, in order.
+/// The indices, in order, of the `(size, value)` items with the most total value that fit in
+/// `room`.
 fn knapsack(items: &[(u64, f64)], room: u64) -> Vec<usize> {
     let part = room.div_ceil(PARTS).max(1);
     let (parts, mut left) =
@@ -89,13 +92,13 @@ impl fmt::Display for Suggestion {
         if self.ignore.is_empty() {
             return writeln!(
                 f,
-                "the engine has {bytes}, so no module fits in floats within {most}; raise `--max-size`"
+                "the weights take {bytes}, so no module can be left unquantized within {most}; raise `--max-size`"
             );
         }
         let share = 100.0 * self.kl_share;
         writeln!(
             f,
-            "within {most}, these in floats remove {share:.0}% of the modules' KL, and make {bytes}:"
+            "leaving these unquantized removes {share:.0}% of the modules' KL, and gives {bytes} of weights (limit {most}):"
         )?;
         let flag = |target: &String| match target.starts_with("re:") {
             true => format!("--ignore '{target}'"),

@@ -28,14 +28,15 @@ const SENSITIVITY_SAMPLES: usize = 2;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Request {
-    /// The tokens in a window.
+    /// The number of tokens in a window.
     pub window: usize,
-    /// The windows to take, spread evenly. The default is the whole text.
+    /// The number of windows to use, spread evenly. The default is the whole text.
     pub samples: Option<usize>,
     pub max_kl: Option<f64>,
     /// Whether to measure what each quantized module costs.
     pub sensitivity: bool,
-    /// The bytes that the engine may grow to. The default is a tenth more than it has.
+    /// The size in bytes that the engine's weights may grow to. The default is 10% more than they
+    /// have.
     pub max_size: Option<u64>,
     /// How to run the engine. The reference runs on the same device, in f32.
     pub options: Options,
@@ -69,7 +70,7 @@ pub struct Evaluation {
     pub kl_standard_error: f64,
     pub kl_p99: f64,
     pub top1: f64,
-    /// The engine's.
+    /// The engine's perplexity.
     pub perplexity: f64,
     pub reference_perplexity: f64,
     pub max_kl: Option<f64>,
@@ -98,7 +99,7 @@ pub fn eval(
         (Some(ours), Some(theirs)) => {
             if ours.encode(PROBE)? != theirs.encode(PROBE)? {
                 notes.push(
-                    "the engine's tokenizer gives other ids; both models got the reference's"
+                    "the engine's tokenizer gives different ids; both models were run on the reference's"
                         .into(),
                 );
             }
@@ -117,9 +118,12 @@ pub fn eval(
         |samples| Windows::read(text, &tokenizer, request.window, samples)?.for_model(smaller);
     let windows = read(request.samples)?;
     if engine.kv_cache_scheme().is_some() {
-        notes.push("the engine asks for a quantized KV cache, which is not simulated".into());
+        notes.push(
+            "the engine's config specifies a quantized KV cache, which is not simulated".into(),
+        );
     }
-    // What each module costs comes first, as it can refuse the pair.
+    // Sensitivity is measured first, as it fails if the engine is not a quantization of the
+    // reference.
     let sensitivity = request.sensitivity.then(|| {
         let windows = read(request.samples.or(Some(SENSITIVITY_SAMPLES)))?;
         sensitivity::measure(reference, engine, &windows, request, progress)
@@ -142,7 +146,7 @@ pub fn eval(
     let mean = |of: fn(&Token) -> f64| tokens.iter().map(of).sum::<f64>() / tokens.len() as f64;
     let kl = mean(|token| token.kl);
     if kl.is_nan() {
-        notes.push("some logits are not numbers; `bloomery diff` finds where they begin".into());
+        notes.push("some logits are NaN; `bloomery diff` finds where they begin".into());
     }
     Ok(Evaluation {
         reference: reference.name.clone(),
@@ -164,7 +168,8 @@ pub fn eval(
     })
 }
 
-/// Of the `mean` KL, taking `clusters` to be independent, but not the tokens within one.
+/// The standard error of the `mean` KL, taking `clusters` to be independent, but not the tokens
+/// within one.
 fn standard_error(clusters: &[impl AsRef<[Token]>], mean: f64) -> f64 {
     let excess = |tokens: &[Token]| tokens.iter().map(|token| token.kl - mean).sum::<f64>();
     let squares: f64 = clusters.iter().map(|cluster| excess(cluster.as_ref()).powi(2)).sum();
@@ -175,7 +180,7 @@ fn standard_error(clusters: &[impl AsRef<[Token]>], mean: f64) -> f64 {
     (squares * count / (count - 1.0).max(1.0)).sqrt() / tokens as f64
 }
 
-/// Between the two nearest ranks, as NumPy takes it.
+/// Interpolates between the two nearest ranks, as NumPy does.
 fn percentile(mut values: Vec<f64>, share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     let rank = share * (values.len() - 1) as f64;
@@ -198,7 +203,7 @@ impl fmt::Display for Evaluation {
             f,
             "{engine} against {reference}, over {tokens} tokens in {windows} window{plural}"
         )?;
-        writeln!(f, "  run         on {}, {}", execution.device, execution.decisions())?;
+        writeln!(f, "  run         {}", crate::phrase::execution(execution))?;
         writeln!(f, "  KL          {kl} ± {error}, 99th percentile {p99}")?;
         writeln!(f, "  top-1       {:.1}% the same", 100.0 * self.top1)?;
         writeln!(

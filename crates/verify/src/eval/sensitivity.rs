@@ -20,7 +20,7 @@ use crate::compare::folds::Factors;
 use crate::compare::weights;
 use crate::{Error, Result, columns};
 
-/// The modules that the text lists. JSON has all.
+/// The number of modules in the text report. The JSON has all of them.
 const SHOWN: usize = 12;
 
 #[derive(Debug, Serialize)]
@@ -38,18 +38,18 @@ pub struct Cost {
     /// A module, or the block that holds a layer's experts.
     pub name: String,
     pub kl: f64,
-    /// What leaving it in floats would add.
+    /// The bytes that leaving it unquantized would add.
     pub extra_bytes: u64,
     /// How `--ignore` names it.
     pub target: String,
 }
 
-/// A stage as the engine has it.
+/// One stage with the engine's weights, to run in place of the reference's.
 struct Swap {
     id: StageId,
     kernel: Kernel,
-    /// Where AWQ moved scales, the factors that take the input to the engine's basis, and the
-    /// output back.
+    /// If AWQ moved scales, the factors that scale the input as the engine expects it, and that
+    /// scale the output back.
     into: Option<Vec<f32>>,
     back: Option<Vec<f32>>,
 }
@@ -193,7 +193,7 @@ impl fmt::Display for Sensitivity {
         let width = shown.iter().map(|cost| cost.name.len()).max().unwrap_or(0);
         writeln!(
             f,
-            "KL with one module quantized, over {} tokens, and the size of leaving it in floats:",
+            "KL with one module quantized, over {} tokens, and the extra size if it is left unquantized:",
             self.tokens
         )?;
         for Cost { name, kl, extra_bytes, .. } in shown {

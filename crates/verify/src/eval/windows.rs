@@ -23,8 +23,8 @@ pub struct Windows {
 
 impl Windows {
     /// With `samples`, up to that many whole windows, spread evenly from the text's start to its
-    /// end. Without, all of the text in turn, and the last window may be short. Each starts with
-    /// whatever the tokenizer puts before a prompt.
+    /// end. Without it, consecutive windows over all of the text, and the last window may be short.
+    /// Each starts with whatever the tokenizer puts before a prompt.
     pub fn read(
         path: &Path,
         tokenizer: &Tokenizer,

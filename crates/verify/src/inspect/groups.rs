@@ -1,9 +1,10 @@
-//! Sorts a model's modules into groups that are stored alike, and sizes each.
+//! Sorts a model's modules into groups that have the same format, and adds up the size of each.
 
-use bloomery_checkpoint::internal::{Class, Module, Role, Vision, gguf};
-use bloomery_checkpoint::{Format, Model};
+use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::{Class, Module, Role, Vision};
 
 use super::report::Group;
+use crate::phrase;
 
 /// The modules with tensors of their own: a tied head that is not stored is left out.
 pub fn stored(model: &Model) -> impl Iterator<Item = &Module> {
@@ -20,7 +21,7 @@ pub fn of(model: &Model) -> Vec<Group> {
         let role = &module.role;
         let new = Group {
             part: part(role),
-            encoding: encoding(model, module),
+            encoding: phrase::encoding(model, module),
             activations: activations(module),
             config_group: module.group.clone(),
             modules: 0,
@@ -57,13 +58,6 @@ fn part(role: &Role) -> &'static str {
         name if name.contains(".experts.") => "experts",
         name if name.ends_with(".gate") => "routers",
         _ => "mlp",
-    }
-}
-
-fn encoding(model: &Model, module: &Module) -> String {
-    match gguf::Type::of(module.encoding).filter(|_| model.format == Format::Gguf) {
-        Some(kind) => kind.to_string(),
-        None => module.encoding.to_string(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Holds a converted model's files to the hashes in its bloomery.json.
+//! Checks a converted model's files against the hashes in its bloomery.json.
 
 use std::path::Path;
 
@@ -44,7 +44,7 @@ pub fn examine(model: &Path, inspection: &mut Inspection, progress: &dyn Progres
             }
         };
         let fix = format!(
-            "copy or convert the model again; if the change is meant, remove the file's entry from {}",
+            "copy or convert the model again; if the change is intended, remove the file's entry from {}",
             record::NAME
         );
         inspection.add(matters, Problem::new("changed-file", name, detail).fix(fix));

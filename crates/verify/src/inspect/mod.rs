@@ -14,13 +14,14 @@ use bloomery_checkpoint::internal::Imbalance;
 use bloomery_checkpoint::{self as checkpoint, Model, Progress};
 
 pub use self::report::Inspection;
-use self::report::{Accounts, ModelSummary, Problem};
+use self::report::{ModelSummary, Problem, TensorUsage};
 use crate::diff::Subject;
 use crate::{Error, Result};
 
 /// Inspects a model's folder, GGUF file or hub id, or a trace.
 ///
-/// A checkpoint that contradicts its own config is a finding here, although no other verb opens it.
+/// A checkpoint that contradicts its own config is a finding here, although every other subcommand
+/// refuses it.
 pub fn inspect(name: &Path, progress: &dyn Progress) -> Result<Inspection> {
     let mut inspection = Inspection::new(name.display().to_string());
     let subject = Subject::open(name, progress);
@@ -34,7 +35,7 @@ pub fn inspect(name: &Path, progress: &dyn Progress) -> Result<Inspection> {
         Err(error) => Err(error),
     };
     match examined {
-        // The changed file is the better answer.
+        // A changed file probably caused this error, and is the more useful thing to report.
         Err(error) if changed => {
             let cause = error.to_string();
             inspection.notes.push(format!(
@@ -63,13 +64,13 @@ fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progress) 
         weights: inspection.groups.iter().map(|group| group.weights).sum(),
         bytes: inspection.groups.iter().map(|group| group.bytes).sum(),
     });
-    inspection.ledger = Some(Accounts {
+    inspection.ledger = Some(TensorUsage {
         balanced: true,
         used: Some(ledger.used()),
         roles: Some(model.modules().len()),
         ignored: ledger.ignored.clone(),
         unknown_keys: ledger.unknown_keys.clone(),
-        ..Accounts::default()
+        ..TensorUsage::default()
     });
     for warning in &ledger.warnings {
         inspection.warn(Problem::new("ledger", "checkpoint", warning.clone()));
@@ -78,7 +79,8 @@ fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progress) 
     tokens::examine(model, inspection)
 }
 
-/// Turns a refusal that shows a fault in the checkpoint into a finding. Any other is trouble.
+/// Turns a load error that shows a fault in the checkpoint into a finding. Any other error is
+/// returned.
 fn explain(refusal: checkpoint::Error, inspection: &mut Inspection) -> Result<()> {
     use checkpoint::Error::{Ledger, Shape, ZeroPoints};
     let problem = match refusal {
@@ -86,8 +88,8 @@ fn explain(refusal: checkpoint::Error, inspection: &mut Inspection) -> Result<()
             let Imbalance { family, unmatched, empty, suggestion, .. } = *imbalance;
             let detail = format!(
                 "the tensors do not fit the `{family}` model that the checkpoint describes \
-                 (unmatched keys: {}, empty roles: {}); a lenient loader drops those keys and \
-                 leaves those roles random",
+                 (unexpected tensors: {}, missing weights: {}); a lenient loader drops the \
+                 unexpected ones and leaves the missing ones random",
                 unmatched.len(),
                 empty.len()
             );
@@ -102,7 +104,7 @@ fn explain(refusal: checkpoint::Error, inspection: &mut Inspection) -> Result<()
             let at = empty.first().or(unmatched.first()).cloned().unwrap_or_default();
             let id = if empty.is_empty() { "ledger" } else { "unloaded-weight" };
             inspection.ledger =
-                Some(Accounts { unmatched, empty, suggestion, ..Accounts::default() });
+                Some(TensorUsage { unmatched, empty, suggestion, ..TensorUsage::default() });
             Problem::new(id, at, detail).fix(fix)
         }
         Shape { name, file, found, expected, hint } => {
@@ -115,6 +117,6 @@ fn explain(refusal: checkpoint::Error, inspection: &mut Inspection) -> Result<()
         other => return Err(other.into()),
     };
     inspection.find(problem);
-    inspection.notes.push("the weights and the tokenizer are checked once this is mended".into());
+    inspection.notes.push("the weights and the tokenizer are checked once this is fixed".into());
     Ok(())
 }

@@ -11,12 +11,12 @@ pub struct Inspection {
     format: u32,
     pub(super) name: String,
     verdict: Verdict,
-    /// What would garble or overrun replies.
+    /// Faults that would garble replies or keep them from stopping.
     pub(super) findings: Vec<Problem>,
-    /// What may be meant, or matters only to some engines.
+    /// Things that may be intended, or that matter only to some engines.
     pub(super) warnings: Vec<Problem>,
     pub(super) model: Option<ModelSummary>,
-    pub(super) ledger: Option<Accounts>,
+    pub(super) ledger: Option<TensorUsage>,
     /// The files that have the hashes in bloomery.json, if there is one.
     pub(super) unchanged_files: Option<usize>,
     pub(super) groups: Vec<Group>,
@@ -102,11 +102,12 @@ pub(super) struct ModelSummary {
     pub bytes: usize,
 }
 
-/// The ledger, whether or not it balances.
+/// How the stored tensors match the weights that the model needs. The JSON calls this the `ledger`,
+/// and a needed weight a role.
 #[derive(Debug, Default, Serialize)]
-pub(super) struct Accounts {
+pub(super) struct TensorUsage {
     pub balanced: bool,
-    /// The stored tensors that are read, and the roles that they fill.
+    /// The number of stored tensors that are read, and of weights that the model needs.
     pub used: Option<usize>,
     pub roles: Option<usize>,
     pub ignored: BTreeMap<String, &'static str>,
@@ -116,7 +117,7 @@ pub(super) struct Accounts {
     pub suggestion: Option<&'static str>,
 }
 
-/// The modules of one part of the model that are stored alike.
+/// The modules of one part of the model that have the same format.
 #[derive(Debug, Serialize)]
 pub(super) struct Group {
     pub part: &'static str,
@@ -149,7 +150,7 @@ pub(super) struct TraceSummary {
     pub tokens: usize,
     pub prefill: usize,
     pub producer: Option<String>,
-    /// The coarsest type that the values passed through.
+    /// The coarsest type that the values were rounded to.
     pub precision: String,
     pub unknown_tensors: Vec<String>,
 }

@@ -5,10 +5,10 @@ use std::fmt::{self, Formatter};
 
 use bloomery_checkpoint::internal::some_of;
 
-use super::report::{Accounts, Inspection, ModelSummary, Problem, Stage, TraceSummary};
+use super::report::{Inspection, ModelSummary, Problem, Stage, TensorUsage, TraceSummary};
 use crate::trace::place::InLayer;
 
-/// A longer list of stages is folded over the layers.
+/// With more stages than this, one row stands for the same stage in all layers.
 const LISTED_STAGES: usize = 64;
 
 impl fmt::Display for Inspection {
@@ -19,9 +19,14 @@ impl fmt::Display for Inspection {
         let label = if self.trace.is_some() { "trace" } else { "model" };
         writeln!(f, "  {label:10} {}", self.name)?;
         self.model.iter().try_for_each(|model| model.fmt(f))?;
-        self.ledger.iter().try_for_each(|ledger| ledger.headline(f))?;
+        let tied = self.model.as_ref().is_some_and(|model| model.tied);
+        self.ledger.iter().try_for_each(|ledger| ledger.headline(f, tied))?;
         if let Some(files) = self.unchanged_files {
-            writeln!(f, "  hashes     {} as bloomery.json records them", count(files, "file"))?;
+            writeln!(
+                f,
+                "  hashes     {} unchanged since bloomery.json was written",
+                count(files, "file")
+            )?;
         }
         self.tokenizer.iter().try_for_each(|it| writeln!(f, "  tokenizer  {}", it.in_words))?;
         self.trace.iter().try_for_each(|trace| trace.fmt(f))?;
@@ -34,7 +39,7 @@ impl fmt::Display for Inspection {
         self.stages(f)?;
         self.ledger.iter().try_for_each(|ledger| ledger.entries(f))?;
         if let Some(trace) = &self.trace {
-            list(f, "Tensors that are no known stage", &trace.unknown_tensors)?;
+            list(f, "Tensors that match no known stage", &trace.unknown_tensors)?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "\nnote: {note}"))
     }
@@ -79,28 +84,29 @@ impl fmt::Display for TraceSummary {
         let Self { tokens, prefill, precision, .. } = self;
         writeln!(
             f,
-            "  tokens     {tokens}: {prefill} in the first pass, {} decoded",
+            "  tokens     {tokens}: {prefill} in the prefill, {} decoded",
             tokens - prefill
         )?;
         writeln!(f, "  precision  {precision}")
     }
 }
 
-impl Accounts {
-    fn headline(&self, f: &mut Formatter) -> fmt::Result {
-        match self.used.zip(self.roles) {
-            Some((used, roles)) => writeln!(
-                f,
-                "  ledger     balanced: {used} tensors fill {roles} roles, {} ignored",
-                self.ignored.len()
-            ),
-            None => writeln!(f, "  ledger     does not balance"),
-        }
+impl TensorUsage {
+    fn headline(&self, f: &mut Formatter, tied: bool) -> fmt::Result {
+        let Some(used) = self.used else {
+            return writeln!(f, "  tensors    do not match the config");
+        };
+        let usage = match self.ignored.len() {
+            0 => format!("all {used} tensors are used"),
+            ignored => format!("{used} tensors are used and {ignored} ignored"),
+        };
+        let tied = if tied { " (the head is tied)" } else { "" };
+        writeln!(f, "  tensors    {usage}, and no weight is missing{tied}")
     }
 
     fn entries(&self, f: &mut Formatter) -> fmt::Result {
-        list(f, "Unmatched keys (stored, but no role takes them)", &self.unmatched)?;
-        list(f, "Empty roles (needed, but not stored)", &self.empty)?;
+        list(f, "Unexpected tensors (stored, but not used by the model)", &self.unmatched)?;
+        list(f, "Missing weights (needed, but not stored)", &self.empty)?;
         let mut by_rule = BTreeMap::<_, Vec<_>>::new();
         for (name, rule) in &self.ignored {
             by_rule.entry(rule).or_default().push(name.escape_debug().to_string());

@@ -85,19 +85,19 @@ impl Check<'_> {
             }
         };
         let ending = after_reply(self.tokenizer).unwrap_or_default();
-        let mut strangers = Vec::new();
+        let mut unknown = Vec::new();
         for marker in MARKER.find_iter(&text).chain(MARKER.find_iter(&ending)) {
             let marker = marker.as_str();
-            if self.tokenizer.token_id(marker).is_none() && !strangers.contains(&marker) {
-                strangers.push(marker);
+            if self.tokenizer.token_id(marker).is_none() && !unknown.contains(&marker) {
+                unknown.push(marker);
             }
         }
-        if !strangers.is_empty() {
+        if !unknown.is_empty() {
             // Zephyr was trained on markers that are plain text, but ends its turns with a token.
             let foreign = MARKER.is_match(&ending) && end_of_turn(self.tokenizer).is_none();
             let detail = format!(
                 "it writes {}, which the vocabulary lacks, so they are split as plain text",
-                some_of(&strangers, 4)
+                some_of(&unknown, 4)
             );
             self.add(foreign, PLACE, detail, "use the template that this model was trained with");
         }
@@ -146,7 +146,8 @@ impl Check<'_> {
         if let Some(own) = added.first().copied().or(named)
             && stated.iter().any(|&id| id != own)
         {
-            // Engines take BOS from the tokenizer, so it garbles only if that is the odd one out.
+            // Engines take BOS from the tokenizer, so output is garbled only if the id that it adds
+            // is the one that disagrees.
             let odd = !stated.contains(&own) && named.is_some_and(|id| stated.contains(&id));
             let detail = format!(
                 "the config's BOS is {}, and the tokenizer's is {}",

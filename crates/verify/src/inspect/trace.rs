@@ -9,15 +9,15 @@ use crate::trace::Trace;
 use crate::trace::place::{self, InLayer};
 
 const F16_MAX: f32 = 65504.0;
-/// Another prompt, or quantization, can double an outlier.
-const NEAR: f32 = F16_MAX / 2.0;
+/// Values above this get a warning, as another prompt or quantization can double an outlier.
+const NEAR_OVERFLOW: f32 = F16_MAX / 2.0;
 
 pub fn examine(trace: &Trace, inspection: &mut Inspection, progress: &dyn Progress) -> Result<()> {
     let (mut names, unknown): (Vec<_>, Vec<_>) =
         trace.stages().partition(|name| place::order(name).is_some());
     if names.is_empty() {
         return Err(trace.error(
-            format!("holds no stage among its {} tensors", unknown.len()),
+            format!("has no known stage among its {} tensors", unknown.len()),
             "name stages by module path, such as `model.layers.0`; see docs/trace.md",
         ));
     }
@@ -27,7 +27,7 @@ pub fn examine(trace: &Trace, inspection: &mut Inspection, progress: &dyn Progre
         inspection.stages.push(measure(trace, name)?);
         progress.advance(1);
     }
-    // Lookups show the type of the weights, not of the engine.
+    // The values of a lookup have the precision of the weights, not of the engine's activations.
     let lookups = [Role::EMBEDDING, "vision_model.patches"];
     let precision = trace.precision(names.iter().copied(), &lookups)?;
     inspection.trace = Some(TraceSummary {
@@ -47,7 +47,7 @@ pub fn examine(trace: &Trace, inspection: &mut Inspection, progress: &dyn Progre
 fn measure(trace: &Trace, name: &str) -> Result<Stage> {
     let tensor = trace.tensor(name)?;
     let values = tensor.to_f32().ok_or_else(|| {
-        let problem = format!("has `{name}` as {}, which holds no floats", tensor.dtype);
+        let problem = format!("has `{name}` as {}, which is not a float type", tensor.dtype);
         trace.error(problem, "a stage is a float tensor [tokens, width]; see docs/trace.md")
     })?;
     let (mut peak, mut squares, mut non_finite) = (0f32, 0.0, 0);
@@ -92,7 +92,7 @@ fn judge(inspection: &mut Inspection, precision: FloatType) {
         &|stage| stage.non_finite > 0,
         &|first, _| format!("{} values are NaN or infinite", first.non_finite),
     );
-    let large = gather("fp16-overflow", &|stage| stage.peak >= NEAR, &|_, largest| {
+    let large = gather("fp16-overflow", &|stage| stage.peak >= NEAR_OVERFLOW, &|_, largest| {
         format!(
             "activations reach {:.0} in {}, {:.0}% of f16's limit of {F16_MAX}",
             largest.peak,
@@ -102,14 +102,14 @@ fn judge(inspection: &mut Inspection, precision: FloatType) {
     });
     let squared = gather(
         "fp16-overflow",
-        &|stage| feeds_a_norm(&stage.name) && stage.peak.powi(2) >= NEAR,
+        &|stage| feeds_a_norm(&stage.name) && stage.peak.powi(2) >= NEAR_OVERFLOW,
         &|_, largest| {
             let square = f64::from(largest.peak).powi(2);
             format!(
                 "a norm's input reaches {:.0} in {}, and its square of {square:.1e} {} f16's limit",
                 largest.peak,
                 largest.name,
-                if square > f64::from(F16_MAX) { "passes" } else { "is near" }
+                if square > f64::from(F16_MAX) { "exceeds" } else { "is near" }
             )
         },
     );

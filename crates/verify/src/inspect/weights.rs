@@ -1,4 +1,4 @@
-//! Reads each module once, and gathers what the weights show into problems.
+//! Reads each module once, and reports the faults that show in its weights.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,8 @@ use crate::cause::signs::{Clamp, Draw, Shift, looks_initialised};
 
 /// Models no wider than this are made for tests, and are often random on purpose.
 const TOY_WIDTH: usize = 256;
-/// Where scales can underflow to zero, this share of them is more than dead rows explain.
+/// Where scales can underflow to zero, dead rows may explain the loss of up to this fraction of the
+/// weights.
 const UNDERFLOWED_SHARE: f64 = 0.1;
 
 /// Names, each with its evidence.
@@ -26,7 +27,8 @@ struct Survey {
     zero_scales: Places,
     bad_weights: Places,
     constant_norms: Places,
-    /// With each, whether an initialiser is known to give its spread.
+    /// Matrices that look random, each with whether a known initialiser gives its standard
+    /// deviation.
     random: Vec<(Role, String, bool)>,
     clamps: Vec<(String, Clamp)>,
     /// By bit width.
@@ -74,7 +76,9 @@ pub fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progre
                 "exchange \"gptq\" and \"gptq_v2\" in `checkpoint_format` and `format`, in \
                  config.json and quantize_config.json"
             }
-            _ => "convert it again from its GPTQ source, heeding `checkpoint_format`",
+            _ => {
+                "convert it again from its GPTQ source, with a tool that respects `checkpoint_format`"
+            }
         },
     );
     unloaded(model, survey.random, survey.constant_norms, inspection);
@@ -154,12 +158,12 @@ fn zero_scales(weight: &Quantized, role: &Role, format: Format) -> Option<String
     (erased as f64 > allowed).then(|| {
         let all = weight.scales().len();
         format!(
-            "{zeros} of its {all} scales are zero, over codes that are not: those weights are lost"
+            "{zeros} of its {all} scales are zero although their codes are not: those weights are lost"
         )
     })
 }
 
-/// Whether transformers or PyTorch would initialise this role with about this spread.
+/// Whether transformers or PyTorch would initialise this weight with about this standard deviation.
 fn is_usual(draw: Draw, role: &Role, model: &Model) -> bool {
     let stated = model.config.get("initializer_range").and_then(|range| range.as_f64());
     let by_torch = (3.0 * role.shape[1] as f64).sqrt().recip();
@@ -176,11 +180,11 @@ fn unloaded(
     let roles = || model.modules().iter().map(|module| &module.role);
     let random_projections = random.iter().filter(|(role, ..)| role.is_projection()).count();
     let odd_ones_out = 2 * random_projections < roles().filter(|role| role.is_projection()).count();
-    let (mut sure, mut meant) = (Places::new(), Places::new());
+    let (mut sure, mut intended) = (Places::new(), Places::new());
     for (role, evidence, usual) in random {
         let is_toy = model.settings.hidden_size <= TOY_WIDTH;
         let garbles = !is_toy || usual || (odd_ones_out && role.is_projection());
-        if garbles { &mut sure } else { &mut meant }.push((role.name, evidence));
+        if garbles { &mut sure } else { &mut intended }.push((role.name, evidence));
     }
 
     // A rotation such as QuaRot first folds every norm's gain into the projections after it.
@@ -191,8 +195,8 @@ fn unloaded(
     if sure.is_empty() && folded.count() == roles().filter(|role| on_the_stream(&role.name)).count()
     {
         norms.retain(|(name, _)| !on_the_stream(name));
-        let detail = "no norm of the residual stream has a gain: that is right only if the gains \
-                      were folded into the projections, as for a rotation";
+        let detail = "every norm of the residual stream multiplies by 1: that is right only if their \
+                      weights were folded into the projections, as for a rotation";
         inspection.warn(Problem::new("unloaded-weight", "model.norm", detail.into()));
     }
 
@@ -205,16 +209,16 @@ fn unloaded(
              check `tie_word_embeddings`",
         ));
     }
-    if !meant.is_empty() {
-        let names: Vec<_> = meant.into_iter().map(|(name, _)| name).collect();
+    if !intended.is_empty() {
+        let names: Vec<_> = intended.into_iter().map(|(name, _)| name).collect();
         inspection.notes.push(format!(
-            "random, but likely on purpose in so small a model and at no initialiser's spread: {}",
+            "these look random, but probably on purpose, as the model is tiny and no usual initialiser gives their standard deviation: {}",
             some_of(&names, 3)
         ));
     }
 }
 
-/// One small module says little, so they are also judged together.
+/// One small module has too few groups to be sure, so the modules are also tested together.
 fn clamped(modules: Vec<(String, Clamp)>) -> Places {
     let mut all = Clamp::default();
     modules.iter().for_each(|(_, clamp)| all += *clamp);

@@ -51,20 +51,20 @@ impl Junit {
 }
 
 impl Report {
-    /// A test for the verdict, one for each finding, and one for each stage that is in none. An
-    /// unchecked stage is skipped.
+    /// The report as JUnit XML: a test for the verdict, one for each finding, and one for each
+    /// stage that is not part of a finding. An unchecked stage is skipped.
     pub fn to_junit(&self) -> String {
         let mut junit = Junit::new("bloomery.diff");
         let ending = if self.verdict == Verdict::Agree { Ending::Passed } else { Ending::Failed };
         junit.add("verdict", ending, &self.to_string(), None);
-        for (index, finding) in self.findings.iter().enumerate() {
+        for (index, finding) in self.for_text().findings.iter().enumerate() {
             // Readers merge tests of one name.
             let again = self.findings[..index].iter().any(|other| other.stage == finding.stage);
             let number = if again { format!(" (finding {})", index + 1) } else { String::new() };
             junit.add(
                 &format!("{}{number}", finding.stage),
                 Ending::Failed,
-                &finding.to_string(),
+                &finding.text(self.engine_is_checkpoint()),
                 None,
             );
         }

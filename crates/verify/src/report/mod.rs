@@ -5,3 +5,4 @@ mod findings;
 mod html;
 pub mod junit;
 mod text;
+pub mod wording;

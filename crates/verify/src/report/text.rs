@@ -3,9 +3,9 @@
 use std::fmt;
 
 use bloomery_checkpoint::internal::some_of;
-use bloomery_runtime::internal::OptionsExt;
 
-use crate::phrase::percent;
+use super::wording::headline;
+use crate::phrase::{self, percent};
 use crate::schema::{Check, Finding, Logits, Report, StageReport, Status, Verdict};
 
 /// Stages shown on each side of the first divergence.
@@ -37,16 +37,22 @@ impl fmt::Display for Check {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.for_text().write(f)
+    }
+}
+
+impl Report {
+    fn write(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let noun = self.engine_noun();
         match (self.verdict, self.findings.len()) {
             (Verdict::Agree, _) => writeln!(f, "AGREE")?,
             (Verdict::Diverge, 1) => writeln!(f, "DIVERGE: 1 finding")?,
             (Verdict::Diverge, count) => writeln!(f, "DIVERGE: {count} findings")?,
         }
         writeln!(f, "  reference  {}", self.reference)?;
-        writeln!(f, "  engine     {}", self.engine)?;
+        writeln!(f, "  {noun:10} {}", self.engine)?;
         if let Some(run) = &self.execution {
-            let dtype = run.dtype.map(|dtype| format!(" in {dtype}")).unwrap_or_default();
-            writeln!(f, "  run        on {}{dtype}, {}", run.device, run.decisions())?;
+            writeln!(f, "  run        {}", phrase::execution(run))?;
         }
         let count = |status| self.stages.iter().filter(|stage| stage.status == status).count();
         let checks: Vec<_> = self.checks.iter().map(Check::to_string).collect();
@@ -73,7 +79,7 @@ impl fmt::Display for Report {
             let (name, reference, engine) = (change.name, &change.reference, &change.engine);
             writeln!(
                 f,
-                "  setting    {name}: {reference} in the reference, {engine} in the engine"
+                "  setting    {name}: {reference} in the reference, {engine} in the {noun}"
             )?;
         }
         for healthy in &self.healthy {
@@ -81,7 +87,7 @@ impl fmt::Display for Report {
         }
 
         for (index, finding) in self.findings.iter().enumerate() {
-            write!(f, "\n{}. {finding}", index + 1)?;
+            write!(f, "\n{}. {}", index + 1, finding.text(self.engine_is_checkpoint()))?;
             if index == 0 {
                 self.neighbours(f, &finding.stage)?;
             }
@@ -95,7 +101,7 @@ impl fmt::Display for Report {
         if !self.unknown_tensors.is_empty() {
             writeln!(
                 f,
-                "note: not compared, as they are no known stage: {}",
+                "note: not compared, as they match no known stage: {}",
                 some_of(&self.unknown_tensors, 3)
             )?;
         }
@@ -105,22 +111,24 @@ impl fmt::Display for Report {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let place = match self.check {
-            Check::Input => "the runs were given different inputs",
-            Check::Settings => "the engine's config differs",
-            Check::Weights => "the engine's weights differ",
-            Check::Export => "the engine's checkpoint does not reproduce the reference",
-            Check::Execution => "the engine runs its checkpoint wrongly",
-            Check::Engine => "the engine does not compute what the model does",
-            Check::Model => "`--model` reproduces neither trace",
-            Check::Drift => "the runs have drifted apart",
-        };
-        writeln!(f, "{}: {place}", self.stage)?;
+        self.write(f, false)
+    }
+}
+
+impl Finding {
+    pub(super) fn text(&self, engine_is_checkpoint: bool) -> String {
+        let mut text = String::new();
+        self.write(&mut text, engine_is_checkpoint).expect("a string takes any text");
+        text
+    }
+
+    fn write(&self, f: &mut impl fmt::Write, engine_is_checkpoint: bool) -> fmt::Result {
+        writeln!(f, "{}: {}", self.stage, headline(self.check, engine_is_checkpoint))?;
         if let Some(cause) = &self.cause {
             let certainty = if cause.confirmed { "cause" } else { "suspected cause" };
             writeln!(f, "   {certainty} ({}): {}", cause.id, cause.detail)?;
             if !cause.alternatives.is_empty() {
-                writeln!(f, "   fits as well: {}", cause.alternatives.join(", "))?;
+                writeln!(f, "   other causes that fit: {}", cause.alternatives.join(", "))?;
             }
             writeln!(f, "   fix: {}", cause.fix)?;
         }

@@ -12,7 +12,7 @@ use crate::tolerance::{measure, precision};
 use crate::trace::{Trace, dump};
 
 #[derive(Clone)]
-struct Tap {
+struct Source {
     tensor: String,
     part: Option<Part>,
 }
@@ -21,7 +21,7 @@ struct Tap {
 pub struct BoundTrace<'a> {
     pub trace: &'a Trace,
     graph: &'a Graph,
-    taps: Vec<Option<Tap>>,
+    taps: Vec<Option<Source>>,
     /// The coarsest type that the engine's activations passed through.
     pub precision: FloatType,
     /// Tensors that record no stage.
@@ -40,10 +40,10 @@ impl<'a> BoundTrace<'a> {
         let mut known = BTreeSet::new();
         let mut taps = Vec::new();
         for (stage, aliases) in graph.stages.iter().zip(aliases(graph)) {
-            let whole = aliases.into_iter().map(|tensor| Tap { tensor, part: None });
+            let whole = aliases.into_iter().map(|tensor| Source { tensor, part: None });
             let fused = fused_parts(stage.label(), settings).into_iter();
             let fused =
-                fused.map(|part| Tap { tensor: part.beside(stage.label()), part: Some(part) });
+                fused.map(|part| Source { tensor: part.beside(stage.label()), part: Some(part) });
             let found: Vec<_> = whole.chain(fused).filter(|tap| trace.has(&tap.tensor)).collect();
             known.extend(found.iter().map(|tap| tap.tensor.clone()));
             taps.push(found.into_iter().next());
@@ -111,10 +111,11 @@ impl<'a> BoundTrace<'a> {
         self.logit_rows.as_deref().filter(|_| stage == self.taps.len() - 1)
     }
 
-    /// The recorded output of `stage`. Of two readings, the one nearer to `expected` is taken.
-    /// Logits may have another width than the model's, as vocabularies get padded.
+    /// The recorded output of `stage`. If its shape can be read in two ways, the one nearer to
+    /// `expected` is taken. Logits may have another width than the model's, as vocabularies get
+    /// padded.
     pub fn read(&self, stage: StageId, expected: Option<&Matrix>) -> Result<Option<Matrix>> {
-        let Some(Tap { tensor, part }) = &self.taps[stage] else { return Ok(None) };
+        let Some(Source { tensor, part }) = &self.taps[stage] else { return Ok(None) };
         let mut readings = self.trace.readings(tensor)?;
         let found = readings[0].width();
         let width = part.as_ref().map_or(self.graph.stages[stage].width, |part| part.width);
@@ -146,7 +147,7 @@ impl<'a> BoundTrace<'a> {
     }
 }
 
-/// The names that each stage's output goes by, its own first.
+/// The names under which each stage's output may be recorded, its own first.
 fn aliases(graph: &Graph) -> Vec<Vec<String>> {
     let mut names: Vec<_> =
         graph.stages.iter().map(|stage| vec![stage.label().to_owned()]).collect();

@@ -1,5 +1,5 @@
-//! Whether two traces were made from the same input. Each could be right for its own, so no replay
-//! would show that they were not.
+//! Checks that two traces were made from the same input. Replay cannot show a difference here, as
+//! each trace may be correct for its own input.
 
 use std::time::{Duration, Instant};
 
@@ -10,8 +10,9 @@ use similar::{Algorithm, DiffOp, DiffTag, capture_diff_slices_deadline};
 use crate::schema::{Cause, Check, Finding};
 use crate::trace::Trace;
 
-/// Aligning two long and unrelated sequences is quadratic. After this, a coarser edit is taken.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// Aligning two long and unrelated sequences is quadratic. After this long, a coarser alignment is
+/// used.
+const ALIGNMENT_DEADLINE: Duration = Duration::from_secs(2);
 const EDITS_SHOWN: usize = 3;
 const IDS_SHOWN: usize = 8;
 
@@ -89,7 +90,7 @@ struct Edit<'a> {
 impl<'a> Pair<'a> {
     fn edits(&self) -> Vec<Edit<'a>> {
         let Self { reference, engine, .. } = *self;
-        let deadline = Some(Instant::now() + PATIENCE);
+        let deadline = Some(Instant::now() + ALIGNMENT_DEADLINE);
         let steps = capture_diff_slices_deadline(Algorithm::Myers, reference, engine, deadline);
         let edit = |step: &DiffOp| Edit {
             position: step.old_range().start,
@@ -108,7 +109,7 @@ impl<'a> Pair<'a> {
         match (ours, theirs) {
             ([], _) => format!("at position {position} the engine adds [{put}]"),
             (_, []) => format!("at position {position} the engine lacks [{removed}]"),
-            _ => format!("at position {position} the engine has [{put}] for [{removed}]"),
+            _ => format!("at position {position} the engine has [{put}] instead of [{removed}]"),
         }
     }
 
@@ -150,7 +151,7 @@ impl<'a> Pair<'a> {
                 "encode the reference's prompt with `add_special_tokens=False`",
             ),
             (true, false) => (
-                format!("the engine adds a first token that the reference has not: {id} ({name})"),
+                format!("the engine adds a first token that the reference lacks: {id} ({name})"),
                 "turn `add_bos_token` off in the engine's tokenizer",
             ),
             (false, false) => (
@@ -160,7 +161,7 @@ impl<'a> Pair<'a> {
         })
     }
 
-    /// The kinds that only a tokenizer can tell.
+    /// The kinds of difference that can only be recognised with a tokenizer.
     fn by_text(&self, edits: &[Edit]) -> Option<(String, &'static str)> {
         const TEMPLATE: &str = "apply the same chat template on both sides, once";
         let tokenizer = self.tokenizer?;
@@ -170,7 +171,7 @@ impl<'a> Pair<'a> {
         };
         let ours: Vec<_> = edits.iter().flat_map(|edit| special(edit.ours)).collect();
         let theirs: Vec<_> = edits.iter().flat_map(|edit| special(edit.theirs)).collect();
-        // Decoding drops an id that is no token, which would hide it.
+        // Decoding drops an id that is not in the vocabulary, which would hide it.
         let known = |ids: &[u32]| ids.iter().all(|&id| tokenizer.token(id).is_some());
         let text = |ids| tokenizer.spell(ids).ok().filter(|_| known(ids));
         let (our_text, their_text) = (text(self.reference)?, text(self.engine)?);
@@ -182,7 +183,7 @@ impl<'a> Pair<'a> {
                 "register them as special tokens in the engine's tokenizer, and let it parse them",
             ),
             _ if our_text == their_text => (
-                "the engine splits the same text into other tokens".into(),
+                "the engine splits the same text into different tokens".into(),
                 "use the reference's pre-tokenizer and merges; in GGUF, check `tokenizer.ggml.pre`",
             ),
             ([], []) if unspaced(&our_text) == unspaced(&their_text) => (
@@ -201,7 +202,10 @@ impl<'a> Pair<'a> {
             }
             ([], _) => (format!("the engine has extra template tokens: {gained}"), TEMPLATE),
             (_, []) => (format!("the engine lacks template tokens: {lost}"), TEMPLATE),
-            _ => (format!("the engine has other template tokens: {gained} for {lost}"), TEMPLATE),
+            _ => (
+                format!("the engine has different template tokens: {gained} instead of {lost}"),
+                TEMPLATE,
+            ),
         })
     }
 
@@ -217,7 +221,7 @@ impl<'a> Pair<'a> {
         let after = long.len() - short.len() - before;
         Some(match before {
             0 => (
-                format!("the ids are the same until the {who} goes on for {after} more"),
+                format!("the ids are the same, but the {who} has {after} more at the end"),
                 "record the same tokens on both sides: check for an added EOS, a cut prompt, or generated tokens",
             ),
             _ => (

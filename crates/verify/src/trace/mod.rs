@@ -33,7 +33,7 @@ pub const PIXELS: &str = "pixel_values";
 enum Tensors {
     File(Store),
     Memory(BTreeMap<String, Tensor>),
-    /// Of bloomery's own run, which may still be going on.
+    /// Those of bloomery's own run, which may still be in progress.
     Recorded(Kept),
 }
 
@@ -45,7 +45,7 @@ pub struct Trace {
     pub(crate) prefill: Option<usize>,
     pub(crate) image: Option<Image>,
     pub(crate) producer: Option<String>,
-    /// Set where it need not be read off the values.
+    /// Set if it is known, and need not be inferred from the values.
     pub(crate) dtype: Option<FloatType>,
     pub(crate) origin: Origin,
     /// Stage names to the names that the tensors are stored under.
@@ -137,7 +137,7 @@ impl Trace {
         self.take_inputs()
     }
 
-    /// Reads the ids and the pixels, which are no stages.
+    /// Reads the ids and the pixels, which are not stages.
     fn take_inputs(&mut self) -> Result<()> {
         if self.has(IDS) {
             let tensor = self.tensor(IDS)?;
@@ -255,7 +255,7 @@ impl Trace {
     /// Gives the trace its token ids. Where it has its own, they must be the same.
     pub(crate) fn set_ids(&mut self, ids: &[u32]) -> Result<()> {
         if !self.ids.is_empty() && self.ids != ids {
-            let problem = "was made from other tokens than those given".into();
+            let problem = "was made from different tokens than those given".into();
             return Err(
                 self.error(problem, "leave out `--prompt` and `--ids`: the trace has its own")
             );
@@ -284,7 +284,7 @@ impl Trace {
         Pass { ids: &self.ids, start: 0, prefill: self.prefill(), image: self.image.as_ref() }
     }
 
-    /// The names of the tensors, in role spelling.
+    /// The names of the tensors, with modules named as in Llama.
     pub(crate) fn stages(&self) -> impl Iterator<Item = &str> {
         self.names.keys().map(String::as_str)
     }

@@ -80,7 +80,7 @@ impl<'a> InLayer<'a> {
     }
 }
 
-/// A key that sorts stages in the order of any model. `None` for a name that is no stage.
+/// A key that sorts stages in the order of any model. `None` for a name that is not a stage.
 pub fn order(name: &str) -> Option<(usize, usize, usize, bool)> {
     let (module, output) = name.strip_suffix(".input").map_or((name, true), |name| (name, false));
     // A block's input comes before the modules inside it.

@@ -8,8 +8,8 @@ use crate::Result;
 use crate::tolerance::precision::{coarser, narrow_roundoff, of_values};
 
 impl Trace {
-    /// The coarsest type among `tensors`. `lookups`, such as the embedding, show the type of the weights, not of
-    /// the engine, so only the type it is stored in counts.
+    /// The coarsest type among `tensors`. The values of `lookups`, such as the embedding, have the
+    /// precision of the weights and not of the engine, so for those only the stored type counts.
     pub(crate) fn precision<'a>(
         &self,
         tensors: impl Iterator<Item = &'a str>,

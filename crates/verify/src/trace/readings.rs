@@ -38,7 +38,7 @@ impl Trace {
         let values = tensor
             .to_f32()
             .filter(|v| !v.is_empty())
-            .ok_or_else(|| misfit("which holds no floats"))?;
+            .ok_or_else(|| misfit("which is not a float type"))?;
         if Vision::owns(stage) {
             // A convolution gives [tiles, width, y, x]; every other stage ends in its width.
             let [_, width, y, x] = tensor.shape[..] else {

@@ -1,4 +1,5 @@
-//! A trace of bloomery's own run. It can be read while the run goes on, and a large one waits on disk.
+//! A trace of bloomery's own run. It can be read while the run is in progress, and a large one is
+//! kept on disk.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -14,7 +15,7 @@ use bloomery_runtime::internal::{
 use super::{Tensors, Trace};
 use crate::Result;
 
-const MOST_IN_MEMORY: usize = 64 << 20;
+const MAX_BYTES_IN_MEMORY: usize = 64 << 20;
 
 /// The stages that have run.
 pub(super) struct Kept(Mutex<Place>);
@@ -72,7 +73,7 @@ impl<'a> Run<'a> {
             stage.width * stage.per_tile.map_or(sequence.ids.len(), |rows| rows * tiles)
         });
         let place = match sizes.sum::<usize>() * dtype.bytes() {
-            ..=MOST_IN_MEMORY => Place::Memory(BTreeMap::new()),
+            ..=MAX_BYTES_IN_MEMORY => Place::Memory(BTreeMap::new()),
             bytes => Place::Disk(Scratch::new(bytes as u64)?),
         };
         let trace = Trace {

@@ -47,7 +47,7 @@ fn a_dump_at_a_fixed_path_is_cleared_between_runs_and_an_older_file_is_kept() {
     let bench = Bench::scripted(script, &format!("dump = 'fixed'\n{}", switches("AB")));
     let report = bench.bisect().exits(0).json();
     assert_eq!(outcome(&report, json!({"A": "1"})), "no-dump");
-    assert!(report["notes"][0].as_str().unwrap().contains("wider than it need be"));
+    assert!(report["notes"][0].as_str().unwrap().contains("more than is needed"));
 
     bench.write("fixed", "mine");
     bench.bisect().refuses(&["fixed", "exists before"]);
@@ -176,7 +176,7 @@ fn a_wrong_case_is_refused_by_name_before_anything_runs() {
         ("['sh', 'engine.sh', '{dump}', '{flags}']", "'sh engine.sh'", "a command is a list"),
         ("['sh', 'engine.sh', '{dump}', '{flags}']", "[]", "is empty"),
         ("'sh', 'engine.sh'", "'sh engine.sh'", "cannot start `sh engine.sh`"),
-        ("{dump}", "{dmp}", "`{dmp}` stands for nothing"),
+        ("{dump}", "{dmp}", "`{dmp}` has no value"),
         ("{dump}", "{prompt}", "give the case a `prompt`"),
         (", '{flags}']", "]\n[[decision]]\nflag = '-x'\nvalues = [1, 2]", "do not reach `sh`"),
         ("[0, 1]", "[0]", "fewer than two"),

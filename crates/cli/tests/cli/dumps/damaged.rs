@@ -72,7 +72,7 @@ fn other_files_are_called_what_they_are() {
     edited("polygraphy.json", |bytes| *bytes = b"{\"model_type\": \"llama\"}".into())
         .refuses(&["not Polygraphy's results"]);
     edited(ARRAY, |bytes| *bytes = "Some notes, not a dump.\n".repeat(20).into())
-        .refuses(&["no trace, model or known dump"]);
+        .refuses(&["not a trace, a model or a known dump"]);
     edited(ARRAY, Vec::clear).refuses(&["0 bytes"]);
 }
 

@@ -50,7 +50,7 @@ fn a_faulty_map_is_refused_by_its_line() {
     with_map("blk( -> lm_head").refuses(&["line 1", "unclosed group"]);
     with_map("blk.* -> model.layers.$1").refuses(&["`$1` names no group"]);
     with_map("blk.* -> model.layers.0").refuses(&["would both be"]);
-    with_map("blk.00.out -> layer0").refuses(&["`layer0`, which is no stage"]);
+    with_map("blk.00.out -> layer0").refuses(&["`layer0`, which is not a stage"]);
     with_map("blk -> lm_head").refuses(&["renames no tensor", "blk.00.out", "whole name"]);
     with_map(&"a -> lm_head\n".repeat(100_000)).refuses(&["over 1 MiB"]);
 }

@@ -76,7 +76,7 @@ fn given_vllm_layers_are_used_as_they_are() {
     );
     assert_eq!(diff!(llama(), states, "--layers=0,1").findings(), ["model.layers.0"]);
     diff!(llama(), states, "--layers=2").refuses(&["holds 2 layers"]);
-    diff!(llama(), states, "--layers=0,3").refuses(&["model.layers.2", "no layer"]);
+    diff!(llama(), states, "--layers=0,3").refuses(&["model.layers.2", "not a layer"]);
     diff!(llama(), trace_of("llama"), "--layers=0").refuses(&["vLLM"]);
 }
 

@@ -32,7 +32,7 @@ fn the_prompt_agrees_with_a_dump_that_stops_short_of_it_or_goes_on() {
     }
     let report =
         agrees(diff!(llama(), dump("llama-cpp/generated.session"), "--prompt", prompt().0));
-    mentions(&report, "notes", "goes on after the prompt");
+    mentions(&report, "notes", "continues after the prompt");
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn with_no_model_the_other_sides_ids_are_taken_if_there_are_as_many() {
     mentions(
         &agrees(diff!(trace_of("llama"), dump("edgellm.safetensors"))),
         "notes",
-        "is taken to have run",
+        "is assumed to have run",
     );
     diff!(trace_of("llama"), dump("polygraphy.json")).refuses(&["4 tokens where 21 were expected"]);
 }

@@ -9,8 +9,8 @@ use bloomery_checkpoint::internal::ErrorExt;
 use bloomery_checkpoint::{self as checkpoint, FloatType};
 use serde::{Deserialize, Serialize};
 
-use super::decision::DecisionSpec;
-use super::{Decision, Error, Result};
+use super::setting::SettingSpec;
+use super::{Error, Result, Setting};
 
 const FORMAT: u32 = 1;
 const MAX_BYTES: u64 = 1 << 20;
@@ -20,17 +20,17 @@ const DEFAULT_NEW_TOKENS: usize = 16;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
 const DEFAULT_REPEATS: usize = 7;
 
-/// A case whose keys are known and fit together.
+/// A validated case file.
 pub struct Case {
     /// What to call it in messages.
     pub(crate) name: String,
-    /// Where its paths start, and its commands run.
+    /// The folder that its paths are relative to, and in which its commands run.
     pub(crate) folder: PathBuf,
     pub(crate) spec: Spec,
-    pub(super) decisions: Vec<Decision>,
+    pub(super) settings: Vec<Setting>,
 }
 
-/// A case as a command line states it.
+/// A case given by command-line arguments instead of a file.
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Draft {
@@ -67,17 +67,17 @@ pub(crate) struct Spec {
     pub set: Vec<String>,
     /// In seconds, for each command.
     pub timeout: Option<f64>,
-    pub at_least: Option<Extent>,
+    pub at_least: Option<Minimum>,
     pub engine: Option<Engine>,
     pub latency: Option<LatencySpec>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub decision: Vec<DecisionSpec>,
+    pub decision: Vec<SettingSpec>,
 }
 
-/// How much a dump must show for its agreement to count.
+/// The least that a dump must contain for its agreement to count.
 #[derive(Clone, Copy, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Extent {
+pub(crate) struct Minimum {
     pub coverage: Option<f64>,
     pub stages: Option<usize>,
     pub tokens: Option<usize>,
@@ -128,7 +128,7 @@ pub(crate) struct LatencySpec {
     pub baseline: Option<Baseline>,
 }
 
-/// How the arm that a case is timed against differs from the case's own.
+/// How the baseline that a case is timed against differs from the case itself.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Baseline {
@@ -178,14 +178,14 @@ impl Case {
 
     pub(crate) fn new(name: String, folder: &Path, spec: Spec) -> Result<Self> {
         let folder = std::path::absolute(folder).map_err(checkpoint::Error::io("find", folder))?;
-        let decisions = spec.validate().and_then(|()| Decision::read_all(&spec.decision));
-        let decisions = decisions.map_err(|error| error.within(&name))?;
-        Ok(Self { name, folder, spec, decisions })
+        let settings = spec.validate().and_then(|()| Setting::read_all(&spec.decision));
+        let settings = settings.map_err(|error| error.within(&name))?;
+        Ok(Self { name, folder, spec, settings })
     }
 }
 
 impl Error {
-    /// Says which case a refusal is about.
+    /// Puts the case's name before the message.
     pub(super) fn within(self, name: &str) -> Self {
         match self {
             Self::Refused { problem, hint } => Self::refused(format!("{name}: {problem}"), hint),
@@ -218,7 +218,7 @@ impl From<&Draft> for Spec {
 }
 
 impl Spec {
-    /// How many generated tokens are judged.
+    /// How many generated tokens are checked.
     pub fn new_tokens(&self) -> usize {
         self.max_new_tokens.or(self.tokens.as_ref().map(Vec::len)).unwrap_or(DEFAULT_NEW_TOKENS)
     }
@@ -291,12 +291,12 @@ impl Spec {
             (
                 coverage.is_some_and(|share| !(0.0..=1.0).contains(&share)),
                 "`at_least.coverage` is out of range",
-                "it is a share, from 0 to 1",
+                "it is a fraction, from 0 to 1",
             ),
             (
                 own && !self.decision.is_empty(),
                 "`[[decision]]` needs an `[engine]`",
-                "bloomery knows its own decisions; `set` gives those to start from",
+                "bloomery searches its own settings without a list; `set` gives their original values",
             ),
             (
                 !own && (self.dtype.is_some() || baseline.is_some_and(|b| !b.set.is_empty())),

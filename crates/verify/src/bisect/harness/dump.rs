@@ -1,5 +1,5 @@
-//! Where an arm's dump is expected. The place is empty before each run, so whatever is found there
-//! afterwards is the run's own, unless it was copied or linked from an older one.
+//! The path at which a run must write its dump. It is empty before each run, so whatever is found
+//! there afterwards comes from that run, unless it was copied or linked from an older one.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,12 +8,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bloomery_checkpoint as checkpoint;
 use bloomery_checkpoint::internal::ErrorExt;
 
-use super::{Error, Result, Trouble};
+use super::{Error, Failure, Result};
 
 /// A file system that keeps no fractions of a second may round a time down by this much.
 const COARSE_CLOCK: Duration = Duration::from_secs(2);
 
-/// A path that held nothing, or an empty folder. Dropping this leaves it so again.
+/// A path that did not exist, or was an empty folder. Dropping this restores that state.
 pub struct Slot {
     pub path: PathBuf,
     was_folder: bool,
@@ -28,7 +28,7 @@ impl Slot {
         if hidden || (path.symlink_metadata().is_ok() && !was_folder) {
             return Err(Error::refused(
                 format!("the dump {} exists before the engine has run", path.display()),
-                "move it away, as it could pass for the engine's; or dump to a name inside `{out}`",
+                "move it away, as it could be mistaken for the engine's; or dump to a name inside `{out}`",
             ));
         }
         // Files are stamped by a clock that lags the system's.
@@ -45,7 +45,7 @@ impl Slot {
     }
 
     /// Whether there is a dump, all of it written since the slot was opened.
-    pub fn filled(&self) -> Result<(), Trouble> {
+    pub fn filled(&self) -> Result<(), Failure> {
         let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
         let files = self.files();
         let times: Vec<_> = files
@@ -53,7 +53,7 @@ impl Slot {
             .filter_map(|file| Some((file, file.metadata().ok()?.modified().ok()?)))
             .collect();
         if times.is_empty() {
-            return Err(Trouble::NoDump(format!(
+            return Err(Failure::NoDump(format!(
                 "the command exited 0, and wrote no `{}`",
                 name(&self.path)
             )));
@@ -66,7 +66,7 @@ impl Slot {
         };
         match times.into_iter().find(|(_, time)| old(*time)) {
             Some((file, _)) => {
-                Err(Trouble::StaleDump(format!("`{}` is older than the run", name(file))))
+                Err(Failure::StaleDump(format!("`{}` is older than the run", name(file))))
             }
             None => Ok(()),
         }

@@ -1,17 +1,18 @@
-//! One arm's latency against another's. They run in turns, so that a machine that warms up or gets
-//! busy slows both alike.
+//! Compares the latency of two commands. They run alternately, so that a machine that warms up or
+//! gets busy affects both alike.
 
 use serde::Serialize;
 
-use super::{Proof, Result, Standing, Trouble};
+use super::{Failure, Proof, ProofStatus, Result};
 
-/// While the pairs fall on both sides of the limit, up to this many times as many are run.
-const PATIENCE: usize = 3;
+/// While the ratios fall on both sides of the limit, up to this many times the usual number of
+/// pairs are run.
+const MAX_REPEATS_FACTOR: usize = 3;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Latency {
-    /// The median, over the pairs of runs, of the arm's time over the baseline's.
+    /// The median, over the pairs of runs, of the candidate's time over the baseline's.
     pub ratio: f64,
     /// The lowest and the highest ratio of a pair.
     pub spread: [f64; 2],
@@ -21,33 +22,35 @@ pub struct Latency {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Timed {
     Baseline,
-    Arm,
+    Candidate,
 }
 
 /// Times both sides, or says which could not be timed.
 pub(crate) fn compare(
     repeats: usize,
     max_ratio: Option<f64>,
-    mut time: impl FnMut(Timed) -> Result<Result<f64, Trouble>>,
-) -> Result<Result<Latency, (Timed, Trouble)>> {
+    mut time: impl FnMut(Timed) -> Result<Result<f64, Failure>>,
+) -> Result<Result<Latency, (Timed, Failure)>> {
     let mut ratios = Vec::new();
     for pair in 0.. {
-        let mut order = [Timed::Baseline, Timed::Arm];
+        let mut order = [Timed::Baseline, Timed::Candidate];
         order.rotate_left(pair % 2);
         let mut times = [0.0; 2];
         for side in order {
             match time(side)? {
                 Ok(taken) => times[side as usize] = taken,
-                Err(trouble) => return Ok(Err((side, trouble))),
+                Err(failure) => return Ok(Err((side, failure))),
             }
         }
         // The first pair warms the caches.
         if pair > 0 {
-            ratios.push(times[Timed::Arm as usize] / times[Timed::Baseline as usize]);
+            ratios.push(times[Timed::Candidate as usize] / times[Timed::Baseline as usize]);
             ratios.sort_by(f64::total_cmp);
         }
         let in_doubt = |limit| (ratios[0]..ratios[pair - 1]).contains(&limit);
-        if pair == PATIENCE * repeats || (pair >= repeats && !max_ratio.is_some_and(in_doubt)) {
+        if pair == MAX_REPEATS_FACTOR * repeats
+            || (pair >= repeats && !max_ratio.is_some_and(in_doubt))
+        {
             break;
         }
     }
@@ -57,17 +60,18 @@ pub(crate) fn compare(
 }
 
 impl Latency {
-    /// `baseline` is what the other arm is called, and `method` what was timed.
+    /// `baseline` names the other side in the possessive ("the baseline's"), and `method` says what
+    /// was timed.
     pub(crate) fn proof(self, max_ratio: Option<f64>, baseline: &str, method: &str) -> Proof {
         let Self { ratio, spread: [low, high], pairs } = self;
         let status = match max_ratio {
-            Some(limit) if ratio <= limit => Standing::Passed,
-            Some(_) => Standing::Failed,
-            None => Standing::Measured,
+            Some(limit) if ratio <= limit => ProofStatus::Passed,
+            Some(_) => ProofStatus::Failed,
+            None => ProofStatus::Measured,
         };
         let limit = max_ratio.map(|limit| format!(", limit {limit}")).unwrap_or_default();
         let detail = format!(
-            "{ratio:.2} of {baseline}'s{limit}; {low:.2} to {high:.2} in {pairs} interleaved pairs, by {method}"
+            "{ratio:.2} of {baseline} time{limit}; {low:.2} to {high:.2} in {pairs} interleaved pairs, by {method}"
         );
         Proof { latency: Some(self), ..status.with(detail) }
     }

@@ -1,18 +1,18 @@
-//! What `bisect` and `check` share: the case file, and running and judging its engine.
+//! What `bisect` and `check` share: the case file, and running its engine and checking the results.
 //!
-//! An arm is the engine with one value of each decision. Every run of an arm is a process of its
-//! own, which is gone before the next starts.
+//! A combination is one value for each of the engine's settings. Every run is a process of its own,
+//! which has exited before the next starts.
 
 mod case;
-mod decision;
 mod dump;
-mod given;
+mod inputs;
 mod latency;
 mod outcome;
 mod own;
 mod process;
 mod proof;
-mod rig;
+mod runner;
+mod setting;
 mod template;
 mod tokens;
 
@@ -22,20 +22,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bloomery_checkpoint::Progress;
 use bloomery_checkpoint::internal::ErrorExt;
 use bloomery_runtime::Options;
-use bloomery_runtime::internal::OptionsExt;
 
 pub use case::{Case, Draft, Prints};
-pub(crate) use case::{Extent, Spec};
-pub(crate) use decision::{Decision, Kind};
-pub(crate) use given::{Given, locate};
+pub(crate) use case::{Minimum, Spec};
+pub(crate) use inputs::{Inputs, locate};
 pub use latency::Latency;
 pub(crate) use latency::{Timed, compare as compare_latency};
+pub(crate) use outcome::{Compared, Failure, Outcome};
 pub use outcome::{Explanation, Symptom};
-pub(crate) use outcome::{Outcome, Trouble, View};
 pub(crate) use proof::counted;
-pub use proof::{Proof, Proofs, Standing};
-pub(crate) use rig::{Build, Rig};
-pub(crate) use tokens::Oracle;
+pub use proof::{Proof, ProofStatus, Proofs};
+pub(crate) use runner::{Build, CaseRunner};
+pub(crate) use setting::{Kind, Setting};
+pub(crate) use tokens::TokenChecker;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -48,8 +47,8 @@ pub enum Error {
     #[error("{problem}\n\nhint: {hint}")]
     Refused { problem: String, hint: String },
 
-    /// A conversion ran to its end, and its own proof failed.
-    #[error("conversion {step} fails its proof: {report}")]
+    /// A conversion finished, but its output failed verification.
+    #[error("conversion {step} fails verification: {report}")]
     Conversion { step: usize, report: String },
 
     #[error("interrupted")]
@@ -86,7 +85,7 @@ pub struct Host<'a> {
 impl<'a> Host<'a> {
     /// `program` is `bloomery` itself, which converts, and runs a case that names no engine. It
     /// does so with `options`, unless the case says otherwise. `say` takes a line of progress.
-    /// Setting `interrupted` ends the running arm, and then the work.
+    /// Setting `interrupted` ends the running engine, and then the search.
     pub fn new(
         program: PathBuf,
         options: Options,
@@ -97,16 +96,15 @@ impl<'a> Host<'a> {
         Self { program, options, progress, say, interrupted }
     }
 
-    /// The `set` and `dtype` with which a case runs as this host does.
+    /// The `set` and `dtype` keys that make a case run with this host's options.
     pub(crate) fn settings(&self) -> (Vec<String>, Option<String>) {
-        let [chosen, usual] =
-            [self.options, Options::new(self.options.device)].map(|o| o.decisions().to_string());
-        let changed =
-            chosen.split(' ').filter(|setting| usual.split(' ').all(|other| other != *setting));
-        (changed.map(String::from).collect(), self.options.dtype.map(|dtype| dtype.to_string()))
+        (
+            crate::phrase::changed_settings(&self.options),
+            self.options.dtype.map(|dtype| dtype.to_string()),
+        )
     }
 
-    pub(crate) fn go_on(&self) -> Result<()> {
+    pub(crate) fn check_interrupt(&self) -> Result<()> {
         if self.interrupted.load(Ordering::Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
     }
 }

@@ -1,4 +1,4 @@
-//! What one run of an arm came to.
+//! The outcome of one run of an engine.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -6,34 +6,35 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Extent, counted};
+use super::{Minimum, counted};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Outcome {
-    Agrees(View),
-    Diverges(View, Vec<Symptom>),
-    Trouble(Trouble),
+    Agrees(Compared),
+    Diverges(Compared, Vec<Symptom>),
+    #[serde(rename = "trouble")]
+    NoVerdict(Failure),
 }
 
 /// Why a run gave no verdict. The first line of each says what happened, and the rest quote the
 /// engine.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Trouble {
+pub(crate) enum Failure {
     Crashed(String),
     Hung(String),
     NoDump(String),
     StaleDump(String),
-    /// Nothing in it diverges, but it shows too little for that to count.
+    /// Nothing in the dump diverges, but it contains too little for that to count.
     ThinDump(String),
     Unreadable(String),
     Flaky(String),
 }
 
-/// What a verdict rests on.
+/// How much of the model and the input a dump let `diff` compare.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct View {
+pub(crate) struct Compared {
     pub coverage: f64,
     pub tokens: usize,
     /// The stages that were recorded.
@@ -81,13 +82,13 @@ impl Outcome {
         let Report { verdict, coverage, tokens, stages, findings } =
             match report.and_then(serde_json::from_value) {
                 Ok(report) => report,
-                Err(error) => return Self::Trouble(Trouble::Unreadable(error.to_string())),
+                Err(error) => return Self::NoVerdict(Failure::Unreadable(error.to_string())),
             };
         // A recorded stage that an earlier fault leaves unchecked still has its drift.
         let recorded = |stage: &Stage| stage.status != "unchecked" || stage.drift.is_some();
         let stages = stages.into_iter().filter(recorded).map(|stage| stage.name).collect();
-        let view = View { coverage, tokens, stages };
-        if verdict == "agree" { Self::Agrees(view) } else { Self::Diverges(view, findings) }
+        let compared = Compared { coverage, tokens, stages };
+        if verdict == "agree" { Self::Agrees(compared) } else { Self::Diverges(compared, findings) }
     }
 
     pub fn agrees(&self) -> bool {
@@ -95,13 +96,13 @@ impl Outcome {
     }
 
     pub fn is_flaky(&self) -> bool {
-        matches!(self, Self::Trouble(Trouble::Flaky(_)))
+        matches!(self, Self::NoVerdict(Failure::Flaky(_)))
     }
 
-    pub fn view(&self) -> Option<&View> {
+    pub fn compared(&self) -> Option<&Compared> {
         match self {
-            Self::Agrees(view) | Self::Diverges(view, _) => Some(view),
-            Self::Trouble(_) => None,
+            Self::Agrees(compared) | Self::Diverges(compared, _) => Some(compared),
+            Self::NoVerdict(_) => None,
         }
     }
 
@@ -109,10 +110,11 @@ impl Outcome {
         if let Self::Diverges(_, symptoms) = self { symptoms } else { &[] }
     }
 
-    /// Withdraws an agreement for which `lack` names something that was not looked at.
-    pub fn unless(self, lack: impl FnOnce(&View) -> Option<String>) -> Self {
-        let Self::Agrees(view) = &self else { return self };
-        lack(view).map_or(self, |lack| Self::Trouble(Trouble::ThinDump(lack)))
+    /// Turns an agreement into a `ThinDump` failure if `lack` names something that the dump is
+    /// missing.
+    pub fn unless(self, lack: impl FnOnce(&Compared) -> Option<String>) -> Self {
+        let Self::Agrees(compared) = &self else { return self };
+        lack(compared).map_or(self, |lack| Self::NoVerdict(Failure::ThinDump(lack)))
     }
 
     /// Its id in JSON reports.
@@ -120,12 +122,12 @@ impl Outcome {
         match self {
             Self::Agrees(_) => "agree",
             Self::Diverges(..) => "diverge",
-            Self::Trouble(trouble) => trouble.parts().0,
+            Self::NoVerdict(failure) => failure.parts().0,
         }
     }
 }
 
-impl Trouble {
+impl Failure {
     fn parts(&self) -> (&'static str, &str) {
         match self {
             Self::Crashed(detail) => ("crashed", detail),
@@ -139,16 +141,16 @@ impl Trouble {
     }
 }
 
-impl View {
-    /// What `other` shows and this does not.
-    pub fn lack_beside(&self, other: &Self) -> Option<String> {
+impl Compared {
+    /// Something that `other` contains and this does not.
+    pub fn missing_from(&self, other: &Self) -> Option<String> {
         let least =
-            Extent { coverage: Some(other.coverage), stages: None, tokens: Some(other.tokens) };
+            Minimum { coverage: Some(other.coverage), stages: None, tokens: Some(other.tokens) };
         let missing = other.stages.difference(&self.stages).next();
         missing.map(|stage| format!("it lacks {stage}")).or_else(|| self.lack(least))
     }
 
-    pub fn lack(&self, least: Extent) -> Option<String> {
+    pub fn lack(&self, least: Minimum) -> Option<String> {
         let (stages, tokens) = (self.stages.len(), self.tokens);
         let short = |found, least: Option<usize>, noun| {
             let least = least.filter(|&least| found < least)?;
@@ -168,14 +170,14 @@ fn share(coverage: f64) -> String {
     format!("{}%", (1000.0 * coverage).floor() / 10.0)
 }
 
-impl fmt::Display for View {
+impl fmt::Display for Compared {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (stages, tokens) = (counted(self.stages.len(), "stage"), counted(self.tokens, "token"));
         write!(f, "{stages} of {tokens}, coverage {}", share(self.coverage))
     }
 }
 
-impl fmt::Display for Trouble {
+impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (id, detail) = self.parts();
         write!(f, "{}: {detail}", id.replace('-', " "))
@@ -190,7 +192,7 @@ impl fmt::Display for Outcome {
                 let stages: Vec<_> = symptoms.iter().map(|symptom| &symptom.stage).collect();
                 write!(f, "diverges at {}", bloomery_checkpoint::internal::some_of(&stages, 2))
             }
-            Self::Trouble(trouble) => trouble.fmt(f),
+            Self::NoVerdict(failure) => failure.fmt(f),
         }
     }
 }

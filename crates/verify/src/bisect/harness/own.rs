@@ -1,39 +1,39 @@
-//! bloomery as the engine: its decisions, and the commands that run one arm of it.
+//! bloomery as the engine: its settings, and the commands that run it.
 
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::OptionsExt;
 
 use super::case::{Bench, Engine, Generate};
-use super::decision::Choice;
-use super::{Decision, Kind, Prints};
+use super::setting::Choice;
+use super::{Kind, Prints, Setting};
 
-/// No product has more epilogues than this, so higher limits are all alike.
-const MOST_EPILOGUES: usize = 2;
+/// No matmul has more epilogues than this, so higher limits are all alike.
+const MAX_EPILOGUES: usize = 2;
 
-/// Each decision, from its value in `options` to its safest. Some have only that one value.
-pub fn decisions(options: &Options, model: &Model) -> Vec<Decision> {
-    let decision = |name: &str, flag: &str, labels: Vec<String>| {
+/// Each setting, from its value in `options` to its safest. Some have only that one value.
+pub fn settings(options: &Options, model: &Model) -> Vec<Setting> {
+    let setting = |name: &str, flag: &str, labels: Vec<String>| {
         let choice =
             |label| Choice { arguments: vec![format!("{flag}={label}")], label, variable: None };
         let kind = name.starts_with("fuse.").then_some(Kind::Fusion);
-        Decision { name: name.into(), kind, values: labels.into_iter().map(choice).collect() }
+        Setting { name: name.into(), kind, values: labels.into_iter().map(choice).collect() }
     };
-    let mut decisions = Vec::new();
-    let settings = options.decisions().to_string();
-    for (key, value) in settings.split(' ').filter_map(|setting| setting.split_once('=')) {
+    let mut settings = Vec::new();
+    let listed = options.decisions().to_string();
+    for (key, value) in listed.split(' ').filter_map(|pair| pair.split_once('=')) {
         let mut labels = vec![value.to_owned()];
         match value.parse::<usize>() {
-            Ok(limit) => labels.extend((0..limit.min(MOST_EPILOGUES)).rev().map(|n| n.to_string())),
+            Ok(limit) => labels.extend((0..limit.min(MAX_EPILOGUES)).rev().map(|n| n.to_string())),
             Err(_) => labels.extend((value != "off").then(|| "off".into())),
         }
-        decisions.push(decision(key, &format!("--set={key}"), labels));
+        settings.push(setting(key, &format!("--set={key}"), labels));
     }
     // bf16 has the range that f16 lacks.
     let types = [FloatType::F16, FloatType::Bf16, FloatType::F32].into_iter();
     let wider = types.skip_while(|&dtype| dtype != options.dtype_for(model));
-    decisions.push(decision("dtype", "--dtype", wider.map(|dtype| dtype.to_string()).collect()));
-    decisions
+    settings.push(setting("dtype", "--dtype", wider.map(|dtype| dtype.to_string()).collect()));
+    settings
 }
 
 /// The command is a `diff`, which prints its report in the place of a dump. `with_ids` says whether

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use bloomery_checkpoint as checkpoint;
 use bloomery_checkpoint::internal::ErrorExt;
 
-use super::{Error, Host, Result, Trouble};
+use super::{Error, Failure, Host, Result};
 
 /// Only this much of the end of each output stream is read.
 const KEPT_BYTES: u64 = 16 << 20;
@@ -26,7 +26,7 @@ pub struct Invocation<'a> {
     pub timeout: Duration,
 }
 
-pub struct Ended {
+pub struct Finished {
     /// `None` if it ran out of time.
     status: Option<ExitStatus>,
     pub elapsed: Duration,
@@ -34,34 +34,34 @@ pub struct Ended {
     pub stderr: String,
 }
 
-impl Ended {
+impl Finished {
     pub fn code(&self) -> Option<i32> {
         self.status?.code()
     }
 
     /// Itself, if it exited with 0.
-    pub fn succeeded(self) -> Result<Self, Trouble> {
-        if self.code() == Some(0) { Ok(self) } else { Err(self.trouble()) }
+    pub fn succeeded(self) -> Result<Self, Failure> {
+        if self.code() == Some(0) { Ok(self) } else { Err(self.failure()) }
     }
 
-    pub fn trouble(&self) -> Trouble {
+    pub fn failure(&self) -> Failure {
         let lines = self.stderr.lines().filter(|line| !line.trim().is_empty());
         let mut last: Vec<_> = lines.rev().take(QUOTED.0).collect();
         last.reverse();
         let quote = |line: &&str| format!("\n{}", line.chars().take(QUOTED.1).collect::<String>());
         let quoted: String = last.iter().map(quote).collect();
         match self.status {
-            Some(status) => Trouble::Crashed(format!("{status}{quoted}")),
+            Some(status) => Failure::Crashed(format!("{status}{quoted}")),
             None => {
-                Trouble::Hung(format!("stopped after {:.1} s{quoted}", self.elapsed.as_secs_f64()))
+                Failure::Hung(format!("stopped after {:.1} s{quoted}", self.elapsed.as_secs_f64()))
             }
         }
     }
 }
 
 impl Invocation<'_> {
-    pub fn run(&self, host: &Host) -> Result<Ended> {
-        host.go_on()?;
+    pub fn run(&self, host: &Host) -> Result<Finished> {
+        host.check_interrupt()?;
         let program = Path::new(self.words.first().map_or("".as_ref(), OsString::as_os_str));
         // Whether a relative program is found from the old folder or the new differs by system.
         let searched = program.parent().is_none_or(|parent| parent.as_os_str().is_empty());
@@ -74,7 +74,8 @@ impl Invocation<'_> {
                 None => command.env_remove(name),
             };
         }
-        // Files, as a pipe can fill, or be held open by a process that outlives the command.
+        // Output goes to files, because a pipe can fill, or be held open by a process that outlives
+        // the command.
         let failed = || checkpoint::Error::io("record the output of", program);
         let log = || tempfile::tempfile().and_then(|file| Ok((file.try_clone()?, file)));
         let ((stdout, out), (stderr, err)) = (log().map_err(failed())?, log().map_err(failed())?);
@@ -88,13 +89,13 @@ impl Invocation<'_> {
                     program.display(),
                     self.folder.display()
                 ),
-                "a command is a list: a program on PATH or a path to one, then each argument apart",
+                "a command is a list: a program on PATH or a path to one, then one item for each argument",
             )
         })?;
         let (status, elapsed) = loop {
             let status = group.0.try_wait().map_err(checkpoint::Error::io("wait for", program))?;
             let elapsed = started.elapsed();
-            host.go_on()?;
+            host.check_interrupt()?;
             if status.is_some() || elapsed >= self.timeout {
                 break (status, elapsed);
             }
@@ -103,7 +104,7 @@ impl Invocation<'_> {
         };
         drop(group);
         let (stdout, stderr) = (tail(stdout).map_err(failed())?, tail(stderr).map_err(failed())?);
-        Ok(Ended { status, elapsed, stdout, stderr })
+        Ok(Finished { status, elapsed, stdout, stderr })
     }
 }
 

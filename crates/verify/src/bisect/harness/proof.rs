@@ -1,4 +1,5 @@
-//! The three proofs of an engine: its tensors, its generated tokens, and its latency.
+//! The three checks of an engine, which reports call proofs: its tensors, its generated tokens, and
+//! its latency.
 
 use std::fmt;
 
@@ -9,12 +10,12 @@ use super::Latency;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
-pub enum Standing {
+pub enum ProofStatus {
     Passed,
     Failed,
-    /// A figure with no limit to hold it to.
+    /// It was measured, but the case sets no limit.
     Measured,
-    /// There was nothing to make it with.
+    /// It was skipped, as the case lacks something that it needs.
     NotMade,
     /// The engine crashed or hung, or its output could not be used.
     Error,
@@ -23,8 +24,8 @@ pub enum Standing {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Proof {
-    pub status: Standing,
-    /// Its first line stands alone.
+    pub status: ProofStatus,
+    /// Its first line is a complete summary.
     pub detail: String,
     #[serde(flatten)]
     pub latency: Option<Latency>,
@@ -38,7 +39,7 @@ pub struct Proofs {
     pub latency: Proof,
 }
 
-impl Standing {
+impl ProofStatus {
     pub(crate) fn with(self, detail: impl fmt::Display) -> Proof {
         Proof { status: self, detail: detail.to_string(), latency: None }
     }
@@ -54,13 +55,13 @@ impl Proofs {
     }
 }
 
-impl fmt::Display for Standing {
+impl fmt::Display for ProofStatus {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self {
             Self::Passed => "passed",
             Self::Failed => "FAILED",
             Self::Measured => "measured",
-            Self::NotMade => "not made",
+            Self::NotMade => "skipped",
             Self::Error => "ERROR",
         })
     }

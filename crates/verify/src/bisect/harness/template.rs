@@ -1,5 +1,5 @@
-//! Placeholders such as `{dump}` in a command's arguments. What replaces one is never read again,
-//! and no shell sees it, so a prompt stays one argument whatever it holds.
+//! Placeholders such as `{dump}` in a command's arguments. A substituted value is never expanded
+//! again, and no shell sees it, so a prompt stays one argument whatever it holds.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,7 +9,7 @@ use regex::Regex;
 
 use super::{Error, Result};
 
-/// The argument that stands for the decisions' flags.
+/// The argument that stands for the settings' flags.
 pub const FLAGS: &str = "{flags}";
 
 /// `${name}` is left to whatever reads the argument, and `{{name}}` is a literal `{name}`.
@@ -61,7 +61,7 @@ impl Values {
                 )
             }
         };
-        Error::refused(format!("`{{{name}}}` stands for nothing"), hint)
+        Error::refused(format!("`{{{name}}}` has no value"), hint)
     }
 }
 

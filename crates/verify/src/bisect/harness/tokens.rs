@@ -1,7 +1,8 @@
 //! Whether an engine generated the right tokens.
 //!
-//! Greedy replies part for good at the first near tie, so the engine's own tokens are fed to the
-//! model, and each must be the model's choice there or tie with it.
+//! Two correct greedy runs can pick different tokens at a near tie, and then differ from there on.
+//! So the engine's own tokens are fed to the model, and each must be the model's top choice or tie
+//! with it.
 
 use std::collections::BTreeSet;
 
@@ -10,10 +11,11 @@ use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::{Activations, Matrix, OptionsExt, Pass, Session};
 use bloomery_runtime::{Device, Options};
 
-use super::{Proof, Result, Standing, counted};
+use super::{Proof, ProofStatus, Result, counted};
 
-/// Tokens tie if their logits are within this many deviations of what bf16 activations do to a
-/// difference of two logits. No engine has coarser activations, so a case moves between them.
+/// Tokens tie if their logits are within this many standard deviations of the error that bf16
+/// activations cause in a difference of two logits. No engine has coarser activations, so the same
+/// case works for every engine.
 const TIE_DEVIATIONS: f32 = 4.0;
 /// However unstable the logits, a token that is less than half as likely as the best is wrong.
 const WIDEST_TIE: f32 = std::f32::consts::LN_2;
@@ -27,8 +29,8 @@ pub(crate) enum Reply {
     Text(String),
 }
 
-/// Knows what may follow a prompt.
-pub(crate) struct Oracle<'a> {
+/// Uses the model to decide which tokens may follow a prompt.
+pub(crate) struct TokenChecker<'a> {
     model: &'a Model,
     prompt: &'a [u32],
     quantize_activations: Activations,
@@ -38,7 +40,7 @@ pub(crate) struct Oracle<'a> {
     limit: usize,
 }
 
-impl<'a> Oracle<'a> {
+impl<'a> TokenChecker<'a> {
     pub fn new(
         model: &'a Model,
         prompt: &'a [u32],
@@ -58,7 +60,7 @@ impl<'a> Oracle<'a> {
         options
     }
 
-    /// The greedy tokens that every right engine generates: up to `count`, and up to a near tie.
+    /// The greedy tokens that every correct engine generates: up to `count`, and up to a near tie.
     pub fn certain_tokens(&self, count: usize) -> Result<Vec<u32>> {
         let (options, capacity) = (self.options(FloatType::F32), self.prompt.len() + count);
         let mut session = Session::new(self.model, &options, capacity, None, false)?;
@@ -91,7 +93,7 @@ impl<'a> Oracle<'a> {
     }
 
     /// What is left of `reply` after `ids`, if it begins with them. Programs add and trim space
-    /// around a text, so that counts for nothing.
+    /// around a text, so that is ignored.
     fn rest(&self, reply: &Reply, ids: &[u32]) -> Result<Option<Reply>> {
         let Reply::Text(text) = reply else { return Ok(reply.after_ids(ids)) };
         let Some(begun) = self.text(ids)? else { return Ok(None) };
@@ -115,54 +117,61 @@ impl<'a> Oracle<'a> {
         Ok(ids.into_iter().take_while(|&id| (id as usize) < self.limit).collect())
     }
 
-    /// Judges the first `count` tokens of `reply`. With no `expected` tokens, or past them, the
-    /// model's own are the standard.
+    /// Checks the first `count` tokens of `reply` against `expected`, and after those against the
+    /// model's own choices.
     pub(super) fn judge(&self, reply: Reply, expected: &[u32], count: usize) -> Result<Proof> {
         if matches!(reply, Reply::Text(_)) && self.tokenizer.is_none() {
             return Ok(
-                Standing::Error.with("the engine prints text, and the model has no tokenizer")
+                ProofStatus::Error.with("the engine prints text, and the model has no tokenizer")
             );
         }
         bloomery_runtime::internal::check_ids(
             &[self.prompt, expected].concat(),
             self.model.settings.vocab_size,
         )?;
-        let mut walk = Walk { ids: Vec::new(), rest: reply.clone(), ties: 0 };
-        while let Some(&id) = expected.get(walk.ids.len()) {
-            let Some((_, rest)) = self.step(&reply, &walk.ids, &[id])? else { break };
-            walk.ids.push(id);
-            walk.rest = rest;
+        let mut checked = Checked { ids: Vec::new(), rest: reply.clone(), ties: 0 };
+        while let Some(&id) = expected.get(checked.ids.len()) {
+            let Some((_, rest)) = self.step(&reply, &checked.ids, &[id])? else { break };
+            checked.ids.push(id);
+            checked.rest = rest;
         }
-        let mut due = expected.get(walk.ids.len()).copied();
+        let mut due = expected.get(checked.ids.len()).copied();
         let unfinished = |ids: &[u32]| {
             ids.len() < count && !ids.last().is_some_and(|id| self.stops.contains(id))
         };
-        while unfinished(&walk.ids) {
-            let mut draft = [walk.ids.clone(), self.guess(&walk.rest)?].concat();
+        while unfinished(&checked.ids) {
+            let mut draft = [checked.ids.clone(), self.guess(&checked.rest)?].concat();
             draft.truncate(count - 1);
-            for (at, choices) in self.choices(&draft)?.into_iter().enumerate().skip(walk.ids.len())
+            for (at, choices) in
+                self.choices(&draft)?.into_iter().enumerate().skip(checked.ids.len())
             {
                 let wanted = due.take().or(choices.first().copied());
-                // Leaving the expected tokens is excused only if they are part of the tie.
+                // The engine may differ from an expected token only if that token is part of the
+                // tie.
                 let excusable = wanted.is_some_and(|id| choices.contains(&id));
-                let taken = self.step(&reply, &walk.ids, &choices)?.filter(|_| excusable);
-                let Some((id, rest)) = taken else { return self.wrong(&walk, wanted) };
-                walk.ids.push(id);
-                walk = Walk { rest, ties: walk.ties + usize::from(Some(id) != wanted), ..walk };
-                if draft.get(at) != Some(&id) || !unfinished(&walk.ids) {
+                let taken = self.step(&reply, &checked.ids, &choices)?.filter(|_| excusable);
+                let Some((id, rest)) = taken else { return self.wrong(&checked, wanted) };
+                checked.ids.push(id);
+                checked = Checked {
+                    rest,
+                    ties: checked.ties + usize::from(Some(id) != wanted),
+                    ..checked
+                };
+                if draft.get(at) != Some(&id) || !unfinished(&checked.ids) {
                     break;
                 }
             }
         }
         let standard = if expected.is_empty() { "the model's greedy choice" } else { "expected" };
-        let mut detail = format!("{} as {standard}", counted(walk.ids.len(), "token"));
-        if walk.ties > 0 {
-            detail += &format!(", but for {}", counted(walk.ties, "near tie"));
+        let mut detail = format!("{} as {standard}", counted(checked.ids.len(), "token"));
+        if checked.ties > 0 {
+            detail += &format!(", except at {}", counted(checked.ties, "near tie"));
         }
-        Ok(Standing::Passed.with(detail))
+        Ok(ProofStatus::Passed.with(detail))
     }
 
-    /// The one of `choices` with which `reply` goes on after `ids`, and what is left of it then.
+    /// The one of `choices` that comes next in `reply` after `ids`, and the rest of the reply after
+    /// it.
     fn step(&self, reply: &Reply, ids: &[u32], choices: &[u32]) -> Result<Option<(u32, Reply)>> {
         let mut fitting = Vec::new();
         for &id in choices {
@@ -178,19 +187,19 @@ impl<'a> Oracle<'a> {
         Ok(fitting.into_iter().min_by_key(|(_, rest)| rest.len()))
     }
 
-    fn wrong(&self, walk: &Walk, wanted: Option<u32>) -> Result<Proof> {
+    fn wrong(&self, checked: &Checked, wanted: Option<u32>) -> Result<Proof> {
         let Some(id) = wanted else {
-            return Ok(Standing::Error.with("the model's own logits are not finite"));
+            return Ok(ProofStatus::Error.with("the model's own logits are not finite"));
         };
         let word = self.tokenizer.as_ref().map(|tokenizer| tokenizer.decode(&[id])).transpose()?;
         let word = word.map(|word| format!(" ({word:?})")).unwrap_or_default();
-        let mismatch = walk.rest.mismatch(walk.ids.len(), id);
-        Ok(Standing::Failed.with(format_args!("{mismatch}{word}")))
+        let mismatch = checked.rest.mismatch(checked.ids.len(), id);
+        Ok(ProofStatus::Failed.with(format_args!("{mismatch}{word}")))
     }
 }
 
-/// How far a reply has been followed.
-struct Walk {
+/// How much of a reply has been checked.
+struct Checked {
     ids: Vec<u32>,
     rest: Reply,
     /// The tokens that were not the best, and tied with it.
@@ -210,7 +219,7 @@ impl Reply {
         ids.strip_prefix(begun).map(|rest| Self::Ids(rest.into()))
     }
 
-    /// Says that this came, after `right` tokens, in the place of `wanted`.
+    /// The message for a reply that has this instead of `wanted`, after `right` correct tokens.
     fn mismatch(&self, right: usize, wanted: u32) -> String {
         let found = match self {
             _ if self.len() == 0 => "stops".into(),
@@ -220,17 +229,19 @@ impl Reply {
         format!("at token {} the engine {found}, expected {wanted}", right + 1)
     }
 
-    /// Judges it with no model, and so with no allowance for a tie.
+    /// Checks it without a model, and so with no allowance for a tie.
     pub(super) fn judge_exactly(&self, expected: &[u32]) -> Proof {
         let Self::Ids(ids) = self else {
-            return Standing::Error
+            return ProofStatus::Error
                 .with("the engine prints text, and no `model` gives a tokenizer");
         };
         let right = ids.iter().zip(expected).take_while(|(a, b)| a == b).count();
         match expected.get(right) {
-            None => Standing::Passed.with(format_args!("{} as expected", counted(right, "token"))),
-            Some(&id) => Standing::Failed.with(format_args!(
-                "{}; with no `model`, a near tie cannot be excused",
+            None => {
+                ProofStatus::Passed.with(format_args!("{} as expected", counted(right, "token")))
+            }
+            Some(&id) => ProofStatus::Failed.with(format_args!(
+                "{}; with no `model`, a near tie cannot be told from a fault",
                 Self::Ids(ids[right..].into()).mismatch(right, id)
             )),
         }

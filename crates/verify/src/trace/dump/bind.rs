@@ -1,4 +1,5 @@
-//! Settles what a dump leaves open, from the model, the given tokens and the other side.
+//! Fills in what a dump does not record, such as its token ids, from the model, the given tokens
+//! and the other side.
 
 use bloomery_checkpoint::internal::{Role, Tokenizer};
 use bloomery_checkpoint::{Model, Progress};
@@ -9,7 +10,7 @@ use super::{Kind, edge_llm, llama_cpp, onnx, recover, vllm};
 use crate::Result;
 use crate::trace::{Trace, input};
 
-/// `traces` are the reference and the engine, where those are no models. Of `models`, the first
+/// `traces` are the reference and the engine, where those are not models. Of `models`, the first
 /// with a tokenizer names the tokens, and the last is the nearest to what the engine loaded.
 pub fn bind(
     mut traces: [Option<&mut Trace>; 2],
@@ -35,7 +36,7 @@ pub fn bind(
             Ok(())
         };
     }
-    // It only spells tokens in messages, so one that cannot be read is no obstacle.
+    // The tokenizer is only used to show tokens in messages, so an unreadable one is not an error.
     let tokenizer = models.iter().find_map(|model| model.tokenizer().ok().flatten());
     let binder = Binder {
         model: models.last().copied(),
@@ -49,7 +50,7 @@ pub fn bind(
             binder.find_ids(ours, Some(theirs))?;
             binder.find_ids(theirs, Some(ours))?;
             if ours.ids.is_empty() || theirs.ids.is_empty() || !binder.pair_up(ours, theirs)? {
-                // The diff goes no further than the ids.
+                // The diff stops at the differing ids.
                 return Ok(());
             }
             binder.lay_out(ours, Some(theirs))?;
@@ -73,7 +74,7 @@ struct Binder<'a> {
 }
 
 impl Binder<'_> {
-    /// Gives a dump its ids, and holds them against the given ones.
+    /// Gives a dump its token ids, and checks them against the ones that the user gave.
     fn find_ids(&self, trace: &mut Trace, other: Option<&Trace>) -> Result<()> {
         if !trace.origin.is_dump() {
             return Ok(());
@@ -95,7 +96,7 @@ impl Binder<'_> {
             Some(shared) if shared < own.ids.len() && own.prompt.is_none() => {
                 let rest = recover::show(&own.ids[shared..], self.tokenizer);
                 let note = format!(
-                    "{} goes on after the prompt, as if the engine had generated {rest}",
+                    "{} continues after the prompt, as if the engine had generated {rest}",
                     trace.name
                 );
                 trace.origin.notes.push(note);

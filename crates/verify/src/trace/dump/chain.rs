@@ -1,4 +1,4 @@
-//! What a model computes, for telling how a dump is laid out.
+//! Computes parts of a model, to work out how a dump is laid out by comparing it with them.
 
 use bloomery_checkpoint::internal::Weight;
 use bloomery_checkpoint::{Model, Progress, Unit};
@@ -34,7 +34,7 @@ impl Chain {
         self.run_with(ids, Matrix::clone)
     }
 
-    /// Runs it with each product's input passed through `round`.
+    /// Runs it with each matmul's input passed through `round`.
     pub fn run_with(&self, ids: &[u32], round: impl Fn(&Matrix) -> Matrix) -> Matrix {
         self.steps.iter().fold(Matrix::zeros(0, 1), |x, (stage, operands)| {
             let x = if matches!(stage.op, Op::Linear { .. }) { round(&x) } else { x };
@@ -78,9 +78,9 @@ pub fn record(model: &Model, pass: Pass, progress: &dyn Progress) -> Result<Vec<
     Ok(Session::record(model, &Options::new(Device::Reference), pass)?.stages)
 }
 
-/// The distance between two rows once both have length 1, so that no gain matters. It is about
-/// their relative error where that is small, √2 for unrelated rows, and 2 if either is zero or
-/// not finite.
+/// The distance between two rows once both have length 1, so that their scale does not matter. It
+/// is about their relative error where that is small, √2 for unrelated rows, and 2 if either is
+/// zero or not finite.
 pub fn separation(a: &[f32], b: &[f32]) -> f64 {
     of_cosine(dot(a, b) / (dot(a, a) * dot(b, b)).sqrt())
 }

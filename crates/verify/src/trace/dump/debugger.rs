@@ -46,7 +46,7 @@ pub fn open(path: &Path, files: &[String]) -> Result<Trace> {
     Trace::of_dump(path, "the transformers debugger", tensors, stage_of)
 }
 
-/// Each pass overwrites the files of the one before, and replay knows no padding.
+/// Each pass overwrites the files of the one before, and replay does not support padding.
 fn check_whole_prompt(path: &Path, name: &str, tensor: &Tensor) -> Result<()> {
     let values = |suffix| tensor.to_i64().filter(|_| name.ends_with(suffix)).unwrap_or_default();
     if values("_kwargs_attention_mask").contains(&0) {

@@ -38,7 +38,7 @@ pub fn open(path: &Path, store: &Store) -> Result<Trace> {
     let rounds = (0..)
         .map_while(|round| integers(round, "context_lengths").filter(|all| all.len() == batch));
     let lengths = rounds.map_while(|all| usize::try_from(*all.first()?).ok());
-    // Each round and the tokens after it. A speculative one may add none.
+    // Each round, with the number of tokens after it. A round of speculative decoding may add none.
     let mut rounds: Vec<_> = lengths.enumerate().collect();
     rounds.dedup_by_key(|(_, length)| *length);
     let (Some(&(_, prompt @ 1..)), Some(&(last, tokens)), true) =
@@ -157,8 +157,8 @@ pub fn scale_cache(trace: &mut Trace, model: &Model) -> Result<()> {
     Ok(())
 }
 
-/// The few-layer validation builds an engine of the first layers alone. Its logits are then not
-/// the model's, and are set aside.
+/// The few-layer validation builds an engine of the first layers alone. Its logits are then not the
+/// model's, and are not compared.
 pub fn check_depth(trace: &mut Trace, model: &Model, progress: &dyn Progress) -> Result<()> {
     let mut short = model.settings.clone();
     short.layers = (0..).take_while(|&layer| trace.has(&attention(layer, "k_cache"))).count();

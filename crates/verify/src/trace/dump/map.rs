@@ -68,7 +68,7 @@ impl Map {
                 };
                 let (rule, stage) = (&self.rules[at], self.rules[at].stage_of(&stored));
                 if !is_stage(&stage) && stage != IDS && stage != PIXELS {
-                    let problem = format!("`{stored}` would be `{stage}`, which is no stage");
+                    let problem = format!("`{stored}` would be `{stage}`, which is not a stage");
                     return Err(self.error(rule, problem, "docs/trace.md lists the stages"));
                 }
                 if let Some(other) = renames.insert(stage.clone(), stored.clone()) {

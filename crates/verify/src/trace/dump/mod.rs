@@ -1,7 +1,7 @@
 //! What other engines can dump, read as traces. See docs/dumps.md.
 //!
 //! An importer reads what its file says. What only the model or the other side can tell, such as
-//! missing token ids, is settled afterwards by [`bind`].
+//! missing token ids, is filled in afterwards by [`bind`].
 
 mod bind;
 mod chain;
@@ -72,8 +72,10 @@ pub fn open_file(path: &Path, place: Place) -> Result<Trace> {
     } else if polygraphy::is_json(&bytes) {
         polygraphy::open(path, &bytes, place)
     } else {
-        let problem =
-            format!("({} bytes) is cut off, or is no trace, model or known dump", bytes.len());
+        let problem = format!(
+            "({} bytes) is cut off, or is not a trace, a model or a known dump",
+            bytes.len()
+        );
         Err(refuse(path, problem, "docs/dumps.md lists the dumps that bloomery reads"))
     }
 }

@@ -32,8 +32,8 @@ pub fn stage_of(name: &str) -> Option<String> {
     }
 }
 
-/// The name of `module`'s input. A layer's is the layer before, under which two traces can be
-/// compared with no model.
+/// The name of `module`'s input. A layer's input is named as the output of the layer before, so
+/// that two traces can be compared without a model.
 pub fn input_of(module: &str) -> String {
     let layer = module.strip_suffix(".input_layernorm").unwrap_or(module);
     match layer.strip_prefix("model.layers.").and_then(|layer| layer.parse::<usize>().ok()) {

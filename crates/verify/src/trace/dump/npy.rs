@@ -14,7 +14,7 @@ const MAX_BRACKETS: usize = 4;
 /// and comes back empty.
 pub fn parse(bytes: Bytes) -> Result<Tensor, String> {
     let cut_off = || "is cut off within its header".to_owned();
-    let (start, length) = match bytes.strip_prefix(MAGIC).ok_or("is no .npy array")? {
+    let (start, length) = match bytes.strip_prefix(MAGIC).ok_or("is not a .npy array")? {
         &[1, 0, a, b, ..] => (10, u32::from_le_bytes([a, b, 0, 0])),
         &[2 | 3, 0, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d])),
         [major, minor, _, _, _, _, ..] => {
@@ -52,7 +52,7 @@ pub fn parse(bytes: Bytes) -> Result<Tensor, String> {
     }
     if shape.iter().try_fold(width, |bytes, &len| bytes.checked_mul(len)) != Some(data.len()) {
         return Err(format!(
-            "is cut off or damaged: {} bytes are no {dtype} {shape:?}",
+            "is cut off or damaged: {} bytes do not fit {dtype} {shape:?}",
             data.len()
         ));
     }

@@ -34,7 +34,7 @@ pub struct Origin {
     pub recipe: Option<llama_cpp::Recipe>,
     pub notes: Vec<String>,
     pub healthy: Vec<Healthy>,
-    /// Set where the engine ran other tokens than those given.
+    /// Set if the engine ran different tokens from those given.
     pub finding: Option<Finding>,
     /// What to try for a finding whose cause was not confirmed.
     pub hint: Option<&'static str>,

@@ -96,7 +96,7 @@ fn choose<'a, 'b>(runners: &'a [Runner<'b>], place: Place) -> Option<&'a Runner<
 
 fn decode(array: &str) -> Result<Tensor, String> {
     if array.is_empty() {
-        return Err("is no NumPy array; give Polygraphy NumPy inputs, not torch tensors".into());
+        return Err("is not a NumPy array; give Polygraphy NumPy inputs, not torch tensors".into());
     }
     npy::parse(STANDARD.decode(array).map_err(|_| "is not in base64")?.into())
 }

@@ -16,13 +16,14 @@ use crate::trace::{BoundTrace, Trace};
 const GIVE_IDS: &str = "pass `--prompt` or `--ids`";
 const VOCABULARY_CHUNK: usize = 4096;
 /// A row this near to the expected token's needs no search: it is within a few 16-bit roundings.
-const SAME: f64 = 0.02;
-/// Beyond this, which is a cosine of 0.875, a row is no token's. INT4 weights stay below half of it.
-const UNLIKE: f64 = 0.5;
+const MATCH_DISTANCE: f64 = 0.02;
+/// Beyond this, which is a cosine of 0.875, a row matches no token. INT4 weights stay below half of
+/// it.
+const MAX_DISTANCE: f64 = 0.5;
 /// The nearest token must be within this share of the distance to the next one.
-const LEAD: f64 = 0.75;
+const MAX_DISTANCE_RATIO: f64 = 0.75;
 /// The expected token is kept unless another is this many times nearer.
-const OVERRULE: f64 = 2.0;
+const OVERRULE_FACTOR: f64 = 2.0;
 const CHARACTERS_SHOWN: usize = 160;
 
 /// The token whose row is nearest to a recorded one.
@@ -67,7 +68,7 @@ pub fn ids(
     let mut ids = hints.clone();
     if let Some((model, (stage, rows))) = model.zip(source.as_ref()) {
         ids = look_up(model, stage, rows, &hints, progress)?;
-        // Rows in each other's places are a fault of the cache, which replay will find.
+        // Rows that are swapped are a fault of the cache, which replay will find.
         let moved = |id: &Option<u32>| id.is_some() && hints[..prompt].contains(id);
         if stage.ends_with("cache")
             && ids.iter().zip(&hints[..prompt]).filter(|(id, hint)| id != hint).count() > 1
@@ -82,7 +83,7 @@ pub fn ids(
     let needed = prompt - usize::from(expected.is_some_and(|tokens| tokens.omits_last));
     if known.len() < needed.max(1) {
         let unlike = source.map(|(stage, _)| {
-            format!(", and row {} of `{stage}` is clearly like no one token's", known.len())
+            format!(", and row {} of `{stage}` does not clearly match any one token", known.len())
         });
         return Err(match expected {
             Some(tokens) => trace.error(
@@ -91,7 +92,7 @@ pub fn ids(
                     tokens.ids.len(),
                     unlike.unwrap_or_default()
                 ),
-                "pass the very ids that the engine ran as `--ids`",
+                "pass the exact ids that the engine ran as `--ids`",
             ),
             None => {
                 trace.error(format!("has no token ids{}", unlike.unwrap_or_default()), GIVE_IDS)
@@ -109,7 +110,7 @@ pub fn ids(
         None => trace
             .origin
             .notes
-            .push(format!("{name} has no token ids, and is taken to have run the expected ones")),
+            .push(format!("{name} has no token ids, and is assumed to have run the expected ones")),
     }
     trace.ids[..known.len()].copy_from_slice(&known);
     if known.len() < count {
@@ -122,7 +123,7 @@ pub fn ids(
     Ok(())
 }
 
-/// The tokens that the tensors hold, where their shapes tell.
+/// The number of tokens in the tensors, if their shapes show it.
 fn token_count(trace: &Trace) -> Result<Option<usize>> {
     let mut counts = Vec::new();
     for stage in trace.stages().filter(|stage| is_stage(stage) && !Vision::owns(stage)) {
@@ -158,7 +159,7 @@ fn first_rows(trace: &Trace, model: &Model) -> Result<Option<(String, Matrix)>> 
     Ok(None)
 }
 
-/// Each row's token, where the row or its hint tells.
+/// Each row's token, if the row or its hint identifies one.
 fn look_up(
     model: &Model,
     stage: &str,
@@ -172,13 +173,16 @@ fn look_up(
     let expected = chain.run(&hinted);
     let misfits: Vec<_> =
         rows.rows().zip(expected.rows()).map(|(a, b)| chain::separation(a, b)).collect();
-    if hints.iter().zip(&misfits).all(|(hint, &misfit)| hint.is_some() && misfit <= SAME) {
+    if hints.iter().zip(&misfits).all(|(hint, &misfit)| hint.is_some() && misfit <= MATCH_DISTANCE)
+    {
         return Ok(hints.to_vec());
     }
     let choose = |((found, hint), misfit): ((Match, &Option<u32>), f64)| {
-        let sure = found.distance < UNLIKE && found.distance < LEAD * found.runner_up;
-        let contradicted =
-            misfit > SAME && found.distance < UNLIKE && misfit > OVERRULE * found.distance;
+        let sure =
+            found.distance < MAX_DISTANCE && found.distance < MAX_DISTANCE_RATIO * found.runner_up;
+        let contradicted = misfit > MATCH_DISTANCE
+            && found.distance < MAX_DISTANCE
+            && misfit > OVERRULE_FACTOR * found.distance;
         hint.filter(|_| !contradicted).or(sure.then_some(found.id))
     };
     Ok(nearest(&chain, vocab_size, rows, progress)

@@ -116,7 +116,7 @@ impl Pass {
     }
 
     /// The logits that this pass led to. Older versions write them into the next pass's file, which
-    /// shows in that their very first file has none.
+    /// can be recognised because their very first file has none.
     fn logits(&self) -> Result<Option<Tensor>> {
         let of_pass = |number: usize| -> Result<_> {
             let path = self.path.with_file_name(format!("Pass{number:05}.pt"));
@@ -182,7 +182,7 @@ fn join(path: &Path, passes: &[Pass]) -> Result<Trace> {
         trace.origin.notes.push(note);
     }
     if !trace.has(Role::HEAD) && first.tensors.contains_key(LOGITS) {
-        let note = "the logits are not compared: which pass they belong to shows only beside Pass00000.pt and the next pass";
+        let note = "the logits are not compared: Pass00000.pt and the next pass are needed to tell which pass they belong to";
         trace.origin.notes.push(note.into());
     }
     Ok(trace)
@@ -203,7 +203,8 @@ fn stack(parts: &[(Tensor, usize)]) -> Option<Tensor> {
     })
 }
 
-/// `rotary_emb` is no stage: all layers share that module, so each name holds the last one's output.
+/// `rotary_emb` is not a stage: all layers share that module, so each name holds the last one's
+/// output.
 fn stage_of(name: &str) -> Option<String> {
     let name = canonical_name(name);
     let stage = match name.rsplit_once('.') {

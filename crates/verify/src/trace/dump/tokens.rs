@@ -1,5 +1,5 @@
-//! Whether two sequences of ids come from one prompt. A dump may go on with generated tokens, and
-//! a llama.cpp session stops one token short.
+//! Whether two sequences of ids come from one prompt. A dump may continue with generated tokens,
+//! and a llama.cpp session stops one token short.
 
 use super::Kind;
 use crate::trace::Trace;
@@ -36,8 +36,8 @@ impl Tokens {
         (holds_it(self) && holds_it(other) && same >= prompt.min(shortest)).then_some(same)
     }
 
-    /// Where the prompts differ, how many ids of each to show, so that no edit is reported at
-    /// their ends that is none.
+    /// If the prompts differ, how many ids of each to show, so that their different lengths are not
+    /// reported as an edit.
     pub fn shown(&self, other: &Self) -> [usize; 2] {
         match (self.prompt, other.prompt) {
             (Some(ours), Some(theirs)) => [ours, theirs],

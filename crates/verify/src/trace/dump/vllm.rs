@@ -18,7 +18,8 @@ const STATES: &str = "hidden_states";
 const TOKENS: &str = "token_ids";
 const MAX_LAYERS: usize = 1025;
 const GIVE_LAYERS: &str = "pass the ids of `eagle_aux_hidden_state_layer_ids` as `--layers`";
-/// A state is taken for a layer's only if every other layer's is this many times as far from it.
+/// A hidden state is matched to a layer only if every other layer's output is this many times as
+/// far from it.
 const MARGIN: f64 = 3.0;
 
 pub fn is_dump(store: &Store) -> bool {
@@ -104,7 +105,7 @@ fn infer_layers(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progres
         };
         return match trace.stages().find(beyond) {
             Some(stage) => Err(trace.error(
-                format!("is said to hold `{stage}`, which is no layer of the model"),
+                format!("is said to hold `{stage}`, which is not a layer of the model"),
                 GIVE_LAYERS,
             )),
             None => Ok(()),
@@ -128,7 +129,7 @@ fn infer_layers(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progres
         let (best, id) = nearest[0];
         if MARGIN * best >= nearest[1].0 || layers.last().is_some_and(|&last| last >= id) {
             let problem = format!(
-                "does not say which layers it holds, and state {} of {slots} is clearly like none of the model's",
+                "does not say which layers it holds, and state {} of {slots} does not clearly match any layer of the model",
                 slot + 1
             );
             return Err(trace.error(problem, GIVE_LAYERS));

@@ -1,7 +1,7 @@
-//! Brings llama.cpp's cache into the order and the basis of the Hugging Face model.
+//! Converts llama.cpp's KV cache to the layout of the Hugging Face model.
 //!
-//! In some architectures the two columns of K that rope pairs lie side by side. A quantized cache
-//! may also have been rotated by a Hadamard matrix, which the file does not say.
+//! In some architectures, the two columns of K that rope rotates together are adjacent. A quantized
+//! cache may also have been rotated by a Hadamard matrix, which the file does not record.
 
 use bloomery_checkpoint::internal::gguf::{self, Type};
 use bloomery_checkpoint::internal::{FloatTypeExt, Tensor};
@@ -20,12 +20,14 @@ const SAME_SHAPE: &str = "the dump must come from a model of the same shape";
 const NAME_THE_MODEL: &str = "pass the GGUF that llama.cpp ran as `--model`";
 /// The size of the rotation of V, and the least of K.
 const ROTATION: usize = 64;
-/// Rows in the right layout are nearer than this even under a fault; in a wrong one, near √2.
-const RECOGNISED: f64 = 0.7;
-/// A block of 32 normal values peaks near 2.5 deviations, so Q8_0's half step is this much of one.
+/// In the right layout, rows are within this distance of the model's even with a fault. In a wrong
+/// layout, the distance is near √2.
+const MAX_LAYOUT_DISTANCE: f64 = 0.7;
+/// A block of 32 normal values peaks near 2.5 standard deviations, so half a step of Q8_0 is this
+/// fraction of one.
 const Q8_ROUNDOFF: f32 = 2.5 / 254.0;
 
-/// How one half of the cache is stored.
+/// How the cache's K or V is stored.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Layout {
     /// The size of the Hadamard matrix.
@@ -99,7 +101,7 @@ pub fn fit_to_trace(trace: &mut Trace, state: &State, other: Option<&Trace>) -> 
         layout = recognise(trace, HALVES[0], expected.row(0), &layouts.collect::<Vec<_>>())?;
     }
     let layout = layout.ok_or_else(|| {
-        needs_model(trace, "has keys in an order that the other side does not show")
+        needs_model(trace, "has keys whose order cannot be worked out from the other side")
     })?;
     (0..layers.len())
         .try_for_each(|layer| layout.undo_stage(trace, &attention(layer, HALVES[0])))?;
@@ -107,7 +109,7 @@ pub fn fit_to_trace(trace: &mut Trace, state: &State, other: Option<&Trace>) -> 
     Ok(())
 }
 
-/// The model's layer that each stored one is.
+/// For each stored layer, its index in the model.
 fn assign_layers<'a>(
     trace: &mut Trace,
     state: &'a State,
@@ -150,10 +152,10 @@ fn recognise(
         .iter()
         .map(|layout| (separation(&layout.undo(rows.row(0).to_vec()), expected), *layout));
     let nearest = distances.min_by(|a, b| a.0.total_cmp(&b.0));
-    Ok(nearest.filter(|(distance, _)| *distance < RECOGNISED).map(|(_, layout)| layout))
+    Ok(nearest.filter(|(distance, _)| *distance < MAX_LAYOUT_DISTANCE).map(|(_, layout)| layout))
 }
 
-/// States the roundings of a cache that is coarser than f16.
+/// Records the rounding errors of a cache that is coarser than f16.
 fn allow_for(trace: &mut Trace, layer: usize, half: &str, stored: &Stored) {
     // Queries are rounded to the keys' type, or to Q8_0, and attention's weights to the values'.
     let partner = attention(layer, if half == HALVES[0] { "q_rope" } else { "o_proj.input" });

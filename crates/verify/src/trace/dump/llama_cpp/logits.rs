@@ -44,7 +44,7 @@ pub fn open(path: &Path) -> Result<Trace> {
     let read = |path: &Path, dtype| -> Result<Tensor> {
         let bytes = map_file(path)?;
         if bytes.is_empty() || !bytes.len().is_multiple_of(4) {
-            let problem = format!("is cut off: its {} bytes are no row of {dtype}", bytes.len());
+            let problem = format!("is cut off: its {} bytes are not a row of {dtype}", bytes.len());
             return Err(refuse(path, problem, COPY_AGAIN));
         }
         Ok(Tensor::new(dtype, &[1, bytes.len() / 4], bytes))

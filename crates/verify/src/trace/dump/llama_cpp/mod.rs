@@ -18,7 +18,7 @@ use crate::trace::Trace;
 const NAME_THE_GGUF: &str = "the GGUF that llama.cpp ran may differ from these weights, as a k-quant \
     does: pass it as `--model` to tell its conversion from its execution";
 
-/// Before a product with quantized weights, llama.cpp rounds the input to 8 bits, in blocks as long
+/// Before a matmul with quantized weights, llama.cpp rounds the input to 8 bits, in blocks as long
 /// as those of the weights.
 pub fn input_quantizer(module: &Module) -> Option<Quantizer> {
     let is_quantized = module.encoding.scheme().is_some() && module.role.class == Class::Linear;
@@ -30,7 +30,7 @@ pub fn input_quantizer(module: &Module) -> Option<Quantizer> {
 pub fn check_bound(trace: &Trace) -> Result<()> {
     match &trace.origin.kind {
         Kind::LlamaState(state) if !state.is_bound => Err(trace.error(
-            "is a llama.cpp cache, which has not been fitted to a model".into(),
+            "is a llama.cpp cache, which has not been matched to a model".into(),
             "compare it with `bloomery diff`",
         )),
         _ => Ok(()),
@@ -50,7 +50,7 @@ pub fn bind(trace: &mut Trace, model: Option<&Model>, other: Option<&Trace>) -> 
     let Some(model) = model else { return Ok(()) };
     logits::check_width(trace, model)?;
 
-    // Before a product with float weights, the input is rounded to their type.
+    // Before a matmul with float weights, the input is rounded to their type.
     let is_bf16 = |module: &Module| module.encoding == Encoding::Dense(FloatType::Bf16);
     let bf16 = match trace.origin.recipe {
         Some(recipe) => recipe.projections == Type::BF16,

@@ -33,7 +33,7 @@ const ONE_PROMPT: &str = "save the cache of one prompt that fits in the context"
 
 #[derive(Clone)]
 pub struct State {
-    /// A slot file names none.
+    /// A slot file does not record the architecture.
     pub architecture: Option<String>,
     /// For each cache, its layers' K and V. The second has none if it has lost its first tokens.
     pub caches: Vec<Vec<[Stored; 2]>>,
@@ -107,10 +107,10 @@ pub fn open(path: &Path, bytes: Bytes) -> Result<Trace> {
         caches.push(stored.collect::<Vec<_>>());
     }
     if !reader.rest.is_empty() {
-        return Err(reader.damaged("more follows the cache"));
+        return Err(reader.damaged("there are extra bytes after the cache"));
     }
     let mut trace = Trace::of_dump(path, "llama.cpp", tensors, |_| None)?;
-    // Which layers two caches hold, only the model tells.
+    // With two caches, only the model tells which layers are in each.
     if let [layers] = &caches[..] {
         name_layers(&mut trace, layers, 0..layers.len())?;
     }
@@ -229,7 +229,7 @@ impl Reader<'_> {
         let (bytes, block) =
             (self.take(8)?.get_u64_le() as usize, kind.row_bytes(kind.block_len()));
         if bytes == 0 || !bytes.is_multiple_of(block) {
-            return Err(self.damaged(&format!("{bytes} bytes are no row of {kind}")));
+            return Err(self.damaged(&format!("{bytes} bytes are not a row of {kind}")));
         }
         let data = self.take(bytes.saturating_mul(cells))?;
         Ok(Rows { kind, width: bytes / block * kind.block_len(), data })
@@ -240,7 +240,7 @@ impl Reader<'_> {
         let (bytes, width) = (self.u32()? as usize, self.u32()? as usize);
         if width == 0 || kind.float_type().map(FloatType::bytes) != Some(bytes) {
             return Err(
-                self.damaged(&format!("{width} values of {bytes} bytes are no row of {kind}"))
+                self.damaged(&format!("{width} values of {bytes} bytes are not a row of {kind}"))
             );
         }
         let columns = self.take((width * bytes).saturating_mul(cells))?;

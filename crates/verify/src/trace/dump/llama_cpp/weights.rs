@@ -17,14 +17,15 @@ use crate::trace::dump::names::attention;
 
 const TYPES: [Type; 6] = [Type::BF16, Type::Q8_0, Type::Q4_0, Type::Q4_1, Type::Q5_0, Type::Q5_1];
 const TOKENS: usize = 32;
-/// What f16 weights, inputs and cache leave of V: three roundings, of at most 2⁻¹¹/√3 each.
+/// The error in V from f16 weights, inputs and cache: three roundings, of at most 2⁻¹¹/√3 each.
 const F16_NOISE: f64 = 0.0005;
-/// What the right recipe leaves, as some of the input's 8-bit codes round the other way.
-const PROOF: f64 = 0.002;
+/// The error that remains with the right recipe, as some of the input's 8-bit codes round the other
+/// way.
+const MAX_RECIPE_ERROR: f64 = 0.002;
 /// A quantized cache may be this many times as far off as its scales predict.
 const CACHE_MARGIN: f64 = 1.3;
 /// A recipe must leave at most this share of the error that the float weights leave.
-const GAIN: f64 = 0.7;
+const MAX_REMAINING_ERROR: f64 = 0.7;
 /// With this many experts llama-quantize keeps K and V in Q8_0, so they say nothing of the rest.
 const EXPERTS_WITH_Q8_CACHE: usize = 8;
 
@@ -37,7 +38,7 @@ pub struct Recipe {
     embedding: Option<Type>,
 }
 
-/// The recipe that made llama.cpp's weights from `model`'s, if they are not those very weights.
+/// The recipe that made llama.cpp's weights from `model`'s, if the two differ.
 pub fn identify(trace: &Trace, model: &Model) -> Result<Option<Recipe>> {
     let stages = ["v_cache", "k_cache"].map(|half| attention(0, half));
     let (s, is_float) = (&model.settings, !model.is_quantized());
@@ -86,9 +87,9 @@ pub fn identify(trace: &Trace, model: &Model) -> Result<Option<Recipe>> {
     // K-quant mixes give V more bits than the rest. One key varies more than many values do.
     let chain =
         keys.chain.with_projection(|weight| rounded(weight, recipe.via, Some(recipe.projections)));
-    let proved = error <= PROOF.hypot(values.cache_noise)
-        && error <= GAIN * unchanged
-        && keys.error(&chain, recipe) <= 2.0 * PROOF.hypot(keys.cache_noise);
+    let proved = error <= MAX_RECIPE_ERROR.hypot(values.cache_noise)
+        && error <= MAX_REMAINING_ERROR * unchanged
+        && keys.error(&chain, recipe) <= 2.0 * MAX_RECIPE_ERROR.hypot(keys.cache_noise);
     Ok(proved.then_some(recipe))
 }
 
@@ -101,8 +102,8 @@ struct Probe {
 }
 
 impl Probe {
-    /// What `recipe` leaves, given the chain with its projection. A gain for each token, as a wrong
-    /// epsilon causes, does not count.
+    /// The error that remains with `recipe`, given the chain with its projection. A scale factor
+    /// for each token, as a wrong epsilon causes, is not counted.
     fn error(&self, chain: &Chain, recipe: Recipe) -> f64 {
         let chain = chain.with_embedding(|table| rounded(table, recipe.via, recipe.embedding));
         // Some GPU backends do not round the input.

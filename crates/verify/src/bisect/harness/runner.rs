@@ -1,4 +1,5 @@
-//! A case made ready to run. It runs any arm of it, for its tensors, its tokens or its time.
+//! Runs a case's engine under one combination of settings, to get its tensors, its tokens or its
+//! latency.
 
 use std::path::{Path, PathBuf};
 
@@ -8,23 +9,23 @@ use regex::Regex;
 use tempfile::TempDir;
 
 use super::case::Engine;
-use super::decision::Choice;
 use super::dump::Slot;
-use super::process::{Ended, Invocation};
+use super::process::{Finished, Invocation};
+use super::setting::Choice;
 use super::template::{FLAGS, Values, mentions};
 use super::tokens::Reply;
 use super::{
-    Case, Decision, Error, Given, Host, Oracle, Outcome, Prints, Proof, Result, Standing, Trouble,
-    own, scratch,
+    Case, Error, Failure, Host, Inputs, Outcome, Prints, Proof, ProofStatus, Result, Setting,
+    TokenChecker, own, scratch,
 };
 
 const DEFAULT_DUMP: &str = "{out}/dump";
 
-pub(crate) struct Rig<'a> {
+pub(crate) struct CaseRunner<'a> {
     pub case: &'a Case,
     pub host: &'a Host<'a>,
-    pub given: Given,
-    pub decisions: Vec<Decision>,
+    pub inputs: Inputs,
+    pub settings: Vec<Setting>,
     /// Where the commands run.
     pub folder: PathBuf,
     pub engine: Engine,
@@ -34,47 +35,47 @@ pub(crate) struct Rig<'a> {
     latency_pattern: Option<Regex>,
 }
 
-/// An arm, and the folder `{out}` in which its command may have built it.
+/// A combination, and the folder `{out}` in which its command may have built the engine.
 pub(crate) struct Build {
-    /// For each decision, the index of its value.
-    pub arm: Vec<usize>,
+    /// For each setting, the index of its value.
+    pub combination: Vec<usize>,
     out: TempDir,
 }
 
 impl Build {
-    pub fn empty(arm: &[usize]) -> Result<Self> {
-        Ok(Self { arm: arm.into(), out: scratch()? })
+    pub fn empty(combination: &[usize]) -> Result<Self> {
+        Ok(Self { combination: combination.into(), out: scratch()? })
     }
 }
 
-impl<'a> Rig<'a> {
+impl<'a> CaseRunner<'a> {
     pub fn prepare(case: &'a Case, host: &'a Host<'a>) -> Result<Self> {
         let spec = &case.spec;
         let mut options = host.options;
         options.dtype = spec.dtype()?.or(options.dtype);
-        spec.set.iter().try_for_each(|setting| options.set(setting))?;
-        let given = Given::prepare(case, host)?;
-        let (engine, decisions) = match &spec.engine {
-            Some(engine) => (engine.clone(), case.decisions.clone()),
+        spec.set.iter().try_for_each(|pair| options.set(pair))?;
+        let inputs = Inputs::prepare(case, host)?;
+        let (engine, settings) = match &spec.engine {
+            Some(engine) => (engine.clone(), case.settings.clone()),
             None => {
-                let model = given.model.as_ref().expect("a case has an engine or a model");
+                let model = inputs.model.as_ref().expect("a case has an engine or a model");
                 let with_ids = spec.ids.is_some() || spec.prompt.is_some();
-                (own::engine(&options, with_ids), own::decisions(&options, model))
+                (own::engine(&options, with_ids), own::settings(&options, model))
             }
         };
 
         let mut values = Values::default();
         values.set("bloomery", &host.program);
-        values.set("reference", &given.reference);
+        values.set("reference", &inputs.reference);
         values.set("n", spec.new_tokens().to_string());
-        given.loaded.iter().for_each(|model| values.set("model", model));
+        inputs.loaded.iter().for_each(|model| values.set("model", model));
         spec.prompt.iter().for_each(|prompt| values.set("prompt", prompt));
-        if !given.ids.is_empty() {
-            values.set("ids", given.ids.iter().map(u32::to_string).collect::<Vec<_>>().join(","));
+        if !inputs.ids.is_empty() {
+            values.set("ids", inputs.ids.iter().map(u32::to_string).collect::<Vec<_>>().join(","));
         }
         let compile =
             |text: Option<&String>| pattern(text).map_err(|error| error.within(&case.name));
-        let rig = Self {
+        let runner = Self {
             reply_pattern: compile(
                 engine.generate.as_ref().and_then(|step| step.pattern.as_ref()),
             )?,
@@ -82,20 +83,20 @@ impl<'a> Rig<'a> {
             folder: engine.folder.iter().fold(case.folder.clone(), |folder, to| folder.join(to)),
             case,
             host,
-            given,
-            decisions,
+            inputs,
+            settings,
             engine,
             options,
             values,
         };
-        rig.validate().map_err(|error| error.within(&case.name))?;
-        Ok(rig)
+        runner.validate().map_err(|error| error.within(&case.name))?;
+        Ok(runner)
     }
 
-    /// Finds a fault in any command now, and not after hours of searching.
+    /// Finds a mistake in any command now, and not after hours of searching.
     fn validate(&self) -> Result<()> {
         let (values, _) = self.values(Path::new(""))?;
-        let choices = || self.decisions.iter().flat_map(|decision| &decision.values);
+        let choices = || self.settings.iter().flat_map(|setting| &setting.values);
         let flags: Vec<_> = choices().flat_map(|choice| &choice.arguments).collect();
         let variables = choices().filter_map(|choice| choice.variable.as_ref()?.1.as_ref());
         variables
@@ -113,7 +114,7 @@ impl<'a> Rig<'a> {
             let runs_a_build = *command != self.engine.command && self.uses_out(command);
             if !(flags.is_empty() || runs_a_build || command.iter().any(|word| word == FLAGS)) {
                 return Err(Error::refused(
-                    format!("the decisions' flags do not reach `{}`", command[0]),
+                    format!("the settings' flags do not reach `{}`", command[0]),
                     "put \"{flags}\" among its arguments",
                 ));
             }
@@ -125,13 +126,13 @@ impl<'a> Rig<'a> {
         self.case.spec.engine.is_none()
     }
 
-    /// The arm with the first value of every decision.
+    /// The original settings: the first value of each.
     pub fn start(&self) -> Vec<usize> {
-        vec![0; self.decisions.len()]
+        vec![0; self.settings.len()]
     }
 
-    fn choices(&self, arm: &[usize]) -> impl Iterator<Item = &Choice> {
-        self.decisions.iter().zip(arm).map(|(decision, &value)| &decision.values[value])
+    fn choices(&self, combination: &[usize]) -> impl Iterator<Item = &Choice> {
+        self.settings.iter().zip(combination).map(|(setting, &value)| &setting.values[value])
     }
 
     /// The command that generates, unless that is the main one.
@@ -166,13 +167,14 @@ impl<'a> Rig<'a> {
         Ok((values, dump))
     }
 
-    fn run(&self, command: &[String], build: &Build) -> Result<(Ended, Slot)> {
+    fn run(&self, command: &[String], build: &Build) -> Result<(Finished, Slot)> {
         let (values, dump) = self.values(build.out.path())?;
         let slot = Slot::open(dump)?;
-        let flags: Vec<_> = self.choices(&build.arm).flat_map(|choice| &choice.arguments).collect();
+        let flags: Vec<_> =
+            self.choices(&build.combination).flat_map(|choice| &choice.arguments).collect();
         let fixed = self.engine.env.iter().map(|(name, value)| (name, Some(value)));
-        let decided = self.choices(&build.arm).filter_map(|choice| choice.variable.as_ref());
-        let variables = fixed.chain(decided.map(|(name, value)| (name, value.as_ref())));
+        let chosen = self.choices(&build.combination).filter_map(|choice| choice.variable.as_ref());
+        let variables = fixed.chain(chosen.map(|(name, value)| (name, value.as_ref())));
         let variables = variables.map(|(name, value)| {
             Ok((name.as_str(), value.map(|value| values.fill(value)).transpose()?))
         });
@@ -190,80 +192,82 @@ impl<'a> Rig<'a> {
         &self,
         command: Option<&Vec<String>>,
         build: &Build,
-    ) -> Result<Result<Ended, Trouble>> {
-        let ended = match command {
+    ) -> Result<Result<Finished, Failure>> {
+        let finished = match command {
             Some(command) => self.run(command, build)?.0,
-            None => self.run(&self.engine.command, &Build::empty(&build.arm)?)?.0,
+            None => self.run(&self.engine.command, &Build::empty(&build.combination)?)?.0,
         };
-        Ok(ended.succeeded())
+        Ok(finished.succeeded())
     }
 
     /// Runs the main command in the empty `build`.
-    pub fn build(&self, build: &Build) -> Result<Result<(), Trouble>> {
+    pub fn build(&self, build: &Build) -> Result<Result<(), Failure>> {
         Ok(self.run_step(Some(&self.engine.command), build)?.map(drop))
     }
 
-    /// Runs the main command in the empty `build`, and judges its tensors.
+    /// Runs the main command in the empty `build`, and compares its dump with the reference.
     pub fn examine(&self, build: &Build) -> Result<Outcome> {
-        let (ended, slot) = self.run(&self.engine.command, build)?;
-        if self.is_own() && matches!(ended.code(), Some(0 | 1)) {
-            return Ok(Outcome::of_report(serde_json::from_str(&ended.stdout)));
+        let (finished, slot) = self.run(&self.engine.command, build)?;
+        if self.is_own() && matches!(finished.code(), Some(0 | 1)) {
+            return Ok(Outcome::of_report(serde_json::from_str(&finished.stdout)));
         }
-        if let Err(trouble) = ended.succeeded().and_then(|_| slot.filled()) {
-            return Ok(Outcome::Trouble(trouble));
+        if let Err(failure) = finished.succeeded().and_then(|_| slot.filled()) {
+            return Ok(Outcome::NoVerdict(failure));
         }
-        let report = self.given.diff(&slot.path, self.options, self.host);
-        self.host.go_on()?;
+        let report = self.inputs.diff(&slot.path, self.options, self.host);
+        self.host.check_interrupt()?;
         Ok(match report {
             Ok(report) => Outcome::of_report(serde_json::to_value(report)),
             Err(error) => {
-                Outcome::Trouble(Trouble::Unreadable(error.to_string().replace("\n\n", "\n")))
+                Outcome::NoVerdict(Failure::Unreadable(error.to_string().replace("\n\n", "\n")))
             }
         })
     }
 
-    /// What knows the right tokens for `arm`, if there is a model and an input for it.
-    pub fn oracle(&self, arm: &[usize]) -> Result<Option<Oracle<'_>>> {
+    /// Checks the tokens that `combination` generates. `None` if the case has no model or no input.
+    pub fn token_checker(&self, combination: &[usize]) -> Result<Option<TokenChecker<'_>>> {
         let mut options = self.options;
-        let flags =
-            self.choices(arm).flat_map(|choice| &choice.arguments).filter(|_| self.is_own());
+        let flags = self
+            .choices(combination)
+            .flat_map(|choice| &choice.arguments)
+            .filter(|_| self.is_own());
         flags
             .filter_map(|flag| flag.strip_prefix("--set="))
-            .try_for_each(|setting| options.set(setting))?;
-        let Given { model, ids, has_image, .. } = &self.given;
+            .try_for_each(|pair| options.set(pair))?;
+        let Inputs { model, ids, has_image, .. } = &self.inputs;
         let model = model.as_ref().filter(|_| !ids.is_empty() && !has_image);
         model
-            .map(|model| Oracle::new(model, ids, options.decisions().quantize_activations))
+            .map(|model| TokenChecker::new(model, ids, options.decisions().quantize_activations))
             .transpose()
     }
 
     pub fn prove_tokens(&self, build: &Build) -> Result<Proof> {
         let spec = &self.case.spec;
         let (expected, count) = (spec.tokens.as_deref().unwrap_or_default(), spec.new_tokens());
-        let oracle = self.oracle(&build.arm)?;
-        let unmade = |reason| Ok(Standing::NotMade.with(reason));
+        let token_checker = self.token_checker(&build.combination)?;
+        let skipped = |reason| Ok(ProofStatus::NotMade.with(reason));
         let prints = match &self.engine.generate {
-            None => return unmade("the case has no `[engine.generate]`"),
-            _ if count == 0 => return unmade("no tokens were asked for"),
-            _ if self.given.has_image && expected.is_empty() => {
-                return unmade("the input has an image");
+            None => return skipped("the case has no `[engine.generate]`"),
+            _ if count == 0 => return skipped("no tokens were asked for"),
+            _ if self.inputs.has_image && expected.is_empty() => {
+                return skipped("the input has an image");
             }
-            _ if oracle.is_none() && expected.is_empty() => {
-                return unmade(
+            _ if token_checker.is_none() && expected.is_empty() => {
+                return skipped(
                     "the case has neither `tokens`, nor a model and an input to predict them from",
                 );
             }
             Some(generate) => generate.prints,
         };
-        let ended = self.run_step(self.generating(), build)?;
-        match (ended.and_then(|ended| self.reply(&ended.stdout, prints)), oracle) {
-            (Ok(reply), Some(oracle)) => oracle.judge(reply, expected, count),
+        let finished = self.run_step(self.generating(), build)?;
+        match (finished.and_then(|finished| self.reply(&finished.stdout, prints)), token_checker) {
+            (Ok(reply), Some(token_checker)) => token_checker.judge(reply, expected, count),
             (Ok(reply), None) => Ok(reply.judge_exactly(expected)),
-            (Err(trouble), _) => Ok(Standing::Error.with(trouble)),
+            (Err(failure), _) => Ok(ProofStatus::Error.with(failure)),
         }
     }
 
-    fn reply(&self, stdout: &str, prints: Prints) -> Result<Reply, Trouble> {
+    fn reply(&self, stdout: &str, prints: Prints) -> Result<Reply, Failure> {
         let text = self
             .reply_pattern
             .as_ref()
@@ -277,12 +281,12 @@ impl<'a> Rig<'a> {
     }
 
     /// One run's latency: the figure that it prints, or else its seconds.
-    pub fn time(&self, build: &Build) -> Result<Result<f64, Trouble>> {
-        Ok(self.run_step(self.timed(), build)?.and_then(|ended| {
+    pub fn time(&self, build: &Build) -> Result<Result<f64, Failure>> {
+        Ok(self.run_step(self.timed(), build)?.and_then(|finished| {
             let Some(pattern) = &self.latency_pattern else {
-                return Ok(ended.elapsed.as_secs_f64());
+                return Ok(finished.elapsed.as_secs_f64());
             };
-            let figure = capture(pattern, &[&ended.stdout, &ended.stderr])?;
+            let figure = capture(pattern, &[&finished.stdout, &finished.stderr])?;
             let time =
                 figure.trim().parse().ok().filter(|time: &f64| *time > 0.0 && time.is_finite());
             time.ok_or_else(|| misprinted(figure, "a time above 0"))
@@ -293,9 +297,9 @@ impl<'a> Rig<'a> {
     pub fn timing_method(&self) -> &'static str {
         match (&self.latency_pattern, self.timed()) {
             _ if self.is_own() => "`bloomery bench`",
-            (Some(_), _) => "the engine's own figure",
+            (Some(_), _) => "the time that the engine prints",
             (None, Some(_)) => "wall time",
-            (None, None) => "wall time, with any build and the dump",
+            (None, None) => "wall time, including any build and the dump",
         }
     }
 }
@@ -311,14 +315,14 @@ fn pattern(text: Option<&String>) -> Result<Option<Regex>> {
 }
 
 /// The first group of the first match in `outputs`.
-fn capture<'t>(pattern: &Regex, outputs: &[&'t str]) -> Result<&'t str, Trouble> {
+fn capture<'t>(pattern: &Regex, outputs: &[&'t str]) -> Result<&'t str, Failure> {
     let found = outputs.iter().find_map(|output| pattern.captures(output)?.get(1));
     let missing =
-        || Trouble::Unreadable(format!("the engine printed nothing that matches `{pattern}`"));
+        || Failure::Unreadable(format!("the engine printed nothing that matches `{pattern}`"));
     found.map(|found| found.as_str()).ok_or_else(missing)
 }
 
-fn misprinted(found: &str, expected: &str) -> Trouble {
+fn misprinted(found: &str, expected: &str) -> Failure {
     let found: String = found.chars().take(40).collect();
-    Trouble::Unreadable(format!("the engine printed {found:?}, expected {expected}"))
+    Failure::Unreadable(format!("the engine printed {found:?}, expected {expected}"))
 }

@@ -1,4 +1,4 @@
-//! What all arms of a case hold fixed: the reference, the weights and the input.
+//! What stays fixed across all runs of a case: the reference, the weights and the input.
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ use crate::diff::probe::probe_ids;
 use crate::diff::{Side, Subject};
 use crate::{Extras, Report, Request, Sides};
 
-pub(crate) struct Given {
+pub(crate) struct Inputs {
     pub reference: PathBuf,
     /// The checkpoint that the engine loads: the case's `model`, after its conversions.
     pub loaded: Option<PathBuf>,
@@ -22,16 +22,16 @@ pub(crate) struct Given {
     layers: Vec<usize>,
     /// That checkpoint, or else the reference if it is a model.
     pub model: Option<Model>,
-    /// The case's input, or the reference's, or a probe. Empty if nothing says what it is.
+    /// The case's input, or the reference's, or the built-in prompt. Empty if it is unknown.
     pub ids: Vec<u32>,
     /// Whether the case states the input, or hands `ids` to its engine.
     stated: bool,
-    /// Whether the input is more than `ids`.
+    /// Whether the input has an image as well as `ids`.
     pub has_image: bool,
     _converted: Vec<TempDir>,
 }
 
-impl Given {
+impl Inputs {
     /// Finds the case's files, and runs its conversions.
     pub fn prepare(case: &Case, host: &Host) -> Result<Self> {
         let spec = &case.spec;
@@ -53,7 +53,7 @@ impl Given {
         let model = loaded.as_deref().map(Model::open).transpose()?;
         let models = || source.iter().chain(&model);
         let tokenizer = models().find_map(|model| model.tokenizer().transpose());
-        let handed = spec.engine.as_ref().is_none_or(|engine| {
+        let passes_ids = spec.engine.as_ref().is_none_or(|engine| {
             engine.command.iter().chain(engine.env.values()).any(|word| mentions(word, "ids"))
         });
         let ids = match (&spec.ids, spec.prompt.as_ref().zip(tokenizer), &trace) {
@@ -66,7 +66,7 @@ impl Given {
                 let problem = format!("{}: `prompt` needs a model with a tokenizer", case.name);
                 return Err(Error::refused(problem, "give `ids` instead"));
             }
-            _ if handed => models().next().map(probe_ids).transpose()?.unwrap_or_default(),
+            _ if passes_ids => models().next().map(probe_ids).transpose()?.unwrap_or_default(),
             _ => Vec::new(),
         };
         let has_image = trace.is_some_and(|trace| trace.image.is_some());
@@ -75,7 +75,7 @@ impl Given {
             loaded,
             map,
             layers: spec.layers.clone(),
-            stated: handed || spec.ids.is_some() || spec.prompt.is_some(),
+            stated: passes_ids || spec.ids.is_some() || spec.prompt.is_some(),
             model: model.or(source),
             ids,
             has_image,
@@ -93,11 +93,11 @@ impl Given {
             let problem = "the dump is a model, not the tensors of a run".into();
             return Err(crate::Error::Incomparable { problem, hint: "see docs/dumps.md" });
         };
-        // A trace may go on with the tokens that the engine generated.
+        // A trace may continue with the tokens that the engine generated.
         let more = trace.ids.strip_prefix(&self.ids[..]).filter(|_| !trace.origin.is_dump());
         let goes_on = more.is_some_and(|more| !more.is_empty());
-        let held = !self.ids.is_empty() && !goes_on && (self.stated || trace.ids.is_empty());
-        let ids = held.then(|| self.ids.clone());
+        let check_ids = !self.ids.is_empty() && !goes_on && (self.stated || trace.ids.is_empty());
+        let ids = check_ids.then(|| self.ids.clone());
         sides.diff(&Request { ids, options, ..Request::default() }, host.progress)
     }
 }
@@ -108,7 +108,7 @@ pub(crate) fn locate(name: &Path, folder: &Path, host: &Host) -> Result<PathBuf>
     if path.exists() {
         return Ok(path);
     }
-    // What happens to lie in the current folder is not what the case means.
+    // A file of that name in the current folder must not be used: paths are relative to the case.
     let fetched = (!name.exists()).then(|| hub::resolve(name, host.progress));
     match fetched {
         Some(Ok(found)) => {
@@ -122,7 +122,7 @@ pub(crate) fn locate(name: &Path, folder: &Path, host: &Host) -> Result<PathBuf>
         _ => Err(checkpoint::Error::file(
             &path,
             "does not exist",
-            "check the path; those in a case file start at its folder",
+            "check the path; paths in a case file are relative to its folder",
         )
         .into()),
     }
@@ -139,14 +139,14 @@ fn convert(case: &Case, step: usize, source: &Path, folder: &Path, host: &Host) 
         (!options.iter().any(|option| option.starts_with("--threads"))).then(|| threads.into()),
     );
     let timeout = case.spec.timeout();
-    let ended =
+    let finished =
         Invocation { words, variables: Vec::new(), folder: &case.folder, timeout }.run(host)?;
     let step = step + 1;
-    match ended.code() {
+    match finished.code() {
         Some(0) => Ok(out),
-        Some(1) => Err(Error::Conversion { step, report: ended.stdout.trim_end().into() }),
+        Some(1) => Err(Error::Conversion { step, report: finished.stdout.trim_end().into() }),
         _ => Err(Error::refused(
-            format!("{}: conversion {step} {}", case.name, ended.trouble()),
+            format!("{}: conversion {step} {}", case.name, finished.failure()),
             "each step of `convert` lists the options of one `bloomery convert`, without SRC and OUT",
         )),
     }

@@ -1,4 +1,5 @@
-//! A decision: one thing about an engine's build that can be changed alone.
+//! A setting: one flag or environment variable of an engine, with the values to try. Case files
+//! call it a `[[decision]]`.
 
 use serde::{Deserialize, Serialize};
 use toml::Value;
@@ -7,7 +8,7 @@ use super::{Error, Result};
 
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct DecisionSpec {
+pub(crate) struct SettingSpec {
     name: Option<String>,
     kind: Option<Kind>,
     flag: Option<String>,
@@ -25,14 +26,14 @@ pub(crate) enum Kind {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Decision {
+pub(crate) struct Setting {
     pub name: String,
     pub kind: Option<Kind>,
     /// From fast to safe. The engine starts with the first.
     pub values: Vec<Choice>,
 }
 
-/// One value of a decision.
+/// One value of a setting.
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Choice {
     pub label: String,
@@ -41,36 +42,36 @@ pub(crate) struct Choice {
     pub variable: Option<(String, Option<String>)>,
 }
 
-impl Decision {
-    pub(super) fn read_all(specs: &[DecisionSpec]) -> Result<Vec<Self>> {
-        let decisions = specs.iter().map(Self::read).collect::<Result<Vec<_>>>()?;
-        for (at, (decision, spec)) in decisions.iter().zip(specs).enumerate() {
-            if decisions[..at].iter().any(|earlier| earlier.name == decision.name) {
-                let problem = format!("two decisions are named `{}`", decision.name);
+impl Setting {
+    pub(super) fn read_all(specs: &[SettingSpec]) -> Result<Vec<Self>> {
+        let settings = specs.iter().map(Self::read).collect::<Result<Vec<_>>>()?;
+        for (at, (setting, spec)) in settings.iter().zip(specs).enumerate() {
+            if settings[..at].iter().any(|earlier| earlier.name == setting.name) {
+                let problem = format!("two settings are named `{}`", setting.name);
                 return Err(Error::refused(problem, "give each a `name` of its own"));
             }
             if let Some(env) =
                 spec.env.as_ref().filter(|_| specs[..at].iter().any(|s| s.env == spec.env))
             {
-                let problem = format!("two decisions set `{env}`");
-                return Err(Error::refused(problem, "make them one, with all the values"));
+                let problem = format!("two settings set `{env}`");
+                return Err(Error::refused(problem, "merge them into one, with all the values"));
             }
         }
-        if decisions.iter().filter(|decision| decision.kind == Some(Kind::Taps)).count() > 1 {
-            let hint = "make them one, with a value for each set of taps";
-            return Err(Error::refused("two decisions are of kind `taps`", hint));
+        if settings.iter().filter(|setting| setting.kind == Some(Kind::Taps)).count() > 1 {
+            let hint = "merge them, with a value for each set of tensors to dump";
+            return Err(Error::refused("two settings are of kind `taps`", hint));
         }
-        Ok(decisions)
+        Ok(settings)
     }
 
-    fn read(spec: &DecisionSpec) -> Result<Self> {
+    fn read(spec: &SettingSpec) -> Result<Self> {
         let switch = spec.flag.as_deref().or(spec.env.as_deref());
         let name = spec.name.as_deref().or(switch.map(|switch| switch.trim_matches(['-', '='])));
         let name = name.filter(|name| !name.is_empty()).ok_or_else(|| {
-            Error::refused("a decision has no name", "give it a `flag`, an `env` or a `name`")
+            Error::refused("a setting has no name", "give it a `flag`, an `env` or a `name`")
         })?;
         let refuse =
-            |problem: &str, hint| Error::refused(format!("the decision `{name}` {problem}"), hint);
+            |problem: &str, hint| Error::refused(format!("the setting `{name}` {problem}"), hint);
         if spec.flag.is_some() && spec.env.is_some() {
             return Err(refuse("has both `flag` and `env`", "keep one of them"));
         }
@@ -96,7 +97,7 @@ impl Decision {
 }
 
 impl Choice {
-    fn read(spec: &DecisionSpec, value: &Value) -> Option<Self> {
+    fn read(spec: &SettingSpec, value: &Value) -> Option<Self> {
         let word = |value: &Value| match value {
             Value::String(text) => Some(text.clone()),
             Value::Integer(_) | Value::Float(_) => Some(value.to_string()),
