@@ -1,7 +1,7 @@
-//! Converts and quantizes a checkpoint, and proves the result.
+//! Converts and quantizes a checkpoint, and verifies the result.
 //!
 //! A plan says what becomes of each module. [`convert`] writes it one tensor at a time into a
-//! hidden folder, reopens that for the proof, and only then moves it into place.
+//! hidden folder, reads that back to verify it (the proof), and only then moves it into place.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/convert.rs")]

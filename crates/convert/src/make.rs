@@ -18,11 +18,11 @@ pub struct Written {
     pub changed: usize,
     /// The L2 error over the weight and bias, relative to the source with any scales folded in.
     pub error: f64,
-    /// The digest of what was chosen for it, where that is not exactly the source.
+    /// The digest of its new values, if they are not exactly the source.
     pub chosen: Option<u128>,
 }
 
-/// Takes a plan's steps in order.
+/// Carries out a plan's steps in order.
 pub struct Maker<'a> {
     plan: &'a Plan,
     layer: Layer<'a>,

@@ -29,7 +29,7 @@ impl Method {
         matches!(self, Self::Awq | Self::AwqGptq)
     }
 
-    /// Whether it lets weights make up for each other's errors.
+    /// Whether it lets weights compensate for each other's rounding errors.
     pub(crate) fn compensates(self) -> bool {
         matches!(self, Self::Gptq | Self::AwqGptq)
     }
@@ -64,7 +64,7 @@ pub struct Options {
     /// Plain text, or JSON lines with `text` or `messages`.
     #[serde(skip)]
     pub calibration: Option<PathBuf>,
-    /// The windows to take from it, and the tokens in each.
+    /// The number of windows to take from it, and of tokens in each.
     #[serde(skip)]
     pub samples: usize,
     #[serde(skip)]
@@ -73,7 +73,7 @@ pub struct Options {
     pub targets: Vec<String>,
     pub ignore: Vec<String>,
     pub allow_lossy: bool,
-    /// Whether to prove the result.
+    /// Whether to verify the result.
     pub verify: bool,
     /// An independent trace that the proof also compares with.
     #[serde(skip)]

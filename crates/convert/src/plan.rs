@@ -1,5 +1,5 @@
 //! Decides what becomes of each module before anything is written, and refuses any loss that the
-//! user has not consented to.
+//! user has not allowed.
 
 mod folder;
 
@@ -116,7 +116,8 @@ impl Plan {
         self.steps.iter().map(|step| step.bytes).sum()
     }
 
-    /// What it cannot do without. Mapped files are left out, as the kernel can drop their pages.
+    /// The least memory that the conversion needs. Mapped files are left out, as the kernel can
+    /// drop their pages.
     pub(crate) fn least_memory(&self) -> usize {
         let made =
             self.steps.iter().filter(|step| step.action != Action::Copy).map(|step| step.bytes);
@@ -134,7 +135,7 @@ impl Plan {
         made.max().unwrap_or(0).max(size_of::<f32>() * activations.max(hessians * widest * widest))
     }
 
-    /// The error that this plan's losses earn without `allow_lossy`.
+    /// The error to return for this plan's losses without `allow_lossy`.
     pub fn refusal(&self, source: &Model) -> Error {
         let losses: Vec<_> = self.losses.iter().map(|loss| format!("\n  {loss}")).collect();
         let losses = losses.concat().replace(" weights change", " weights would change");
@@ -145,7 +146,7 @@ impl Plan {
 
 const ACCEPT: &str = "; `--allow-lossy` accepts the loss";
 
-/// A hint that names each format, but `refused`, that holds `source` with no loss.
+/// A hint that names each format other than `refused` that holds `source` with no loss.
 pub(crate) fn exact_targets(source: &Model, refused: Format) -> String {
     let is_exact = |&format: &Format| {
         let options = Options { to: Some(format), ..Options::default() };

@@ -1,5 +1,5 @@
-//! Shows that the files as written equal the source, as bloomery reads both. A misreading would
-//! pass on both sides, which is what a reference trace is for.
+//! Verifies that the written files equal the source, as bloomery reads both. A bug in the reader
+//! would affect both sides and go unnoticed, which is what a reference trace is for.
 
 use bloomery_checkpoint::internal::gguf::Description;
 use bloomery_checkpoint::internal::{Class, Code, Encoding, ModelExt, Module, Scheme, Weight};
@@ -18,12 +18,12 @@ const AWKWARD: &str = "  Naïve café\t1234567 — 你好 🙂\n\nit's <s> done 
 #[non_exhaustive]
 pub struct Proof {
     pub passed: bool,
-    /// What was shown.
+    /// The checks that passed.
     pub shown: Vec<String>,
     /// What could not be checked.
     pub skipped: Vec<String>,
     pub failures: Vec<String>,
-    /// The diff of the source and the output on a probe prompt, without its list of stages.
+    /// The diff of the source and the output on the built-in prompt, without its list of stages.
     pub probe: Option<Report>,
     /// The diff of the reference trace and the output, likewise.
     pub reference: Option<Report>,
@@ -133,7 +133,7 @@ fn check_weights(
                 pairs.into_iter().all(|(old, new)| old == new || count_changes(&old, &new) == 0)
             }
         };
-        // Readers leave out zero points and group indices that say only the obvious.
+        // Readers leave out zero points and group indices that have their default values.
         let kind = |module: &Module| match module.encoding {
             Encoding::Quantized(scheme) => {
                 Encoding::Quantized(Scheme { zero_point: false, group_index: false, ..scheme })
@@ -190,7 +190,7 @@ fn is_ggml_fp4(module: &Module, output: &Model) -> bool {
         && module.encoding.scheme().is_some_and(|scheme| scheme.code == Code::Fp4)
 }
 
-/// `weight` without the bits that GGUF does not keep, and that reach no result.
+/// `weight` without the bits that GGUF does not keep, and that do not affect any result.
 fn as_computed(weight: Weight, module: &Module, output: &Model) -> Weight {
     let is_gain =
         output.format == Format::Gguf && output.settings.gemma && module.role.class == Class::Norm;

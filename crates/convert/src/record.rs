@@ -53,7 +53,7 @@ pub struct Source {
     /// Tensors that were not carried, each with the rule that allows it.
     pub ignored_tensors: BTreeMap<String, &'static str>,
     pub unknown_keys: Vec<String>,
-    /// Files that were neither read nor carried.
+    /// Files that were neither read nor copied.
     pub left_files: Vec<String>,
     #[serde(skip)]
     carried: Vec<String>,
@@ -139,7 +139,7 @@ impl Record {
         }
     }
 
-    /// Enters the hashes of the source's weights and of the `outputs`, and writes the record at
+    /// Records the hashes of the source's weights and of the `outputs`, and writes the record at
     /// `path`, beside them.
     pub(crate) fn write(
         &mut self,

@@ -115,7 +115,7 @@ impl Plan {
                     .filter(|(other, _)| other.starts_with(layer) && other.ends_with(part));
                 siblings.map(|(_, &peak)| peak).reduce(f32::max)
             };
-            // An input that was always zero is served by any scale.
+            // Any scale works for an input that was always zero.
             let peak = peaks
                 .get(name)
                 .copied()

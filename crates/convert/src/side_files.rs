@@ -1,4 +1,4 @@
-//! Carries the tokenizer, the chat template and the other small files to the output.
+//! Copies the tokenizer, the chat template and the other small files to the output.
 
 use std::fs;
 use std::path::Path;
@@ -35,7 +35,7 @@ const TEMPLATES: &str = "additional_chat_templates";
 #[derive(Default)]
 pub struct SideFiles {
     pub carried: Vec<String>,
-    /// Entries of the source folder that were neither read nor carried.
+    /// Entries of the source folder that were neither read nor copied.
     pub left: Vec<String>,
     pub warnings: Vec<String>,
 }

@@ -162,8 +162,8 @@ impl fmt::Display for Imbalance {
             self.family,
             self.gguf.as_deref().unwrap_or("config.json")
         )?;
-        list(f, "unmatched keys (stored, but no role takes them)", &self.unmatched)?;
-        list(f, "empty roles (needed, but not stored)", &self.empty)?;
+        list(f, "unexpected tensors (stored, but not used by the model)", &self.unmatched)?;
+        list(f, "missing weights (needed, but not stored)", &self.empty)?;
         match self.suggestion {
             Some(family) => write!(
                 f,

@@ -37,16 +37,16 @@ fn internlm2_that_claims_to_be_llama() {
 fn a_tensor_too_many_or_too_few() {
     let model =
         Scratch::copy_of("llama").with_weights(|tensors| drop(tensors.remove("lm_head.weight")));
-    check(&model, &["empty roles", "lm_head.weight"]);
+    check(&model, &["missing weights", "lm_head.weight"]);
     check_config(
         "llama",
         |config| config["num_hidden_layers"] = json!(1),
-        &["unmatched keys", "model.layers.1."],
+        &["unexpected tensors", "model.layers.1."],
     );
     check_config(
         "llama-bias-linear",
         |config| config["mlp_bias"] = json!(false),
-        &["unmatched keys", "up_proj.bias"],
+        &["unexpected tensors", "up_proj.bias"],
     );
 }
 

@@ -1,5 +1,7 @@
-//! AWQ (Lin et al., 2023): the columns that meet large activations are scaled up before rounding,
-//! and the module that makes those activations is scaled down to match.
+//! AWQ (Lin et al., 2023): the weight columns whose input activations are large are scaled up
+//! before rounding, and the module that produces those activations is scaled down to match. Moving
+//! a scale in this way is called a fold, and the projections that take the activations are its
+//! readers.
 
 use std::collections::HashMap;
 
@@ -16,17 +18,18 @@ use crate::quantize::Rounder;
 use crate::quantize::linalg::{self, View};
 use crate::{Action, Result, Step};
 
-/// The rows, among all the readers, that a candidate is judged on.
+/// The number of rows, over all the readers, on which each candidate's error is measured.
 const SAMPLED_ROWS: usize = 384;
 /// The scales are tried at this many strengths, from none to the activations' own spread.
 const STRENGTHS: usize = 8;
-/// A fold must leave at most this share of the error. A slighter one only costs a rounding.
-const WORTHWHILE: f64 = 0.97;
-/// And its scales must differ from 1 by this much, as an RMS of logarithms. Anything less would be
-/// lost in 4-bit noise, and `diff` could not tell it from a wrong gain.
-const SLIGHTEST: f32 = 0.1;
-/// No scale is further than this factor from 1, so that f16 holds what a norm then gives.
-const WIDEST: f32 = 32.0;
+/// A fold must leave at most this fraction of the error. A smaller gain is not worth rounding the
+/// producer again.
+const MAX_REMAINING_ERROR: f64 = 0.97;
+/// A fold's scales must also differ from 1 by this much, as an RMS of logarithms. Anything less
+/// would be lost in 4-bit noise, and `diff` could not tell it from a wrong gain.
+const MIN_LOG_SCALE: f32 = 0.1;
+/// No scale is further than this factor from 1, so that the norm's output still fits in f16.
+const MAX_SCALE: f32 = 32.0;
 
 /// A place where a scale can move without changing the function.
 pub struct Fold {
@@ -38,7 +41,7 @@ pub struct Fold {
     through: Option<Attention>,
 }
 
-/// Every fold that serves a quantized reader and rewrites no codes that should stay.
+/// Every fold that has a reader to quantize, and that changes no codes which must be kept.
 pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
     let stages = Graph::new(&source.settings, false).stages;
     let mut readers = vec![Vec::new(); stages.len()];
@@ -98,7 +101,7 @@ impl Fold {
         (0..columns).map(source).collect()
     }
 
-    /// The scale of each of the producer's outputs, if any is worth having.
+    /// The scale of each of the producer's outputs, if scaling reduces the error enough.
     pub fn search(&self, layer: &Layer, samples: &Samples) -> Result<Option<Vec<f32>>> {
         let Some(importance) = samples.importance() else { return Ok(None) };
         let (trials, hessian) = (self.trials(layer)?, samples.hessian());
@@ -119,7 +122,7 @@ impl Fold {
                 .map(|(x, w)| (strength * x.ln() - evening * w.ln()) / 2.0);
             let mean = logs.clone().sum::<f32>() / activations.len() as f32;
             let scales: Vec<_> =
-                logs.map(|log| (log - mean).exp().clamp(WIDEST.recip(), WIDEST)).collect();
+                logs.map(|log| (log - mean).exp().clamp(MAX_SCALE.recip(), MAX_SCALE)).collect();
             let spread: Vec<_> = sources.iter().map(|&source| scales[source]).collect();
             (
                 trials.iter().map(|trial| trial.error(&spread, &importance, &hessian)).sum::<f64>(),
@@ -127,17 +130,17 @@ impl Fold {
             )
         };
         let tried: Vec<_> = (0..2 * STRENGTHS).into_par_iter().map(candidate).collect();
-        let limit = WORTHWHILE * tried[0].0;
+        let limit = MAX_REMAINING_ERROR * tried[0].0;
         let shows = |scales: &[f32]| {
             scales.iter().map(|s| s.ln().powi(2)).sum::<f32>()
-                >= SLIGHTEST.powi(2) * scales.len() as f32
+                >= MIN_LOG_SCALE.powi(2) * scales.len() as f32
         };
         let fit = tried.into_iter().filter(|(error, scales)| *error < limit && shows(scales));
         let best = fit.min_by(|a, b| a.0.total_cmp(&b.0));
         Ok(best.map(|(_, scales)| scales))
     }
 
-    /// Enters `scales` in the layer. A norm is stored rounded, so its readers get the scales that
+    /// Records `scales` in the layer. A norm is stored rounded, so its readers get the scales that
     /// the rounded gain really has.
     pub fn apply(&self, layer: &mut Layer, mut scales: Vec<f32>) -> Result<()> {
         let producer = &layer.step(&self.producer).target;
@@ -171,7 +174,7 @@ impl Fold {
             for (n, out) in values.chunks_mut(columns).enumerate() {
                 weight.decode_row(n * rows / count, out);
             }
-            // Each reader counts alike, whatever the size of its weights.
+            // Each reader has the same weight, whatever the size of its weights.
             let peak = values.iter().fold(f32::MIN_POSITIVE, |peak, x| peak.max(x.abs()));
             let size = peak
                 * values.iter().map(|x| (x / peak).powi(2)).sum::<f32>().sqrt().max(1.0)
@@ -230,7 +233,7 @@ impl Trial {
     }
 }
 
-/// Each column's mean square over the trials' rows, in which each row counts alike.
+/// Each column's mean square over the trials' rows, in which each row has the same weight.
 fn column_energy(trials: &[Trial]) -> Vec<f32> {
     let columns = trials[0].rows.shape()[1];
     let mut sums = vec![1e-3; columns];

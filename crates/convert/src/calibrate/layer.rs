@@ -9,7 +9,7 @@ use crate::make::read_finite;
 use crate::quantize::{Rounder, peak};
 use crate::{Plan, Result, Step};
 
-/// The projections that engines fuse into one product.
+/// The projections that engines fuse into one matmul.
 const FUSED: [&[&str]; 2] = [&["q_proj", "k_proj", "v_proj"], &["gate_proj", "up_proj"]];
 
 pub struct Layer<'a> {

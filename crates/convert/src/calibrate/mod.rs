@@ -1,4 +1,5 @@
-//! The methods that look at activations. They take one layer at a time, just before it is written.
+//! The quantization methods that need activations. They process one layer at a time, just before it
+//! is written.
 
 mod awq;
 mod layer;
@@ -31,14 +32,16 @@ pub struct Calibrator<'a> {
     method: Method,
     /// By their first reader.
     folds: HashMap<String, Fold>,
-    /// Whether a norm has been rescaled. Until `diff` has seen that, it does not look for a scale
-    /// under a projection's quantization noise, so until then none is put there.
+    /// Whether a norm has been rescaled. `diff` looks for a folded scale within a projection's
+    /// quantization noise only after it has seen a rescaled norm, so no such scale is folded before
+    /// then.
     has_folded: bool,
     /// The stages of the embedding, of each layer and of the head that are still to run, last first.
     parts: Vec<Range<StageId>>,
     /// The residual stream of the float model and, for GPTQ, of the quantized one.
     streams: Vec<Windows>,
-    /// Whether the head is the embedding too, so that its inputs have no say in its codes.
+    /// Whether the head is the embedding too, in which case its codes must not depend on its
+    /// inputs.
     tied: bool,
     progress: &'a dyn Progress,
     pub found: Findings,
@@ -72,7 +75,7 @@ impl Findings {
                 format!("the input of `{}` is not finite on the calibration text", site.modules[0]);
             return Err(Error::refused(
                 problem,
-                "the source is damaged; look it over with `bloomery inspect`",
+                "the source is damaged; check it with `bloomery inspect`",
             ));
         }
         let samples = Samples::new(windows);
@@ -196,8 +199,8 @@ impl<'a> Calibrator<'a> {
         Ok(streams)
     }
 
-    /// GPTQ. Each projection gets the inputs of the model as quantized so far, and aims at the
-    /// outputs of the float one.
+    /// GPTQ. Each projection gets the inputs of the model as quantized so far, and is fitted to the
+    /// outputs of the float model.
     fn compensate(
         &mut self,
         stages: Range<StageId>,
@@ -228,7 +231,7 @@ impl<'a> Calibrator<'a> {
                 };
                 for ((module, weight), pull) in site.modules.iter().zip(&floats).zip(&pulls) {
                     let rounder = layer.rounder(module)?.expect("the others were left out");
-                    // `diff` holds the head's weights closer to the source's than it does a projection's.
+                    // `diff` allows less error in the head's weights than in a projection's.
                     let pull = Some(pull).filter(|_| module != Role::HEAD);
                     layer
                         .rounded

@@ -1,4 +1,4 @@
-//! What the calibration tokens say of one projection's input.
+//! Statistics of one projection's input over the calibration tokens.
 
 use bloomery_checkpoint::internal::Weight;
 use bloomery_runtime::internal::{Matrix, cross, product};
@@ -6,13 +6,15 @@ use rayon::prelude::*;
 
 use super::walk::join;
 
-/// A first token can be hundreds of times as long as the rest, and would drown them. So none counts
-/// for more than one of this many times the median length.
-const LONGEST: f32 = 2.0;
-/// A first token also drifts far, and the same way in every window. Making up for all of that would
-/// change its output nine times as much as rounding does. So a drift counts in full only up to this
-/// many times the median one, each relative to its token's input.
-const FURTHEST: f32 = 1.5;
+/// The first token's activations can have hundreds of times the norm of the others, and would
+/// dominate the statistics. So each token is scaled down to at most this many times the median
+/// norm.
+const MAX_NORM_RATIO: f32 = 2.0;
+/// The first token also drifts far from the float model, in the same way in every window.
+/// Compensating for all of that would change its output nine times as much as rounding does. So a
+/// drift counts in full only up to this many times the median drift, each relative to its token's
+/// input.
+const MAX_DRIFT_RATIO: f32 = 1.5;
 
 pub struct Samples {
     /// One row for each token, times its weight.
@@ -33,7 +35,7 @@ impl Samples {
                 .zip(row)
                 .for_each(|(peak, x)| *peak = if x.abs() > *peak { x.abs() } else { *peak });
         }
-        let weights = cuts(&lengths(&x), LONGEST);
+        let weights = cuts(&lengths(&x), MAX_NORM_RATIO);
         scale_rows(&mut x, weights.iter().copied());
         Some(Self { x, weights, peaks })
     }
@@ -46,8 +48,8 @@ impl Samples {
         cross(&self.x, None)
     }
 
-    /// Each column's mean square, relative to the mean of all. No column counts for nothing, least
-    /// of all on the word of a few tokens.
+    /// Each column's mean square, relative to the mean of all. It has a lower bound, which is
+    /// higher when there are few tokens, so that no column is ignored.
     pub fn importance(&self) -> Option<Vec<f32>> {
         let mut sums = vec![0.0; self.x.width()];
         for row in self.x.rows() {
@@ -58,9 +60,9 @@ impl Samples {
         mean.is_normal().then(|| sums.iter().map(|sum| sum / mean + floor).collect())
     }
 
-    /// For each of `weights`, `Σ x·dᵀ`, where `d` is what its outputs lack of the float model's: the
-    /// pull of [`gptq`](crate::quantize::gptq). `inputs` and `residuals` are the float stream's and
-    /// then the quantized stream's.
+    /// For each of `weights`, `Σ x·dᵀ`, where `d` is the float model's output minus its own. This
+    /// is the `pull` of [`gptq`](crate::quantize::gptq). `inputs` and `residuals` are the float
+    /// stream's and then the quantized stream's.
     pub fn pulls(
         &self,
         weights: &[Weight],
@@ -79,7 +81,7 @@ impl Samples {
         vec![cross(&self.x, Some(&lacking))]
     }
 
-    /// The first stream less the second, each token times its weight.
+    /// The first stream minus the second, each token times its weight.
     fn drift(&self, streams: &[&[Matrix]]) -> Matrix {
         let [float, quantized] =
             [0, 1].map(|stream| streams[stream].iter().flat_map(Matrix::rows).collect::<Vec<_>>());
@@ -91,7 +93,7 @@ impl Samples {
         let shares: Vec<_> =
             lengths(&out).iter().zip(lengths(&self.x)).map(|(drift, x)| drift / x).collect();
         // Squared, so that a token which has drifted far counts for less than a usual one.
-        scale_rows(&mut out, cuts(&shares, FURTHEST).iter().map(|cut| cut * cut));
+        scale_rows(&mut out, cuts(&shares, MAX_DRIFT_RATIO).iter().map(|cut| cut * cut));
         out
     }
 }

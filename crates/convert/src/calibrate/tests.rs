@@ -8,7 +8,7 @@ use bloomery_runtime::internal::{Activations, Loader, Matrix, Op, Pass, referenc
 use super::*;
 use crate::{Options, Preset};
 
-/// What every backend is held to against transformers, as relative L2 error.
+/// The relative L2 error that every backend is allowed against transformers.
 const LOGITS: f32 = 1e-4;
 
 /// The logits of the float model that `layer` holds, on the reference backend.

@@ -1,4 +1,4 @@
-//! Gets weights into GGUF's blocks of 32 by moving their codes.
+//! Repacks quantized weights into GGUF's blocks of 32, keeping their codes.
 
 use bloomery_checkpoint::internal::gguf::Type;
 use bloomery_checkpoint::internal::{Code, FloatTypeExt, Quantized, Scaling, Scheme, Weight};
@@ -20,7 +20,7 @@ fn block_groups(weight: &Quantized) -> Option<Vec<usize>> {
     (0..weight.shape[1]).step_by(BLOCK).map(of_block).collect()
 }
 
-/// Each code of one row less its zero point, given [`block_groups`].
+/// Each code of one row minus its zero point, given [`block_groups`].
 fn centred(weight: &Quantized, row: usize, groups: &[usize]) -> impl Iterator<Item = i32> {
     let mut codes = vec![0; weight.shape[1]];
     weight.row_codes(row, &mut codes);
@@ -62,7 +62,7 @@ pub fn holder(weight: &Quantized) -> Result<Type, String> {
         let midpoint = |kind: Type| i32::from(scheme_of(kind).code.midpoint());
         INTEGERS.into_iter().find(|&kind| -midpoint(kind) <= least && most < midpoint(kind))
     };
-    // The zero points bound the codes, which need a look only if that bound fits nothing.
+    // The zero points bound the codes, so the codes are read only if no type fits that bound.
     let (rows, symmetric) = (0..weight.shape[0], [scheme.code.midpoint()]);
     let zeros = rows.clone().flat_map(|row| weight.row_zeros(row).unwrap_or(&symmetric));
     holding(&mut zeros.flat_map(|&zero| [-i32::from(zero), top - i32::from(zero)]))

@@ -15,7 +15,7 @@ pub use codes::moved;
 pub use plan::{is_exact, plan};
 pub use write::write;
 
-/// `options` with the format stated, where GGUF on either side has a say in it.
+/// `options` with the output format filled in, if the source or the output is GGUF.
 pub fn settle(source: &Model, out: &Path, options: &Options) -> Result<Options> {
     let named = out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
     let implied = named || options.quantize.and_then(Preset::gguf_type).is_some();

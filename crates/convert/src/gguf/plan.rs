@@ -19,7 +19,7 @@ use crate::{Action, Error, Method, Options, Plan, Preset, Result, Step};
 struct Choice {
     kind: Type,
     action: Action,
-    /// Why it cannot be exact, where nobody asked for rounding.
+    /// Why it cannot be exact, if the user did not ask for rounding.
     loss: Option<String>,
 }
 
@@ -38,7 +38,7 @@ pub fn is_exact(source: &Model) -> bool {
     })
 }
 
-/// The plan, whatever it loses.
+/// The plan, even if it is lossy.
 pub fn plan(source: &Model, options: &Options) -> Result<Plan> {
     let planner = Planner::new(source, options)?;
     let choose = |(name, modules): (String, Vec<_>)| Ok((name, planner.choose(&modules)?));
@@ -132,7 +132,8 @@ impl<'a> Planner<'a> {
         tensors
     }
 
-    /// The scheme that was asked for, if it is one of a folder's, whose codes move into blocks.
+    /// The requested scheme, if it is a safetensors scheme whose codes are then repacked into GGUF
+    /// blocks.
     fn folder_preset(&self) -> Option<Preset> {
         self.options.quantize.filter(|preset| preset.gguf_type().is_none())
     }

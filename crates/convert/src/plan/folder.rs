@@ -12,7 +12,7 @@ use bloomery_checkpoint::{FloatType, Format, Model};
 use std::collections::BTreeMap;
 
 impl Plan {
-    /// The plan, whatever it loses. With `first_only`, its losses are not all counted.
+    /// The plan, even if it is lossy. With `first_only`, its losses are not all counted.
     pub(super) fn draft(source: &Model, options: &Options, first_only: bool) -> Result<Self> {
         let format = match (options.to, options.quantize, source.format) {
             (Some(Format::Dense), Some(_), _) => {

@@ -1,6 +1,7 @@
-//! GPTQ (Frantar et al., 2022): each column is rounded in turn, and the columns still to come make
-//! up for its error. For one row with error `e = w − ŵ`, the loss is `eᵀHe + 2eᵀr`, where `H` is the
-//! inputs' Hessian and `r` pulls towards outputs other than the row's own.
+//! GPTQ (Frantar et al., 2022): each column is rounded in turn, and the remaining columns
+//! compensate for its error. For one row with error `e = w − ŵ`, the loss is `eᵀHe + 2eᵀr`, where
+//! `H` is the inputs' Hessian and `r`, the pull, moves the outputs towards the float model's when
+//! earlier layers are already quantized.
 //!
 //! Scales are chosen first, for groups of consecutive columns. The columns can then be taken in
 //! order of importance with no `g_idx`.
@@ -13,15 +14,16 @@ use super::levels::Levels;
 use super::linalg::{self, BLOCK, View, add_product, blocks};
 use super::{Column, ROWS, Rounder};
 
-/// This share of the mean diagonal is added to each, as GPTQ has always done.
+/// This share of the mean diagonal is added to each, as in the original GPTQ.
 const DAMPING: f32 = 0.01;
 /// The fewer the tokens, the more of the correlations between columns are chance. So each diagonal
 /// also grows by this share of itself for each column per token.
 const SHRINKAGE: f32 = 0.3;
-/// The most of a pull that is followed. All of it would fit the calibration text's own accidents.
-const PULL: f32 = 0.5;
+/// The largest fraction of a pull that is applied. Applying all of it would overfit the calibration
+/// text.
+const MAX_PULL_FRACTION: f32 = 0.5;
 /// A pull moves the weights by at most about this many times as much as rounding does.
-const REACH: f32 = 1.5;
+const MAX_PULL_DISTANCE: f32 = 1.5;
 /// The passes that refit scales and codes afterwards.
 const SWEEPS: usize = 2;
 
@@ -194,8 +196,8 @@ impl Band {
         }
     }
 
-    /// `L⁻¹r`, whose length is how far the pull would move a row's outputs. It is first cut back to
-    /// the row's own rounding noise, beyond which `diff` would rightly object.
+    /// `L⁻¹r`, whose length is how far the pull would move a row's outputs. It is first limited to
+    /// the row's own rounding noise, beyond which `diff` would report a fault.
     #[inline(always)]
     fn whitened_pull(&mut self, Hessian { order, lower, damped }: &Hessian) -> Vec<Column> {
         let mut terms: Vec<_> = order.iter().map(|&column| self.pull[column]).collect();
@@ -225,7 +227,7 @@ impl Band {
 
         let share: Column = std::array::from_fn(|n| {
             let [outputs, weights] = [0, 1].map(|of| (noise[of][n] / moved[of][n]).sqrt());
-            PULL.min(outputs).min(REACH * weights)
+            MAX_PULL_FRACTION.min(outputs).min(MAX_PULL_DISTANCE * weights)
         });
         for column in terms.iter_mut().chain(&mut self.pull) {
             column.iter_mut().zip(share).for_each(|(x, share)| *x *= share);

@@ -20,7 +20,7 @@ const ROWS: usize = 64;
 /// One value of each, along SIMD lanes.
 type Column = [f32; ROWS];
 
-/// What a quantizer is to make, before the output's format restates it.
+/// The scheme that a quantizer produces, before it is converted to the output's format.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rounder {
     pub scheme: Scheme,
@@ -62,7 +62,8 @@ impl Rounder {
         matches!(self.scheme.scaling, Scaling::TimesGlobal | Scaling::OverGlobal)
     }
 
-    /// Whether each group's scale is ours to choose, and coarse enough codes make that matter.
+    /// Whether each group's scale can be chosen freely, and the codes are coarse enough for a
+    /// search to help.
     fn tunes_scales(&self) -> bool {
         let Scheme { code, scaling, offset, granularity, .. } = self.scheme;
         code.bits() < 8

@@ -69,7 +69,7 @@ impl Rounder {
                                 let (min, max) = range(values);
                                 *grid = self.spanning(levels, min, max);
                             }
-                            // Each arm is compiled for its own levels.
+                            // Each match arm is compiled for its own levels.
                             match self.scheme.code {
                                 Code::Fp4 => round(Levels::of(Code::Fp4), *grid, values, codes),
                                 Code::Fp8 => round(Levels::of(Code::Fp8), *grid, values, codes),

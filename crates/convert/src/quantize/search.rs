@@ -32,7 +32,7 @@ impl Search<'_> {
             let [scales, zeros] = vectorized(
                 #[inline(always)]
                 || match self.rounder.scheme.code {
-                    // Each arm is compiled for its own levels.
+                    // Each match arm is compiled for its own levels.
                     Code::Fp4 => self.best(Levels::of(Code::Fp4), tile, costs),
                     code => self.best(Levels::of(Code::Int(code.bits())), tile, costs),
                 },
