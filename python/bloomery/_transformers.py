@@ -148,7 +148,7 @@ def report_gaps(stages: dict[str, Tensor], seen: Sequence[str], layers: str, cou
     kinds = dict.fromkeys(re.sub(rf"^{re.escape(layers)}\.\d+\.", "", name) for name in missing)
     if kinds:
         names = ", ".join(kinds)
-        print(f"note: these stages could not be recorded and are left out: {names}", file=sys.stderr)
+        print(f"note: left out, as they cannot be recorded: {names}", file=sys.stderr)
 
 
 def record(model: Module, layers: str, ids: Tensor, decode: int) -> dict[str, Tensor]:

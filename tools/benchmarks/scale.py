@@ -31,7 +31,7 @@ def works(suite: Suite, model: Path) -> Iterator[tuple[str, Cost]]:
     quantize = ("convert", model, suite.work / "out", "--quantize", "W4A16")
     yield "bf16 to `W4A16`, `--no-verify`", capped(suite, *quantize, "--no-verify")
     suite.clear()
-    yield "bf16 to `W4A16`, proved", capped(suite, *quantize)
+    yield "bf16 to `W4A16`, verified", capped(suite, *quantize)
     yield "`diff`, 64 tokens", diff(suite, model, TRACE_TOKENS)
     suite.clear()
 

@@ -86,7 +86,7 @@ class Suite:
             command: Arguments = ["sh", "-c", 'cp -rL "$0/." "$1" && sync "$1"/*', source, out]
             convert = self.ours("convert", source, *options)
             copy, bare, proved = self.median(command, [*convert, "--no-verify"], convert)
-            for name, run, limit in ((", `--no-verify`", bare, 1.3), (", proved", proved, 4)):
+            for name, run, limit in ((", `--no-verify`", bare, 1.3), (", verified", proved, 4)):
                 ratio, small = run.seconds / copy.seconds, run is proved or run.peak_mib < 600
                 target = f"{limit}x" + (", 600 MiB" if run is bare else "")
                 peer, said = f"copy: {copy.seconds:.2f} s", f"{ratio:.2f}x the time"

@@ -66,10 +66,10 @@ pub struct Decisions {
 impl Decisions {
     /// Each decision for `--help`.
     pub const HELP: &str = "\
-fuse.qkv=on|off              one product for q, k and v [default: on]
-fuse.gate_up=on|off          one product for gate and up [default: on]
-fuse.epilogues=N             at most N of bias, activation and residual inside a product [default: 0 on cpu, 2 on cuda]
-quantize.activations=off|on|int8  on simulates what a checkpoint asks for; int8 rounds the input of quantized weights to 8 bits, which is faster [default: off, but int8 where run or bench takes GGUF blocks on the cpu]";
+fuse.qkv=on|off              one matmul for q, k and v [default: on]
+fuse.gate_up=on|off          one matmul for gate and up [default: on]
+fuse.epilogues=N             at most N of bias, activation and residual fused into a matmul [default: 0 on cpu, 2 on cuda]
+quantize.activations=off|on|int8  on simulates the activation quantization in the checkpoint's config; int8 rounds the input of quantized weights to 8 bits, which is faster [default: off, but int8 for a quantized GGUF in run and bench on the cpu]";
 
     fn of(device: Device) -> Self {
         let fused = device != Device::Reference;
