@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use bloomery_checkpoint::internal::{Module, Role, Vision};
+use bloomery_checkpoint::internal::{Class, Module, Moe};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::{OptionsExt, Session, instruction_set};
 use bloomery_runtime::{Device, Options};
@@ -128,10 +128,10 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
 
 /// A decode step reads one row of the embedding, and only the experts that the router chose.
 fn bytes_per_token(model: &Model) -> u64 {
-    let read = |Module { role, encoding, .. }: &Module| match &model.settings.moe {
-        _ if role.name == Role::EMBEDDING || Vision::owns(&role.name) => 0,
-        Some(moe) if role.name.contains(".experts.") => {
-            encoding.bytes(role.shape) * moe.top_k / moe.experts
+    let read = |Module { role, encoding, .. }: &Module| match model.settings.moe() {
+        _ if role.class == Class::Embedding || role.place.in_tower => 0,
+        Some(Moe { router, .. }) if role.place.expert.is_some() => {
+            encoding.bytes(role.shape) * router.top_k / router.experts
         }
         _ => encoding.bytes(role.shape),
     };

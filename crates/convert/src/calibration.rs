@@ -1,7 +1,7 @@
 //! Reads the calibration text that a plan needs, and refuses a plan that lacks one.
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Role, Vision, some_of};
+use bloomery_checkpoint::internal::{Role, some_of};
 use bloomery_verify::internal::Windows;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -83,7 +83,7 @@ impl Plan {
     fn note_uncalibrated(&mut self, with_scales: Option<Preset>) -> Result<()> {
         let rounded = self.steps.iter().filter(|step| step.quantizer.is_some());
         let tower: Vec<_> =
-            rounded.map(|step| &step.source.role).filter(|role| Vision::owns(&role.name)).collect();
+            rounded.map(|step| &step.source.role).filter(|role| role.place.in_tower).collect();
         let names = some_of(&tower.iter().map(|Role { name, .. }| name).collect::<Vec<_>>(), 2);
         match with_scales {
             _ if tower.is_empty() => {}

@@ -131,7 +131,7 @@ impl Plan {
         let activations = 3
             * streams
             * tokens
-            * if self.settings.moe.is_some() { self.settings.hidden_size } else { widest };
+            * if self.settings.moe().is_some() { self.settings.hidden_size } else { widest };
         made.max().unwrap_or(0).max(size_of::<f32>() * activations.max(hessians * widest * widest))
     }
 

@@ -2,7 +2,7 @@
 //! would affect both sides and go unnoticed, which is what a reference trace is for.
 
 use bloomery_checkpoint::internal::gguf::Description;
-use bloomery_checkpoint::internal::{Class, Code, Encoding, ModelExt, Module, Scheme, Weight};
+use bloomery_checkpoint::internal::{Code, Encoding, ModelExt, Module, Scheme, Weight};
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::{self, PROBE, Side, Trace, diff};
 use bloomery_verify::{Report, Request, Verdict};
@@ -166,7 +166,7 @@ fn check_weights(
         &shown,
         &format!("weights read back wrong: {}", bloomery_checkpoint::internal::some_of(&wrong, 3)),
     );
-    if output.format == Format::Gguf && output.settings.gemma {
+    if output.format == Format::Gguf && output.modules().iter().any(|module| module.role.plus_one) {
         proof
             .shown
             .push("Gemma's norms count as the gain `1 + w`, which is what GGUF stores".into());
@@ -192,8 +192,7 @@ fn is_ggml_fp4(module: &Module, output: &Model) -> bool {
 
 /// `weight` without the bits that GGUF does not keep, and that do not affect any result.
 fn as_computed(weight: Weight, module: &Module, output: &Model) -> Weight {
-    let is_gain =
-        output.format == Format::Gguf && output.settings.gemma && module.role.class == Class::Norm;
+    let is_gain = output.format == Format::Gguf && module.role.plus_one;
     match (is_gain, is_ggml_fp4(module, output)) {
         (true, _) => weight.shifted(1.0),
         (_, true) => weight.shifted(0.0),

@@ -1,12 +1,17 @@
 //! What a device must do to run a graph.
 
-use crate::{Graph, Matrix, Op, Pass, Result, StageId};
+use crate::{Graph, Matrix, Pass, Result, StageId, state};
 
 /// The rows that each stage has produced so far, by stage. Only named stages are filled.
 pub type Recorded = [Matrix];
 
 /// The outputs that later stages of a walk still need: by stage, then by pass.
 pub type Live = [Vec<Matrix>];
+
+/// For each stage, its output for no tokens.
+pub fn empty_outputs(graph: &Graph) -> Vec<Matrix> {
+    graph.stages.iter().map(|stage| Matrix::zeros(0, stage.width)).collect()
+}
 
 pub trait Backend {
     /// Runs `pass`, which follows the tokens already cached, and returns the id below `limit` with
@@ -31,7 +36,7 @@ pub trait Backend {
         live: &mut Live,
     ) -> Result<Matrix> {
         if id == 0 {
-            let mut recorded = graph.empty_outputs();
+            let mut recorded = empty_outputs(graph);
             passes
                 .iter()
                 .try_for_each(|&pass| self.pass(pass, 1, Some(&mut recorded)).map(drop))?;
@@ -42,17 +47,17 @@ pub trait Backend {
 
     /// The `rows` that were recorded of stage `id`, or for a cache those that it holds now.
     fn recorded(&mut self, id: StageId, graph: &Graph, rows: Matrix) -> Result<Matrix> {
-        if graph.stages[id].op == Op::Cache { self.cache(id) } else { Ok(rows) }
+        if state::is_cache(&graph.stages[id]) { self.cache(id) } else { Ok(rows) }
     }
 
     /// Runs `pass`, and returns the logits of each of its tokens. `graph` is the backend's own.
     fn logits(&mut self, pass: Pass, graph: &Graph) -> Result<Matrix> {
-        let mut recorded = graph.empty_outputs();
+        let mut recorded = empty_outputs(graph);
         self.pass(pass, 1, Some(&mut recorded))?;
         Ok(recorded.pop().expect("a graph ends in its logits"))
     }
 
-    /// Empties the caches. The weights stay loaded.
+    /// Resets every stage's state. The weights stay loaded.
     fn restart(&mut self);
 
     /// Reads back every row that the cache stage `stage` holds.

@@ -1,6 +1,8 @@
 //! Fusions, as rewrites of the graph. A stage that a fusion does not materialise is gone from the
 //! result, so a trace of the fused graph lacks it.
 
+use bloomery_checkpoint::internal::StageKind;
+
 use crate::{Decisions, Epilogue, Graph, Loader, Op, Stage, StageId};
 
 pub fn fuse(plain: &Graph, loader: &Loader, decisions: &Decisions) -> Graph {
@@ -16,7 +18,7 @@ pub fn fuse(plain: &Graph, loader: &Loader, decisions: &Decisions) -> Graph {
 /// Makes one product of the projections that a switch names, and with no epilogues allowed, a
 /// stage of each bias.
 fn stack_projections(plain: &Graph, loader: &Loader, decisions: &Decisions) -> Graph {
-    let mut graph = Graph { stages: Vec::new() };
+    let mut graph = Graph::default();
     let mut new_ids: Vec<StageId> = Vec::new();
     while let Some(first) = plain.stages.get(new_ids.len()) {
         let group = stackable(&plain.stages[new_ids.len()..], loader, decisions);
@@ -52,9 +54,9 @@ fn stack_projections(plain: &Graph, loader: &Loader, decisions: &Decisions) -> G
 
 /// The first of `stages`, with those after it that share its product.
 fn stackable<'a>(stages: &'a [Stage], loader: &Loader, decisions: &Decisions) -> &'a [Stage] {
-    let count = match stages[0].label().rsplit('.').next() {
-        Some("q_proj") if decisions.qkv => 3,
-        Some("gate_proj") if decisions.gate_up => 2,
+    let count = match stages[0].kind() {
+        StageKind::Query if decisions.qkv => StageKind::QKV.len(),
+        StageKind::Gate if decisions.gate_up => StageKind::GATE_UP.len(),
         _ => return &stages[..1],
     };
     // One kernel reads one layout, and a table by column would differ between the parts.
@@ -108,7 +110,7 @@ fn prune(graph: Graph) -> Graph {
             stage.inputs.iter().for_each(|&input| live[input] = true);
         }
     }
-    let mut pruned = Graph { stages: Vec::new() };
+    let mut pruned = Graph::default();
     let mut new_ids = vec![0; count];
     for (id, stage) in graph.stages.into_iter().enumerate().filter(|(id, _)| live[*id]) {
         let inputs = stage.inputs.iter().map(|&input| new_ids[input]).collect();

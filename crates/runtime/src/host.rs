@@ -5,7 +5,7 @@ use bloomery_checkpoint::internal::FloatTypeExt;
 
 use crate::backend::{Backend, Live, Recorded};
 use crate::{
-    Device, Graph, Kernel, Loader, Matrix, Op, Operands, Pass, Result, StageId, cpu, reference,
+    Device, Graph, Kernel, Loader, Matrix, Operands, Pass, Result, StageId, cpu, reference, state,
 };
 
 /// A stage whose weights are loaded.
@@ -32,16 +32,16 @@ pub struct Host<'a> {
     dtype: FloatType,
     /// By stage, loaded at first use.
     loaded: Vec<Option<Loaded>>,
-    /// By stage; empty except for the cache stages.
-    caches: Vec<Matrix>,
+    /// By stage, what it keeps between passes.
+    states: Vec<Matrix>,
 }
 
 impl<'a> Host<'a> {
     pub fn new(loader: Loader<'a>, graph: &Graph, device: Device, dtype: FloatType) -> Self {
-        let caches = graph.empty_outputs();
+        let states = state::all_initial(graph);
         let loaded = graph.stages.iter().map(|_| None).collect();
         let last_uses = graph.last_uses();
-        Self { loader, graph: graph.clone(), last_uses, device, dtype, loaded, caches }
+        Self { loader, graph: graph.clone(), last_uses, device, dtype, loaded, states }
     }
 
     /// Runs every stage, and returns the logits.
@@ -79,21 +79,23 @@ impl<'a> Host<'a> {
                 live[id].push(Matrix::zeros(0, stage.width));
                 continue;
             }
-            let input = |&input: &StageId| match self.graph.stages[input].op {
-                Op::Cache => &self.caches[input],
-                _ => &live[input][index],
+            let (earlier, own) = self.states.split_at_mut(id);
+            let input = |&input: &StageId| match state::is_cache(&self.graph.stages[input]) {
+                true => &earlier[input],
+                false => &live[input][index],
             };
             let inputs: Vec<_> = stage.inputs.iter().map(input).collect();
             let mut output = match &*loaded {
-                Loaded::Reference(operands) => reference::eval(stage, operands, &inputs, pass),
-                Loaded::Cpu(kernel) => kernel.run(&inputs, pass),
+                Loaded::Reference(operands) => {
+                    reference::advance(stage, operands, &inputs, pass, &mut own[0])
+                }
+                Loaded::Cpu(kernel) => kernel.advance(&inputs, pass, &mut own[0]),
             };
             if self.dtype != FloatType::F32 {
                 output = output.map(|x| self.dtype.round(x));
             }
-            match stage.op {
-                Op::Cache => self.caches[id].append(&output),
-                _ => live[id].push(output),
+            if !state::is_cache(stage) {
+                live[id].push(output);
             }
         }
         self.last_read_by(id).into_iter().for_each(|input| live[input].clear());
@@ -130,9 +132,12 @@ impl Backend for Host<'_> {
         self.step(id, passes, live)?;
         self.loaded[id] = None;
         for input in self.last_read_by(id) {
-            self.caches[input] = Matrix::zeros(0, self.caches[input].width());
+            self.states[input] = state::initial(&self.graph.stages[input]);
         }
-        let mut rows = self.caches[id].clone();
+        if state::is_cache(&self.graph.stages[id]) {
+            return self.cache(id);
+        }
+        let mut rows = Matrix::zeros(0, self.graph.stages[id].width);
         if self.graph.stages[id].name.is_some() {
             live[id].iter().for_each(|own| rows.append(own));
         }
@@ -144,10 +149,10 @@ impl Backend for Host<'_> {
     }
 
     fn restart(&mut self) {
-        self.caches.iter_mut().for_each(|cache| *cache = Matrix::zeros(0, cache.width()));
+        self.states = state::all_initial(&self.graph);
     }
 
     fn cache(&mut self, stage: StageId) -> Result<Matrix> {
-        Ok(self.caches[stage].clone())
+        Ok(self.states[stage].clone())
     }
 }

@@ -57,50 +57,49 @@ impl Image {
     }
 }
 
-impl Op {
-    /// For an operation that only moves rows: the input and the row that each piece of the output
-    /// comes from, in order. `rows` is the number of rows of the first input.
-    pub(crate) fn sources(&self, rows: usize, pass: Pass) -> Vec<(usize, usize)> {
-        match *self {
-            Self::PixelShuffle { grid, merge, column_major } => {
-                let side = grid / merge;
-                let source = |piece: usize| {
-                    let (token, within) = (piece / (merge * merge), piece % (merge * merge));
-                    let (tile, major, minor) =
-                        (token / (side * side), token / side % side, token % side);
-                    let (y, x) = if column_major { (minor, major) } else { (major, minor) };
-                    // Each tile's first row is its class token, which is dropped.
-                    (
-                        0,
-                        tile * (1 + grid * grid)
-                            + 1
-                            + (y * merge + within / merge) * grid
-                            + x * merge
-                            + within % merge,
-                    )
-                };
-                (0..rows / (1 + grid * grid) * grid * grid).map(source).collect()
-            }
-            Self::Splice { token } => {
-                let mut features = 0..;
-                let source = |(row, &id): (usize, &u32)| match id == token
-                    && pass.image.is_some()
-                    && row < pass.prefill
-                {
-                    true => (1, features.next().expect("an endless range")),
-                    false => (0, row),
-                };
-                pass.ids.iter().enumerate().map(source).collect()
-            }
-            _ => unreachable!("{self:?} computes"),
+/// For an operation that only moves rows: the input and the row that each piece of the output
+/// comes from, in order. `rows` is the number of rows of the first input.
+pub(crate) fn sources(op: &Op, rows: usize, pass: Pass) -> Vec<(usize, usize)> {
+    match *op {
+        Op::PixelShuffle { grid, merge, column_major } => {
+            let side = grid / merge;
+            let source = |piece: usize| {
+                let (token, within) = (piece / (merge * merge), piece % (merge * merge));
+                let (tile, major, minor) =
+                    (token / (side * side), token / side % side, token % side);
+                let (y, x) = if column_major { (minor, major) } else { (major, minor) };
+                // Each tile's first row is its class token, which is dropped.
+                (
+                    0,
+                    tile * (1 + grid * grid)
+                        + 1
+                        + (y * merge + within / merge) * grid
+                        + x * merge
+                        + within % merge,
+                )
+            };
+            (0..rows / (1 + grid * grid) * grid * grid).map(source).collect()
         }
+        Op::Splice { token } => {
+            let mut features = 0..;
+            let source = |(row, &id): (usize, &u32)| match id == token
+                && pass.image.is_some()
+                && row < pass.prefill
+            {
+                true => (1, features.next().expect("an endless range")),
+                false => (0, row),
+            };
+            pass.ids.iter().enumerate().map(source).collect()
+        }
+        _ => unreachable!("{op:?} computes"),
     }
 }
 
-/// Carries out [`Op::sources`] on the host.
+/// Carries out [`sources`] on the host.
 pub(crate) fn gather(op: &Op, width: usize, inputs: &[&Matrix], pass: Pass) -> Matrix {
-    let pieces =
-        op.sources(inputs[0].tokens(), pass).into_iter().map(|(input, row)| inputs[input].row(row));
+    let pieces = sources(op, inputs[0].tokens(), pass)
+        .into_iter()
+        .map(|(input, row)| inputs[input].row(row));
     Matrix::new(width, pieces.collect::<Vec<_>>().concat())
 }
 

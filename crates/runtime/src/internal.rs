@@ -2,7 +2,6 @@
 
 pub use crate::cpu::{Kernel, cross, instruction_set, product};
 pub use crate::cuda::gpu;
-pub use crate::graph::{Attention, Epilogue, Experts, Graph, Op, Stage, StageId};
 pub use crate::image::Image;
 pub use crate::matrix::Matrix;
 pub use crate::operands::{Loader, Operands, Pass};

@@ -8,7 +8,6 @@ mod cpu;
 mod cuda;
 mod error;
 mod fusion;
-mod graph;
 mod host;
 mod image;
 #[doc(hidden)]
@@ -19,8 +18,10 @@ mod options;
 mod quantizer;
 mod reference;
 mod session;
+mod state;
 mod tiling;
 
+use bloomery_checkpoint::internal::{Attention, Epilogue, Experts, Graph, Op, Stage, StageId};
 pub use error::{Error, Result};
 use internal::*;
 pub use options::{Device, Options};

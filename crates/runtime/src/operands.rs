@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::internal::{Dense, Module, Tensor, Weight};
+use bloomery_checkpoint::internal::{Dense, Lookup, Module, Tensor, Weight};
 use bloomery_checkpoint::{FloatType, Model};
 
 use crate::{Activations, Image, Matrix, Op, Quantizer, Result, image};
@@ -71,9 +71,7 @@ impl<'a> Loader<'a> {
             bias.extend(self.model.bias(module)?.iter().flat_map(Weight::to_f32));
         }
         let mut quantizers = Vec::new();
-        if self.activations != Activations::Float
-            && matches!(op, Op::Linear { .. } | Op::Experts(_))
-        {
+        if self.activations != Activations::Float && op.is_product() {
             quantizers =
                 op.modules().iter().map(|module| self.quantizer(module)).collect::<Result<_>>()?;
         }
@@ -108,6 +106,14 @@ impl<'a> Pass<'a> {
     /// Tokens that run together, after `start` others.
     pub fn together(ids: &'a [u32], start: usize) -> Self {
         Self { ids, start, prefill: start + ids.len(), image: None }
+    }
+
+    /// The row of its table that `lookup` takes for each token.
+    pub fn rows(&self, lookup: Lookup) -> Vec<u32> {
+        match lookup.by_position {
+            true => (self.start as u32..).take(self.ids.len()).collect(),
+            false => self.ids.to_vec(),
+        }
     }
 
     /// How long the sequence was when the token at `position` ran. Some ropes depend on it.

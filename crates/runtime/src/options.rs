@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use bloomery_checkpoint::internal::{Encoding, Role};
+use bloomery_checkpoint::internal::Encoding;
 use bloomery_checkpoint::{FloatType, Format, Model};
 use serde::{Serialize, Serializer};
 
@@ -187,12 +187,11 @@ impl OptionsExt for Options {
     }
 
     fn dtype_for(&self, model: &Model) -> FloatType {
-        let embedding = model.module(Role::EMBEDDING).map(|module| module.encoding);
-        self.dtype.unwrap_or(match (model.float_type(), embedding) {
+        self.dtype.unwrap_or(match (model.float_type(), model.embedding().encoding) {
             _ if self.device != Device::Cuda => FloatType::F32,
             // GGUF keeps every norm in f32, which would keep the model off the tensor cores.
-            (FloatType::F32, Some(Encoding::Dense(stored))) => stored,
-            (FloatType::F32, Some(Encoding::Quantized(_))) => FloatType::Bf16,
+            (FloatType::F32, Encoding::Dense(stored)) => stored,
+            (FloatType::F32, Encoding::Quantized(_)) => FloatType::Bf16,
             (saved, _) => saved,
         })
     }

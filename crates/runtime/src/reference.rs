@@ -1,21 +1,33 @@
 //! The reference backend: each operation of the plain graph, written to be checked by eye. It is
 //! plain f32 and shares no kernel with the backends that it judges.
 
-use bloomery_checkpoint::internal::{Activation, Rope, Weight};
+use bloomery_checkpoint::internal::{Activation, Rope, Router, Weight};
 use rayon::prelude::*;
 
-use crate::{Attention, Epilogue, Experts, Matrix, Op, Operands, Pass, Stage, image};
+use crate::{Attention, Epilogue, Experts, Matrix, Op, Operands, Pass, Stage, image, state};
 
 /// Weight rows decoded at a time, so that no whole matrix is ever widened.
 const PANEL: usize = 48;
 /// Queries scored at a time, so that no tokens × tokens matrix is ever held.
 const QUERIES: usize = 64;
 
-/// Computes one stage. A cache stage passes its new rows through; attention takes whole caches.
+/// Computes one stage for tokens that start a sequence.
+pub fn eval(stage: &Stage, operands: &Operands, inputs: &[&Matrix], pass: Pass) -> Matrix {
+    advance(stage, operands, inputs, pass, &mut state::initial(stage))
+}
+
+/// Computes one stage for the next tokens of a sequence, and updates its `state`. A cache passes
+/// its new rows through; attention takes whole caches.
 ///
 /// # Panics
 /// On a stage that only a fusion creates.
-pub fn eval(stage: &Stage, operands: &Operands, inputs: &[&Matrix], pass: Pass) -> Matrix {
+pub(crate) fn advance(
+    stage: &Stage,
+    operands: &Operands,
+    inputs: &[&Matrix],
+    pass: Pass,
+    state: &mut Matrix,
+) -> Matrix {
     match &stage.op {
         Op::Embed { scale, .. } => embed(&operands.weights[0], pass.ids).map(|x| x * scale),
         Op::RmsNorm { eps, .. } => rms_norm(inputs[0], &operands.weights[0].to_f32(), *eps),
@@ -30,8 +42,7 @@ pub fn eval(stage: &Stage, operands: &Operands, inputs: &[&Matrix], pass: Pass) 
         }
         Op::Add => inputs[0].zip(inputs[1], |a, b| a + b),
         Op::Experts(shape) => {
-            let routes: Vec<_> =
-                inputs[1].rows().map(|logits| rank(logits)[..shape.top_k].to_vec()).collect();
+            let routes = route(shape.router, inputs[1]);
             mix(shape, inputs, &routes, |index, x| project(operands, index, x))
         }
         Op::Patches { size } => pass.image.expect("the tower runs only on an image").patches(*size),
@@ -60,7 +71,11 @@ pub fn eval(stage: &Stage, operands: &Operands, inputs: &[&Matrix], pass: Pass) 
         Op::PixelShuffle { .. } | Op::Splice { .. } => {
             image::gather(&stage.op, stage.width, inputs, pass)
         }
-        Op::Cache | Op::Copy => inputs[0].clone(),
+        Op::Cache => {
+            state.append(inputs[0]);
+            inputs[0].clone()
+        }
+        Op::Copy => inputs[0].clone(),
         Op::Bias { .. } | Op::Slice { .. } => panic!("the reference runs only the plain graph"),
     }
 }
@@ -86,6 +101,23 @@ pub fn rank(logits: &[f32]) -> Vec<usize> {
     experts
 }
 
+/// The experts that each token takes.
+pub fn route(router: Router, logits: &Matrix) -> Vec<Vec<usize>> {
+    logits.rows().map(|logits| rank(logits)[..router.top_k].to_vec()).collect()
+}
+
+/// `[tokens, experts]`: the weight that each expert has for a token that takes `routes`.
+fn weigh(router: Router, logits: &Matrix, routes: &[Vec<usize>]) -> Matrix {
+    let mut weights = logits.clone();
+    for (row, route) in weights.rows_mut().zip(routes) {
+        softmax(row);
+        let total =
+            if router.normalize { route.iter().map(|&expert| row[expert]).sum() } else { 1.0 };
+        row.iter_mut().for_each(|weight| *weight /= total);
+    }
+    weights
+}
+
 /// Mixes the experts that `routes` names for each token. `inputs` are the tokens and their router
 /// logits, and `project(index, x)` is the product with one of the stage's weights.
 pub fn mix(
@@ -94,13 +126,7 @@ pub fn mix(
     routes: &[Vec<usize>],
     mut project: impl FnMut(usize, &Matrix) -> Matrix,
 ) -> Matrix {
-    let (x, mut weights) = (inputs[0], inputs[1].clone());
-    for (row, route) in weights.rows_mut().zip(routes) {
-        softmax(row);
-        let total =
-            if shape.normalize { route.iter().map(|&expert| row[expert]).sum() } else { 1.0 };
-        row.iter_mut().for_each(|weight| *weight /= total);
-    }
+    let (x, weights) = (inputs[0], weigh(shape.router, inputs[1], routes));
     let mut y = Matrix::zeros(x.tokens(), x.width());
     for expert in 0..weights.width() {
         let tokens: Vec<_> =

@@ -3,13 +3,12 @@
 use bloomery_checkpoint::internal::Settings;
 use bloomery_checkpoint::{FloatType, Model};
 
-use crate::OptionsExt;
-use crate::backend::Backend;
+use crate::backend::{Backend, empty_outputs};
 use crate::cuda::Cuda;
 use crate::host::Host;
 use crate::{
-    Activations, Device, Error, Graph, Image, Loader, Matrix, Options, Pass, Result, StageId,
-    fusion,
+    Activations, Device, Error, Graph, Image, Loader, Matrix, Options, OptionsExt, Pass, Result,
+    StageId, fusion,
 };
 
 /// Every named stage of a run.
@@ -65,7 +64,7 @@ impl<'a> Session<'a> {
         }
         Ok(Self {
             backend,
-            recorded: record.then(|| graph.empty_outputs()),
+            recorded: record.then(|| empty_outputs(&graph)),
             graph,
             options,
             dtype,
@@ -138,7 +137,7 @@ impl<'a> Session<'a> {
     }
 
     fn admit(&mut self, ids: &[u32], prefill: usize) -> Result<()> {
-        check_ids(ids, self.settings.vocab_size)?;
+        check_ids(ids, self.settings)?;
         let tokens = self.ids.len() + ids.len();
         if tokens > self.capacity {
             return Err(Error::Capacity { tokens, capacity: self.capacity });
@@ -206,8 +205,9 @@ impl Iterator for Stream<'_> {
     }
 }
 
-/// Fails unless a model with `vocab_size` tokens can run `ids`.
-pub fn check_ids(ids: &[u32], vocab_size: usize) -> Result<()> {
+/// Fails unless a model with these settings can run `ids`.
+pub fn check_ids(ids: &[u32], settings: &Settings) -> Result<()> {
+    let vocab_size = settings.vocab_size;
     match ids.iter().find(|&&id| id as usize >= vocab_size) {
         Some(&id) => Err(Error::TokenId { id, vocab_size }),
         None if ids.is_empty() => Err(Error::NoTokens),

@@ -1,6 +1,7 @@
-//! The roles that a model's settings call for. They carry Llama's module names in every family.
+//! A role: one weight that a model's settings call for, with its bias.
 
-use crate::{Settings, Vision};
+use super::builder::Builder;
+use super::{Place, Settings, StageKind};
 
 /// The torch class of a module, as quantization targets see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,21 +23,36 @@ impl Class {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Role {
     pub name: String,
+    pub place: Place,
     pub class: Class,
     /// `[out, in]`; a norm is one row.
     pub shape: [usize; 2],
     /// The shape of its tensor when it is dense.
     pub stored_shape: Vec<usize>,
     pub bias: bool,
+    /// Whether it is a norm whose gain is `1 + w`.
+    pub plus_one: bool,
 }
 
 impl Role {
+    /// The embedding under Llama's names. `Contents::embedding` finds any model's.
     pub const EMBEDDING: &str = "model.embed_tokens";
+    /// The head, in every family.
     pub const HEAD: &str = "lm_head";
 
-    pub(crate) fn new(name: String, class: Class, shape: [usize; 2], bias: bool) -> Self {
+    pub(crate) fn new(name: String, place: Place, class: Class, shape: [usize; 2]) -> Self {
         let vector = matches!(class, Class::Norm | Class::Parameter);
-        Self { name, class, shape, stored_shape: shape[usize::from(vector)..].to_vec(), bias }
+        let stored_shape = shape[usize::from(vector)..].to_vec();
+        Self { name, place, class, shape, stored_shape, bias: false, plus_one: false }
+    }
+
+    /// Every role, in the order of use.
+    pub(crate) fn all(settings: &Settings) -> Vec<Self> {
+        Builder::of(settings, true).roles
+    }
+
+    pub fn kind(&self) -> StageKind {
+        self.place.kind
     }
 
     /// The name of its tensor when it is dense.
@@ -53,66 +69,20 @@ impl Role {
         self.shape[usize::from(self.class == Class::Norm)]
     }
 
+    /// What is added to the stored weight before it is used.
+    pub fn gain_offset(&self) -> f32 {
+        if self.plus_one { 1.0 } else { 0.0 }
+    }
+
     /// Whether it is one of the decoder's projections, which quantizers take by default. The head,
     /// routers and the vision tower are not.
     pub fn is_projection(&self) -> bool {
-        self.class == Class::Linear && self.name.ends_with("_proj") && !Vision::owns(&self.name)
+        let Place { in_tower, layer, kind, .. } = self.place;
+        self.class == Class::Linear && !in_tower && layer.is_some() && kind != StageKind::Router
     }
 
-    /// Every role, in the order of use.
-    pub(crate) fn all(s: &Settings) -> Vec<Self> {
-        let hidden = s.hidden_size;
-        let (q, kv) = (s.heads * s.head_dim, s.kv_heads * s.head_dim);
-        let mut roles = s.vision.as_ref().map(|vision| vision.roles(hidden)).unwrap_or_default();
-        roles.push(Self::new(
-            Self::EMBEDDING.into(),
-            Class::Embedding,
-            [s.vocab_size, hidden],
-            false,
-        ));
-        for layer in 0..s.layers {
-            let at = |name: &str| format!("model.layers.{layer}.{name}");
-            let linear = |name: &str, shape, bias| Self::new(at(name), Class::Linear, shape, bias);
-            let norm = |name, width| Self::new(at(name), Class::Norm, [1, width], false);
-            let mlp = |block: &str, inner| {
-                let shapes = [
-                    ("gate_proj", [inner, hidden]),
-                    ("up_proj", [inner, hidden]),
-                    ("down_proj", [hidden, inner]),
-                ];
-                shapes.map(|(name, shape)| linear(&format!("{block}.{name}"), shape, s.mlp_bias))
-            };
-            roles.extend([
-                norm("input_layernorm", hidden),
-                linear("self_attn.q_proj", [q, hidden], s.qkv_bias),
-                linear("self_attn.k_proj", [kv, hidden], s.qkv_bias),
-                linear("self_attn.v_proj", [kv, hidden], s.qkv_bias),
-            ]);
-            if s.qk_norm {
-                roles.extend([
-                    norm("self_attn.q_norm", s.head_dim),
-                    norm("self_attn.k_norm", s.head_dim),
-                ]);
-            }
-            roles.extend([
-                linear("self_attn.o_proj", [hidden, q], s.o_bias),
-                norm("post_attention_layernorm", hidden),
-            ]);
-            roles.extend(s.gemma.then(|| norm("pre_feedforward_layernorm", hidden)));
-            match s.moe_of(layer) {
-                None => roles.extend(mlp("mlp", s.intermediate_size)),
-                Some(moe) => {
-                    roles.push(linear("mlp.gate", [moe.experts, hidden], false));
-                    roles.extend(
-                        (0..moe.experts)
-                            .flat_map(|e| mlp(&format!("mlp.experts.{e}"), moe.intermediate_size)),
-                    );
-                }
-            }
-            roles.extend(s.gemma.then(|| norm("post_feedforward_layernorm", hidden)));
-        }
-        roles.push(Self::new("model.norm".into(), Class::Norm, [1, hidden], false));
-        roles.push(Self::new(Self::HEAD.into(), Class::Linear, [s.vocab_size, hidden], false));
-        roles
+    /// Whether it has a row for each token of the vocabulary.
+    pub fn spans_vocabulary(&self) -> bool {
+        matches!(self.kind(), StageKind::Embedding | StageKind::Head)
     }
 }

@@ -1,6 +1,13 @@
-//! The settings and roles of InternVL's vision tower and projector.
+//! InternVL's vision tower and projector.
 
-use crate::{Activation, Class, Role};
+use super::builder::Builder;
+use super::{
+    Activation, Class, Ffn, Layer, Mixer, Mlp, Names, Norm, NormKind, Op, QkNorm, Role,
+    SelfAttention, StageId, StageKind,
+};
+
+/// torch's default, which the projector keeps.
+const PROJECTOR_EPS: f64 = 1e-5;
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -47,7 +54,39 @@ pub struct Tiling {
 }
 
 impl Vision {
-    pub const EMBEDDINGS: &str = "vision_model.embeddings";
+    /// The names in its authors' code.
+    pub const NAMES: Names = Names {
+        layers: "vision_model.encoder.layers",
+        own: &[
+            (StageKind::Patches, "vision_model.patches"),
+            (StageKind::PatchEmbedding, "vision_model.embeddings.patch_embedding"),
+            (StageKind::TowerEmbedding, "vision_model.embeddings"),
+            (StageKind::MixerNorm, "norm1"),
+            (StageKind::Query, "attn.q_proj"),
+            (StageKind::Key, "attn.k_proj"),
+            (StageKind::Value, "attn.v_proj"),
+            (StageKind::QueryNorm, "attn.q_norm"),
+            (StageKind::KeyNorm, "attn.k_norm"),
+            (StageKind::Attention, "attn.proj.input"),
+            (StageKind::AttentionOutput, "attn.proj"),
+            (StageKind::MixerScale, "ls1"),
+            (StageKind::MixerResidual, "norm2.input"),
+            (StageKind::FfnNorm, "norm2"),
+            (StageKind::Up, "mlp.fc1"),
+            (StageKind::Activation, "mlp.fc2.input"),
+            (StageKind::Down, "mlp.fc2"),
+            (StageKind::FfnScale, "ls2"),
+            (StageKind::FinalNorm, "vision_model.layernorm"),
+            (StageKind::TowerOutput, "vision_model"),
+            (StageKind::PixelShuffle, "mlp1.input"),
+            (StageKind::ProjectorNorm, "mlp1.0"),
+            (StageKind::ProjectorUp, "mlp1.1"),
+            (StageKind::ProjectorActivation, "mlp1.2"),
+            (StageKind::ProjectorDown, "mlp1.3"),
+            (StageKind::Projector, "mlp1"),
+        ],
+        repeats: &[],
+    };
     /// The tokens around an image in a prompt, and the one that stands for each of its features.
     pub const START: &str = "<img>";
     pub const END: &str = "</img>";
@@ -78,59 +117,80 @@ impl Vision {
         matches!(name.split('.').next(), Some("vision_model" | "mlp1"))
     }
 
-    pub(crate) fn roles(&self, text_width: usize) -> Vec<Role> {
-        let (width, inner, patch) = (self.hidden_size, self.intermediate_size, self.patch_size);
-        let positions = 1 + (self.image_size / patch).pow(2);
-        let part = |name: &str, class, shape, stored: &[usize]| Role {
-            stored_shape: stored.to_vec(),
-            ..Role::new(format!("{}.{name}", Self::EMBEDDINGS), class, shape, class == Class::Conv)
+    /// Each of the tower's layers.
+    pub fn layer(&self) -> Layer {
+        let kind = if self.rms_norm { NormKind::Rms } else { NormKind::Layer };
+        let attention = SelfAttention {
+            causal: false,
+            qk_norm: self
+                .qk_norm_eps
+                .map(|eps| QkNorm::AllHeads(Norm { kind: NormKind::Rms, eps })),
+            qkv_bias: self.qkv_bias,
+            o_bias: true,
+            ..SelfAttention::new(self.heads, self.heads, self.hidden_size / self.heads)
         };
-        let mut roles = vec![
-            part(
-                "patch_embedding",
-                Class::Conv,
-                [width, 3 * patch * patch],
-                &[width, 3, patch, patch],
-            ),
-            part("class_embedding", Class::Parameter, [1, width], &[1, 1, width]),
-            part(
-                "position_embedding",
-                Class::Parameter,
-                [positions, width],
-                &[1, positions, width],
-            ),
-        ];
-        for layer in 0..self.layers {
-            let at = |name| format!("vision_model.encoder.layers.{layer}.{name}");
-            let linear = |name, shape, bias| Role::new(at(name), Class::Linear, shape, bias);
-            let norm = |name, bias| Role::new(at(name), Class::Norm, [1, width], bias);
-            let scale = |name| Role::new(at(name), Class::Parameter, [1, width], false);
-            roles.push(norm("norm1", !self.rms_norm));
-            roles.extend(
-                ["attn.q_proj", "attn.k_proj", "attn.v_proj"]
-                    .map(|name| linear(name, [width, width], self.qkv_bias)),
-            );
-            if self.qk_norm_eps.is_some() {
-                roles.extend([norm("attn.q_norm", false), norm("attn.k_norm", false)]);
-            }
-            roles.extend([
-                linear("attn.proj", [width, width], true),
-                scale("ls1"),
-                norm("norm2", !self.rms_norm),
-                linear("mlp.fc1", [inner, width], true),
-                linear("mlp.fc2", [width, inner], true),
-                scale("ls2"),
-            ]);
+        let Self { intermediate_size, activation, eps, .. } = *self;
+        let mlp = Mlp { intermediate_size, activation, gated: false, bias: true };
+        let mut layer =
+            Layer::pre_normed(Norm { kind, eps }, Mixer::Attention(attention), Ffn::Mlp(mlp));
+        (layer.mixer.layer_scale, layer.ffn.layer_scale) = (true, true);
+        layer
+    }
+
+    /// Adds the tower and the projector, and returns the stage that has a row for each image token.
+    pub(super) fn build(&self, b: &mut Builder, text_width: usize) -> StageId {
+        (b.names, b.in_tower) = (&Self::NAMES, true);
+        let (mut x, layer) = (self.embed(b), self.layer());
+        for index in 0..self.used_layers {
+            x = layer.build(b, index, x);
         }
+        // The layers after those have weights, but do not run.
+        for index in self.used_layers..self.layers {
+            let stages = b.graph.stages.len();
+            let aliases = b.stage(x).aliases.len();
+            layer.build(b, index, x);
+            b.graph.stages.truncate(stages);
+            b.stage(x).aliases.truncate(aliases);
+        }
+        let layer_norm = |eps| Norm { kind: NormKind::Layer, eps };
         if self.final_norm {
-            roles.push(Role::new("vision_model.layernorm".into(), Class::Norm, [1, width], true));
+            x = layer_norm(self.eps).build(b, StageKind::FinalNorm, x);
         }
-        let merged = width * self.merge * self.merge;
-        roles.extend([
-            Role::new("mlp1.0".into(), Class::Norm, [1, merged], true),
-            Role::new("mlp1.1".into(), Class::Linear, [text_width, merged], true),
-            Role::new("mlp1.3".into(), Class::Linear, [text_width, text_width], true),
-        ]);
-        roles
+        x = b.follow(StageKind::TowerOutput, Op::Copy, &[x]);
+
+        let Self { merge, column_major, .. } = *self;
+        let shuffle = Op::PixelShuffle { grid: self.grid(), merge, column_major };
+        x = b.push(StageKind::PixelShuffle, shuffle, &[x], self.hidden_size * merge.pow(2));
+        b.stage(x).per_tile = Some(self.tokens_per_tile());
+        x = layer_norm(PROJECTOR_EPS).build(b, StageKind::ProjectorNorm, x);
+        x = b.linear(StageKind::ProjectorUp, x, text_width, true);
+        x = b.follow(StageKind::ProjectorActivation, Op::Activate(self.projector_activation), &[x]);
+        x = b.linear(StageKind::ProjectorDown, x, text_width, true);
+        b.follow(StageKind::Projector, Op::Copy, &[x])
+    }
+
+    /// Adds the stages from the image to the first layer's input.
+    fn embed(&self, b: &mut Builder) -> StageId {
+        let (width, size, grid) = (self.hidden_size, self.patch_size, self.grid());
+        let patches = b.push(StageKind::Patches, Op::Patches { size }, &[], 3 * size * size);
+        b.stage(patches).per_tile = Some(grid * grid);
+        let place = b.place(StageKind::PatchEmbedding);
+        let conv = b.new_role(place, Class::Conv, [width, 3 * size * size]);
+        let x = b.product(
+            Role { stored_shape: vec![width, 3, size, size], bias: true, ..conv },
+            patches,
+        );
+
+        let positions = 1 + (self.image_size / size).pow(2);
+        let modules =
+            [("class_embedding", 1), ("position_embedding", positions)].map(|(part, rows)| {
+                let role =
+                    b.new_role(b.place(StageKind::TowerEmbedding), Class::Parameter, [rows, width]);
+                let name = format!("{}.{part}", role.name);
+                b.add_role(Role { name, stored_shape: vec![1, rows, width], ..role })
+            });
+        let x = b.follow(StageKind::TowerEmbedding, Op::Positions { modules, grid }, &[x]);
+        b.stage(x).per_tile = Some(1 + grid * grid);
+        x
     }
 }

@@ -7,8 +7,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use crate::ErrorExt;
-use crate::{Error, Result, file};
+use crate::{Error, ErrorExt, Result, file};
 
 pub type Object = Map<String, Value>;
 

@@ -9,10 +9,9 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::Store;
-use crate::ErrorExt;
 use crate::config::Config;
 use crate::file::stays_inside;
-use crate::{Error, Result, json, some_of};
+use crate::{Error, ErrorExt, Result, json, some_of};
 
 /// The names of the weights in one container.
 pub(crate) struct Naming {

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::{Entry, Spec, Store};
-use crate::ErrorExt;
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 /// Five times those of the largest real model.
 const MAX_TENSORS: usize = 1 << 20;

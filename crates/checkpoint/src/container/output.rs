@@ -4,8 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crate::ErrorExt;
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 /// The disk is given this much at a time.
 const PIECE: usize = 8 << 20;

@@ -7,9 +7,8 @@ use std::path::Path;
 use serde_json::json;
 
 use super::{Entry, Output, Source, Spec, Store};
-use crate::ErrorExt;
 use crate::json::{self, Object};
-use crate::{Error, Result, Tensor};
+use crate::{Error, ErrorExt, Result, Tensor};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: usize = 100_000_000;

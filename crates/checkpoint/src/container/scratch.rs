@@ -4,8 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use super::{Entry, Source, Spec, Store};
-use crate::ErrorExt;
-use crate::{Error, Result, Tensor, room};
+use crate::{Error, ErrorExt, Result, Tensor, room};
 
 pub struct Scratch {
     source: Arc<Source>,

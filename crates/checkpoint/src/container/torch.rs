@@ -10,8 +10,7 @@ use rawzip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{self, View};
 use super::{Entry, Source, Spec, Store};
-use crate::ErrorExt;
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 const RESAVE: &str = "if you trust the file, load it with torch and save it as safetensors";
 

@@ -2,13 +2,12 @@
 
 use serde_json::json;
 
+use super::shared_keys::{self, Decoder, Defaults};
 use super::{Family, Output, has_bias, llama, windows};
-use crate::architecture::settings::Defaults;
-use crate::config::Config;
-use crate::config::rope_keys;
+use crate::config::{Config, rope_keys};
 use crate::container::Store;
 use crate::json::{self, Object};
-use crate::{Activation, Result, Settings};
+use crate::{Activation, Names, NormKind, QkNorm, Result, Settings, StageKind};
 
 const DEFAULTS: Defaults = Defaults {
     vocab_size: 262_208,
@@ -24,10 +23,22 @@ const DEFAULTS: Defaults = Defaults {
     ..llama::DEFAULTS
 };
 
+/// `post_attention_layernorm` takes the attention's output, and not the residual stream.
+const NAMES: Names = Names {
+    own: &[
+        (StageKind::MixerPostNorm, "post_attention_layernorm"),
+        (StageKind::MixerResidual, "pre_feedforward_layernorm.input"),
+        (StageKind::FfnNorm, "pre_feedforward_layernorm"),
+        (StageKind::FfnPostNorm, "post_feedforward_layernorm"),
+    ],
+    ..Names::LLAMA
+};
+
 pub static GEMMA3: Family = Family {
     model_type: "gemma3_text",
     architecture: "Gemma3ForCausalLM",
     read,
+    names: &NAMES,
     renames: &[],
     fused: |_, _| None,
     output: Output::Native(write),
@@ -42,7 +53,7 @@ fn read(config: &Config, store: &Store) -> Result<Settings> {
     if config.get("use_bidirectional_attention")? == Some(true) {
         return Err(config.unsupported("use_bidirectional_attention", "attention must be causal"));
     }
-    let settings = Settings::read(config, &DEFAULTS)?;
+    let mut decoder = Decoder::read(config, &DEFAULTS)?;
     // Every `period`-th layer has full attention.
     let period = config
         .size("sliding_window_pattern")?
@@ -50,39 +61,52 @@ fn read(config: &Config, store: &Store) -> Result<Settings> {
         .unwrap_or(6);
     let local = rope_keys::Context {
         theta: 10_000.0,
-        head_dim: settings.head_dim,
-        max_positions: settings.max_position_embeddings,
+        head_dim: decoder.attention.head_dim,
+        max_positions: decoder.max_position_embeddings,
     };
-    let bias = has_bias(config, "attention_bias", store, "self_attn.o_proj.bias")?;
-    Ok(Settings {
-        activation: Activation::read(config, "hidden_activation", Activation::GeluTanh)?,
-        windows: windows::read(config, settings.layers, Some(4096), true, |layer| {
-            (layer + 1) % period != 0
-        })?,
-        local_rope: Some(rope_keys::read_local(config, local)?),
-        query_pre_attn_scalar: config.positive("query_pre_attn_scalar")?.unwrap_or(256.0),
-        qkv_bias: bias,
-        o_bias: bias,
-        qk_norm: true,
-        gemma: true,
-        ..settings
-    })
+    decoder.norm.kind = NormKind::RmsPlusOne;
+    let attention = &mut decoder.attention;
+    attention.set_bias(has_bias(config, "attention_bias", store, "self_attn.o_proj.bias")?);
+    attention.qk_norm = Some(QkNorm::EachHead(decoder.norm));
+    attention.query_pre_attn_scalar = config.positive("query_pre_attn_scalar")?.unwrap_or(256.0);
+    decoder.mlp.activation = Activation::read(config, "hidden_activation", Activation::GeluTanh)?;
+
+    let mut settings = decoder.stack();
+    settings.embedding.scale = (settings.hidden_size as f32).sqrt();
+    for layer in &mut settings.layers {
+        (layer.mixer.post_norm, layer.ffn.post_norm) = (layer.mixer.pre_norm, layer.ffn.pre_norm);
+    }
+    let slides = |layer| (layer + 1) % period != 0;
+    let (window, sliding) =
+        windows::place(config, settings.layers.len(), Some(4096), true, slides)?;
+    let window = window.unwrap_or(settings.max_position_embeddings);
+    let rope = rope_keys::read_local(config, local)?;
+    settings.vary(
+        |layer| sliding[layer],
+        |layer| {
+            if let Some(attention) = layer.attention_mut() {
+                (attention.window, attention.rope) = (Some(window), Some(rope.clone()));
+            }
+        },
+    );
+    Ok(settings)
 }
 
 fn write(s: &Settings, config: &mut Object) {
+    shared_keys::write(s, config);
     config.shift_remove("hidden_act");
     config.shift_remove("_sliding_window_pattern");
-    let scalar = s.query_pre_attn_scalar;
+    let scalar = s.attention().query_pre_attn_scalar;
     json::state(
         config,
         json!({
-            "hidden_activation": s.activation.name(),
-            "attention_bias": s.qkv_bias,
+            "hidden_activation": s.mlp().activation.name(),
+            "attention_bias": s.attention().qkv_bias,
             // transformers 5 checks that this is an integer.
             "query_pre_attn_scalar": if scalar.fract() == 0.0 { json!(scalar as u64) } else { json!(scalar) },
-            "rope_local_base_freq": s.local_rope.as_ref().unwrap_or(&s.rope).theta,
+            "rope_local_base_freq": s.local_rope().or(s.rope()).map(|rope| rope.theta),
             "sliding_window": s.sliding_window().unwrap_or(s.max_position_embeddings),
-            "sliding_window_pattern": s.windows.iter().position(Option::is_none).unwrap_or(s.layers) + 1,
+            "sliding_window_pattern": windows::period(s),
             "layer_types": windows::layer_types(s),
         }),
     );

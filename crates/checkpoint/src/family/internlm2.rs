@@ -1,8 +1,8 @@
 //! InternLM2: Llama's arithmetic under other names, with q, k and v interleaved in one tensor.
 
+use super::shared_keys::{Decoder, Defaults};
 use super::{Family, Output, Part, has_bias, llama};
-use crate::Settings;
-use crate::architecture::settings::Defaults;
+use crate::{Layer, Names, SelfAttention, StageKind};
 
 const DEFAULTS: Defaults = Defaults { vocab_size: 103_168, ..llama::DEFAULTS };
 
@@ -11,8 +11,11 @@ pub static INTERNLM2: Family = Family {
     architecture: "InternLM2ForCausalLM",
     read: |config, store| {
         let bias = has_bias(config, "bias", store, "wqkv.bias")?;
-        Ok(Settings { qkv_bias: bias, o_bias: bias, ..Settings::read(config, &DEFAULTS)? })
+        let mut decoder = Decoder::read(config, &DEFAULTS)?;
+        decoder.attention.set_bias(bias);
+        Ok(decoder.stack())
     },
+    names: &Names::LLAMA,
     renames: &[
         ("embed_tokens", "tok_embeddings"),
         ("input_layernorm", "attention_norm"),
@@ -31,15 +34,16 @@ pub static INTERNLM2: Family = Family {
 
 /// The rows of `wqkv` are `[kv_heads, r + 2, head_dim]`: each KV head's `r` query heads, then its
 /// key, then its value.
-fn wqkv(name: &str, s: &Settings) -> Option<Part> {
-    let r = s.heads / s.kv_heads;
-    let slots = match name {
-        "q_proj" => 0..r,
-        "k_proj" => r..r + 1,
-        "v_proj" => r + 1..r + 2,
+fn wqkv(kind: StageKind, layer: &Layer) -> Option<Part> {
+    let SelfAttention { heads, kv_heads, head_dim, .. } = *layer.attention()?;
+    let r = heads / kv_heads;
+    let slots = match kind {
+        StageKind::Query => 0..r,
+        StageKind::Key => r..r + 1,
+        StageKind::Value => r + 1..r + 2,
         _ => return None,
     };
-    let row = |kv_head, slot| (kv_head * (r + 2) + slot) * s.head_dim;
-    let ranges = (0..s.kv_heads).map(|h| row(h, slots.start)..row(h, slots.end)).collect();
-    Some(Part { module: "wqkv", width: row(s.kv_heads, 0), ranges })
+    let row = |kv_head, slot| (kv_head * (r + 2) + slot) * head_dim;
+    let ranges = (0..kv_heads).map(|h| row(h, slots.start)..row(h, slots.end)).collect();
+    Some(Part { module: "wqkv", width: row(kv_heads, 0), ranges })
 }

@@ -10,7 +10,7 @@ use super::wrapper::{Tower, Wrapper};
 use crate::architecture::settings::MAX_LAYERS;
 use crate::config::Config;
 use crate::json::{self, Object};
-use crate::{Activation, Error, Result, Tiling, Tokenizer, Vision};
+use crate::{Activation, Error, Layer, Result, StageKind, Tiling, Tokenizer, Vision};
 
 const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 const IMAGENET_STD: [f32; 3] = [0.229, 0.224, 0.225];
@@ -65,9 +65,40 @@ pub fn role_name(name: &str) -> Option<String> {
 }
 
 /// `qkv` holds all of q, then k, then v. Unlike InternLM2's, it is not interleaved.
-pub fn qkv(name: &str, vision: &Vision) -> Option<Part> {
-    let index = ["q_proj", "k_proj", "v_proj"].iter().position(|&part| part == name)?;
-    Some(Part::stacked("qkv", &[vision.hidden_size; 3], index))
+pub fn qkv(kind: StageKind, layer: &Layer) -> Option<Part> {
+    Part::of_qkv("qkv", kind, layer)
+}
+
+/// A small tower with every stage that one can have.
+pub(super) fn example() -> Vision {
+    let (activation, size) = (Activation::Gelu, 2);
+    Vision {
+        hidden_size: 1,
+        intermediate_size: 1,
+        layers: 1,
+        used_layers: 1,
+        heads: 1,
+        patch_size: 1,
+        image_size: size,
+        rms_norm: false,
+        eps: NATIVE_QK_EPS,
+        qkv_bias: true,
+        qk_norm_eps: Some(NATIVE_QK_EPS),
+        final_norm: true,
+        activation,
+        projector_activation: activation,
+        merge: size,
+        column_major: false,
+        image_token: Some(0),
+        tiling: Tiling {
+            size,
+            min_tiles: 1,
+            max_tiles: 1,
+            thumbnail: false,
+            mean: IMAGENET_MEAN,
+            std: IMAGENET_STD,
+        },
+    }
 }
 
 /// Reads either layout. They share most keys of `vision_config`.

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
+use super::shared_keys::{self, Decoder, Defaults};
 use super::{Family, Output, has_bias};
-use crate::architecture::settings::Defaults;
-use crate::{Settings, json};
+use crate::{Names, json};
 
 pub const DEFAULTS: Defaults = Defaults {
     vocab_size: 32_000,
@@ -27,16 +27,19 @@ pub static LLAMA: Family = Family {
     read: |config, store| {
         let bias = has_bias(config, "attention_bias", store, "self_attn.q_proj.bias")?;
         let mlp_bias = has_bias(config, "mlp_bias", store, "up_proj.bias")?;
-        Ok(Settings {
-            qkv_bias: bias,
-            o_bias: bias,
-            mlp_bias,
-            ..Settings::read(config, &DEFAULTS)?
-        })
+        let mut decoder = Decoder::read(config, &DEFAULTS)?;
+        decoder.attention.set_bias(bias);
+        decoder.mlp.bias = mlp_bias;
+        Ok(decoder.stack())
     },
+    names: &Names::LLAMA,
     renames: &[],
     fused: |_, _| None,
     output: Output::Native(|s, config| {
-        json::state(config, json!({"attention_bias": s.qkv_bias, "mlp_bias": s.mlp_bias}))
+        shared_keys::write(s, config);
+        json::state(
+            config,
+            json!({"attention_bias": s.attention().qkv_bias, "mlp_bias": s.mlp().bias}),
+        )
     }),
 };

@@ -1,8 +1,8 @@
 //! Mistral: Llama with a sliding window and no biases.
 
+use super::shared_keys::{Decoder, Defaults};
 use super::{Family, Output, llama, windows};
-use crate::Settings;
-use crate::architecture::settings::Defaults;
+use crate::Names;
 
 pub const DEFAULTS: Defaults = Defaults {
     intermediate_size: 14_336,
@@ -15,12 +15,11 @@ pub static MISTRAL: Family = Family {
     model_type: "mistral",
     architecture: "MistralForCausalLM",
     read: |config, _| {
-        let settings = Settings::read(config, &DEFAULTS)?;
-        Ok(Settings {
-            windows: windows::read(config, settings.layers, Some(4096), true, |_| true)?,
-            ..settings
-        })
+        let mut settings = Decoder::read(config, &DEFAULTS)?.stack();
+        windows::read(config, &mut settings, Some(4096), true, |_| true)?;
+        Ok(settings)
     },
+    names: &Names::LLAMA,
     renames: &[],
     fused: |_, _| None,
     output: Output::Native(windows::write),

@@ -2,32 +2,27 @@
 
 use serde_json::json;
 
-use super::{Family, Output, mistral, read_experts, windows};
-use crate::architecture::settings::Defaults;
-use crate::{Moe, Settings, json};
+use super::shared_keys::{Decoder, Defaults};
+use super::{Family, Output, mistral, read_router, windows};
+use crate::{Ffn, Mlp, Moe, Names, Router, json};
 
 const DEFAULTS: Defaults = Defaults { rms_norm_eps: 1e-5, rope_theta: 1e6, ..mistral::DEFAULTS };
+
+const ROUTER: Router = Router { experts: 8, top_k: 2, normalize: true };
 
 pub static MIXTRAL: Family = Family {
     model_type: "mixtral",
     architecture: "MixtralForCausalLM",
     read: |config, _| {
-        let settings = Settings::read(config, &DEFAULTS)?;
-        let (experts, top_k) = read_experts(config, settings.layers, (8, 2))?;
-        let intermediate_size = settings.intermediate_size;
-        let moe = Some(Moe {
-            experts,
-            top_k,
-            intermediate_size,
-            normalize: true,
-            dense_layers: Vec::new(),
-        });
-        Ok(Settings {
-            moe,
-            windows: windows::read(config, settings.layers, None, true, |_| true)?,
-            ..settings
-        })
+        let mut settings = Decoder::read(config, &DEFAULTS)?.stack();
+        let router = read_router(config, settings.layers.len(), ROUTER)?;
+        let Mlp { intermediate_size, activation, .. } = *settings.mlp();
+        let moe = Moe { router, intermediate_size, activation };
+        settings.vary(|_| true, |layer| layer.ffn.body = Ffn::Experts(moe));
+        windows::read(config, &mut settings, None, true, |_| true)?;
+        Ok(settings)
     },
+    names: &Names::LLAMA,
     renames: &[
         ("mlp", "block_sparse_moe"),
         ("gate_proj", "w1"),
@@ -37,10 +32,10 @@ pub static MIXTRAL: Family = Family {
     fused: |_, _| None,
     output: Output::Native(|s, config| {
         windows::write(s, config);
-        let Some(moe) = &s.moe else { return };
+        let Some(Moe { router, .. }) = s.moe() else { return };
         json::state(
             config,
-            json!({"num_local_experts": moe.experts, "num_experts_per_tok": moe.top_k}),
+            json!({"num_local_experts": router.experts, "num_experts_per_tok": router.top_k}),
         );
     }),
 };

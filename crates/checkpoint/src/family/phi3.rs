@@ -1,9 +1,9 @@
 //! Phi3: Llama with q, k and v in one tensor and gate and up in another, LongRoPE, and rope on part
 //! of each head. Llama's loaders know neither of those, so it is written as itself.
 
-use super::{Family, Output, llama, stacked, windows};
-use crate::Settings;
-use crate::architecture::settings::Defaults;
+use super::shared_keys::{Decoder, Defaults};
+use super::{Family, Output, Part, llama, windows};
+use crate::Names;
 
 const DEFAULTS: Defaults = Defaults {
     vocab_size: 32_064,
@@ -26,13 +26,15 @@ pub static PHI3: Family = Family {
             "mlp_bias",
             "lm_head_bias",
         ]);
-        let settings = Settings::read(config, &DEFAULTS)?;
-        Ok(Settings {
-            windows: windows::read(config, settings.layers, None, true, |_| true)?,
-            ..settings
-        })
+        let mut settings = Decoder::read(config, &DEFAULTS)?.stack();
+        windows::read(config, &mut settings, None, true, |_| true)?;
+        Ok(settings)
     },
+    names: &Names::LLAMA,
     renames: &[],
-    fused: stacked,
+    fused: |kind, layer| {
+        Part::of_qkv("qkv_proj", kind, layer)
+            .or_else(|| Part::of_gate_up("gate_up_proj", kind, layer))
+    },
     output: Output::Native(windows::write),
 };

@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
+use super::shared_keys::{Decoder, Defaults};
 use super::{Family, Output, llama, windows};
-use crate::architecture::settings::Defaults;
 use crate::config::Config;
 use crate::json::{self, Object};
-use crate::{Result, Settings};
+use crate::{Names, Result, Settings};
 
 pub const DEFAULTS: Defaults = Defaults {
     vocab_size: 151_936,
@@ -19,26 +19,26 @@ pub const DEFAULTS: Defaults = Defaults {
 pub static QWEN2: Family = Family {
     model_type: "qwen2",
     architecture: "Qwen2ForCausalLM",
-    read: |config, _| Ok(Settings { qkv_bias: true, ..read(config, &DEFAULTS)? }),
+    read: |config, _| {
+        let mut decoder = Decoder::read(config, &DEFAULTS)?;
+        decoder.attention.qkv_bias = true;
+        with_windows(config, decoder)
+    },
+    names: &Names::LLAMA,
     renames: &[],
     fused: |_, _| None,
     output: Output::Native(write),
 };
 
-pub fn read(config: &Config, defaults: &Defaults) -> Result<Settings> {
-    let settings = Settings::read(config, defaults)?;
-    let first = config.get("max_window_layers")?.unwrap_or(28);
-    Ok(Settings {
-        windows: windows::read(config, settings.layers, Some(4096), false, |layer| layer >= first)?,
-        ..settings
-    })
+pub fn with_windows(config: &Config, decoder: Decoder) -> Result<Settings> {
+    let (mut settings, first) = (decoder.stack(), config.get("max_window_layers")?.unwrap_or(28));
+    windows::read(config, &mut settings, Some(4096), false, |layer| layer >= first)?;
+    Ok(settings)
 }
 
 pub fn write(s: &Settings, config: &mut Object) {
     windows::write(s, config);
-    let first = s.windows.iter().position(Option::is_some).unwrap_or(s.layers);
-    json::state(
-        config,
-        json!({"use_sliding_window": first < s.layers, "max_window_layers": first}),
-    );
+    let layers = s.layers.len();
+    let first = s.windows().iter().position(Option::is_some).unwrap_or(layers);
+    json::state(config, json!({"use_sliding_window": first < layers, "max_window_layers": first}));
 }

@@ -1,27 +1,30 @@
 //! Qwen3: Qwen2 with a norm on each head of q and k, and biases only on request.
 
+use super::shared_keys::{Decoder, Defaults};
 use super::{Family, Output, has_bias, qwen2};
-use crate::Settings;
-use crate::architecture::settings::Defaults;
+use crate::config::Config;
+use crate::container::Store;
+use crate::{Names, QkNorm, Result};
 
 const DEFAULTS: Defaults = Defaults { head_dim: Some(128), ..qwen2::DEFAULTS };
 
 pub static QWEN3: Family = Family {
     model_type: "qwen3",
     architecture: "Qwen3ForCausalLM",
-    read: |config, store| {
-        let bias = has_bias(config, "attention_bias", store, "self_attn.o_proj.bias")?;
-        Ok(Settings {
-            qk_norm: true,
-            qkv_bias: bias,
-            o_bias: bias,
-            ..qwen2::read(config, &DEFAULTS)?
-        })
-    },
+    read: |config, store| qwen2::with_windows(config, decoder(config, store, &DEFAULTS)?),
+    names: &Names::LLAMA,
     renames: &[],
     fused: |_, _| None,
     output: Output::Native(|s, config| {
         qwen2::write(s, config);
-        config.insert("attention_bias".into(), s.qkv_bias.into());
+        config.insert("attention_bias".into(), s.attention().qkv_bias.into());
     }),
 };
+
+pub fn decoder(config: &Config, store: &Store, defaults: &Defaults) -> Result<Decoder> {
+    let bias = has_bias(config, "attention_bias", store, "self_attn.o_proj.bias")?;
+    let mut decoder = Decoder::read(config, defaults)?;
+    decoder.attention.set_bias(bias);
+    decoder.attention.qk_norm = Some(QkNorm::EachHead(decoder.norm));
+    Ok(decoder)
+}

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::{Family, Output, has_bias, qwen2, read_experts, windows};
-use crate::architecture::settings::Defaults;
+use super::shared_keys::Defaults;
+use super::{Family, Output, qwen2, qwen3, read_router, windows};
 use crate::config::Config;
 use crate::container::Store;
 use crate::json::{self, Object};
-use crate::{Moe, Result, Settings};
+use crate::{Ffn, Moe, Names, Result, Router, Settings};
 
 const DEFAULTS: Defaults = Defaults {
     hidden_size: 2048,
@@ -17,10 +17,13 @@ const DEFAULTS: Defaults = Defaults {
     ..qwen2::DEFAULTS
 };
 
+const ROUTER: Router = Router { experts: 128, top_k: 8, normalize: false };
+
 pub static QWEN3_MOE: Family = Family {
     model_type: "qwen3_moe",
     architecture: "Qwen3MoeForCausalLM",
     read,
+    names: &Names::LLAMA,
     renames: &[],
     fused: |_, _| None,
     output: Output::Native(write),
@@ -29,46 +32,37 @@ pub static QWEN3_MOE: Family = Family {
 fn read(config: &Config, store: &Store) -> Result<Settings> {
     // Unlike in Qwen3, the window is in every layer or in none.
     config.pass_over(&["max_window_layers"]);
-    let settings = Settings::read(config, &DEFAULTS)?;
-    let (experts, top_k) = read_experts(config, settings.layers, (128, 8))?;
-    let listed: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
+    let mut settings = qwen3::decoder(config, store, &DEFAULTS)?.stack();
+    let mut router = read_router(config, settings.layers.len(), ROUTER)?;
+    let dense: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
     let step = config.size("decoder_sparse_step")?.unwrap_or(1);
-    let moe = Moe {
-        experts,
-        top_k,
-        intermediate_size: config.size("moe_intermediate_size")?.unwrap_or(768),
-        normalize: config.get("norm_topk_prob")?.unwrap_or(false),
-        dense_layers: (0..settings.layers)
-            .filter(|layer| listed.contains(layer) || (layer + 1) % step != 0)
-            .collect(),
-    };
-    let bias = has_bias(config, "attention_bias", store, "self_attn.o_proj.bias")?;
-    let windows = windows::read(config, settings.layers, Some(4096), false, |_| true)?;
-    Ok(Settings {
-        qk_norm: true,
-        qkv_bias: bias,
-        o_bias: bias,
-        moe: Some(moe),
-        windows,
-        ..settings
-    })
+    let intermediate_size = config.size("moe_intermediate_size")?.unwrap_or(768);
+    router.normalize = config.get("norm_topk_prob")?.unwrap_or(router.normalize);
+    let moe = Moe { router, intermediate_size, activation: settings.mlp().activation };
+    settings.vary(
+        |layer| !dense.contains(&layer) && (layer + 1) % step == 0,
+        |layer| layer.ffn.body = Ffn::Experts(moe),
+    );
+    windows::read(config, &mut settings, Some(4096), false, |_| true)?;
+    Ok(settings)
 }
 
 fn write(s: &Settings, config: &mut Object) {
     windows::write(s, config);
-    let Some(moe) = &s.moe else { return };
+    let Some(Moe { router, intermediate_size, .. }) = s.moe() else { return };
+    let dense: Vec<_> = (0..s.layers.len()).filter(|&at| s.layers[at].moe().is_none()).collect();
     config.shift_remove("num_local_experts");
     json::state(
         config,
         json!({
-            "attention_bias": s.qkv_bias,
+            "attention_bias": s.attention().qkv_bias,
             "use_sliding_window": s.sliding_window().is_some(),
-            "num_experts": moe.experts,
-            "num_experts_per_tok": moe.top_k,
-            "moe_intermediate_size": moe.intermediate_size,
-            "norm_topk_prob": moe.normalize,
+            "num_experts": router.experts,
+            "num_experts_per_tok": router.top_k,
+            "moe_intermediate_size": intermediate_size,
+            "norm_topk_prob": router.normalize,
             "decoder_sparse_step": 1,
-            "mlp_only_layers": moe.dense_layers,
+            "mlp_only_layers": dense,
         }),
     );
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Family, Part, internvl, last_segment};
+use super::{Family, Part, internvl};
 use crate::config::Config;
 use crate::container::Store;
 use crate::json::Object;
@@ -164,19 +164,20 @@ impl Naming {
 
     /// The stored module that holds `role`, and the role's part of it if it is fused.
     pub fn locate(&self, role: &Role, settings: &Settings) -> (Role, Option<Part>) {
-        let name = last_segment(&role.name);
-        let part = match &settings.vision {
-            Some(vision) if Vision::owns(&role.name) => internvl::qkv(name, vision)
-                .filter(|_| self.wrapper.is_some_and(|wrapper| wrapper.tower == Tower::Chat)),
-            _ => (self.family.fused)(name, settings),
+        let fused = match role.place.in_tower {
+            true if self.wrapper.is_some_and(|wrapper| wrapper.tower == Tower::Chat) => {
+                internvl::qkv
+            }
+            true => |_, _: &_| None,
+            false => self.family.fused,
         };
+        let part = settings.layer_at(role.place).and_then(|layer| fused(role.kind(), &layer));
         let stored = match &part {
-            Some(part) => Role::new(
-                self.spell(&part.beside(&role.name)),
-                role.class,
-                [part.width, role.shape[1]],
-                role.bias,
-            ),
+            Some(part) => {
+                let (name, shape) =
+                    (self.spell(&part.beside(&role.name)), [part.width, role.shape[1]]);
+                Role { name, shape, stored_shape: shape.into(), ..role.clone() }
+            }
             None => Role { name: self.spell(&role.name), ..role.clone() },
         };
         (stored, part)

@@ -13,16 +13,15 @@ use super::output::{
     NO_GROUP_INDEX, Writer, asymmetric, caveat, float_linears, gcd, gptqmodel_caveat, group_size,
     integer_obstacle, whole_group,
 };
-use super::skip_list::{SkipList, is_usually_quantized};
+use super::skip_list::SkipList;
 use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object};
-use crate::FloatTypeExt;
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;
 use crate::weight::bits::{transpose, transpose_words, transpose_words_into};
 use crate::{
-    Class, Dtype, Error, FloatType, Granularity, Ledger, Module, Quantized, Result, Role, Scheme,
-    Tensor, vectorized,
+    Class, Dtype, Error, FloatType, FloatTypeExt, Granularity, Ledger, Module, Quantized, Result,
+    Role, Scheme, Tensor, vectorized,
 };
 
 const NIBBLE_ORDER: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
@@ -114,9 +113,8 @@ impl Writer for Shared {
             "modules_to_not_convert": float_linears(modules),
         }));
         // GPTQModel reads no skip list, only GPTQ's `dynamic`.
-        let skipped = modules
-            .iter()
-            .filter(|m| m.encoding.scheme().is_none() && is_usually_quantized(&m.role));
+        let skipped =
+            modules.iter().filter(|m| m.encoding.scheme().is_none() && m.role.is_projection());
         let rules: Object =
             skipped.map(|m| (format!("-:^{}$", regex::escape(&m.role.name)), json!({}))).collect();
         block.extend((!rules.is_empty()).then(|| ("dynamic".into(), rules.into())));

@@ -14,10 +14,9 @@ use bytes::Bytes;
 
 use super::floats::Fp4;
 use super::{Activations, Codec, floats, read_g_idx, tensors_of};
-use crate::FloatTypeExt;
 use crate::container::Spec;
 use crate::weight::bits::{pack_rows, padded_bytes, transpose, transpose_words, unpack_rows};
-use crate::{Code, Dtype, Granularity, Quantized, Scaling, Scheme, Tensor};
+use crate::{Code, Dtype, FloatTypeExt, Granularity, Quantized, Scaling, Scheme, Tensor};
 
 static FP4: Fp4 = Fp4 { codes: "weight_packed", global_scale: ("weight_global_scale", &[1]) };
 

@@ -4,9 +4,10 @@ use serde_json::json;
 
 use super::compressed_tensors::{Layout, choose};
 use super::{Activations, Codec, Reader, Reading, Site, float_type_of};
-use crate::FloatTypeExt;
 use crate::config::Config;
-use crate::{Code, Error, FloatType, Granularity, Ledger, Result, Scaling, Scheme, Targets};
+use crate::{
+    Code, Error, FloatType, FloatTypeExt, Granularity, Ledger, Result, Scaling, Scheme, Targets,
+};
 
 const FORMATS: [&str; 6] = [
     "pack-quantized",

@@ -10,10 +10,9 @@
 use bytes::Bytes;
 
 use super::{Codec, floats, tensors_of};
-use crate::FloatTypeExt;
 use crate::container::Spec;
 use crate::weight::bits::padded_bytes;
-use crate::{Dtype, Granularity, Quantized, Scaling, Scheme, Tensor};
+use crate::{Dtype, FloatTypeExt, Granularity, Quantized, Scaling, Scheme, Tensor};
 
 pub struct Fp8 {
     pub scales: &'static str,

@@ -8,10 +8,9 @@
 //! ```
 
 use super::{Codec, floats, read_g_idx, tensors_of};
-use crate::FloatTypeExt;
 use crate::container::Spec;
 use crate::weight::bits::{pack_rows, padded_bytes, transpose, transpose_words, unpack_rows};
-use crate::{Dtype, Quantized, Scheme, Tensor};
+use crate::{Dtype, FloatTypeExt, Quantized, Scheme, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Version {

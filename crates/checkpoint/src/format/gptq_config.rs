@@ -4,7 +4,6 @@ use fancy_regex::Regex;
 use serde_json::json;
 
 use super::gptq::{Gptq, Version};
-use super::skip_list::is_usually_quantized;
 use super::{Codec, Reader, Reading, Site, float_type_of, object};
 use crate::config::Config;
 use crate::container::Spec;
@@ -140,7 +139,7 @@ impl Reader for Settings {
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
         let (Role { name, shape, .. }, own) = (site.role, self.arguments(site)?);
         if site.role.class != Class::Linear || site.spec("qweight").is_none() {
-            if own.is_some() && is_usually_quantized(site.role) && site.spec("weight").is_some() {
+            if own.is_some() && site.role.is_projection() && site.spec("weight").is_some() {
                 ledger.unexpectedly_dense.push(name.clone());
             }
             return Ok(Reading::default());

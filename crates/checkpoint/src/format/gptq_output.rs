@@ -1,17 +1,17 @@
 //! What GPTQ can hold, and the config that states it.
 
+use serde_json::{Value, json};
+
 use super::gptq::{Gptq, Version};
 use super::gptq_config::{Arguments, BITS, version_of};
 use super::output::{
     Writer, asymmetric, caveat, commonest, gptqmodel_caveat, group_size, integer_obstacle,
     quantized, whole_group,
 };
-use super::skip_list::is_usually_quantized;
 use super::{Candidate, Codec, Fit, object};
 use crate::config::Config;
 use crate::json::Object;
 use crate::{Class, FloatType, Granularity, Module, Role, Scheme};
-use serde_json::{Value, json};
 
 pub struct Shared {
     version: Version,
@@ -74,9 +74,7 @@ impl Writer for Shared {
             let pattern = format!("^{}$", regex::escape(&module.role.name));
             match module.encoding.scheme().map(Arguments::of) {
                 Some(own) => (own != base).then(|| (format!("+:{pattern}"), own.write().into())),
-                None => {
-                    is_usually_quantized(&module.role).then(|| (format!("-:{pattern}"), json!({})))
-                }
+                None => module.role.is_projection().then(|| (format!("-:{pattern}"), json!({}))),
             }
         };
         let dynamic: Object = modules.iter().filter_map(rule).collect();

@@ -20,13 +20,12 @@ use super::{
     Activations, Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object,
     tensors_of,
 };
-use crate::FloatTypeExt;
 use crate::config::Config;
 use crate::container::Spec;
 use crate::json::Object;
 use crate::{
-    Class, Code, Dtype, Error, FloatType, Granularity, Ledger, Module, Quantized, Result, Role,
-    Scaling, Scheme, Tensor,
+    Class, Code, Dtype, Error, FloatType, FloatTypeExt, Granularity, Ledger, Module, Quantized,
+    Result, Role, Scaling, Scheme, Tensor,
 };
 
 pub(super) static NVFP4: Fp4 = Fp4 { codes: "weight", global_scale: ("weight_scale_2", &[]) };

@@ -5,10 +5,11 @@ use serde_json::Value;
 use super::{
     Activations, Codec, Format, awq, compressed_tensors_output, fp8, gptq_output, modelopt,
 };
-use crate::FloatTypeExt;
 use crate::container::Spec;
 use crate::json::Object;
-use crate::{Code, Encoding, FloatType, Granularity, Module, Role, Scheme, Tensor, Weight};
+use crate::{
+    Code, Encoding, FloatType, FloatTypeExt, Granularity, Module, Role, Scheme, Tensor, Weight,
+};
 
 /// The group size for weights that must be quantized again and have none of their own.
 const USUAL_GROUP: usize = 128;

@@ -7,8 +7,7 @@ use regex::Regex;
 
 use super::Site;
 use crate::config::Config;
-use crate::family::canonical_name;
-use crate::{Class, Ledger, Result, Role};
+use crate::{Class, Ledger, Result};
 
 pub struct SkipList {
     paths: HashSet<String>,
@@ -44,16 +43,10 @@ impl SkipList {
         let listed = || site.names.iter().any(|name| self.lists(name));
         if quantized && listed() {
             ledger.unexpectedly_quantized.push(site.role.name.clone());
-        } else if site.spec("weight").is_some() && !quantized && is_usually_quantized(site.role) {
+        } else if site.spec("weight").is_some() && !quantized && site.role.is_projection() {
+            // Tools pass over heads, routers and towers without listing them.
             ledger.unexpectedly_dense.extend((!listed()).then(|| site.role.name.clone()));
         }
         quantized
     }
-}
-
-/// Tools pass over heads, routers and towers without listing them.
-pub fn is_usually_quantized(stored: &Role) -> bool {
-    let name = canonical_name(&stored.name);
-    let fused = name.ends_with(".wqkv");
-    fused || Role { name, ..stored.clone() }.is_projection()
 }

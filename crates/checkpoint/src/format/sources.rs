@@ -5,9 +5,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::object;
-use crate::ErrorExt;
 use crate::json::{self, Object};
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 /// Each side file, and the method that it stands for where nothing names one.
 const SIDE_FILES: [(&str, &str); 3] = [

@@ -4,9 +4,10 @@ use fastrand::Rng;
 
 use super::compressed_tensors::Layout;
 use super::*;
-use crate::FloatTypeExt;
 use crate::weight::tests::random;
-use crate::{Class, Code, Encoding, Granularity, Module, Scaling, Weight};
+use crate::{
+    Class, Code, Encoding, FloatTypeExt, Granularity, Module, Place, Scaling, StageKind, Weight,
+};
 
 /// A weight of any kind that some format stores.
 fn any_weight(rng: &mut Rng) -> Quantized {
@@ -56,7 +57,8 @@ fn round_trip(codec: &dyn Codec, weight: &Quantized) -> Quantized {
 
 /// `weight` after it was written to `format` and read back, if its codes can move there.
 fn through(format: Format, weight: &Quantized, activations: &Activations) -> Option<Quantized> {
-    let role = Role::new("proj".into(), Class::Linear, weight.shape, false);
+    let role =
+        Role::new("proj".into(), Place::in_layer(0, StageKind::Up), Class::Linear, weight.shape);
     let (scheme, lowest_zero_point) = (weight.plainest_scheme(), weight.lowest_zero_point());
     let candidate = Candidate { role: &role, scheme, activations, lowest_zero_point };
     let output = Output::new(format, &[candidate], Some(&Object::new()));

@@ -37,11 +37,14 @@ impl Layout {
         };
         let architecture =
             Architecture::for_family(family).ok_or_else(|| refuse(family.model_type))?;
-        let square = settings.heads * settings.head_dim == settings.hidden_size;
+        let attention = settings.attention();
+        let square = attention.heads * attention.head_dim == settings.hidden_size;
         let obstacle = match architecture {
             Architecture::Llama => None,
-            _ if settings.o_bias => Some("a bias on `o_proj`"),
-            _ if settings.moe.as_ref().is_some_and(|moe| !moe.dense_layers.is_empty()) => {
+            _ if attention.o_bias => Some("a bias on `o_proj`"),
+            _ if settings.moe().is_some()
+                && settings.layers.iter().any(|layer| layer.moe().is_none()) =>
+            {
                 Some("dense layers among the sparse")
             }
             Architecture::Qwen2 | Architecture::Phi3 if !square => {
@@ -75,13 +78,12 @@ impl Description {
         );
         settings::write(architecture, &source, &mut metadata);
 
-        let Settings { vocab_size, tied, qkv_bias, o_bias, mlp_bias, .. } = source;
         let evidence = Evidence {
-            vocab_size,
-            tied,
-            qkv_bias,
-            o_bias,
-            mlp_bias,
+            vocab_size: source.vocab_size,
+            tied: source.tied,
+            qkv_bias: source.attention().qkv_bias,
+            o_bias: source.attention().o_bias,
+            mlp_bias: source.mlp().bias,
             rope: rope::factors(architecture, &source),
         };
         let keys = Config::new(&metadata, "the output");
@@ -102,7 +104,7 @@ impl Description {
     /// Finds what reading the metadata back has changed, within the context that it allows.
     fn compare(&mut self, mut source: Settings) {
         let context = source.max_position_embeddings;
-        match &source.rope.scaling {
+        match source.rope().map_or(&RopeScaling::None, |rope| &rope.scaling) {
             RopeScaling::Dynamic { .. } => {
                 self.warnings.push(format!("GGUF has no dynamic rope: it is written unscaled, with the context capped at {context} tokens, within which that is exact"));
             }
@@ -116,7 +118,9 @@ impl Description {
         if source.vision.take().is_some() {
             self.losses.push("the vision tower is left out, which `--text-only` asks for".into());
         }
-        for (name, ours, theirs) in source.within_context().differences(&self.settings) {
+        for (name, ours, theirs) in
+            source.within_context(&self.settings).differences(&self.settings)
+        {
             self.losses.push(format!("llama.cpp would take {name} to be {theirs}, not {ours}"));
         }
     }

@@ -10,11 +10,10 @@ use memmap2::MmapOptions;
 
 use super::choices::{split_name, split_of};
 use super::header::{Header, MAX_BYTES, TensorInfo};
-use crate::ErrorExt;
 use crate::config::Config;
 use crate::container::Source;
 use crate::json::Object;
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 pub struct File {
     /// The splits in order, or the one file.

@@ -15,9 +15,8 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::Type;
-use crate::ErrorExt;
 use crate::json::Object;
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 pub const MAGIC: &[u8; 4] = b"GGUF";
 pub const DEFAULT_ALIGNMENT: usize = 32;

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::family::{Family, fused_parts};
-use crate::{Class, Role, Settings, Weight};
+use crate::family::{Family, Part};
+use crate::{Place, Role, Settings, StageKind, Weight};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Architecture {
@@ -98,59 +98,59 @@ impl Layout {
 
     pub(super) fn slot(&self, role: &Role) -> Slot {
         let (s, [outputs, inputs]) = (&self.settings, role.shape);
-        let path: Vec<_> = role.name.split('.').collect();
-        let module = path[path.len() - 1];
+        let Place { layer, expert, kind, .. } = role.place;
+        let mut name =
+            if kind == StageKind::Head && s.tied { EMBEDDING } else { tensor_name(kind) };
         let mut slot = Slot {
-            stem: String::new(),
+            stem: name.into(),
             shape: role.stored_shape.clone(),
             rows: 0..outputs,
             paired: None,
-            as_gain: s.gemma && role.class == Class::Norm,
+            as_gain: role.plus_one,
         };
-        let ["model", "layers", layer, inner @ ..] = &path[..] else {
-            let stem = match role.name.as_str() {
-                Role::EMBEDDING => EMBEDDING,
-                Role::HEAD if s.tied => EMBEDDING,
-                Role::HEAD => HEAD,
-                _ => "output_norm",
-            };
-            return Slot { stem: stem.into(), ..slot };
-        };
-        let mut name = match module {
-            "input_layernorm" => "attn_norm",
-            "q_proj" => "attn_q",
-            "k_proj" => "attn_k",
-            "v_proj" => "attn_v",
-            "q_norm" => "attn_q_norm",
-            "k_norm" => "attn_k_norm",
-            "o_proj" => "attn_output",
-            "post_attention_layernorm" if s.gemma => "post_attention_norm",
-            "post_attention_layernorm" | "pre_feedforward_layernorm" => "ffn_norm",
-            "post_feedforward_layernorm" => "post_ffw_norm",
-            "gate" => "ffn_gate_inp",
-            "gate_proj" => "ffn_gate",
-            "up_proj" => "ffn_up",
-            "down_proj" => "ffn_down",
-            // The ledger then reports it as missing.
-            other => other,
-        };
-        if self.architecture.pairs_rows() && matches!(module, "q_proj" | "k_proj") {
-            slot.paired = Some(s.head_dim);
+        let Some((index, layer)) = layer.zip(s.layer_at(role.place)) else { return slot };
+        if self.architecture.pairs_rows() && matches!(kind, StageKind::Query | StageKind::Key) {
+            slot.paired = layer.attention().map(|attention| attention.head_dim);
         }
-        if let (["mlp", "experts", expert, _], Some(moe)) = (inner, &s.moe) {
-            let start = expert.parse::<usize>().expect("roles number their experts") * outputs;
-            (slot.shape, slot.rows) = (vec![moe.experts, outputs, inputs], start..start + outputs);
-            return Slot { stem: format!("blk.{layer}.{name}_exps"), ..slot };
+        if let Some((expert, moe)) = expert.zip(layer.moe()) {
+            let start = expert * outputs;
+            (slot.shape, slot.rows) =
+                (vec![moe.router.experts, outputs, inputs], start..start + outputs);
+            return Slot { stem: format!("blk.{index}.{name}_exps"), ..slot };
         }
-        for part in fused_parts(&role.name, s) {
-            name = match part.module {
-                "qkv_proj" if self.fused_qkv => "attn_qkv",
-                "gate_up_proj" if self.architecture == Phi3 => "ffn_up",
-                _ => continue,
-            };
-            (slot.shape, slot.rows) = (vec![part.width, inputs], part.ranges[0].clone());
+        let qkv = Part::of_qkv("attn_qkv", kind, &layer).filter(|_| self.fused_qkv);
+        let gate_up =
+            Part::of_gate_up("ffn_up", kind, &layer).filter(|_| self.architecture == Phi3);
+        if let Some(part) = qkv.or(gate_up) {
+            (name, slot.shape, slot.rows) =
+                (part.module, vec![part.width, inputs], part.ranges[0].clone());
         }
-        Slot { stem: format!("blk.{layer}.{name}"), ..slot }
+        Slot { stem: format!("blk.{index}.{name}"), ..slot }
+    }
+}
+
+/// llama.cpp's name for the weight of a stage, less `blk.N.` and `.weight`.
+fn tensor_name(kind: StageKind) -> &'static str {
+    use StageKind::*;
+    match kind {
+        Embedding => EMBEDDING,
+        MixerNorm => "attn_norm",
+        Query => "attn_q",
+        Key => "attn_k",
+        Value => "attn_v",
+        QueryNorm => "attn_q_norm",
+        KeyNorm => "attn_k_norm",
+        AttentionOutput => "attn_output",
+        MixerPostNorm => "post_attention_norm",
+        FfnNorm => "ffn_norm",
+        FfnPostNorm => "post_ffw_norm",
+        Router => "ffn_gate_inp",
+        Gate => "ffn_gate",
+        Up => "ffn_up",
+        Down => "ffn_down",
+        FinalNorm => "output_norm",
+        Head => HEAD,
+        _ => unreachable!("no architecture of GGUF has a weight for {kind:?}"),
     }
 }
 

@@ -9,14 +9,13 @@ use super::file::File;
 use super::layout::{self, ARCHITECTURES, Architecture, Layout, Slot};
 use super::settings::{self, Evidence};
 use super::{Type, codec, rope, vocabulary};
-use crate::ErrorExt;
 use crate::family::Naming;
 use crate::format::{Activations, Format};
 use crate::json::Object;
 use crate::model::Source;
 use crate::tokenizer::chat::ChatTemplate;
 use crate::{
-    Class, Contents, Encoding, Error, FloatType, Imbalance, Ledger, Model, Module, Result, Role,
+    Contents, Encoding, Error, ErrorExt, FloatType, Imbalance, Ledger, Model, Module, Result, Role,
     Tensor, Tokenizer, Weight,
 };
 
@@ -61,10 +60,9 @@ pub fn open(path: &Path) -> Result<Model> {
         let slot = layout.slot(&role);
         let kind = claims.claim(format!("{}.weight", slot.stem), &slot.shape)?;
         let bias = role.bias.then(|| claims.claim(format!("{}.bias", slot.stem), &slot.shape[..1]));
-        let as_gain = layout.settings.gemma && role.class == Class::Norm;
         modules.push(Module {
             role: role.clone(),
-            encoding: if as_gain { Encoding::Dense(FloatType::F32) } else { kind.encoding() },
+            encoding: if role.plus_one { Encoding::Dense(FloatType::F32) } else { kind.encoding() },
             bias_type: bias.transpose()?.and_then(Type::float_type),
             activations: Activations::default(),
             stored_as: slot.stem.clone(),

@@ -4,9 +4,8 @@
 use rayon::prelude::*;
 
 use super::{Type, blocks, decode};
-use crate::FloatTypeExt;
 use crate::weight::bits;
-use crate::{Encoding, FloatType, Quantized, Weight, range, vectorized};
+use crate::{Encoding, FloatType, FloatTypeExt, Quantized, Weight, range, vectorized};
 
 const BLOCK: usize = 32;
 

@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use super::{Type, quantize};
-use crate::ModelExt;
 use crate::model::Source;
-use crate::{FloatType, Model, Module, Result, Role, Tensor, Tokenizer, Weight};
+use crate::{FloatType, Model, ModelExt, Module, Result, Role, Tensor, Tokenizer, Weight};
 
 /// It keeps this many bytes of its weights, and rounds the others on every read.
 const KEPT_BYTES: usize = 1 << 29;

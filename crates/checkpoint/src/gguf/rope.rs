@@ -6,8 +6,7 @@ use serde_json::{Value, json};
 
 use super::header::float;
 use super::layout::Architecture;
-use crate::config::Config;
-use crate::config::rope_keys;
+use crate::config::{Config, rope_keys};
 use crate::json::Object;
 use crate::{Result, Rope, RopeScaling, Settings};
 
@@ -116,15 +115,16 @@ fn as_llama3(rope: &Rope, factors: &[f32], head_dim: usize) -> Option<Rope> {
     candidates.find(|candidate| candidate.same_as(rope, head_dim, usize::MAX))
 }
 
-/// The tensors of factors that `s.rope` needs, as far as the architecture has them.
+/// The tensors of factors that the rope of `s` needs, as far as the architecture has them.
 pub fn factors(architecture: Architecture, s: &Settings) -> Factors {
+    let (Some(rope), head_dim) = (s.rope(), s.attention().head_dim) else { return Factors::new() };
     let narrow = |list: &[f64]| list.iter().map(|&x| x as f32).collect::<Vec<_>>();
-    let (short, long) = match &s.rope.scaling {
+    let (short, long) = match &rope.scaling {
         RopeScaling::Factors { short, long, .. } => (narrow(short), narrow(long)),
         RopeScaling::Llama3 { factor, .. } => {
-            let plain = Rope { scaling: RopeScaling::None, ..s.rope.clone() };
+            let plain = Rope { scaling: RopeScaling::None, ..rope.clone() };
             let pairs =
-                plain.frequencies(s.head_dim, 1).into_iter().zip(s.rope.frequencies(s.head_dim, 1));
+                plain.frequencies(head_dim, 1).into_iter().zip(rope.frequencies(head_dim, 1));
             // The lowest band is divided by `factor` itself, which a quotient may just miss.
             let snap = |x: f32| {
                 if (x / *factor as f32 - 1.0).abs() < 2.0 * f32::EPSILON {
@@ -145,29 +145,30 @@ pub fn factors(architecture: Architecture, s: &Settings) -> Factors {
     }
 }
 
-/// States as much of `s.rope` as llama.cpp heeds.
+/// States as much of the rope of `s` as llama.cpp heeds.
 pub fn write(architecture: Architecture, s: &Settings, metadata: &mut Object) {
+    let Some(rope) = s.rope() else { return };
     let mut put = |name, value: Value| drop(metadata.insert(architecture.key(name), value));
     let number = |x: f64| float(x as f32);
-    put(THETA, number(s.rope.theta));
-    put(ROTATED, json!(s.rope.rotary_dim(s.head_dim)));
+    put(THETA, number(rope.theta));
+    put(ROTATED, json!(rope.rotary_dim(s.attention().head_dim)));
     let factors = factors(architecture, s);
     // Under the type `none`, llama.cpp would silently ignore `--rope-freq-scale`.
     put(KIND, json!("linear"));
-    match s.rope.scaling {
+    match rope.scaling {
         RopeScaling::Linear { factor } => put(FACTOR, number(factor)),
         RopeScaling::Yarn { factor, trained, .. } => {
             put(KIND, json!("yarn"));
             put(FACTOR, number(factor));
             put(TRAINED, json!(trained));
-            put(AMPLITUDE, number(s.rope.amplitude / yarn_growth(factor)));
+            put(AMPLITUDE, number(rope.amplitude / yarn_growth(factor)));
         }
         RopeScaling::Factors { trained, .. } if !factors.is_empty() => {
             if factors.contains_key(LONG) {
                 put(KIND, json!("longrope"));
             }
             put(TRAINED, json!(trained));
-            put(AMPLITUDE, number(s.rope.amplitude));
+            put(AMPLITUDE, number(rope.amplitude));
         }
         _ => put(FACTOR, number(1.0)),
     }

@@ -8,7 +8,7 @@ use super::layout::Architecture::{self, *};
 use super::rope::{self, Factors};
 use crate::config::Config;
 use crate::container::Store;
-use crate::family::Family;
+use crate::family::{Family, windows};
 use crate::json::{self, Object};
 use crate::{Error, Ledger, Result, Settings};
 
@@ -174,23 +174,24 @@ fn judge_unread(keys: &Config, architecture: Architecture, ledger: &mut Ledger) 
 /// States as much of `s` as llama.cpp heeds. Reading it back shows what that leaves out.
 pub fn write(architecture: Architecture, s: &Settings, metadata: &mut Object) {
     let mut put = |name, value: Value| drop(metadata.insert(architecture.key(name), value));
-    let sizes = [s.max_position_embeddings, s.hidden_size, s.intermediate_size, s.layers, s.heads];
+    let (attention, inner) = (s.attention(), s.mlp().intermediate_size);
+    let sizes = [s.max_position_embeddings, s.hidden_size, inner, s.layers.len(), attention.heads];
     SIZES.iter().zip(sizes).for_each(|((name, _), size)| put(name, json!(size)));
     put("vocab_size", json!(s.vocab_size));
-    put(KV_HEADS, json!(s.kv_heads));
-    HEAD_DIM.iter().for_each(|name| put(name, json!(s.head_dim)));
-    put(EPS, float(s.rms_norm_eps as f32));
-    if let Some(moe) = &s.moe {
-        put(EXPERTS, json!(moe.experts));
-        put(TOP_K, json!(moe.top_k));
+    put(KV_HEADS, json!(attention.kv_heads));
+    HEAD_DIM.iter().for_each(|name| put(name, json!(attention.head_dim)));
+    put(EPS, float(s.final_norm.eps as f32));
+    if let Some(moe) = s.moe() {
+        put(EXPERTS, json!(moe.router.experts));
+        put(TOP_K, json!(moe.router.top_k));
         if architecture == Qwen3Moe {
             put(EXPERT_SIZE, json!(moe.intermediate_size));
         }
     }
-    if architecture == Gemma3 {
+    if let (Gemma3, Some(local)) = (architecture, s.local_rope().or(s.rope())) {
         put(WINDOW, json!(s.sliding_window().unwrap_or(0)));
-        put(PERIOD, json!(s.windows.iter().position(Option::is_none).unwrap_or(s.layers) + 1));
-        put(LOCAL_THETA, float(s.local_rope.as_ref().unwrap_or(&s.rope).theta as f32));
+        put(PERIOD, json!(windows::period(s)));
+        put(LOCAL_THETA, float(local.theta as f32));
     }
     rope::write(architecture, s, metadata);
 }

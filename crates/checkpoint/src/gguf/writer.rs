@@ -7,10 +7,9 @@ use serde_json::Value;
 
 use super::header::{DEFAULT_ALIGNMENT, MAGIC, TensorInfo, code};
 use super::{Layout, Type, codec, rope};
-use crate::FloatTypeExt;
 use crate::container::Output;
 use crate::json::Object;
-use crate::{FloatType, Module, Result, Role, Weight};
+use crate::{FloatType, FloatTypeExt, Module, Result, Role, Weight};
 
 pub struct Writer {
     output: Output,

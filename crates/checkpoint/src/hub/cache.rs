@@ -10,9 +10,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Id, is_hex, variable};
-use crate::ErrorExt;
 use crate::gguf::choices;
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 pub struct Cache(PathBuf);
 

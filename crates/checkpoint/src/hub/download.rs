@@ -12,8 +12,7 @@ use sha2::{Digest, Sha256};
 use super::cache::Cache;
 use super::client::{Answer, Client, Failure, header, retrying};
 use super::{is_hex, variable};
-use crate::ErrorExt;
-use crate::{Error, Progress, Result, Unit, file, hashing, room};
+use crate::{Error, ErrorExt, Progress, Result, Unit, file, hashing, room};
 
 /// The seconds without a byte after which a connection counts as broken.
 const PATIENCE: u64 = 60;

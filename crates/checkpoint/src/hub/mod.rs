@@ -12,10 +12,9 @@ use regex::Regex;
 
 use self::cache::Cache;
 use self::client::Client;
-use crate::ErrorExt;
 use crate::container::{NAMINGS, is_weights_file, shards};
 use crate::gguf::choices;
-use crate::{Error, Progress, Result, file};
+use crate::{Error, ErrorExt, Progress, Result, file};
 
 static HUB_ID: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^([A-Za-z0-9](?-u:[\w.-])*/[A-Za-z0-9](?-u:[\w.-])*)(?::([^@]+))?(?:@(.+))?$")

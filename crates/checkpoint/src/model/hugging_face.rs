@@ -3,16 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use crate::ErrorExt;
-use crate::FloatTypeExt;
 use crate::config::Config;
 use crate::container::{self, Spec, Store};
 use crate::family::{Levels, Naming, Part, Tower, internvl};
 use crate::format::{self, Codec, Format, Reader, Reading, Site, float_type_of};
 use crate::model::Source;
 use crate::{
-    Class, Contents, Dense, Encoding, Error, Ledger, Model, Module, Result, Role, Scheme, Settings,
-    Tensor, Tokenizer, Weight, json,
+    Contents, Dense, Encoding, Error, ErrorExt, FloatTypeExt, Ledger, Model, Module, Result, Role,
+    Scheme, Settings, StageKind, Tensor, Tokenizer, Weight, json,
 };
 
 /// Static scales for quantized activations, beside a Linear's weight.
@@ -115,20 +113,21 @@ impl Folder {
         reader: &dyn Reader,
         ledger: &mut Ledger,
     ) -> Result<Vec<Module>> {
-        let is_stored = |role| {
-            let prefix = naming.spell(role) + ".";
+        let roles = Role::all(settings);
+        let is_stored = |role: &Role| {
+            let prefix = naming.spell(&role.name) + ".";
             self.store.names().any(|name| name.starts_with(&prefix))
         };
         // A tied pair may be stored under either name, or under both.
-        let (embedding, head) = (is_stored(Role::EMBEDDING), is_stored(Role::HEAD));
+        let [embedding, head] = [StageKind::Embedding, StageKind::Head].map(|kind| {
+            roles.iter().find(|role| role.kind() == kind).expect("in every model").clone()
+        });
+        let (has_embedding, has_head) = (is_stored(&embedding), is_stored(&head));
         let mut modules = Vec::new();
-        for role in Role::all(settings) {
-            let other = |name: &str, class| Role { name: name.into(), class, ..role.clone() };
-            let holder = match role.name.as_str() {
-                Role::HEAD if settings.tied && !head => other(Role::EMBEDDING, Class::Embedding),
-                Role::EMBEDDING if settings.tied && head && !embedding => {
-                    other(Role::HEAD, Class::Linear)
-                }
+        for role in roles {
+            let holder = match role.kind() {
+                StageKind::Head if settings.tied && !has_head => embedding.clone(),
+                StageKind::Embedding if settings.tied && has_head && !has_embedding => head.clone(),
                 _ => role.clone(),
             };
             let (mut stored, mut part) = naming.locate(&holder, settings);
@@ -147,16 +146,16 @@ impl Folder {
             let reading = reader.read(&site, ledger)?;
             modules.push(self.fill(role, stored, part, reading, ledger));
         }
-        for layer in 0..settings.layers {
-            let block = format!("model.layers.{layer}.self_attn");
+        for layer in 0..settings.layers.len() {
+            let block = settings.names.attention(layer);
             self.take_scales(&block, &naming.spell(&block), &CACHE_SCALES, ledger);
         }
         ledger.balance(&self.store, naming, settings)?;
 
         if settings.tied
-            && embedding
-            && head
-            && !same_values(&self.weight(Role::HEAD)?, &self.weight(Role::EMBEDDING)?)
+            && has_embedding
+            && has_head
+            && !same_values(&self.weight(&head.name)?, &self.weight(&embedding.name)?)
         {
             settings.tied = false;
             let warning = "config.json ties the head to the embedding, but a different head is stored: using that";

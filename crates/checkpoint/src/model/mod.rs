@@ -21,8 +21,8 @@ use crate::family::Naming;
 use crate::format::{Activations, Format, STATIC_FP8};
 use crate::json::{self, Object};
 use crate::{
-    Encoding, Error, FloatType, Progress, Result, Role, Settings, Tensor, Tokenizer, Vision,
-    Weight, hub, partial,
+    Encoding, Error, FloatType, Place, Progress, Result, Role, Settings, StageKind, Tensor,
+    Tokenizer, Vision, Weight, hub, partial,
 };
 
 /// A filled role.
@@ -104,7 +104,7 @@ impl Model {
     pub fn into_text_only(mut self) -> Self {
         let Contents { modules, ledger, settings, .. } = &mut self.contents;
         let (tower, decoder): (Vec<_>, Vec<_>) =
-            modules.list.drain(..).partition(|module| Vision::owns(&module.role.name));
+            modules.list.drain(..).partition(|module| module.role.place.in_tower);
         for module in tower {
             ledger.ignore(module.stored_as, "only the text decoder was asked for");
         }
@@ -131,7 +131,7 @@ pub trait ModelExt {
 
 impl ModelExt for Model {
     fn with_settings(&self, settings: Settings) -> Self {
-        let kept = |module: &&Module| settings.vision.is_some() || !Vision::owns(&module.role.name);
+        let kept = |module: &&Module| settings.vision.is_some() || !module.role.place.in_tower;
         let contents = Contents {
             folder: self.folder.clone(),
             naming: self.naming,
@@ -164,6 +164,21 @@ impl Contents {
 
     pub fn module(&self, role: &str) -> Option<&Module> {
         self.modules.index.get(role).map(|&index| &self.modules.list[index])
+    }
+
+    /// The module at `place`, if there is one.
+    pub fn module_at(&self, place: Place) -> Option<&Module> {
+        self.modules().iter().find(|module| module.role.place == place)
+    }
+
+    /// The embedding of the tokens.
+    pub fn embedding(&self) -> &Module {
+        self.module_at(Place::outer(StageKind::Embedding)).expect("in every model")
+    }
+
+    /// Whether the head is read from the embedding's tensor.
+    pub fn shares_embedding(&self) -> bool {
+        self.module(Role::HEAD).is_some_and(|head| head.stored_as == self.embedding().stored_as)
     }
 
     fn check_role(&self, role: &str) -> Result<()> {
@@ -208,7 +223,8 @@ impl Contents {
 
     /// The float type that the model was saved in: that of its final norm.
     pub fn float_type(&self) -> FloatType {
-        self.module("model.norm").map_or(FloatType::F32, |norm| norm.encoding.float_type())
+        let norm = self.module_at(Place::outer(StageKind::FinalNorm));
+        norm.map_or(FloatType::F32, |norm| norm.encoding.float_type())
     }
 
     /// The tokenizer, if the checkpoint has one.

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::ErrorExt;
 use crate::config::Config;
 use crate::json::{self, Object};
-use crate::{Error, Result, file};
+use crate::{Error, ErrorExt, Result, file};
 
 pub const NAME: &str = "bloomery.json";
 pub const FORMAT: u32 = 1;

@@ -5,8 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path};
 
-use crate::ErrorExt;
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 /// Far above the largest real index or tokenizer, which are tens of megabytes.
 pub const MAX_TEXT_BYTES: u64 = 256 << 20;

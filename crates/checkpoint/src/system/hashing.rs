@@ -8,8 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use sha2::{Digest, Sha256};
 
-use crate::ErrorExt;
-use crate::{Error, Result, file};
+use crate::{Error, ErrorExt, Result, file};
 
 /// Small enough to stay in cache between the read and the hash.
 const BUFFER: usize = 256 << 10;

@@ -10,8 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use sha2::{Digest, Sha256};
 
-use crate::ErrorExt;
-use crate::{Error, Result, file};
+use crate::{Error, ErrorExt, Result, file};
 
 pub const PREFIX: &str = ".bloomery-partial-";
 

@@ -6,8 +6,7 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 
-use crate::ErrorExt;
-use crate::{Error, Result};
+use crate::{Error, ErrorExt, Result};
 
 /// Fails unless `bytes` are free where `folder` is mounted. `hint` says how to write elsewhere.
 pub fn check_disk(folder: &Path, bytes: u64, hint: &str) -> Result<()> {

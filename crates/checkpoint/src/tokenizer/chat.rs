@@ -10,8 +10,7 @@ use minijinja::value::{Kwargs, Value};
 use minijinja::{Environment, ErrorKind, context};
 use regex::Regex;
 
-use crate::ErrorExt;
-use crate::{Error, Result, file, guard, json};
+use crate::{Error, ErrorExt, Result, file, guard, json};
 
 /// Real templates take a few thousand instructions for one turn; an endless one stops here.
 const FUEL: u64 = 5_000_000;

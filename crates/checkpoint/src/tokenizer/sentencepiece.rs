@@ -7,10 +7,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::vocabulary::{Algorithm, Kind, Token, Vocabulary};
-use crate::ErrorExt;
 use crate::config::Config;
 use crate::tokenizer::chat::ChatTemplate;
-use crate::{Error, Result, file, json};
+use crate::{Error, ErrorExt, Result, file, json};
 
 pub const FILE: &str = "tokenizer.model";
 /// Several times the largest real one.

@@ -11,9 +11,9 @@ use std::ops::Range;
 use bytes::Bytes;
 use rayon::prelude::*;
 
-use crate::FloatTypeExt;
 use crate::{
-    Code, Encoding, FloatType, Granularity, Scaling, Scheme, e4m3_to_f32, gguf, vectorized,
+    Code, Encoding, FloatType, FloatTypeExt, Granularity, Scaling, Scheme, e4m3_to_f32, gguf,
+    vectorized,
 };
 
 /// The bytes that one task of a scan takes.

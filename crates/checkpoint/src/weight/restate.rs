@@ -1,8 +1,7 @@
 //! Moves a weight's codes from one scheme to another, without passing through floats.
 
-use crate::FloatTypeExt;
 use crate::weight::bits;
-use crate::{Code, Quantized, Scaling, Scheme};
+use crate::{Code, FloatTypeExt, Quantized, Scaling, Scheme};
 
 impl Scheme {
     /// Whether the weights that share a scale in `other` share one in this scheme too.

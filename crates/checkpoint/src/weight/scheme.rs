@@ -3,9 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::FloatType;
-use crate::FloatTypeExt;
 use crate::gguf::Type;
+use crate::{FloatType, FloatTypeExt};
 
 /// The largest FP8 and FP4 values.
 pub const E4M3_MAX: f32 = 448.0;

@@ -251,7 +251,7 @@ fn dynamic_rope_is_capped_and_a_missing_tokenizer_is_a_warning() {
 fn llama3_rope_is_recognised_in_its_factors() {
     let scratch = Scratch::new();
     convert(fixture("llama-tied-rope3"), &scratch.path("m.gguf"), &[]).exits(0);
-    let rope = |path: &Path| Model::open(path).unwrap().settings.rope.clone();
+    let rope = |path: &Path| Model::open(path).unwrap().settings.rope().unwrap().clone();
     assert_eq!(rope(&scratch.path("m.gguf")), rope(&fixture("llama-tied-rope3")));
 }
 

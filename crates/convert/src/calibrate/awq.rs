@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::internal::{
-    Class, Code, FloatTypeExt, Granularity, ModelExt, Scheme, Weight,
+    Attention, Class, Code, FloatTypeExt, Granularity, Graph, ModelExt, Op, Scheme, StageId, Weight,
 };
 use bloomery_checkpoint::{FloatType, Model};
-use bloomery_runtime::internal::{Attention, Graph, Matrix, Op, StageId};
+use bloomery_runtime::internal::Matrix;
 use rayon::prelude::*;
 
 use super::layer::{Layer, edited};
@@ -50,7 +50,7 @@ pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
         match &stage.op {
             Op::Linear { modules, .. } => readers[stage.inputs[0]].extend_from_slice(modules),
             Op::Experts(experts) => {
-                for [gate, up, down] in experts.modules.as_chunks().0.iter().cloned() {
+                for [gate, up, down] in experts.projections().iter().cloned() {
                     readers[stage.inputs[0]].extend([gate, up.clone()]);
                     folds.push(Fold { producer: up, readers: vec![down], through: None });
                 }
@@ -62,7 +62,9 @@ pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
     // The last norm is left alone, as the head that reads it may be the embedding too.
     for (stage, readers) in stages[..stages.len() - 2].iter().zip(readers) {
         let (producer, through) = match stage.op {
-            Op::RmsNorm { ref module, .. } => (module.clone(), None),
+            Op::RmsNorm { ref module, .. } | Op::LayerNorm { ref module, .. } => {
+                (module.clone(), None)
+            }
             Op::Gated(_) => (label(stage.inputs[1]), None),
             // A calibrated scale of the V cache would no longer fit.
             Op::Attention(shape) if source.kv_cache_scheme().is_none() => {
@@ -145,7 +147,7 @@ impl Fold {
     pub fn apply(&self, layer: &mut Layer, mut scales: Vec<f32>) -> Result<()> {
         let producer = &layer.step(&self.producer).target;
         if producer.role.class == Class::Norm {
-            let (offset, dtype) = (layer.gain_offset(), producer.encoding.float_type());
+            let (offset, dtype) = (producer.role.gain_offset(), producer.encoding.float_type());
             for (scale, stored) in scales.iter_mut().zip(layer.floats(&self.producer)?.0.to_f32()) {
                 let real =
                     (stored + offset) / (dtype.round((stored + offset) / *scale - offset) + offset);

@@ -9,9 +9,6 @@ use crate::make::read_finite;
 use crate::quantize::{Rounder, peak};
 use crate::{Plan, Result, Step};
 
-/// The projections that engines fuse into one matmul.
-const FUSED: [&[&str]; 2] = [&["q_proj", "k_proj", "v_proj"], &["gate_proj", "up_proj"]];
-
 pub struct Layer<'a> {
     pub source: &'a Model,
     steps: HashMap<&'a str, &'a Step>,
@@ -43,11 +40,6 @@ impl<'a> Layer<'a> {
         self.steps[module]
     }
 
-    /// What is added to a norm's stored weight to give its gain.
-    pub fn gain_offset(&self) -> f32 {
-        if self.source.settings.gemma { 1.0 } else { 0.0 }
-    }
-
     pub fn is_folded(&self, module: &str) -> bool {
         self.output_scales.contains_key(module) || self.input_scales.contains_key(module)
     }
@@ -61,8 +53,11 @@ impl<'a> Layer<'a> {
         Ok(match step.source.role.class {
             _ if !self.is_folded(module) => (weight, bias),
             Class::Norm => {
-                let offset = self.gain_offset();
-                (edited(&weight, |_, column, x| (x + offset) / of(outputs, column) - offset), bias)
+                let offset = step.source.role.gain_offset();
+                (
+                    edited(&weight, |_, column, x| (x + offset) / of(outputs, column) - offset),
+                    bias.map(|bias| edited(&bias, |row, _, x| x / of(outputs, row))),
+                )
             }
             _ => (
                 edited(&weight, |row, column, x| x * of(inputs, column) / of(outputs, row)),
@@ -77,9 +72,10 @@ impl<'a> Layer<'a> {
         let Some(rounder) = rounder.filter(|own| own.fused && own.has_global_scale()) else {
             return Ok(rounder);
         };
-        let (parent, own) = module.rsplit_once('.').unwrap_or_default();
-        let fused = FUSED.into_iter().filter(|parts| parts.contains(&own)).flatten();
-        let mut names: Vec<_> = fused.map(|part| format!("{parent}.{part}")).collect();
+        let place = self.step(module).source.role.place;
+        let fused = place.kind.fused_group().iter();
+        let mut names: Vec<_> =
+            fused.map(|&kind| self.source.settings.name_of(place.sibling(kind))).collect();
         names.retain(|name| {
             self.steps.get(name.as_str()).is_some_and(|step| step.quantizer == Some(rounder))
         });

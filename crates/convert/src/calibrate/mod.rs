@@ -11,9 +11,8 @@ mod walk;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::{Class, Role, Weight, some_of};
+use bloomery_checkpoint::internal::{Class, Graph, Role, StageId, Weight, some_of};
 use bloomery_checkpoint::{Progress, Unit};
-use bloomery_runtime::internal::{Graph, StageId};
 
 use self::awq::Fold;
 pub use self::awq::folds;
@@ -110,7 +109,7 @@ impl<'a> Calibrator<'a> {
         parts.reverse();
         progress.start(
             &format!("quantizing by {}", plan.method),
-            layer.source.settings.layers as u64,
+            layer.source.settings.layers.len() as u64,
             Unit::SlowSteps,
         );
         let folds =

@@ -1,9 +1,9 @@
 use std::path::Path;
 
-use bloomery_checkpoint::internal::FloatTypeExt;
 use bloomery_checkpoint::internal::container::Store;
+use bloomery_checkpoint::internal::{FloatTypeExt, Op};
 use bloomery_checkpoint::{FloatType, Model};
-use bloomery_runtime::internal::{Activations, Loader, Matrix, Op, Pass, reference};
+use bloomery_runtime::internal::{Activations, Loader, Matrix, Pass, reference};
 
 use super::*;
 use crate::{Options, Preset};
@@ -22,7 +22,9 @@ fn logits(layer: &Layer, pass: Pass) -> Matrix {
             *weight = match stage.op {
                 Op::RmsNorm { .. } => {
                     let dtype = layer.step(module).target.encoding.float_type();
-                    layer::edited(&folded, |_, _, x| dtype.round(x) + layer.gain_offset())
+                    layer::edited(&folded, |_, _, x| {
+                        dtype.round(x) + layer.step(module).source.role.gain_offset()
+                    })
                 }
                 _ => folded,
             };

@@ -3,11 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::Weight;
-use bloomery_runtime::internal::{
-    Activations, Experts, Graph, Kernel, Loader, Matrix, Op, Operands, Pass, Stage, StageId,
-    reference,
-};
+use bloomery_checkpoint::internal::{Experts, Graph, Op, Stage, StageId, Weight};
+use bloomery_runtime::internal::{Activations, Kernel, Loader, Matrix, Operands, Pass, reference};
 use rayon::prelude::*;
 
 use super::Layer;
@@ -89,8 +86,10 @@ impl Walk<'_> {
 fn kernel(layer: &Layer, stage: &Stage, quantized: bool) -> Result<Kernel> {
     let mut operands = Operands::default();
     match &stage.op {
-        Op::RmsNorm { module, .. } => {
-            operands.weights.push(layer.floats(module)?.0.shifted(layer.gain_offset()))
+        Op::RmsNorm { module, .. } | Op::LayerNorm { module, .. } => {
+            let (gain, bias) = layer.floats(module)?;
+            operands.weights.push(gain.shifted(layer.step(module).source.role.gain_offset()));
+            operands.bias = bias.iter().flat_map(Weight::to_f32).collect();
         }
         Op::Linear { modules, .. } => {
             let (floats, bias) = layer.floats(&modules[0])?;
@@ -112,8 +111,8 @@ fn mix<'a>(
     layer: &mut Layer<'a>,
     visit: &mut Visit<'_, 'a>,
 ) -> Result<Vec<Windows>> {
-    let route = |logits| reference::rank(logits)[..shape.top_k].to_vec();
-    let routes: Vec<_> = logits[0].iter().flat_map(Matrix::rows).map(route).collect();
+    let routes: Vec<_> =
+        logits[0].iter().flat_map(|window| reference::route(shape.router, window)).collect();
     let site = |index: usize| {
         shape.modules[index..][..if index.is_multiple_of(3) { 2 } else { 1 }].to_vec()
     };
@@ -125,8 +124,7 @@ fn mix<'a>(
         }
         let op = Op::Linear { modules: vec![shape.modules[index].clone()], epilogues: Vec::new() };
         let width = layer.step(&shape.modules[index]).source.role.shape[0];
-        let stage =
-            Stage { name: None, op, inputs: Vec::new(), width, head_dim: None, per_tile: None };
+        let stage = Stage::alone(op, width);
         let run =
             |(stream, x)| Ok(kernel(layer, &stage, stream > 0)?.run(&[x], Pass::together(&[], 0)));
         Ok(join(&parts.iter().enumerate().map(run).collect::<Result<Vec<_>>>()?))

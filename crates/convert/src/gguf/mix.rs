@@ -1,7 +1,7 @@
 //! The type that llama-quantize gives each tensor when it has no importance matrix.
 
 use bloomery_checkpoint::internal::gguf::Type;
-use bloomery_checkpoint::internal::{Role, Settings};
+use bloomery_checkpoint::internal::{Role, Settings, StageKind};
 
 /// Mixtral has this many experts. Its attention is so small a share that it gets more bits.
 const MIXTRAL_EXPERTS: usize = 8;
@@ -11,17 +11,17 @@ const LAYERS_OF_70B: usize = 80;
 /// The type of the tensor that holds `roles`, in the mix whose usual type is `usual`. Its rows must
 /// be whole blocks of 32.
 pub fn kind(usual: Type, roles: &[&Role], s: &Settings) -> Type {
-    let holds = |ending: &str| roles.iter().any(|role| role.name.ends_with(ending));
-    let layer = roles[0].name.split('.').nth(2).and_then(|layer| layer.parse().ok());
+    use StageKind::{AttentionOutput, Down, Head, Key, Value};
+    let holds = |kind| roles.iter().any(|role| role.kind() == kind);
     let favoured = matches!(usual, Type::Q4_K | Type::Q5_K)
-        && layer.is_some_and(|layer| is_favoured(layer, s.layers));
-    let mixtral = s.moe.as_ref().is_some_and(|moe| moe.experts == MIXTRAL_EXPERTS);
-    let is_70b = s.layers == LAYERS_OF_70B && s.kv_heads < s.heads;
+        && roles[0].place.layer.is_some_and(|layer| is_favoured(layer, s.layers.len()));
+    let mixtral = s.moe().is_some_and(|moe| moe.router.experts == MIXTRAL_EXPERTS);
+    let is_70b = s.layers.len() == LAYERS_OF_70B && s.attention().kv_heads < s.attention().heads;
     let wanted = match usual {
-        _ if holds(Role::HEAD) && usual != Type::Q8_0 => Type::Q6_K,
-        _ if mixtral && (holds("k_proj") || holds("v_proj")) => Type::Q8_0,
-        _ if favoured && (holds("v_proj") || holds("down_proj")) => Type::Q6_K,
-        Type::Q4_K if (is_70b && holds("v_proj")) || (mixtral && holds("o_proj")) => Type::Q5_K,
+        _ if holds(Head) && usual != Type::Q8_0 => Type::Q6_K,
+        _ if mixtral && (holds(Key) || holds(Value)) => Type::Q8_0,
+        _ if favoured && (holds(Value) || holds(Down)) => Type::Q6_K,
+        Type::Q4_K if (is_70b && holds(Value)) || (mixtral && holds(AttentionOutput)) => Type::Q5_K,
         _ => usual,
     };
     match wanted {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use bloomery_checkpoint::internal::family::Naming;
 use bloomery_checkpoint::internal::format::{Activations, Output};
 use bloomery_checkpoint::internal::gguf::{Description, Layout, Type};
-use bloomery_checkpoint::internal::{Encoding, ModelExt, Module, Role, Targets, Vision, some_of};
+use bloomery_checkpoint::internal::{Encoding, ModelExt, Module, Role, Targets, some_of};
 use bloomery_checkpoint::{FloatType, Format, Model};
 
 use super::codes::{self, INTEGERS};
@@ -121,7 +121,7 @@ impl<'a> Planner<'a> {
     }
 
     fn modules(&self) -> impl Iterator<Item = &'a Module> {
-        self.source.modules().iter().filter(|module| !Vision::owns(&module.role.name))
+        self.source.modules().iter().filter(|module| !module.role.place.in_tower)
     }
 
     fn tensors(&self) -> BTreeMap<String, Vec<&'a Module>> {
@@ -289,5 +289,5 @@ impl<'a> Planner<'a> {
 
 /// Whether it is the embedding, the head or a projection, and not a norm or a router.
 fn is_matrix(role: &Role) -> bool {
-    role.is_projection() || [Role::EMBEDDING, Role::HEAD].contains(&role.name.as_str())
+    role.is_projection() || role.spans_vocabulary()
 }

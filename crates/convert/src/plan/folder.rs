@@ -1,15 +1,17 @@
 //! Plans a conversion into a Hugging Face folder.
 
-use super::{ACCEPT, Plan, SHARD_BYTES, Step, Stored, exact_targets};
-use crate::transcode::{Loss, Transcoding, Wish, measure, transcode};
-use crate::{Error, Method, Options, Preset, Result};
+use std::collections::BTreeMap;
+
 use bloomery_checkpoint::internal::container::Spec;
 use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::{
-    Encoding, FloatTypeExt, ModelExt, Module, Role, Targets, some_of,
+    Encoding, FloatTypeExt, ModelExt, Module, Role, StageKind, Targets, some_of,
 };
 use bloomery_checkpoint::{FloatType, Format, Model};
-use std::collections::BTreeMap;
+
+use super::{ACCEPT, Plan, SHARD_BYTES, Step, Stored, exact_targets};
+use crate::transcode::{Loss, Transcoding, Wish, measure, transcode};
+use crate::{Error, Method, Options, Preset, Result};
 
 impl Plan {
     /// The plan, even if it is lossy. With `first_only`, its losses are not all counted.
@@ -163,13 +165,13 @@ impl Plan {
 
     /// Loaders can share only a float embedding, so a pair that is anything else is written twice.
     fn tie(&mut self) {
-        let encoding = |name| {
+        let encoding = |kind| {
             self.steps
                 .iter()
-                .find(|step| step.target.role.name == name)
+                .find(|step| step.target.role.kind() == kind)
                 .map(|step| step.target.encoding)
         };
-        let (embedding, head) = (encoding(Role::EMBEDDING), encoding(Role::HEAD));
+        let (embedding, head) = (encoding(StageKind::Embedding), encoding(StageKind::Head));
         if self.settings.tied && (embedding != head || head.and_then(Encoding::scheme).is_some()) {
             self.settings.tied = false;
             self.warnings.push(
@@ -184,7 +186,7 @@ impl Plan {
             let (role, _) = self.naming.locate(&step.target.role, &self.settings);
             let module = Module { stored_as: role.name.clone(), role, ..step.target.clone() };
             step.target.stored_as = module.stored_as.clone();
-            match self.stored.last_mut().filter(|last| last.module.role == module.role) {
+            match self.stored.last_mut().filter(|last| last.module.role.name == module.role.name) {
                 Some(last)
                     if (last.module.encoding, &last.module.activations)
                         == (module.encoding, &module.activations) =>

@@ -23,7 +23,7 @@ pub use self::cross::cross;
 use self::linear::Factor;
 pub(crate) use self::pool::awake;
 use self::simd::Isa;
-use crate::{Epilogue, Matrix, Op, Operands, Pass, Quantizer, Stage, image};
+use crate::{Epilogue, Matrix, Op, Operands, Pass, Quantizer, Stage, image, state};
 
 /// The name of the instruction set that the cpu backend uses on this machine.
 pub fn instruction_set() -> &'static str {
@@ -40,6 +40,8 @@ pub struct Kernel {
     isa: Isa,
     op: Op,
     width: usize,
+    /// Its state before the first token.
+    initial: Matrix,
     factors: Vec<Factor>,
     /// An embedding.
     table: Option<Weight>,
@@ -52,19 +54,35 @@ pub struct Kernel {
 impl Kernel {
     pub fn new(stage: &Stage, Operands { mut weights, bias, quantizers }: Operands) -> Self {
         let (mut factors, mut table, mut gain) = Default::default();
-        match stage.op {
-            Op::Linear { .. } | Op::Experts(_) => {
-                factors = weights.into_iter().map(Factor::from).collect();
-            }
-            Op::Embed { .. } => table = weights.pop(),
-            _ => gain = weights.first().map(Weight::to_f32).unwrap_or_default(),
+        if stage.op.is_product() {
+            factors = weights.into_iter().map(Factor::from).collect();
+        } else if stage.op.lookup().is_some() {
+            table = weights.pop();
+        } else {
+            gain = weights.first().map(Weight::to_f32).unwrap_or_default();
         }
         let (isa, op, width) = (Isa::best(), stage.op.clone(), stage.width);
-        Self { isa, op, width, factors, table, gain, bias, quantizers }
+        Self {
+            isa,
+            op,
+            width,
+            initial: state::initial(stage),
+            factors,
+            table,
+            gain,
+            bias,
+            quantizers,
+        }
     }
 
-    /// Computes the stage. A cache stage passes its new rows through; attention takes whole caches.
+    /// Computes the stage for tokens that start a sequence.
     pub fn run(&self, inputs: &[&Matrix], pass: Pass) -> Matrix {
+        self.advance(inputs, pass, &mut self.initial.clone())
+    }
+
+    /// Computes the stage for the next tokens of a sequence, and updates its `state`. A cache
+    /// passes its new rows through; attention takes whole caches.
+    pub(crate) fn advance(&self, inputs: &[&Matrix], pass: Pass, state: &mut Matrix) -> Matrix {
         let Self { isa, width, ref gain, ref bias, .. } = *self;
         let gated = |activation, gate: &Matrix, up| pointwise::gated(isa, activation, gate, up);
         match &self.op {
@@ -93,7 +111,9 @@ impl Kernel {
             Op::Attention(shape) => attention::attend(isa, shape, inputs, pass.start),
             Op::Gated(activation) => gated(*activation, inputs[0], inputs[1].clone()),
             Op::Add => pointwise::add_rows(inputs[0].clone(), inputs[1].values()),
-            Op::Experts(shape) => experts::mix(self, shape, inputs[0], inputs[1]),
+            Op::Experts(shape) => {
+                experts::mix(self, shape, inputs[0], &experts::route(shape.router, inputs[1]))
+            }
             Op::Patches { size } => {
                 pass.image.expect("the tower runs only on an image").patches(*size)
             }
@@ -116,7 +136,11 @@ impl Kernel {
             Op::PixelShuffle { .. } | Op::Splice { .. } => {
                 image::gather(&self.op, width, inputs, pass)
             }
-            Op::Cache | Op::Copy => inputs[0].clone(),
+            Op::Cache => {
+                state.append(inputs[0]);
+                inputs[0].clone()
+            }
+            Op::Copy => inputs[0].clone(),
             Op::Slice { start } => inputs[0].slice(*start, width),
         }
     }

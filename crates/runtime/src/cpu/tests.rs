@@ -25,7 +25,7 @@ fn check(op: Op, width: usize, weights: &[Weight], inputs: &[&Matrix], pass: Pas
 }
 
 fn check_with(op: Op, width: usize, operands: &Operands, inputs: &[&Matrix], pass: Pass) {
-    let stage = Stage { name: None, op, inputs: Vec::new(), width, head_dim: None, per_tile: None };
+    let stage = Stage::alone(op, width);
     let expected = reference::eval(&stage, operands, inputs, pass);
     let peak = expected.values().iter().fold(0.0, |peak, x| x.abs().max(peak));
     for isa in Isa::available() {
@@ -207,8 +207,7 @@ fn pointwise_operations_match_the_reference() {
 #[test]
 fn a_nan_in_an_input_or_a_code_reaches_the_output() {
     let op = Op::Linear { modules: vec![String::new()], epilogues: Vec::new() };
-    let stage =
-        Stage { name: None, op, inputs: Vec::new(), width: 2, head_dim: None, per_tile: None };
+    let stage = Stage::alone(op, 2);
     let cases = [
         (Code::Fp8, 0x7f, 1.0, None),
         (Code::Int(4), 3, f32::NAN, None),

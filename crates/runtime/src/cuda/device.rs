@@ -9,7 +9,7 @@ use bloomery_kernels::{
 
 use super::plan::{Plan, Shape};
 use super::weights;
-use crate::{Loader, Op, Pass, Result, StageId};
+use crate::{Loader, Op, Pass, Result, StageId, image};
 
 pub struct Device {
     pub plan: Plan,
@@ -139,7 +139,7 @@ impl Device {
             let local = |&(input, row): &(usize, usize)| {
                 [input, if input == 0 { row - first } else { row }].map(|index| index as u32)
             };
-            let sources = self.plan.graph.stages[id].op.sources(pass.ids.len(), pass);
+            let sources = image::sources(&self.plan.graph.stages[id].op, pass.ids.len(), pass);
             array.write(0, &sources[chunk.clone()].iter().map(local).collect::<Vec<_>>())?;
         }
         Ok(())
@@ -151,7 +151,7 @@ impl Device {
         self.output(self.plan.tower.start, 0)?.write(patches)?;
         for (&id, array) in self.sources.range(self.plan.tower.clone()) {
             let rows = stages[stages[id].inputs[0]].per_tile.expect("the tower reads the tower");
-            let sources = stages[id].op.sources(rows, pass).into_iter();
+            let sources = image::sources(&stages[id].op, rows, pass).into_iter();
             array.write(
                 0,
                 &sources.map(|(input, row)| [input as u32, row as u32]).collect::<Vec<_>>(),

@@ -66,7 +66,8 @@ impl Device {
             Op::Attention(shape) => self.attention(&mut program, id, shape, tokens)?,
             Op::Gated(act) => program.gate(activation(act), &input(0)?, &input(1)?, &out()?)?,
             Op::Experts(ref shape) => {
-                let routing = Routing { top_k: shape.top_k, normalize: shape.normalize };
+                let routing =
+                    Routing { top_k: shape.router.top_k, normalize: shape.router.normalize };
                 let room =
                     self.routes.as_ref().zip(self.scratch.as_ref()).expect("planned for experts");
                 let (act, inputs) = (activation(shape.activation), [&input(0)?, &input(1)?]);

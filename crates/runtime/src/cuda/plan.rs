@@ -7,7 +7,7 @@ use bloomery_checkpoint::internal::Role;
 use bloomery_kernels::{Attention, Cache, DType, Experts, Layout, Routes, View};
 
 use super::weights;
-use crate::{Graph, Loader, Op, Result, Stage, StageId};
+use crate::{Graph, Loader, Op, Result, Stage, StageId, state};
 
 /// The most tokens that run together. It bounds activation memory, and fills an H100's SMs.
 const MAX_CHUNK: usize = 512;
@@ -57,10 +57,8 @@ impl Plan {
         record: bool,
     ) -> Result<Self> {
         let (model, head) = (loader.model, graph.stages.len() - 1);
-        let stored_as = |role| model.module(role).map(|module| &module.stored_as);
         // A quantizer is part of a layout, and the embedding has none.
-        let tied = stored_as(Role::HEAD) == stored_as(Role::EMBEDDING)
-            && loader.quantizer(Role::HEAD)?.is_none();
+        let tied = model.shares_embedding() && loader.quantizer(Role::HEAD)?.is_none();
         let shape = |role: &String| weights::module(model, role).role.shape;
         let (mut layouts, mut vectors) = (BTreeMap::new(), 0);
         for (id, stage) in graph.stages.iter().enumerate() {
@@ -108,13 +106,13 @@ impl Plan {
 
     pub fn is_recorded(&self, id: StageId) -> bool {
         let stage = &self.graph.stages[id];
-        stage.name.is_some() && stage.op != Op::Cache
+        stage.name.is_some() && !state::is_cache(stage)
     }
 
     /// Each cache stage, with its positions, its heads and their size.
     pub fn caches(&self) -> impl Iterator<Item = (StageId, [usize; 3])> {
         let stages = self.graph.stages.iter().enumerate();
-        stages.filter(|(_, stage)| stage.op == Op::Cache).map(|(id, stage)| {
+        stages.filter(|(_, stage)| state::is_cache(stage)).map(|(id, stage)| {
             let head_dim = stage.head_dim.expect("a cache holds heads");
             (id, [self.capacity, stage.width / head_dim, head_dim])
         })
@@ -131,7 +129,7 @@ impl Plan {
     /// The most rows that the products of `stage` take at once.
     fn product_rows(&self, stage: &Stage) -> usize {
         match &stage.op {
-            Op::Experts(experts) => self.chunk * experts.top_k,
+            Op::Experts(experts) => self.chunk * experts.router.top_k,
             _ => stage.per_tile.unwrap_or(self.chunk),
         }
     }

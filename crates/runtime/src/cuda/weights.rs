@@ -28,7 +28,7 @@ pub fn layouts(loader: &Loader, op: &Op, dtype: DType) -> Result<Vec<Layout>> {
     };
     let gates_halves = |epilogue: &Epilogue| matches!(epilogue, Epilogue::GatedHalves(_));
     Ok(match op {
-        Op::Embed { .. } => vec![stacked(loader.model, op.modules(), dtype)?],
+        _ if op.lookup().is_some() => vec![stacked(loader.model, op.modules(), dtype)?],
         Op::Linear { modules, epilogues } if epilogues.iter().any(gates_halves) => {
             vec![product(modules)?.paired()?]
         }

@@ -4,8 +4,7 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::Weight;
-use bloomery_runtime::internal::{Graph, Op, StageId};
+use bloomery_checkpoint::internal::{Graph, Op, Role, StageId, StageKind, Weight};
 
 use crate::replay::BasisChange;
 use crate::replay::native::basis::spread;
@@ -33,17 +32,23 @@ impl<'a> Folds<'a> {
         let (graph, mut readers) = (Graph::new(&engine.settings, false), HashMap::new());
         let reading = |id: StageId| {
             let stage = &graph.stages[id];
-            let experts = matches!(stage.op, Op::Experts(_));
-            let modules =
-                stage.op.modules().iter().enumerate().filter(move |(n, _)| !experts || n % 3 < 2);
-            modules.map(|(_, module)| (module.clone(), stage.inputs[0]))
+            let reads_input = |name: &&String| {
+                engine.module(name).is_some_and(|module| !is_expert_down(&module.role))
+            };
+            stage
+                .op
+                .modules()
+                .iter()
+                .filter(reads_input)
+                .map(|module| (module.clone(), stage.inputs[0]))
         };
         for (id, stage) in graph.stages.iter().enumerate() {
             match (&stage.op, stage.op.modules()) {
-                (Op::Experts(_), modules) => readers.extend(
-                    modules
-                        .chunks(3)
-                        .map(|expert| (expert[1].clone(), vec![(expert[2].clone(), id)])),
+                (Op::Experts(experts), _) => readers.extend(
+                    experts
+                        .projections()
+                        .iter()
+                        .map(|[_, up, down]| (up.clone(), vec![(down.clone(), id)])),
                 ),
                 (_, [module]) => {
                     readers.extend((BasisChange::Scaled.undone_by(&graph, id)).map(|stages| {
@@ -112,7 +117,7 @@ impl<'a> Folds<'a> {
     /// The weight that a model computes with, which for Gemma's norms is `1 + w`.
     fn weight(&self, side: usize, module: &str) -> Result<Weight> {
         let (model, weight) = (self.models[side], self.models[side].weight(module)?);
-        Ok(if model.settings.gemma && weight.shape()[0] == 1 {
+        Ok(if model.module(module).is_some_and(|module| module.role.plus_one) {
             weight.shifted(1.0)
         } else {
             weight
@@ -139,6 +144,11 @@ impl<'a> Folds<'a> {
         });
         Some(Weight::from_f32(weight.shape(), &scaled.concat()))
     }
+}
+
+/// Of a mixture's projections, only these do not read its input.
+fn is_expert_down(role: &Role) -> bool {
+    role.place.expert.is_some() && role.kind() == StageKind::Down
 }
 
 /// For each column, the sums of the reference's squares, of the products, and of the engine's squares.

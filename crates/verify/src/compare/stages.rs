@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::Model;
-use bloomery_runtime::internal::Graph;
+use bloomery_checkpoint::internal::Graph;
 
 use super::settings;
 use super::weights::Comparison;

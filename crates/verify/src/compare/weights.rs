@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use bloomery_checkpoint::internal::{
-    Class, Code, Dense, FloatTypeExt, Granularity, Quantized, Role, Weight, some_of,
+    Code, Dense, FloatTypeExt, Granularity, Quantized, Role, Weight, some_of,
 };
 use bloomery_checkpoint::{FloatType, Model, Progress, Unit};
 use rayon::prelude::*;
@@ -96,8 +96,9 @@ impl Models<'_> {
         let (Self { reference, engine, .. }, name) = (self, &role.name);
         let mut pairs = vec![(reference.weight(name)?, engine.weight(name)?)];
         // Gemma computes with `1 + w`, which is all that GGUF keeps of a norm.
-        let is_gain =
-            role.class == Class::Norm && reference.settings.gemma && engine.settings.gemma;
+        let is_gain = [reference, engine]
+            .iter()
+            .all(|model| model.module(name).is_some_and(|own| own.role.plus_one));
         pairs.retain(|(reference, engine)| {
             !is_gain || reference.shifted(1.0) != engine.shifted(1.0)
         });
@@ -196,7 +197,8 @@ fn lost_tokens(reference: &Model, engine: &Model) -> Result<Option<Finding>> {
     }
     let tokens = reference.tokenizer()?.map_or(ours, |tokenizer| tokenizer.id_limit().min(ours));
     let evidence = format!("the engine has rows for {theirs} of the reference's {tokens} tokens");
-    Ok((theirs < tokens).then(|| Finding::bare(Role::EMBEDDING, Check::Weights, evidence)))
+    Ok((theirs < tokens)
+        .then(|| Finding::bare(&reference.embedding().role.name, Check::Weights, evidence)))
 }
 
 fn shared_roles<'a>(reference: &'a Model, engine: &Model) -> Result<Vec<&'a Role>> {
@@ -205,7 +207,7 @@ fn shared_roles<'a>(reference: &'a Model, engine: &Model) -> Result<Vec<&'a Role
         let Some(other) = engine.module(&role.name).map(|module| module.role.shape) else {
             continue;
         };
-        let by_token = role.class == Class::Embedding || role.name == Role::HEAD;
+        let by_token = role.spans_vocabulary();
         if role.shape != other
             && !(by_token && role.shape[1] == other[1] && is_padding(role.shape[0], other[0]))
         {

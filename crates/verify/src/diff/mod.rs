@@ -6,9 +6,9 @@ mod no_model;
 pub mod probe;
 mod subject;
 
-use bloomery_checkpoint::internal::{ModelExt, room};
+use bloomery_checkpoint::internal::{Graph, ModelExt, room};
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
-use bloomery_runtime::internal::{Activations, Graph, Image, OptionsExt, Pass, check_ids};
+use bloomery_runtime::internal::{Activations, Image, OptionsExt, Pass, check_ids};
 use bloomery_runtime::{Device, Options};
 
 use self::probe::{probe_ids, probe_image};
@@ -181,7 +181,7 @@ fn two_models(
             (ids, image)
         }
     };
-    check_ids(&ids, engine.settings.vocab_size)?;
+    check_ids(&ids, &engine.settings)?;
     let weights = weights::compare(reference, engine, request.requantized, progress)?;
     let graph = Graph::new(&engine.settings, image.is_some());
     let pass = Pass { image: image.as_ref(), ..Pass::together(&ids, 0) };
@@ -230,7 +230,8 @@ fn export_and_execution(
     builder.report.execution = Some(options);
 
     // Under dynamic rope, decoding rightly differs from one pass, so drift needs a run split like REF's.
-    let split_differently = split != prefill && engine.settings.rope.is_stretched(ids.len());
+    let split_differently =
+        split != prefill && engine.settings.rope().is_some_and(|rope| rope.is_stretched(ids.len()));
     let again =
         split_differently.then(|| run(engine, &request.options, pass, progress)).transpose()?;
     let bound = again

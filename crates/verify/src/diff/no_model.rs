@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::Role;
+use bloomery_checkpoint::internal::family::known_names::{self, InLayer};
+use bloomery_checkpoint::internal::{Names, Role, StageKind, Vision};
 
 use super::drift::logits;
 use crate::schema::{Check, Finding, Logits, Report, StageReport, Status};
@@ -12,38 +13,6 @@ use crate::tolerance::precision;
 use crate::tolerance::thresholds::{ASSUMED_LAYERS, DRIFT_GROWTH};
 use crate::trace::Trace;
 use crate::{Error, Result};
-
-/// A layer's stages in order, for traces that come with no model. Their number sets the depth, and so
-/// the limits.
-const LAYER_ORDER: [&str; 27] = [
-    ".input_layernorm",
-    ".self_attn.wqkv",
-    ".self_attn.qkv_proj",
-    ".self_attn.q_proj",
-    ".self_attn.k_proj",
-    ".self_attn.v_proj",
-    ".self_attn.q_norm",
-    ".self_attn.k_norm",
-    ".self_attn.q_rope",
-    ".self_attn.k_rope",
-    ".self_attn.k_cache",
-    ".self_attn.v_cache",
-    ".self_attn.o_proj.input",
-    ".self_attn.o_proj",
-    ".post_attention_layernorm.input",
-    ".post_attention_layernorm",
-    ".pre_feedforward_layernorm.input",
-    ".pre_feedforward_layernorm",
-    ".mlp.gate",
-    ".mlp.gate_up_proj",
-    ".mlp.gate_proj",
-    ".mlp.up_proj",
-    ".mlp.down_proj.input",
-    ".mlp.down_proj",
-    ".mlp",
-    ".post_feedforward_layernorm",
-    "",
-];
 
 pub fn diff(reference: &Trace, engine: &Trace) -> Result<Report> {
     let drift = measure_drift(reference, engine)?;
@@ -103,7 +72,7 @@ fn measure_drift(reference: &Trace, engine: &Trace) -> Result<Drift> {
     }
     let mut names: Vec<_> =
         reference.stages().chain(engine.stages()).map(|name| (depth(name), name)).collect();
-    names.sort_unstable();
+    names.sort_by_key(|&(depth, name)| (depth, depth.and(known_names::order(name)), name));
     names.dedup();
     let unknown = names
         .iter()
@@ -122,8 +91,10 @@ fn measure_drift(reference: &Trace, engine: &Trace) -> Result<Drift> {
             hint: "record the same stages in both, or pass `--model` to replay each",
         });
     }
-    let precision =
-        |trace: &Trace| trace.precision(shared.iter().map(|(_, name)| *name), &[Role::EMBEDDING]);
+    let stages = || shared.iter().map(|(_, name)| *name);
+    let lookups: Vec<_> =
+        stages().filter(|name| known_names::kind(name).is_some_and(StageKind::is_lookup)).collect();
+    let precision = |trace: &Trace| trace.precision(stages(), &lookups);
     let precisions = [precision(reference)?, precision(engine)?];
     let roundoff = precision::roundoff(precision::coarser(precisions[0], precisions[1]));
 
@@ -155,7 +126,7 @@ fn measure_drift(reference: &Trace, engine: &Trace) -> Result<Drift> {
         } else if layers > 0 {
             layers
         } else {
-            ASSUMED_LAYERS * LAYER_ORDER.len()
+            ASSUMED_LAYERS * known_names::layer_stages(Names::LLAMA.layers).count()
         };
         let deviation = DRIFT_GROWTH * roundoff * (depth as f32 + 1.0).sqrt();
         let measure = Measure::of(
@@ -174,17 +145,20 @@ fn measure_drift(reference: &Trace, engine: &Trace) -> Result<Drift> {
     Ok(Drift { stages, unpaired, unknown, logits: found_logits, precisions })
 }
 
-/// A stage's place in the order of any model.
+/// How many stages any decoder with these names may have before this one. That sets its limit.
 fn depth(name: &str) -> Option<usize> {
-    match name {
-        Role::EMBEDDING => Some(0),
-        "model.norm" => Some(usize::MAX - 1),
-        Role::HEAD => Some(usize::MAX),
-        _ => {
-            let rest = name.strip_prefix("model.layers.")?;
-            let (layer, stage) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
-            let within = LAYER_ORDER.iter().position(|&known| known == stage)?;
-            Some(usize::from(layer.parse::<u16>().ok()?) * LAYER_ORDER.len() + within + 1)
-        }
-    }
+    use StageKind::*;
+    let kind = known_names::kind(name).filter(|_| !Vision::owns(name))?;
+    let Some(InLayer { stack, layer, stage }) = InLayer::of(name) else {
+        return match kind {
+            Embedding | PositionEmbedding => Some(0),
+            EmbeddingSum => Some(1),
+            FinalNorm => Some(usize::MAX - 1),
+            Head => Some(usize::MAX),
+            _ => None,
+        };
+    };
+    let stages = || known_names::layer_stages(stack);
+    let within = stages().position(|known| known == stage)?;
+    Some(usize::from(u16::try_from(layer).ok()?) * stages().count() + within + 1)
 }

@@ -6,8 +6,7 @@ use bloomery_runtime::internal::Matrix;
 use super::*;
 use crate::cause::toy::{BIAS, GAIN, ToyCatalog};
 use crate::columns;
-use crate::replay::toy::TOKENS;
-use crate::replay::toy::ToyReplayer;
+use crate::replay::toy::{TOKENS, ToyReplayer};
 use crate::schema::Status;
 
 const LAYERS: usize = 4;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bloomery_checkpoint::internal::Role;
+use bloomery_checkpoint::internal::StageKind;
 use bytesize::ByteSize;
 use serde::Serialize;
 
@@ -30,12 +30,11 @@ impl Suggestion {
         // Engines fuse q, k and v, and gate and up, so each of those sets is chosen whole or not at
         // all.
         let set = |cost: &Cost| {
-            let fused = cost
-                .name
-                .replace("k_proj", "q_proj")
-                .replace("v_proj", "q_proj")
-                .replace("up_proj", "gate_proj");
-            if tied && fused == Role::HEAD { Role::EMBEDDING.into() } else { fused }
+            let kind = match cost.place.kind {
+                StageKind::Head if tied => StageKind::Embedding,
+                kind => kind.fused_group().first().copied().unwrap_or(kind),
+            };
+            cost.place.sibling(kind)
         };
         let mut sets: Vec<Vec<&Cost>> = Vec::new();
         for cost in modules {

@@ -5,11 +5,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::{Module, Role};
+use bloomery_checkpoint::internal::{Category, Graph, Module, Place, Role, StageId};
 use bloomery_checkpoint::{Model, Progress, Unit};
-use bloomery_runtime::internal::{
-    Activations, Graph, Kernel, Loader, Matrix, Op, OptionsExt, Pass, StageId,
-};
+use bloomery_runtime::internal::{Activations, Kernel, Loader, Matrix, OptionsExt, Pass};
 use bytesize::ByteSize;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -42,6 +40,8 @@ pub struct Cost {
     pub extra_bytes: u64,
     /// How `--ignore` names it.
     pub target: String,
+    #[serde(skip)]
+    pub(super) place: Place,
 }
 
 /// One stage with the engine's weights, to run in place of the reference's.
@@ -130,11 +130,12 @@ pub fn measure(
         modules.push(Cost {
             kl: sums.iter().sum::<f64>() / tokens as f64,
             extra_bytes: own.filter(|_| !shared).map(|module| extra_bytes(module, reference)).sum(),
-            target: match stage.op {
-                Op::Experts(_) => format!("re:{}", regex::escape(&format!("{name}.experts."))),
+            target: match stage.op.category() {
+                Category::Experts => format!("re:{}", regex::escape(&format!("{name}.experts."))),
                 _ => name.clone(),
             },
             name,
+            place: stage.place,
         });
         progress.advance((count - id) as u64);
     }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use bloomery_checkpoint::internal::{ErrorExt, Tokenizer, file, json};
 use bloomery_checkpoint::{self as checkpoint, Model};
+use bloomery_runtime::internal::check_ids;
 use rayon::prelude::*;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -53,11 +54,14 @@ impl Windows {
         Ok(Self { path: path.to_owned(), ids })
     }
 
-    /// The ids, if `model` has an embedding for each.
+    /// The ids, if `model` can run each window.
     pub fn for_model(self, model: &Model) -> Result<Vec<Vec<u32>>> {
         let limit = model.settings.vocab_size;
         match self.ids.iter().flatten().find(|&&id| id as usize >= limit) {
-            None if !self.ids.is_empty() => Ok(self.ids),
+            None if !self.ids.is_empty() => {
+                self.ids.iter().try_for_each(|ids| check_ids(ids, &model.settings))?;
+                Ok(self.ids)
+            }
             None => Err(refuse(
                 &self.path,
                 "makes no window of two tokens".into(),

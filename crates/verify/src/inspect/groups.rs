@@ -1,18 +1,15 @@
 //! Sorts a model's modules into groups that have the same format, and adds up the size of each.
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Class, Module, Role, Vision};
+use bloomery_checkpoint::internal::{Class, Module, Role, StageKind};
 
 use super::report::Group;
 use crate::phrase;
 
 /// The modules with tensors of their own: a tied head that is not stored is left out.
 pub fn stored(model: &Model) -> impl Iterator<Item = &Module> {
-    let embedding = model.module(Role::EMBEDDING).map(|module| &module.stored_as);
-    let is_tied = move |module: &Module| {
-        module.role.name == Role::HEAD && Some(&module.stored_as) == embedding
-    };
-    model.modules().iter().filter(move |module| !is_tied(module))
+    let shared = model.shares_embedding();
+    model.modules().iter().filter(move |module| !(shared && module.role.kind() == StageKind::Head))
 }
 
 pub fn of(model: &Model) -> Vec<Group> {
@@ -49,15 +46,16 @@ const PARTS: [&str; 8] =
     ["vision", "embedding", "attention", "routers", "experts", "mlp", "norms", "head"];
 
 fn part(role: &Role) -> &'static str {
-    match role.name.as_str() {
-        name if Vision::owns(name) => "vision",
-        Role::EMBEDDING => "embedding",
-        Role::HEAD => "head",
+    use StageKind::*;
+    match role.kind() {
+        _ if role.place.in_tower => "vision",
+        _ if role.class == Class::Embedding => "embedding",
         _ if role.class == Class::Norm => "norms",
-        name if name.contains(".self_attn.") => "attention",
-        name if name.contains(".experts.") => "experts",
-        name if name.ends_with(".gate") => "routers",
-        _ => "mlp",
+        _ if role.place.expert.is_some() => "experts",
+        Head => "head",
+        Router => "routers",
+        Gate | Up | Down => "mlp",
+        _ => "attention",
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
 
+use bloomery_checkpoint::internal::family::known_names::InLayer;
 use bloomery_checkpoint::internal::some_of;
 
 use super::report::{Inspection, ModelSummary, Problem, Stage, TensorUsage, TraceSummary};
-use crate::trace::place::InLayer;
 
 /// With more stages than this, one row stands for the same stage in all layers.
 const LISTED_STAGES: usize = 64;

@@ -1,12 +1,12 @@
 //! Lists a trace's stages, and finds values that are not finite or that f16 could not hold.
 
-use bloomery_checkpoint::internal::Role;
+use bloomery_checkpoint::internal::family::known_names;
+use bloomery_checkpoint::internal::{Role, StageKind};
 use bloomery_checkpoint::{FloatType, Progress, Unit};
 
 use super::report::{Inspection, Problem, Stage, TraceSummary};
 use crate::Result;
 use crate::trace::Trace;
-use crate::trace::place::{self, InLayer};
 
 const F16_MAX: f32 = 65504.0;
 /// Values above this get a warning, as another prompt or quantization can double an outlier.
@@ -14,21 +14,25 @@ const NEAR_OVERFLOW: f32 = F16_MAX / 2.0;
 
 pub fn examine(trace: &Trace, inspection: &mut Inspection, progress: &dyn Progress) -> Result<()> {
     let (mut names, unknown): (Vec<_>, Vec<_>) =
-        trace.stages().partition(|name| place::order(name).is_some());
+        trace.stages().partition(|name| known_names::order(name).is_some());
     if names.is_empty() {
         return Err(trace.error(
             format!("has no known stage among its {} tensors", unknown.len()),
             "name stages by module path, such as `model.layers.0`; see docs/trace.md",
         ));
     }
-    names.sort_by_key(|name| place::order(name));
+    names.sort_by_key(|name| known_names::order(name));
     progress.start("reading the stages", names.len() as u64, Unit::Steps);
     for &name in &names {
         inspection.stages.push(measure(trace, name)?);
         progress.advance(1);
     }
     // The values of a lookup have the precision of the weights, not of the engine's activations.
-    let lookups = [Role::EMBEDDING, "vision_model.patches"];
+    let lookups: Vec<_> = names
+        .iter()
+        .copied()
+        .filter(|name| known_names::kind(name).is_some_and(StageKind::is_lookup))
+        .collect();
     let precision = trace.precision(names.iter().copied(), &lookups)?;
     inspection.trace = Some(TraceSummary {
         tokens: trace.ids.len(),
@@ -72,10 +76,9 @@ fn measure(trace: &Trace, name: &str) -> Result<Stage> {
 
 /// Whether a norm squares this stage's values.
 fn feeds_a_norm(name: &str) -> bool {
-    let module = name.strip_suffix(".input");
-    name == Role::EMBEDDING
-        || InLayer::of(name).is_some_and(|place| place.stage.is_empty())
-        || module.is_some_and(|module| module.trim_end_matches(['1', '2']).ends_with("norm"))
+    use StageKind::{Embedding, EmbeddingSum, Layer};
+    matches!(known_names::kind(name), Some(Embedding | EmbeddingSum | Layer))
+        || name.strip_suffix(".input").and_then(known_names::kind).is_some_and(StageKind::is_norm)
 }
 
 fn judge(inspection: &mut Inspection, precision: FloatType) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bloomery_checkpoint::internal::{
-    Class, Module, Quantized, Role, Scaling, Vision, Weight, some_of,
+    Class, Module, Place, Quantized, Role, Scaling, StageKind, Weight, some_of,
 };
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 
@@ -152,7 +152,7 @@ fn zero_scales(weight: &Quantized, role: &Role, format: Format) -> Option<String
     // Scales of a few bits underflow beside a large one, and any do in a token's untrained row.
     let may_underflow = format == Format::Gguf
         || weight.scheme.scaling != Scaling::Plain
-        || [Role::EMBEDDING, Role::HEAD].contains(&role.name.as_str());
+        || role.spans_vocabulary();
     let allowed = if may_underflow { UNDERFLOWED_SHARE * (rows * columns) as f64 } else { 0.0 };
     let zeros = weight.scales().iter().filter(|&&scale| scale == 0.0).count();
     (erased as f64 > allowed).then(|| {
@@ -188,16 +188,23 @@ fn unloaded(
     }
 
     // A rotation such as QuaRot first folds every norm's gain into the projections after it.
-    let on_the_stream =
-        |name: &str| !Vision::owns(name) && (name.ends_with("layernorm") || name == "model.norm");
-    let neutral = if model.settings.gemma { "0" } else { "1" };
-    let folded = norms.iter().filter(|(name, why)| on_the_stream(name) && why.ends_with(neutral));
-    if sure.is_empty() && folded.count() == roles().filter(|role| on_the_stream(&role.name)).count()
+    let on_the_stream = |role: &Role| {
+        let on_heads = matches!(role.kind(), StageKind::QueryNorm | StageKind::KeyNorm);
+        role.class == Class::Norm && !role.place.in_tower && !on_heads
+    };
+    let role_of = |name: &str| Some(&model.module(name)?.role).filter(|role| on_the_stream(role));
+    let is_neutral = |(name, why): &&(String, String)| {
+        role_of(name).is_some_and(|role| why.ends_with(if role.plus_one { "0" } else { "1" }))
+    };
+    if sure.is_empty()
+        && norms.iter().filter(is_neutral).count()
+            == roles().filter(|role| on_the_stream(role)).count()
     {
-        norms.retain(|(name, _)| !on_the_stream(name));
+        norms.retain(|(name, _)| role_of(name).is_none());
+        let last = model.settings.name_of(Place::outer(StageKind::FinalNorm));
         let detail = "every norm of the residual stream multiplies by 1: that is right only if their \
                       weights were folded into the projections, as for a rotation";
-        inspection.warn(Problem::new("unloaded-weight", "model.norm", detail.into()));
+        inspection.warn(Problem::new("unloaded-weight", &last, detail.into()));
     }
 
     sure.extend(norms);

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+pub use bloomery_checkpoint::internal::Category;
+
 /// A stage's index in [`super::Replayer::stages`].
 pub type StageId = usize;
 
@@ -13,22 +15,6 @@ pub struct StageInfo {
     pub inputs: Vec<StageId>,
     /// The stored module behind it, which a tied head shares with the embedding.
     pub stored_as: Option<String>,
-}
-
-/// The sort of work that a stage does. Failures in one category are candidates for one finding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Category {
-    Embedding,
-    Norm,
-    Projection,
-    Rope,
-    Attention,
-    Experts,
-    PixelShuffle,
-    Activation,
-    Residual,
-    Cache,
-    Copy,
 }
 
 pub type Categories = BTreeSet<Category>;

@@ -12,10 +12,9 @@ use super::{
     Category, Comparison, Replayer, Reviewer, Span, SpanInfo, StageId, StageInfo, TraceInfo,
     Verdicts,
 };
-use crate::Result;
-use crate::columns;
 use crate::tolerance::measure::Measure;
 use crate::tolerance::{NoiseFloor, Quantization};
+use crate::{Result, columns};
 
 pub const TOKENS: usize = 16;
 pub const WIDTH: usize = 32;

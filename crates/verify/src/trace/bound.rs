@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::family::{Part, fused_parts};
-use bloomery_checkpoint::internal::{Role, Settings};
-use bloomery_runtime::internal::{Graph, Matrix, Op, Stage, StageId};
+use bloomery_checkpoint::internal::{Graph, Role, Settings, Stage, StageId};
+use bloomery_runtime::internal::Matrix;
 
 use crate::Result;
 use crate::tolerance::{measure, precision};
@@ -33,15 +33,15 @@ pub struct BoundTrace<'a> {
 impl<'a> BoundTrace<'a> {
     pub fn new(trace: &'a Trace, graph: &'a Graph, settings: &Settings) -> Result<Self> {
         dump::check_bound(trace)?;
-        trace.check_ids(settings.vocab_size)?;
+        trace.check_ids(settings)?;
         if let Some(image) = &trace.image {
             image.check(settings, &trace.ids[..trace.prefill()])?;
         }
         let mut known = BTreeSet::new();
         let mut taps = Vec::new();
-        for (stage, aliases) in graph.stages.iter().zip(aliases(graph)) {
-            let whole = aliases.into_iter().map(|tensor| Source { tensor, part: None });
-            let fused = fused_parts(stage.label(), settings).into_iter();
+        for stage in &graph.stages {
+            let whole = stage.names().map(|name| Source { tensor: name.into(), part: None });
+            let fused = fused_parts(stage.place, settings).into_iter();
             let fused =
                 fused.map(|part| Source { tensor: part.beside(stage.label()), part: Some(part) });
             let found: Vec<_> = whole.chain(fused).filter(|tap| trace.has(&tap.tensor)).collect();
@@ -57,8 +57,8 @@ impl<'a> BoundTrace<'a> {
             return Err(trace.nothing_to_compare());
         }
         let tapped = taps.iter().flatten().map(|tap| tap.tensor.as_str());
-        let copies =
-            |(stage, _): &(&Stage, _)| matches!(stage.op, Op::Embed { .. } | Op::Patches { .. });
+        // A stage with no inputs is copied from a weight or the image, and shows only that one's type.
+        let copies = |(stage, _): &(&Stage, _)| stage.inputs.is_empty();
         let lookups: Vec<_> = graph
             .stages
             .iter()
@@ -94,7 +94,8 @@ impl<'a> BoundTrace<'a> {
     /// The unit roundoff of the type that `stage` is stored in, which for an FP8 or a quantized
     /// cache is far above that of the trace.
     pub fn storage_roundoff(&self, stage: StageId) -> Result<f32> {
-        if let Some(&stated) = self.trace.origin.roundoffs.get(self.graph.stages[stage].label()) {
+        let mut names = self.graph.stages[stage].names();
+        if let Some(&stated) = names.find_map(|name| self.trace.origin.roundoffs.get(name)) {
             return Ok(stated);
         }
         let Some(tap) = &self.taps[stage] else { return Ok(0.0) };
@@ -145,30 +146,4 @@ impl<'a> BoundTrace<'a> {
         }
         Ok(Some(measure::nearest(readings, expected)))
     }
-}
-
-/// The names under which each stage's output may be recorded, its own first.
-fn aliases(graph: &Graph) -> Vec<Vec<String>> {
-    let mut names: Vec<_> =
-        graph.stages.iter().map(|stage| vec![stage.label().to_owned()]).collect();
-    for (id, stage) in graph.stages.iter().enumerate() {
-        let (name, parent) =
-            (stage.label(), stage.label().rsplit_once('.').map_or("", |split| split.0));
-        if matches!(stage.op, Op::Linear { .. } | Op::RmsNorm { .. } | Op::LayerNorm { .. })
-            && !name.ends_with("patch_embedding")
-        {
-            names[stage.inputs[0]].push(format!("{name}.input"));
-        }
-        // A block's input is its first module's, and attention's output is its last module's.
-        if ["q_proj", "gate_proj", "mlp.gate", "input_layernorm"]
-            .iter()
-            .any(|first| name.ends_with(first))
-        {
-            names[stage.inputs[0]].push(format!("{parent}.input"));
-        }
-        if name.ends_with("o_proj") || name.ends_with("attn.proj") || name == "model.norm" {
-            names[id].push(parent.into());
-        }
-    }
-    names
 }

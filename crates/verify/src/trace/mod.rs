@@ -3,7 +3,6 @@
 mod bound;
 pub mod dump;
 pub mod input;
-pub mod place;
 mod precision;
 mod readings;
 mod recorded;
@@ -15,7 +14,7 @@ use std::path::Path;
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::container::Store;
 use bloomery_checkpoint::internal::family::canonical_name;
-use bloomery_checkpoint::internal::{Dtype, FloatTypeExt, Role, Tensor, Vision, some_of};
+use bloomery_checkpoint::internal::{Dtype, FloatTypeExt, Role, Settings, Tensor, Vision, some_of};
 use bloomery_runtime::internal::{Image, Pass};
 
 pub use self::bound::BoundTrace;
@@ -264,13 +263,14 @@ impl Trace {
         Ok(())
     }
 
-    pub(crate) fn check_ids(&self, vocab_size: usize) -> Result<()> {
+    pub(crate) fn check_ids(&self, settings: &Settings) -> Result<()> {
+        let vocab_size = settings.vocab_size;
         match self.ids.iter().find(|&&id| id as usize >= vocab_size) {
             Some(id) => Err(self.error(
                 format!("has the token id {id}, outside the model's vocabulary of {vocab_size}"),
                 "check that the ids, or the tokenizer, belong to this model",
             )),
-            None => Ok(bloomery_runtime::internal::check_ids(&self.ids, vocab_size)?),
+            None => Ok(bloomery_runtime::internal::check_ids(&self.ids, settings)?),
         }
     }
 

@@ -1,9 +1,10 @@
 //! Reads a stored tensor, in whatever shape its engine left it, as a row for each token.
 
-use super::Trace;
-use crate::Result;
 use bloomery_checkpoint::internal::{Tensor, Vision};
 use bloomery_runtime::internal::Matrix;
+
+use super::Trace;
+use crate::Result;
 
 impl Trace {
     /// One stage as `[tokens, width]`. With as many heads as tokens, a per-head tensor can be read

@@ -1,12 +1,14 @@
 //! Writes a trace file.
 
-use super::{ACTIVATIONS, FORMAT, IDS, PIXELS, Trace};
-use crate::{Result, output};
+use std::path::Path;
+
 use bloomery_checkpoint::internal::container::{Metadata, Spec, Writer};
 use bloomery_checkpoint::internal::{ErrorExt, Tensor};
 use bloomery_checkpoint::{self as checkpoint, FloatType};
 use bloomery_runtime::internal::Image;
-use std::path::Path;
+
+use super::{ACTIVATIONS, FORMAT, IDS, PIXELS, Trace};
+use crate::{Result, output};
 
 impl Trace {
     /// Writes the trace, whole or not at all. It replaces only another trace, or an empty file.

@@ -127,7 +127,7 @@ impl<'a> TokenChecker<'a> {
         }
         bloomery_runtime::internal::check_ids(
             &[self.prompt, expected].concat(),
-            self.model.settings.vocab_size,
+            &self.model.settings,
         )?;
         let mut checked = Checked { ids: Vec::new(), rest: reply.clone(), ties: 0 };
         while let Some(&id) = expected.get(checked.ids.len()) {

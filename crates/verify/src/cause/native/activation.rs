@@ -1,7 +1,6 @@
 //! The wrong activation function.
 
-use bloomery_checkpoint::internal::Activation;
-use bloomery_runtime::internal::{Experts, Op};
+use bloomery_checkpoint::internal::{Activation, Experts, Op, Setting};
 
 use super::{Case, Edit, Hypothesis, Kind, Sites, number};
 use crate::replay::native::Step;
@@ -39,7 +38,7 @@ fn own(step: &mut Step) -> Option<&mut Activation> {
 
 fn sites(case: &Case) -> Vec<Sites> {
     case.sites("every activation", |step| {
-        matches!(step.stage.op, Op::Gated(_) | Op::Activate(_) | Op::Experts(_))
+        step.stage.op.settings().iter().any(|setting| matches!(setting, Setting::Activation(_)))
     })
 }
 

@@ -1,6 +1,6 @@
 //! Attention's scores have the wrong scale: no `1/√d`, or the wrong `d`.
 
-use bloomery_runtime::internal::Op;
+use bloomery_checkpoint::internal::Op;
 
 use super::sites::is_attention;
 use super::{Case, Hypothesis, Kind, Sites, number};

@@ -2,17 +2,13 @@
 
 use std::rc::Rc;
 
-use bloomery_runtime::internal::{Matrix, Op, StageId};
+use bloomery_checkpoint::internal::{Op, StageId};
+use bloomery_runtime::internal::Matrix;
 
 use super::{Case, Edit, Sites};
 use crate::replay::native::Step;
 
 impl<'c> Case<'_, 'c> {
-    /// Any step of the model, in or out of the span.
-    pub fn named(&self, label: &str) -> Option<Step> {
-        self.catalog.named(label)
-    }
-
     pub fn tokens(&self) -> usize {
         self.span.pass.ids.len()
     }

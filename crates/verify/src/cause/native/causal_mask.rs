@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bloomery_runtime::internal::Op;
+use bloomery_checkpoint::internal::Op;
 
 use super::sites::is_causal;
 use super::{Case, Edit, Hypothesis, Kind, Sites};

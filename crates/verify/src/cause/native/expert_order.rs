@@ -1,6 +1,7 @@
 //! The experts are in another order than the router's logits, as when they are sorted as text.
 
-use bloomery_runtime::internal::{Experts, Matrix, Op, reference};
+use bloomery_checkpoint::internal::{Experts, Op, Router};
+use bloomery_runtime::internal::{Matrix, reference};
 
 use super::sites::is_experts;
 use super::{Case, Edit, Hypothesis, Kind, Sites};
@@ -37,8 +38,8 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 /// Each of the router's logits in turn is matched with the expert that leaves the least error.
 fn any_order<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypothesis<'a>> {
     let Op::Experts(shape) = &step.stage.op else { return None };
-    let (x, logits, count) = (case.input(step, 0), case.input(step, 1), shape.modules.len() / 3);
-    let alone = Experts { normalize: true, ..shape.clone() };
+    let (x, logits, count) = (case.input(step, 0), case.input(step, 1), shape.router.experts);
+    let alone = Experts { router: Router { normalize: true, ..shape.router }, ..shape.clone() };
     let outputs: Vec<_> = (0..count)
         .map(|e| step.eval_routed(&alone, &[x, logits], &vec![vec![e]; x.tokens()]))
         .collect();
@@ -46,9 +47,13 @@ fn any_order<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
     for (token, logits) in logits.rows().enumerate() {
         let ranked = reference::rank(logits);
         let weight = |&e: &usize| (logits[e] - logits[ranked[0]]).exp();
-        let total: f32 =
-            ranked[..if shape.normalize { shape.top_k } else { count }].iter().map(weight).sum();
-        ranked[..shape.top_k].iter().for_each(|e| shares[*e].push((token, weight(e) / total)));
+        let total: f32 = ranked[..if shape.router.normalize { shape.router.top_k } else { count }]
+            .iter()
+            .map(weight)
+            .sum();
+        ranked[..shape.router.top_k]
+            .iter()
+            .for_each(|e| shares[*e].push((token, weight(e) / total)));
     }
     let (mut order, weights): (Vec<_>, _) = ((0..count).collect(), columns::token_weights(target));
     let mut left = target.zip(case.output(step), |a, b| a - b);

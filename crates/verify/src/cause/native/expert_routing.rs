@@ -1,6 +1,6 @@
 //! The chosen experts' weights are renormalised against the config, or too many or few are chosen.
 
-use bloomery_runtime::internal::{Experts, Op};
+use bloomery_checkpoint::internal::{Experts, Op};
 
 use super::sites::is_experts;
 use super::{Case, Hypothesis, Kind};
@@ -15,11 +15,11 @@ pub(super) const KIND: Kind = Kind {
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     for sites in case.sites("the experts", is_experts) {
-        let Op::Experts(own) = &sites.first.stage.op else { continue };
+        let Op::Experts(Experts { router: own, .. }) = sites.first.stage.op else { continue };
         let route = |top_k: usize, normalize: bool| {
             sites.each(move |step| {
-                if let Op::Experts(Experts { top_k: k, normalize: n, .. }) = &mut step.stage.op {
-                    (*k, *n) = (top_k, normalize);
+                if let Op::Experts(Experts { router, .. }) = &mut step.stage.op {
+                    (router.top_k, router.normalize) = (top_k, normalize);
                 }
             })
         };
@@ -32,7 +32,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         );
         found.push(Hypothesis::new(route(own.top_k, !own.normalize), detail));
 
-        let most = (own.modules.len() / 3).min(4 * own.top_k + 4) as i64;
+        let most = own.experts.min(4 * own.top_k + 4) as i64;
         if let Some(top_k) = case.fit_whole(1..=most, |top_k| route(top_k as usize, own.normalize))
         {
             let (engine, reference) = case.sides(own.top_k, top_k as usize);

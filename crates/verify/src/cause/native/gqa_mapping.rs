@@ -1,6 +1,6 @@
 //! Query heads read the wrong KV heads: `h % Hkv` in place of `h / (H / Hkv)`.
 
-use bloomery_runtime::internal::Op;
+use bloomery_checkpoint::internal::Op;
 
 use super::sites::is_attention;
 use super::{Case, Edit, Hypothesis, Kind, Sites};

@@ -1,6 +1,7 @@
 //! The rows of q, k or v are permuted, within heads or by whole heads. Most often that is GGUF's
 //! interleaving, on one side only or with the wrong head count.
 
+use bloomery_checkpoint::internal::StageKind;
 use bloomery_runtime::internal::Matrix;
 
 use super::sites::{is_attention, is_linear};
@@ -22,11 +23,11 @@ fn is_heads(step: &Step) -> bool {
 }
 
 fn is_q_or_k(step: &Step) -> bool {
-    is_heads(step) && step.name() != "v_proj"
+    is_heads(step) && matches!(step.kind(), StageKind::Query | StageKind::Key)
 }
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
-    let (mut found, settings) = (Vec::new(), &case.catalog.replayer.model.settings);
+    let (mut found, settings) = (Vec::new(), case.catalog.replayer.model.settings.attention());
     for sites in case.sites("q_proj and k_proj", is_q_or_k) {
         for heads in [None, Some(settings.heads), Some(settings.kv_heads)] {
             for interleaved in [true, false] {

@@ -1,6 +1,7 @@
 //! Keys or values are written to, or read from, the wrong place in the cache.
 
-use bloomery_runtime::internal::{Matrix, Op, Pass};
+use bloomery_checkpoint::internal::Op;
+use bloomery_runtime::internal::{Matrix, Pass};
 
 use super::sites::is_causal;
 use super::{Case, Edit, Hypothesis, Kind, Sites, at};

@@ -1,5 +1,6 @@
 //! A bias is dropped, added twice or permuted.
 
+use bloomery_checkpoint::internal::StageKind;
 use bloomery_runtime::internal::Matrix;
 
 use super::sites::is_linear;
@@ -44,8 +45,9 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         .collect();
 
     // o_proj's bias reaches the layer's output along the residual, so the error there points the way.
-    let is_o_proj =
-        |step: &&Step| step.name() == "o_proj" && step.stage.width == case.recorded.width();
+    let is_o_proj = |step: &&Step| {
+        step.kind() == StageKind::AttentionOutput && step.stage.width == case.recorded.width()
+    };
     for step in case
         .span
         .steps

@@ -1,5 +1,7 @@
 //! A norm, most often that of each q and k head, is left out.
 
+use bloomery_checkpoint::internal::StageKind;
+
 use super::sites::{is_norm, is_rope};
 use super::{Case, Hypothesis, Kind, at};
 use crate::tolerance::measure;
@@ -23,8 +25,14 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     // The engine's graph has no such stage, so the reference's tensor for it went unused.
     let trace = case.catalog.replayer.bound.trace;
     for step in case.span.steps.iter().filter(|step| is_rope(step)) {
-        let (label, input) = (step.label().replace("_rope", "_norm"), case.input(step, 0));
-        let unused = case.named(&label).is_none() && trace.has(&label);
+        let kind = if step.kind() == StageKind::QueryRope {
+            StageKind::QueryNorm
+        } else {
+            StageKind::KeyNorm
+        };
+        let label = case.catalog.replayer.model.settings.name_of(step.stage.place.sibling(kind));
+        let input = case.input(step, 0);
+        let unused = case.catalog.sibling(step, kind).is_none() && trace.has(&label);
         let Some(Ok(readings)) = unused.then(|| trace.readings(&label)) else { continue };
         let normed = measure::nearest(readings, Some(input));
         if normed.width() == input.width() {

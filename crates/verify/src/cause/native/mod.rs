@@ -47,7 +47,8 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use bloomery_runtime::internal::{Activations, Graph, Loader, Matrix};
+use bloomery_checkpoint::internal::{Graph, Place, StageKind};
+use bloomery_runtime::internal::{Activations, Loader, Matrix};
 
 use self::case::at;
 use self::sites::Sites;
@@ -140,9 +141,14 @@ impl<'a> NativeCatalog<'a> {
         self.loader.load(id).ok()
     }
 
-    /// The step with this label, if there is one and it can be read.
-    fn named(&self, label: &str) -> Option<Step> {
-        self.load(self.replayer.graph.stages.iter().position(|stage| stage.label() == label)?)
+    /// The step at `place`, if there is one and it can be read.
+    fn at(&self, place: Place) -> Option<Step> {
+        self.load(self.replayer.graph.at(place)?)
+    }
+
+    /// The step of this kind in the same layer as `step`.
+    fn sibling(&self, step: &Step, kind: StageKind) -> Option<Step> {
+        self.at(step.stage.place.sibling(kind))
     }
 
     /// The signs of clamped zero points in the model as a whole.

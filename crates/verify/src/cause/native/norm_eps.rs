@@ -1,7 +1,8 @@
 //! A norm's epsilon is hard-coded, or read from the wrong key.
 
-use bloomery_runtime::internal::Op;
+use bloomery_checkpoint::internal::Op;
 
+use super::sites::is_norm;
 use super::{Case, Hypothesis, Kind, Sites, number};
 
 pub(super) const KIND: Kind = Kind {
@@ -34,8 +35,5 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let detail = format!("the engine's norm epsilon is {engine}, the reference's {reference}");
         Some(Hypothesis::new(edit(eps), detail).fitted(1))
     };
-    let norms = case.sites("every norm", |step| {
-        matches!(step.stage.op, Op::RmsNorm { .. } | Op::LayerNorm { .. })
-    });
-    norms.into_iter().filter_map(fit).collect()
+    case.sites("every norm", is_norm).into_iter().filter_map(fit).collect()
 }

@@ -1,7 +1,8 @@
 //! A fused qkv is cut as [Q; K; V] though it is stored by KV head, or the reverse.
 
-use bloomery_checkpoint::internal::Weight;
 use std::rc::Rc;
+
+use bloomery_checkpoint::internal::{StageKind, Weight};
 
 use super::{Case, Edit, Hypothesis, Kind};
 use crate::columns;
@@ -14,19 +15,21 @@ pub(super) const KIND: Kind = Kind {
     search: None,
 };
 
-const PARTS: [&str; 3] = ["q_proj", "k_proj", "v_proj"];
-
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let catalog = case.catalog;
     let split = |by_head: bool| -> Edit<'a> {
         Rc::new(move |step: &mut Step| {
-            let (part, d) =
-                (PARTS.iter().position(|&name| name == step.name())?, step.stage.head_dim?);
-            let parts: Vec<_> = PARTS
+            let d = step.stage.head_dim.filter(|_| step.is_linear())?;
+            let parts: Vec<_> = StageKind::QKV
                 .iter()
-                .map(|name| catalog.named(&step.sibling(name)))
+                .map(|&kind| catalog.sibling(step, kind))
                 .collect::<Option<_>>()?;
             let [heads, kv_heads] = [0, 1].map(|part| parts[part].stage.width / d);
+            // A stage that computes all three holds every row itself.
+            let (part, parts) = match step.kind() {
+                StageKind::Qkv => (0, vec![catalog.at(step.stage.place)?]),
+                kind => (StageKind::QKV.iter().position(|&own| own == kind)?, parts),
+            };
             let group = heads / kv_heads;
             let of_kv_head = |kv: usize| {
                 (kv * group..(kv + 1) * group).chain([heads + kv, heads + kv_heads + kv])

@@ -16,11 +16,6 @@ pub(super) const KIND: Kind = Kind {
 
 const RANKS: [usize; 6] = [2, 3, 4, 6, 8, 16];
 
-/// Whether a module's inputs are what is cut among the ranks, and not its outputs.
-fn by_input(name: &str) -> bool {
-    ["o_proj", "down_proj"].iter().any(|last| name.ends_with(last))
-}
-
 fn hypotheses<'a>(case: &Case<'a, '_>, wanted: fn(&Sites) -> bool) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     for sites in case.sites("every projection", is_product).into_iter().filter(wanted) {
@@ -48,7 +43,7 @@ fn hypotheses<'a>(case: &Case<'a, '_>, wanted: fn(&Sites) -> bool) -> Vec<Hypoth
                     let width = step.weight().shape()[1];
                     let applies = is_linear(step)
                         && width.is_multiple_of(ranks)
-                        && (single || by_input(step.name()));
+                        && (single || step.kind().ends_block());
                     let own = move |_, column: usize, x| {
                         if column / (width / ranks) == rank { x } else { 0.0 }
                     };
@@ -86,7 +81,7 @@ fn first_slice<'a>(sites: &Sites, ranks: usize, inputs: Option<bool>) -> super::
     let [along_outputs, along_inputs] =
         [false, true].map(|inputs| edit_weights(sites, repeat(inputs)));
     sites.edit(move |step| {
-        if inputs.unwrap_or(by_input(step.name())) {
+        if inputs.unwrap_or(step.kind().ends_block()) {
             return along_inputs(step);
         }
         along_outputs(step)?;

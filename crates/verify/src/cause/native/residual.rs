@@ -1,6 +1,6 @@
 //! A residual is dropped, scaled, or taken from the wrong place.
 
-use bloomery_runtime::internal::{Op, Pass};
+use bloomery_runtime::internal::Pass;
 
 use super::sites::is_norm;
 use super::{Case, Hypothesis, Kind, at, number};
@@ -14,7 +14,7 @@ pub(super) const KIND: Kind = Kind {
 };
 
 fn is_sum(step: &Step) -> bool {
-    step.stage.op == Op::Add
+    step.kind().is_residual_sum()
 }
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
@@ -52,7 +52,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let normed = sites.edit(move |step| {
             let norm =
                 stages.iter().find(|stage| stage.inputs.first() == step.stage.inputs.first())?;
-            let norm = catalog.named(norm.label()).filter(is_norm)?;
+            let norm = catalog.at(norm.place).filter(is_norm)?;
             step.before(move |inputs| inputs[0] = norm.eval(&[&inputs[0]], Pass::together(&[], 0)));
             Some(())
         });
@@ -62,7 +62,9 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     // The second sum can take the layer's input, and so lose attention's output.
     for step in case.span.steps.iter().filter(|step| is_sum(step)) {
         let first = &stages[step.stage.inputs[0]];
-        let Some(&input) = first.inputs.first().filter(|_| first.op == Op::Add) else { continue };
+        let Some(&input) = first.inputs.first().filter(|_| first.kind().is_residual_sum()) else {
+            continue;
+        };
         let known = case.judged.replayed.values.get(&input).map(|value| value.clean.clone());
         let Some(stale) = known.or_else(|| case.catalog.replayer.bound.read(input, None).ok()?)
         else {

@@ -1,5 +1,7 @@
 //! Rope pairs adjacent dimensions where it should pair a head's two halves, or turns backwards.
 
+use bloomery_checkpoint::internal::StageKind;
+
 use super::rotation::{rope_of, with_angles};
 use super::sites::is_rope;
 use super::{Case, Hypothesis, Kind};
@@ -15,7 +17,7 @@ pub(super) const KIND: Kind = Kind {
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     // A checkpoint does not set how rope pairs dimensions. If it seems to, its rows are permuted.
-    if case.undoing() && case.span.steps.iter().any(|step| step.name() == "q_proj") {
+    if case.undoing() && case.span.steps.iter().any(|step| step.kind() == StageKind::Query) {
         return found;
     }
     for sites in case.sites("rope", is_rope) {

@@ -1,7 +1,7 @@
 //! What the causes in rope share.
 
-use bloomery_checkpoint::internal::Rope;
-use bloomery_runtime::internal::{Matrix, Op, Pass};
+use bloomery_checkpoint::internal::{Op, Rope};
+use bloomery_runtime::internal::{Matrix, Pass};
 
 use super::{Edit, Sites};
 use crate::replay::native::Step;

@@ -1,7 +1,6 @@
 //! An output is right but for one factor: a scale dropped, inverted, shared or applied twice.
 
-use bloomery_checkpoint::internal::{Quantized, Scaling};
-use bloomery_runtime::internal::Op;
+use bloomery_checkpoint::internal::{Quantized, Scaling, StageKind};
 
 use super::codes::edit_codes;
 use super::sites::{has_codes, is_product};
@@ -38,12 +37,13 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 fn by_hidden_embedding<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
     let (catalog, steps) = (case.catalog, &case.span.steps);
     let is_hidden = |id: usize| {
-        matches!(catalog.replayer.graph.stages[id].op, Op::Embed { .. })
+        catalog.replayer.graph.stages[id].kind() == StageKind::Embedding
             && !catalog.replayer.bound.has(id)
             && steps.iter().all(|step| step.id != id)
     };
-    let sum =
-        steps.iter().find(|step| step.stage.op == Op::Add && is_hidden(step.stage.inputs[0]))?;
+    let sum = steps
+        .iter()
+        .find(|step| step.kind().is_residual_sum() && is_hidden(step.stage.inputs[0]))?;
     let embed = catalog.load(sum.stage.inputs[0])?;
     let own = embed.eval(&[], case.span.pass);
     let edit = |gain: f64| {
@@ -138,7 +138,7 @@ fn shared_scale(weight: &Quantized) -> Option<f64> {
 fn recognise(case: &Case, step: &Step, factor: f64) -> Option<String> {
     let scale_of = |step: &Step| shared_scale(step.operands.weights.first()?.quantized()?);
     let mut known = Vec::new();
-    if let Op::Embed { .. } = step.stage.op {
+    if step.kind() == StageKind::Embedding {
         known.push(((step.stage.width as f64).sqrt(), "√hidden_size".to_owned()));
     }
     if let Some(own) = scale_of(step) {
@@ -146,12 +146,15 @@ fn recognise(case: &Case, step: &Step, factor: f64) -> Option<String> {
             (own, "its global scale".into()),
             (own * own, "its global scale squared".into()),
         ]);
-        for name in ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"] {
-            let other = case
-                .named(&step.sibling(name))
-                .as_ref()
-                .and_then(scale_of)
-                .filter(|&other| other != own);
+        // Those of the same block, which engines fuse with each other.
+        let fused: &[StageKind] = match step.kind() {
+            StageKind::AttentionOutput => &StageKind::QKV,
+            StageKind::Down | StageKind::Router => &StageKind::GATE_UP,
+            kind => kind.fused_group(),
+        };
+        for sibling in fused.iter().filter_map(|&kind| case.catalog.sibling(step, kind)) {
+            let other = scale_of(&sibling).filter(|&other| other != own);
+            let name = sibling.name();
             known.extend(
                 other.map(|other| (other / own, format!("{name}'s global scale over its own"))),
             );

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use bloomery_runtime::internal::Op;
+use bloomery_checkpoint::internal::{Category, Setting, StageKind};
 
 use super::Edit;
 use crate::replay::native::Step;
@@ -14,8 +14,8 @@ pub struct Sites {
     pub name: String,
     pub first: Step,
     pick: fn(&Step) -> bool,
-    /// Names or whole labels. With none, every step that `pick` takes.
-    only: Vec<String>,
+    /// Names or whole labels, each with its kind. With none, every step that `pick` takes.
+    only: Vec<(String, StageKind)>,
 }
 
 impl Sites {
@@ -27,12 +27,13 @@ impl Sites {
             .filter(|other| other.name() == step.name())
             .count()
         {
-            1 => step.name().to_owned(),
-            _ => step.label().to_owned(),
+            1 => (step.name().to_owned(), step.kind()),
+            _ => (step.label().to_owned(), step.kind()),
         };
         let some = |group: &[&Step]| {
             let only: Vec<_> = group.iter().map(key).collect();
-            Self { name: only.join(" and "), first: group[0].clone(), pick, only }
+            let names: Vec<_> = only.iter().map(|(name, _)| name.as_str()).collect();
+            Self { name: names.join(" and "), first: group[0].clone(), pick, only }
         };
         let mut sites = Vec::new();
         if let [first, rest @ ..] = &picked[..] {
@@ -58,7 +59,7 @@ impl Sites {
             name: step.name().into(),
             first: step.clone(),
             pick: |_| true,
-            only: vec![step.label().into()],
+            only: vec![(step.label().into(), step.kind())],
         }
     }
 
@@ -75,8 +76,10 @@ impl Sites {
     pub fn edit<'a>(&self, change: impl Fn(&mut Step) -> Option<()> + 'a) -> Edit<'a> {
         let (pick, only) = (self.pick, self.only.clone());
         Rc::new(move |step| {
-            let named =
-                only.is_empty() || only.iter().any(|key| key == step.name() || key == step.label());
+            let is_it = |(key, kind): &(String, StageKind)| {
+                *kind == step.kind() && (key == step.name() || key == step.label())
+            };
+            let named = only.is_empty() || only.iter().any(is_it);
             (pick(step) && named).then(|| change(step)).flatten()
         })
     }
@@ -91,12 +94,12 @@ impl Sites {
 }
 
 pub fn is_linear(step: &Step) -> bool {
-    matches!(step.stage.op, Op::Linear { .. })
+    step.is_linear()
 }
 
 /// A projection, or a whole mixture of experts.
 pub fn is_product(step: &Step) -> bool {
-    matches!(step.stage.op, Op::Linear { .. } | Op::Experts(_))
+    step.stage.op.is_product()
 }
 
 pub fn has_codes(step: &Step) -> bool {
@@ -104,15 +107,15 @@ pub fn has_codes(step: &Step) -> bool {
 }
 
 pub fn is_norm(step: &Step) -> bool {
-    matches!(step.stage.op, Op::RmsNorm { .. })
+    step.stage.op.settings().iter().any(|setting| matches!(setting, Setting::NormEps(_)))
 }
 
 pub fn is_rope(step: &Step) -> bool {
-    matches!(step.stage.op, Op::Rope { .. })
+    step.stage.op.category() == Category::Rope
 }
 
 pub fn is_attention(step: &Step) -> bool {
-    matches!(step.stage.op, Op::Attention(_))
+    step.stage.op.category() == Category::Attention
 }
 
 /// The decoder's attention, which has a mask and a cache.
@@ -121,5 +124,5 @@ pub fn is_causal(step: &Step) -> bool {
 }
 
 pub fn is_experts(step: &Step) -> bool {
-    matches!(step.stage.op, Op::Experts(_))
+    step.stage.op.category() == Category::Experts
 }

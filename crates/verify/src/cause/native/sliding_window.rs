@@ -1,6 +1,6 @@
 //! A sliding window is ignored, added, or of the wrong width.
 
-use bloomery_runtime::internal::Op;
+use bloomery_checkpoint::internal::Op;
 
 use super::sites::is_causal;
 use super::{Case, Hypothesis, Kind, Sites};

@@ -1,6 +1,6 @@
 //! Attention's scores or the logits pass through `c · tanh(x / c)` on one side only.
 
-use bloomery_checkpoint::internal::Role;
+use bloomery_checkpoint::internal::StageKind;
 
 use super::sites::is_attention;
 use super::{Case, Edit, Hypothesis, Kind, number};
@@ -29,7 +29,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             sites.each(move |step| step.on_score(move |_, score| cap(score, at)))
         }));
     }
-    for sites in case.sites("the head", |step| step.label() == Role::HEAD) {
+    for sites in case.sites("the head", |step| step.kind() == StageKind::Head) {
         found.extend(fit("the logits", &|at| {
             sites.each(move |step| step.after(move |y, _| y.map(|x| cap(x, at))))
         }));

@@ -2,7 +2,10 @@
 
 use std::rc::Rc;
 
-use bloomery_runtime::internal::Op;
+use bloomery_checkpoint::internal::Op;
+use bloomery_checkpoint::internal::StageKind::{
+    self, Gate, Key, KeyNorm, Query, QueryNorm, Up, Value,
+};
 
 use super::sites::{is_causal, is_experts};
 use super::{Case, Edit, Hypothesis, Kind};
@@ -15,23 +18,31 @@ pub(super) const KIND: Kind = Kind {
     search: None,
 };
 
-const PAIRS: [[&str; 2]; 5] = [
-    ["gate_proj", "up_proj"],
-    ["k_proj", "v_proj"],
-    ["q_proj", "k_proj"],
-    ["q_proj", "v_proj"],
-    ["q_norm", "k_norm"],
+const PAIRS: [([StageKind; 2], &str); 5] = [
+    ([Gate, Up], "gate_proj and up_proj"),
+    ([Key, Value], "k_proj and v_proj"),
+    ([Query, Key], "q_proj and k_proj"),
+    ([Query, Value], "q_proj and v_proj"),
+    ([QueryNorm, KeyNorm], "q_norm and k_norm"),
 ];
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     let catalog = case.catalog;
-    for [a, b] in PAIRS {
+    for ([a, b], names) in PAIRS {
         let edit: Edit = Rc::new(move |step: &mut Step| {
-            let other = [(a, b), (b, a)].into_iter().find(|pair| pair.0 == step.name())?.1;
-            step.take_weights(&catalog.named(&step.sibling(other))?)
+            let other = [(a, b), (b, a)].into_iter().find(|pair| pair.0 == step.kind())?.1;
+            let other = catalog.sibling(step, other)?;
+            match (&mut step.stage.op, &other.stage.op) {
+                // They are parts of one module's output.
+                (own @ Op::Slice { .. }, theirs) if step.stage.width == other.stage.width => {
+                    own.clone_from(theirs);
+                    Some(())
+                }
+                _ => step.take_weights(&other),
+            }
         });
-        found.push(Hypothesis::new(edit, format!("{a} and {b} are exchanged")));
+        found.push(Hypothesis::new(edit, format!("{names} are exchanged")));
     }
     for sites in case.sites("the experts", is_experts) {
         let edit = sites.each(|step| {

@@ -1,6 +1,6 @@
 //! A stored head was replaced by the embedding.
 
-use bloomery_checkpoint::internal::{Role, Weight};
+use bloomery_checkpoint::internal::{Place, StageKind, Weight};
 
 use super::{Case, Edit, Hypothesis, Kind, at};
 use crate::cause::thresholds::OTHER_HEAD_ERROR;
@@ -26,8 +26,8 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 
 /// The edit that makes the embedding the head, and whether it is that already.
 pub(super) fn tie<'a>(case: &Case<'a, '_>) -> Option<(Edit<'a>, bool)> {
-    let head = Some(case.span.last()).filter(|step| step.label() == Role::HEAD)?;
-    let embedding = case.named(Role::EMBEDDING)?;
+    let head = Some(case.span.last()).filter(|step| step.kind() == StageKind::Head)?;
+    let embedding = case.catalog.at(Place::outer(StageKind::Embedding))?;
     let first_row = |weight: &Weight| {
         let mut row = vec![0.0; weight.shape()[1]];
         weight.decode_row(0, &mut row);

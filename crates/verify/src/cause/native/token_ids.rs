@@ -1,6 +1,7 @@
 //! The engine embedded other tokens than those that its trace lists.
 
-use bloomery_runtime::internal::{Op, reference};
+use bloomery_checkpoint::internal::Lookup;
+use bloomery_runtime::internal::reference;
 
 use super::{Case, Hypothesis, Kind, at};
 use crate::columns;
@@ -15,10 +16,12 @@ pub(super) const KIND: Kind = Kind {
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let step = case.span.last();
-    let (Op::Embed { scale, .. }, false) = (&step.stage.op, case.wrong.is_empty()) else {
+    let (Some(Lookup { by_position: false, scale }), false) =
+        (step.stage.op.lookup(), case.wrong.is_empty())
+    else {
         return Vec::new();
     };
-    let (table, scale) = (step.weight(), *scale);
+    let table = step.weight();
     let norms = table.map_rows(|_, row| columns::dot(row, row) as f32);
     let wrong = columns::gather_rows(case.recorded, &case.wrong);
     let products = reference::product(&wrong, norms.len(), |row, out| table.decode_row(row, out));

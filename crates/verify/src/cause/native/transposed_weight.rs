@@ -1,5 +1,7 @@
 //! A weight is stored as `[in, out]` and read as `[out, in]`, or the reverse.
 
+use bloomery_checkpoint::internal::StageKind;
+
 use super::codes::{edit_weights, rearranged};
 use super::sites::is_product;
 use super::{Case, Hypothesis, Kind};
@@ -15,8 +17,8 @@ pub(super) const KIND: Kind = Kind {
 fn hypotheses<'a>(case: &Case<'a, '_>, square: bool) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     // A head is too large to try, and too far from square to pass unnoticed.
-    for sites in
-        case.sites("every square projection", |step| is_product(step) && step.label() != "lm_head")
+    for sites in case
+        .sites("every square projection", |step| is_product(step) && step.kind() != StageKind::Head)
     {
         for inverse in [false, true].into_iter().take(if square { 1 } else { 2 }) {
             let edit = edit_weights(&sites, move |weight| {

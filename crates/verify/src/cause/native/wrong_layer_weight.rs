@@ -1,5 +1,7 @@
 //! A layer was given another layer's tensor.
 
+use bloomery_checkpoint::internal::Place;
+
 use super::{Case, Hypothesis, Kind, Sites};
 use crate::replay::native::Step;
 
@@ -10,29 +12,16 @@ pub(super) const KIND: Kind = Kind {
     search: Some(search),
 };
 
-/// Splits `model.layers.3.mlp` around its layer number.
-fn split(label: &str) -> Option<(&str, usize, &str)> {
-    let (head, rest) = label.split_once("layers.")?;
-    let (layer, tail) = rest.split_once('.')?;
-    Some((head, layer.parse().ok()?, tail))
-}
-
 fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let (mut found, catalog) = (Vec::new(), case.catalog);
     let in_layer = move |step: &Step, layer: usize| {
-        let (head, _, tail) = split(step.label()).filter(|own| own.1 != layer)?;
-        catalog.named(&format!("{head}layers.{layer}.{tail}"))
+        let place = step.stage.place;
+        place.layer.filter(|&own| own != layer)?;
+        catalog.at(Place { layer: Some(layer), ..place })
     };
-    let layers = case
-        .catalog
-        .replayer
-        .graph
-        .stages
-        .iter()
-        .filter_map(|stage| Some(split(stage.label())?.1))
-        .max();
+    let layers = catalog.replayer.graph.stages.iter().filter_map(|stage| stage.place.layer).max();
     let sites = case.sites("the whole layer", |step| {
-        !step.operands.weights.is_empty() && split(step.label()).is_some()
+        !step.operands.weights.is_empty() && step.stage.place.layer.is_some()
     });
     for (sites, layer) in sites
         .iter()

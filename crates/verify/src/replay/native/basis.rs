@@ -1,7 +1,8 @@
 //! Harmless changes of basis. AWQ and SmoothQuant scale a stage's columns and undo that in the next
 //! projection. GGUF interleaves the halves of each q and k head, which leaves attention unchanged.
 
-use bloomery_runtime::internal::{Graph, Matrix, Op, Stage, StageId};
+use bloomery_checkpoint::internal::{Effect, Graph, Op, Stage, StageId};
+use bloomery_runtime::internal::Matrix;
 use fastrand::Rng;
 
 use super::span::{NativeSpan, Value};
@@ -23,26 +24,11 @@ pub enum Basis {
     },
 }
 
-/// What a stage does with a change of basis in one of its inputs.
-#[derive(PartialEq)]
-pub enum Effect {
-    /// Its output has the same change.
-    Carries,
-    /// Its output is as it would have been.
-    Undoes,
-    Breaks,
-}
-
 impl BasisChange {
     pub fn effect(self, stage: &Stage, slot: usize) -> Effect {
-        match (self, &stage.op, slot) {
-            (_, Op::Cache | Op::Copy, _)
-            | (Self::Scaled, Op::Attention(_), 2)
-            | (Self::Scaled, Op::Gated(_), 1)
-            | (Self::Interleaved, Op::RmsNorm { .. } | Op::Rope { .. }, _) => Effect::Carries,
-            (Self::Scaled, Op::Linear { .. } | Op::Experts(_), 0)
-            | (Self::Interleaved, Op::Attention(_), 0 | 1) => Effect::Undoes,
-            _ => Effect::Breaks,
+        match self {
+            Self::Scaled => stage.op.under_column_scales(slot),
+            Self::Interleaved => stage.op.under_interleaving(slot),
         }
     }
 

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_runtime::internal::{Graph, Matrix, Op};
+use bloomery_checkpoint::internal::{Effect, Graph};
+use bloomery_runtime::internal::Matrix;
 
-use super::basis::{Basis, Effect};
+use super::basis::Basis;
 use super::span::{NativeSpan, Value};
 use crate::replay::{self, BasisChange, StageId};
 use crate::tolerance::Assessment;
@@ -129,7 +130,7 @@ impl<'a> BasisTracker<'a> {
                 let Some((basis, origin)) = bases.get(input) else { continue };
                 if basis.kind().effect(&step.stage, slot) == Effect::Carries {
                     bases.insert(step.id, (basis.through(&step.stage), *origin));
-                } else if matches!(step.stage.op, Op::Linear { .. } | Op::Experts(_)) {
+                } else if step.stage.op.is_product() {
                     undone.insert(*origin);
                     step.allowances
                         .iter_mut()

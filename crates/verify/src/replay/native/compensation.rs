@@ -5,7 +5,7 @@
 //! the one output column where the massive token's value is largest.
 
 use bloomery_checkpoint::internal::Code;
-use bloomery_runtime::internal::{Matrix, Op};
+use bloomery_runtime::internal::Matrix;
 
 use super::span::{NativeSpan, Values};
 use crate::columns;
@@ -22,8 +22,7 @@ pub fn widen(
     let squares = values[&span.last().id].clean.zip(recorded, |a, b| (a - b).powi(2));
     let by_column = columns::weighted_sums(recorded, &squares);
     span.steps.iter().find_map(|step| {
-        let integers = matches!(step.stage.op, Op::Linear { .. })
-            && matches!(step.noisy_codes(0)?.scheme.code, Code::Int(_));
+        let integers = step.is_linear() && matches!(step.noisy_codes(0)?.scheme.code, Code::Int(_));
         if !integers || step.stage.width != recorded.width() || span.rows.is_some() {
             return None;
         }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use bloomery_checkpoint::{Progress, Unit};
-use bloomery_runtime::internal::{Matrix, Op};
+use bloomery_runtime::internal::Matrix;
 
 use super::sweep::{Sweep, tasks};
 use super::{NativeReplayer, NativeSpan};
@@ -74,7 +74,7 @@ pub fn lockstep<'a>(
 /// Where two spans have the same product, and its input is known to both, takes it for both at once.
 fn batch(spans: &mut [NativeSpan]) {
     let [first, second] = spans else { return };
-    for ours in first.steps.iter_mut().filter(|step| matches!(step.stage.op, Op::Linear { .. })) {
+    for ours in first.steps.iter_mut().filter(|step| step.is_linear()) {
         let Some(theirs) = second.steps.iter_mut().find(|step| step.id == ours.id) else {
             continue;
         };

@@ -12,14 +12,14 @@ mod sweep;
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::internal::{Encoding, Module, Role};
+use bloomery_checkpoint::internal::{Encoding, Graph, Module, Role, Stage};
 use bloomery_checkpoint::{Model, Progress};
-use bloomery_runtime::internal::{Activations, Graph, Loader, Op, Stage};
+use bloomery_runtime::internal::{Activations, Loader};
 
 pub use self::lockstep::lockstep;
 pub use self::span::{Edit, NativeSpan};
 pub use self::step::Step;
-use super::{Category, Judgement, Outcome, Replayer, Reviewer, StageId, StageInfo};
+use super::{Judgement, Outcome, Replayer, Reviewer, StageId, StageInfo};
 use super::{TraceInfo, Verdicts};
 use crate::tolerance::Allowance;
 use crate::tolerance::measure::Measure;
@@ -164,27 +164,11 @@ impl<'a> Replayer for NativeReplayer<'a> {
 pub fn stages(graph: &Graph, model: &Model) -> Vec<StageInfo> {
     let describe = |stage: &Stage| StageInfo {
         name: stage.label().into(),
-        category: category(&stage.op),
+        category: stage.op.category(),
         inputs: stage.inputs.clone(),
         stored_as: model.module(stage.label()).map(|module| module.stored_as.clone()),
     };
     graph.stages.iter().map(describe).collect()
-}
-
-fn category(op: &Op) -> Category {
-    match op {
-        Op::Embed { .. } | Op::Positions { .. } => Category::Embedding,
-        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Scale { .. } => Category::Norm,
-        Op::Linear { .. } | Op::Bias { .. } => Category::Projection,
-        Op::Rope { .. } => Category::Rope,
-        Op::Attention(_) => Category::Attention,
-        Op::Experts(_) => Category::Experts,
-        Op::PixelShuffle { .. } => Category::PixelShuffle,
-        Op::Gated(_) | Op::Activate(_) => Category::Activation,
-        Op::Add => Category::Residual,
-        Op::Cache => Category::Cache,
-        Op::Copy | Op::Slice { .. } | Op::Patches { .. } | Op::Splice { .. } => Category::Copy,
-    }
 }
 
 /// Loads a replayer's stages with their weights.

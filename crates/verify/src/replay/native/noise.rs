@@ -5,8 +5,8 @@
 //! and does not depend on where an engine rounds. It needs no rule for each operation.
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{Code, FloatTypeExt, Quantized, Scaling};
-use bloomery_runtime::internal::{Matrix, Op, Pass, reference};
+use bloomery_checkpoint::internal::{Category, Code, FloatTypeExt, Op, Quantized, Scaling, State};
+use bloomery_runtime::internal::{Matrix, Pass, reference};
 use fastrand::Rng;
 
 use super::routing::Routes;
@@ -68,7 +68,7 @@ impl<'a> Noise<'a> {
         let mut variance = output.clone();
         for (position, row) in variance.rows_mut().enumerate() {
             // Engines round position × frequency in f32, so the angle's error grows with it.
-            let angle = if matches!(self.step.stage.op, Op::Rope { .. }) {
+            let angle = if self.step.stage.op.category() == Category::Rope {
                 position as f32 * f32::EPSILON
             } else {
                 0.0
@@ -112,7 +112,7 @@ impl<'a> Noise<'a> {
         rng: &mut Rng,
     ) -> Matrix {
         let step = self.step;
-        if matches!(step.stage.op, Op::Cache | Op::Copy) {
+        if step.stage.op.only_copies() {
             return step.eval(inputs, self.pass);
         }
         let nudged: Vec<_> = inputs.iter().map(|x| self.nudge(x, rng)).collect();
@@ -157,7 +157,9 @@ impl<'a> Noise<'a> {
         rng: &mut Rng,
     ) -> Matrix {
         let output = self.perturb(inputs, routes, true, rng);
-        if self.step.stage.op == Op::Copy {
+        // A cache may round what it stores.
+        let op = &self.step.stage.op;
+        if op.only_copies() && op.state() == State::None {
             return output;
         }
         let nudges =
@@ -213,7 +215,7 @@ impl<'a> Noise<'a> {
 
     /// What the stage multiplies its weights by.
     fn gain(&self) -> f32 {
-        if let Op::Embed { scale, .. } = self.step.stage.op { scale } else { 1.0 }
+        self.step.stage.op.lookup().map_or(1.0, |lookup| lookup.scale)
     }
 
     /// The product with `x`, or the lookup, in a matrix like `weight` whose rows `fill` writes.
@@ -227,7 +229,8 @@ impl<'a> Noise<'a> {
             return reference::product(x, weight.shape[0], fill);
         }
         let mut y = Matrix::zeros(self.pass.ids.len(), self.step.stage.width);
-        y.rows_mut().zip(self.pass.ids).for_each(|(row, &id)| fill(id as usize, row));
+        let lookup = self.step.stage.op.lookup().expect("a weight that has no input is looked up");
+        y.rows_mut().zip(self.pass.rows(lookup)).for_each(|(row, id)| fill(id as usize, row));
         y
     }
 }
@@ -240,8 +243,8 @@ fn sign(bits: u64) -> f32 {
 #[cfg(test)]
 mod tests {
     use approx::assert_relative_eq;
-    use bloomery_checkpoint::internal::{Granularity, Scheme, Weight};
-    use bloomery_runtime::internal::{Operands, Stage};
+    use bloomery_checkpoint::internal::{Granularity, Scheme, Stage, Weight};
+    use bloomery_runtime::internal::Operands;
 
     use super::*;
 
@@ -255,7 +258,7 @@ mod tests {
     fn linear(weight: Weight) -> Step {
         let op = Op::Linear { modules: vec!["proj".into()], epilogues: Vec::new() };
         let (name, width) = (Some("proj".into()), weight.shape()[0]);
-        let stage = Stage { name, op, inputs: vec![0], width, head_dim: None, per_tile: None };
+        let stage = Stage { name, inputs: vec![0], ..Stage::alone(op, width) };
         let quantized = weight.quantized().is_some();
         let mut step =
             Step::new(1, stage, Operands { weights: vec![weight], ..Operands::default() });

@@ -1,7 +1,8 @@
 //! Which experts a correct engine may choose. Where two logits lie within the router's own error
 //! of each other, either expert is right, for that token alone.
 
-use bloomery_runtime::internal::{Experts, Matrix, reference};
+use bloomery_checkpoint::internal::Experts;
+use bloomery_runtime::internal::{Matrix, reference};
 
 use crate::tolerance::thresholds::{MAX_EXPERT_SWAPS, ROUTER_DEVIATIONS};
 
@@ -13,7 +14,7 @@ pub type Routes = Vec<Vec<usize>>;
 pub fn candidates(shape: &Experts, logits: &Matrix, variance: &Matrix) -> Vec<Routes> {
     let of_token = |(logits, variance): (&[f32], &[f32])| {
         let ranked = reference::rank(logits);
-        let (taken, left) = ranked.split_at(shape.top_k);
+        let (taken, left) = ranked.split_at(shape.router.top_k);
         let pairs = taken
             .iter()
             .flat_map(|&out| left.iter().map(move |&into| (logits[out] - logits[into], out, into)));

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::Role;
-use bloomery_runtime::internal::{Matrix, Op, Pass};
+use bloomery_checkpoint::internal::{Op, Role};
+use bloomery_runtime::internal::{Matrix, Pass};
 use fastrand::Rng;
 
 use super::compensation;
@@ -114,7 +114,7 @@ impl<'a> Span for NativeSpan<'a> {
         let perturb = self.feeds_later_spans
             || self.inputs.values().any(|input| input.quantized)
             || earlier.iter().any(Step::is_quantized)
-            || earlier.iter().any(|step| !matches!(step.stage.op, Op::Cache | Op::Copy));
+            || earlier.iter().any(|step| !step.stage.op.only_copies());
         let mut values = self.inputs.clone();
         (0..last).for_each(|at| drop(self.advance(at, &mut values, Some(recorded), perturb)));
         let routes = self.advance(last, &mut values, Some(recorded), false);
@@ -235,7 +235,7 @@ impl NativeSpan<'_> {
             let variance = noise.logit_variance(&logits.clean, &logits.perturbed);
             routes = routing::candidates(shape, &logits.clean, &variance);
             // Until the next attention, the recorded output shows which experts each token took.
-            let apart = |step: &Step| !matches!(step.stage.op, Op::Attention(_));
+            let apart = |step: &Step| !step.stage.op.mixes_tokens();
             if let Some(recorded) = recorded
                 && routes.len() > 1
                 && self.rows.is_none()

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use bloomery_checkpoint::internal::{Quantized, Weight};
-use bloomery_runtime::internal::{
-    Attention, Experts, Matrix, Op, Operands, Pass, Quantizer, Stage, StageId, reference,
+use bloomery_checkpoint::internal::{
+    Attention, Category, Experts, Op, Quantized, Stage, StageId, StageKind, Weight,
 };
+use bloomery_runtime::internal::{Matrix, Operands, Pass, Quantizer, reference};
 
 use super::routing::Routes;
 use crate::tolerance::Allowance;
@@ -76,9 +76,13 @@ impl Step {
         }
     }
 
-    /// The label of the stage called `name` in the same block.
-    pub fn sibling(&self, name: &str) -> String {
-        format!("{}.{name}", self.label().rsplit_once('.').map_or("", |split| split.0))
+    pub fn kind(&self) -> StageKind {
+        self.stage.kind()
+    }
+
+    /// Whether it is one projection.
+    pub fn is_linear(&self) -> bool {
+        self.stage.op.category() == Category::Projection
     }
 
     pub fn weight(&self) -> &Weight {
@@ -176,9 +180,8 @@ impl Step {
         match (&self.stage.op, &self.activation) {
             (Op::Attention(shape), _) => self.attend(shape, inputs, pass, |_, score| score),
             (Op::Experts(shape), Some(_)) => {
-                let top = |logits| reference::rank(logits)[..shape.top_k].to_vec();
                 let project = |index, x: &Matrix| reference::project(&self.operands, index, x);
-                self.mix(shape, inputs, &inputs[1].rows().map(top).collect(), project)
+                self.mix(shape, inputs, &reference::route(shape.router, inputs[1]), project)
             }
             (Op::Gated(_), Some(activate)) => {
                 inputs[0].zip(inputs[1], |gate, up| activate(gate) * up)

@@ -2,11 +2,12 @@
 
 use std::fmt::Write;
 
+use bloomery_checkpoint::internal::family::known_names::{self, InLayer};
+use bloomery_checkpoint::internal::{StageKind, Vision};
 use minijinja::{Value, context};
 
 use super::{Point, pixel, round_step};
 use crate::schema::Status;
-use crate::trace::place::InLayer;
 
 const LEFT: f64 = 68.0;
 const WIDTH: f64 = 924.0;
@@ -115,15 +116,17 @@ pub fn draw(points: &[Point]) -> Option<Value> {
 fn bands(points: &[Point], step: f64) -> Value {
     let place = |point: &Point| {
         let name = &point.stage.name;
-        match InLayer::of(name) {
-            Some(InLayer { stack: "model.layers", layer, .. }) => ("", Some(layer)),
-            Some(InLayer { layer, .. }) => ("v", Some(layer)),
-            None if name.starts_with("vision_model") || name.starts_with("mlp1") => {
-                ("vision", None)
-            }
-            None if name.contains("embed") => ("embed", None),
-            None => ("head", None),
-        }
+        let layer = InLayer::of(name).map(|found| found.layer);
+        let is_last =
+            matches!(known_names::kind(name), Some(StageKind::FinalNorm | StageKind::Head));
+        let label = match (Vision::owns(name), layer) {
+            (true, Some(_)) => "v",
+            (false, Some(_)) => "",
+            (true, None) => "vision",
+            (false, None) if is_last => "head",
+            (false, None) => "embed",
+        };
+        (label, layer)
     };
     let runs: Vec<_> = points.chunk_by(|a, b| place(a) == place(b)).collect();
     let every = round_step(LABEL_WIDTH * runs.len() as f64 / WIDTH);

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use bloomery_checkpoint::internal::family::known_names::{InLayer, order};
 use minijinja::{Value, context};
 
 use super::{Point, pixel, round_step};
 use crate::schema::Status;
-use crate::trace::place::{InLayer, order};
 
 const LEFT: f64 = 236.0;
 const WIDTH: f64 = 756.0;

@@ -138,7 +138,7 @@ impl Binder<'_> {
 
     fn lay_out(&self, trace: &mut Trace, other: Option<&Trace>) -> Result<()> {
         if let Some(model) = self.model {
-            trace.check_ids(model.settings.vocab_size)?;
+            trace.check_ids(&model.settings)?;
             if let Some(image) = &trace.image {
                 image.check(&model.settings, &trace.ids[..trace.prefill()])?;
             }

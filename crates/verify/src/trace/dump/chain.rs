@@ -1,33 +1,37 @@
 //! Computes parts of a model, to work out how a dump is laid out by comparing it with them.
 
-use bloomery_checkpoint::internal::Weight;
+use std::collections::{BTreeMap, BTreeSet};
+
+use bloomery_checkpoint::internal::{Dependence, Graph, Stage, StageId, StageKind, Weight};
 use bloomery_checkpoint::{Model, Progress, Unit};
-use bloomery_runtime::internal::{
-    Activations, Graph, Loader, Matrix, Op, Operands, Pass, Session, Stage, reference,
-};
+use bloomery_runtime::internal::{Activations, Loader, Matrix, Operands, Pass, Session, reference};
 use bloomery_runtime::{Device, Options};
 
 use crate::Result;
 use crate::columns::dot;
 
-/// The stages from the embedding to one that comes before the first attention. Each has one input,
-/// so no token depends on another.
+/// A stage before the first attention, with all that lead to it. No token depends on another.
 #[derive(Clone)]
 pub struct Chain {
-    steps: Vec<(Stage, Operands)>,
+    steps: Vec<(StageId, Stage, Operands)>,
 }
 
 impl Chain {
     pub fn to(model: &Model, stage: &str) -> Result<Self> {
         let (graph, loader) =
             (Graph::new(&model.settings, false), Loader::new(model, Activations::Float)?);
-        let last = graph.stages.iter().find(|found| found.label() == stage);
-        let input = |stage: &&Stage| stage.inputs.first().map(|&input| &graph.stages[input]);
-        let mut steps = Vec::new();
-        for stage in std::iter::successors(last, input) {
-            steps.insert(0, (stage.clone(), loader.load(&stage.op)?));
+        let (mut needed, mut steps) = (BTreeSet::from_iter(graph.named(stage)), Vec::new());
+        while let Some(id) = needed.pop_last() {
+            let stage = &graph.stages[id];
+            needed.extend(&stage.inputs);
+            steps.insert(0, (id, stage.clone(), loader.load(&stage.op)?));
         }
         Ok(Self { steps })
+    }
+
+    /// Whether a token gives the same row at every position.
+    pub fn ignores_position(&self) -> bool {
+        self.steps.iter().all(|(_, stage, _)| stage.op.dependence() == Dependence::None)
     }
 
     pub fn run(&self, ids: &[u32]) -> Matrix {
@@ -36,10 +40,16 @@ impl Chain {
 
     /// Runs it with each matmul's input passed through `round`.
     pub fn run_with(&self, ids: &[u32], round: impl Fn(&Matrix) -> Matrix) -> Matrix {
-        self.steps.iter().fold(Matrix::zeros(0, 1), |x, (stage, operands)| {
-            let x = if matches!(stage.op, Op::Linear { .. }) { round(&x) } else { x };
-            reference::eval(stage, operands, &[&x], Pass::together(ids, 0))
-        })
+        let mut outputs = BTreeMap::new();
+        for (id, stage, operands) in &self.steps {
+            let mut inputs: Vec<&Matrix> =
+                stage.inputs.iter().map(|input| &outputs[input]).collect();
+            let rounded = stage.op.is_product().then(|| round(inputs[0]));
+            rounded.iter().for_each(|rounded| inputs[0] = rounded);
+            let output = reference::eval(stage, operands, &inputs, Pass::together(ids, 0));
+            outputs.insert(*id, output);
+        }
+        outputs.pop_last().map_or(Matrix::zeros(0, 1), |(_, output)| output)
     }
 
     /// The same chain with an embedding of only these rows, which then have the ids 0, 1, 2, …
@@ -52,16 +62,16 @@ impl Chain {
     }
 
     pub fn with_embedding(&self, edit: impl Fn(&Weight) -> Weight) -> Self {
-        self.edited(|op| matches!(op, Op::Embed { .. }), edit)
+        self.edited(|stage| stage.kind() == StageKind::Embedding, edit)
     }
 
     pub fn with_projection(&self, edit: impl Fn(&Weight) -> Weight) -> Self {
-        self.edited(|op| matches!(op, Op::Linear { .. }), edit)
+        self.edited(|stage| stage.op.is_product(), edit)
     }
 
-    fn edited(&self, wanted: fn(&Op) -> bool, edit: impl Fn(&Weight) -> Weight) -> Self {
+    fn edited(&self, wanted: fn(&Stage) -> bool, edit: impl Fn(&Weight) -> Weight) -> Self {
         let mut edited = self.clone();
-        for (_, operands) in edited.steps.iter_mut().filter(|(stage, _)| wanted(&stage.op)) {
+        for (_, _, operands) in edited.steps.iter_mut().filter(|(_, stage, _)| wanted(stage)) {
             operands.weights[0] = edit(&operands.weights[0]);
         }
         edited

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use bloomery_checkpoint::internal::container::Store;
-use bloomery_checkpoint::internal::family::canonical_name;
-use bloomery_checkpoint::internal::{Role, Tensor};
+use bloomery_checkpoint::internal::family::{canonical_name, known_names};
+use bloomery_checkpoint::internal::{StageKind, Tensor};
 
 use super::{names, refuse};
 use crate::Result;
@@ -72,7 +72,9 @@ fn stage_of(name: &str) -> Option<String> {
         suffixes.iter().find_map(|suffix| name.strip_suffix(suffix)).map(canonical_name)
     };
     let stage = match module(["_inputs_args_0", "_inputs_kwargs_hidden_states"]) {
-        Some(module) if module == Role::EMBEDDING => return Some(IDS.into()),
+        Some(module) if known_names::kind(&module) == Some(StageKind::Embedding) => {
+            return Some(IDS.into());
+        }
         Some(module) => names::input_of(&module),
         None => module(["_outputs", "_outputs_0"])?,
     };

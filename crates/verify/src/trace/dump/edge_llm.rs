@@ -141,10 +141,13 @@ fn logits(path: &Path, store: &Store, rounds: &[(usize, usize)]) -> Result<Tenso
 /// An FP8 cache holds its values divided by the checkpoint's `k_scale` and `v_scale`.
 pub fn scale_cache(trace: &mut Trace, model: &Model) -> Result<()> {
     let scales = model.activation_scales()?;
-    for (layer, half) in (0..model.settings.layers).flat_map(|layer| [(layer, 'k'), (layer, 'v')]) {
+    for (layer, half) in
+        (0..model.settings.layers.len()).flat_map(|layer| [(layer, 'k'), (layer, 'v')])
+    {
         let stage = attention(layer, &format!("{half}_cache"));
         let keys = [format!("{half}_scale"), format!("{half}_proj.{half}_scale")];
-        let scale = keys.iter().find_map(|key| scales.get(&attention(layer, key))?.to_f32());
+        let block = model.settings.names.attention(layer);
+        let scale = keys.iter().find_map(|key| scales.get(&format!("{block}.{key}"))?.to_f32());
         let (Some(&[scale]), true) = (scale.as_deref(), trace.has(&stage)) else { continue };
         let tensor = trace.tensor(&stage)?;
         let roundoff = precision::narrow_roundoff(tensor.dtype);
@@ -160,12 +163,12 @@ pub fn scale_cache(trace: &mut Trace, model: &Model) -> Result<()> {
 /// The few-layer validation builds an engine of the first layers alone. Its logits are then not the
 /// model's, and are not compared.
 pub fn check_depth(trace: &mut Trace, model: &Model, progress: &dyn Progress) -> Result<()> {
-    let mut short = model.settings.clone();
-    short.layers = (0..).take_while(|&layer| trace.has(&attention(layer, "k_cache"))).count();
-    if short.layers >= model.settings.layers || !trace.has(Role::HEAD) {
+    let layers = (0..).take_while(|&layer| trace.has(&attention(layer, "k_cache"))).count();
+    if layers >= model.settings.layers.len() || !trace.has(Role::HEAD) {
         return Ok(());
     }
-    let (layers, found) = (short.layers, trace.readings(Role::HEAD)?.swap_remove(0));
+    let (mut short, found) = (model.settings.clone(), trace.readings(Role::HEAD)?.swap_remove(0));
+    short.layers.truncate(layers);
     let prompt = Pass { ids: &trace.ids[..trace.prefill()], ..trace.pass() };
     let distance = |model: &Model| -> Result<f64> {
         let logits = chain::record(model, prompt, progress)?.pop().expect("a graph has a head").1;

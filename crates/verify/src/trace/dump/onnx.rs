@@ -4,7 +4,8 @@
 use std::sync::LazyLock;
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::Role;
+use bloomery_checkpoint::internal::family::known_names::{self, InLayer};
+use bloomery_checkpoint::internal::{Place, Role, StageKind};
 use regex::Regex;
 
 use super::names::attention;
@@ -53,18 +54,23 @@ pub fn stage_of(name: &str) -> Option<String> {
 
 /// Corrects the names whose meaning depends on the model.
 pub fn bind(trace: &mut Trace, model: &Model) -> Result<()> {
-    let (gemma, mut renames) = (model.settings.gemma, Vec::new());
+    let (settings, mut renames) = (&model.settings, Vec::new());
     for (stage, stored) in trace.stored_names() {
         if stage_of(&stored).as_ref() != Some(&stage) {
             continue;
         }
         let has_bias = model.module(&stage).is_some_and(|module| module.role.bias);
-        // These come before the bias, and before Gemma's scale.
-        if (has_bias && stored.ends_with("MatMul_output_0")) || (gemma && stage == Role::EMBEDDING)
+        let kind = known_names::kind(&stage);
+        // These come before the bias, and before the embedding's scale.
+        if (has_bias && stored.ends_with("MatMul_output_0"))
+            || (kind == Some(StageKind::Embedding) && settings.embedding.scale != 1.0)
         {
             trace.set_aside(&stage);
-        } else if gemma && stage.ends_with("post_attention_layernorm.input") {
-            renames.push((stored, stage.replace("post_attention", "pre_feedforward")));
+        } else if let (Some(kind @ StageKind::MixerResidual), Some(found)) =
+            (kind, InLayer::of(&stage))
+        {
+            // In Gemma, Llama's name for this sum is another tensor's.
+            renames.push((stored, settings.name_of(Place::in_layer(found.layer, kind))));
         }
     }
     trace.rename(renames)

@@ -1,13 +1,13 @@
 //! Token ids for a dump that has none. Before the first attention a token's row depends on that
 //! token alone, so it can be looked up in the vocabulary.
 
-use bloomery_checkpoint::internal::{Role, Tokenizer, Vision};
+use bloomery_checkpoint::internal::{Graph, Place, Role, StageKind, Tokenizer, Vision};
 use bloomery_checkpoint::{Model, Progress, Unit};
-use bloomery_runtime::internal::{Graph, Matrix, check_ids, reference};
+use bloomery_runtime::internal::{Matrix, check_ids, reference};
 
 use super::Kind;
 use super::chain::{self, Chain};
-use super::names::{attention, is_stage};
+use super::names::is_stage;
 use super::tokens::Tokens;
 use crate::Result;
 use crate::trace::input::show_ids;
@@ -145,15 +145,21 @@ fn token_count(trace: &Trace) -> Result<Option<usize>> {
 
 /// The first recorded stage that depends on the token alone, and its rows.
 fn first_rows(trace: &Trace, model: &Model) -> Result<Option<(String, Matrix)>> {
+    use StageKind::{Embedding, Key, MixerNorm, Query, Value, ValueCache};
     let graph = Graph::new(&model.settings, false);
-    let taps = BoundTrace::new(trace, &graph, &model.settings)?;
-    let wanted = [Role::EMBEDDING.into(), "model.layers.0.input_layernorm".into()].into_iter();
-    for name in
-        wanted.chain(["v_proj", "v_cache", "k_proj", "q_proj"].map(|stage| attention(0, stage)))
+    let bound = BoundTrace::new(trace, &graph, &model.settings)?;
+    let in_first_layer =
+        [MixerNorm, Value, ValueCache, Key, Query].map(|kind| Place::in_layer(0, kind));
+    for id in [Place::outer(Embedding)]
+        .into_iter()
+        .chain(in_first_layer)
+        .filter_map(|place| graph.at(place))
     {
-        let id = graph.stages.iter().position(|stage| stage.label() == name);
-        if let Some(rows) = id.map(|id| taps.read(id, None)).transpose()?.flatten() {
-            return Ok(Some((name, rows)));
+        let name = graph.stages[id].label();
+        if let Some(rows) = bound.read(id, None)?
+            && Chain::to(model, name)?.ignores_position()
+        {
+            return Ok(Some((name.into(), rows)));
         }
     }
     Ok(None)
@@ -169,7 +175,7 @@ fn look_up(
 ) -> Result<Vec<Option<u32>>> {
     let (chain, vocab_size) = (Chain::to(model, stage)?, model.settings.vocab_size);
     let hinted: Vec<_> = hints.iter().map(|hint| hint.unwrap_or(0)).collect();
-    check_ids(&hinted, vocab_size)?;
+    check_ids(&hinted, &model.settings)?;
     let expected = chain.run(&hinted);
     let misfits: Vec<_> =
         rows.rows().zip(expected.rows()).map(|(a, b)| chain::separation(a, b)).collect();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use bloomery_checkpoint::internal::container::Store;
-use bloomery_checkpoint::internal::family::canonical_name;
+use bloomery_checkpoint::internal::family::{canonical_name, canonical_parent, known_names};
 use bloomery_checkpoint::internal::{Role, Tensor, some_of};
 
 use super::{list, load_all, names, refuse, token_ids};
@@ -206,15 +206,16 @@ fn stack(parts: &[(Tensor, usize)]) -> Option<Tensor> {
 /// `rotary_emb` is not a stage: all layers share that module, so each name holds the last one's
 /// output.
 fn stage_of(name: &str) -> Option<String> {
-    let name = canonical_name(name);
-    let stage = match name.rsplit_once('.') {
-        None if name == LOGITS => Role::HEAD.into(),
+    let whole = canonical_name(name);
+    let stage = match canonical_parent(name) {
+        _ if whole == LOGITS => Role::HEAD.into(),
+        _ if known_names::order(&whole).is_some() => whole,
         // A norm adds the residual first, and returns that sum too.
-        Some((norm, "0")) if norm.ends_with("norm") => norm.into(),
-        Some((norm, "1")) if norm.ends_with("norm") => names::input_of(norm),
+        Some((norm, "0")) if norm.ends_with("norm") => norm,
+        Some((norm, "1")) if norm.ends_with("norm") => names::input_of(&norm),
         Some((block, "attn")) => format!("{block}.o_proj.input"),
         Some((block, "act_fn")) => format!("{block}.down_proj.input"),
-        _ => name,
+        _ => whole,
     };
     names::is_stage(&stage).then_some(stage)
 }

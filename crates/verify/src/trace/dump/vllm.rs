@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
-use bloomery_checkpoint::internal::Tensor;
 use bloomery_checkpoint::internal::container::Store;
+use bloomery_checkpoint::internal::{Graph, Names, Place, StageKind, Tensor};
 use bloomery_checkpoint::{Model, Progress};
 
 use super::names::boundary;
@@ -87,10 +87,18 @@ fn rename(trace: &mut Trace, layers: &[usize]) -> Result<()> {
 
 pub fn bind(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progress) -> Result<()> {
     infer_layers(trace, model, progress)?;
-    if trace.image.is_some() && trace.has(&boundary(0)) {
-        trace.rename(vec![(slot_name(0), "model.inputs_embeds".into())])?;
+    // The first state is the first layer's input, which may be more than the embedding.
+    let with_image = trace.image.is_some();
+    let first = model.map(|model| first_input(&Graph::new(&model.settings, with_image)));
+    let first = first.or(with_image.then(|| Names::LLAMA.of(Place::outer(StageKind::ImageSplice))));
+    match first.filter(|first| *first != boundary(0) && trace.has(&boundary(0))) {
+        Some(first) => trace.rename(vec![(slot_name(0), first)]),
+        None => Ok(()),
     }
-    Ok(())
+}
+
+fn first_input(graph: &Graph) -> String {
+    graph.stages[graph.layer_ends()[0] - 1].label().into()
 }
 
 /// Infers the layer ids, unless the user gave them.
@@ -98,7 +106,7 @@ fn infer_layers(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progres
     let slots = trace.stages().count();
     if !trace.stages().all(|name| name.starts_with(STATES)) {
         let known = |model: &Model, stage: &str| {
-            (0..=model.settings.layers).any(|id| boundary(id) == stage)
+            (0..=model.settings.layers.len()).any(|id| boundary(id) == stage)
         };
         let beyond = |stage: &&str| {
             !stage.starts_with(STATES) && model.is_some_and(|model| !known(model, stage))
@@ -113,17 +121,19 @@ fn infer_layers(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progres
     }
     let model = model
         .ok_or_else(|| trace.error("does not say which layers it holds".into(), GIVE_LAYERS))?;
-    let all: Vec<_> = (0..=model.settings.layers).collect();
+    let all: Vec<_> = (0..=model.settings.layers.len()).collect();
     if slots == all.len() {
         return rename(trace, &all);
     }
     // A state that does not fit the ids should not wait for the model to run.
     trace.readings(&slot_name(0))?;
     let stages: HashMap<_, _> = chain::record(model, trace.pass(), progress)?.into_iter().collect();
+    let graph = Graph::new(&model.settings, false);
+    let after = |layers: usize| &stages[graph.stages[graph.layer_ends()[layers] - 1].label()];
     let mut layers: Vec<usize> = Vec::new();
     for slot in 0..slots {
         let state = trace.readings(&slot_name(slot))?.swap_remove(0);
-        let distance = |&id: &usize| (chain::mean_separation(&stages[&boundary(id)], &state), id);
+        let distance = |&id: &usize| (chain::mean_separation(after(id), &state), id);
         let mut nearest: Vec<_> = all.iter().map(distance).collect();
         nearest.sort_by(|a, b| a.0.total_cmp(&b.0));
         let (best, id) = nearest[0];

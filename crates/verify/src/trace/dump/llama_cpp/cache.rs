@@ -37,7 +37,7 @@ struct Layout {
 }
 
 pub fn fit_to_model(trace: &mut Trace, state: &State, model: &Model) -> Result<()> {
-    let s = &model.settings;
+    let s = model.settings.attention();
     let layers = assign_layers(trace, state, model)?;
     let architecture = state.architecture.as_deref().or(gguf::architecture_of(model.naming.family));
     let paired =
@@ -115,11 +115,11 @@ fn assign_layers<'a>(
     state: &'a State,
     model: &Model,
 ) -> Result<Vec<(usize, &'a [Stored; 2])>> {
-    let (s, mut assigned) = (&model.settings, Vec::new());
+    let (windows, mut assigned) = (model.settings.windows(), Vec::new());
     for (index, cache) in state.caches.iter().enumerate() {
         let holds =
-            |&layer: &usize| state.caches.len() == 1 || s.windows[layer].is_some() == (index == 1);
-        let layers: Vec<_> = (0..s.layers).filter(holds).collect();
+            |&layer: &usize| state.caches.len() == 1 || windows[layer].is_some() == (index == 1);
+        let layers: Vec<_> = (0..windows.len()).filter(holds).collect();
         if index == 1 && cache.is_empty() {
             let note = "the sliding layers' cache has lost its first tokens, and is not compared";
             trace.origin.notes.push(note.into());

@@ -5,7 +5,7 @@
 //! leaves at least the error of 8-bit weights, which is about ten times that.
 
 use bloomery_checkpoint::internal::gguf::{Type, quantize, quantized_model};
-use bloomery_checkpoint::internal::{Role, Weight};
+use bloomery_checkpoint::internal::{StageKind, Weight};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::Matrix;
 
@@ -63,8 +63,8 @@ pub fn identify(trace: &Trace, model: &Model) -> Result<Option<Recipe>> {
     }
 
     let fits = |kind: &Type| s.hidden_size.is_multiple_of(kind.block_len());
-    let mixed = s.moe.as_ref().is_some_and(|moe| moe.experts == EXPERTS_WITH_Q8_CACHE);
-    let own = model.module(Role::EMBEDDING).map(|module| module.encoding.float_type());
+    let mixed = s.moe().is_some_and(|moe| moe.router.experts == EXPERTS_WITH_Q8_CACHE);
+    let own = Some(model.embedding().encoding.float_type());
     let vias =
         [None, Some(FloatType::F16), Some(FloatType::Bf16)].into_iter().filter(|&via| via != own);
     let mut tried = Vec::new();
@@ -132,8 +132,8 @@ pub fn loaded_model(reference: &Model, trace: &Trace) -> Result<Option<(Model, H
     else {
         return Ok(None);
     };
-    let model = quantized_model(reference, via, |role| match role.name.as_str() {
-        Role::EMBEDDING => embedding,
+    let model = quantized_model(reference, via, |role| match role.kind() {
+        StageKind::Embedding => embedding,
         _ => (role.is_projection() && role.shape[1].is_multiple_of(projections.block_len()))
             .then_some(projections),
     });
