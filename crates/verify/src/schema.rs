@@ -126,7 +126,7 @@ pub struct Healthy {
 #[non_exhaustive]
 pub struct Cause {
     pub id: &'static str,
-    /// Whether replay with this edit brings the error down to the floor.
+    /// Whether replay with this edit brings the error down to the noise floor.
     pub confirmed: bool,
     /// What is wrong.
     pub detail: String,

@@ -252,7 +252,7 @@ pub fn reaches_floor<C: Catalog>(
 
 /// The end of a confirmed cause's detail.
 pub fn describe_fall<C: Catalog>(case: &Case<C>, after: &Judged<C::Span>, change: &str) -> String {
-    let floor = if after.quantized { "the quantization's noise" } else { "rounding" };
+    let floor = if after.quantized { "quantization noise" } else { "rounding noise" };
     let before = &case.judged.measure;
     match before.test.scope {
         _ if !before.error.is_finite() => format!("; {change} the error falls to {floor}"),

@@ -48,7 +48,7 @@ fn an_edit_that_reaches_the_noise_floor_is_confirmed_with_the_planted_number() {
     assert_eq!((causes[0].id, causes[0].confirmed), ("gain", true));
     assert_eq!(
         causes[0].detail,
-        "a gain of 1.5; with that change the error falls from 50% to rounding"
+        "a gain of 1.5; with that change the error falls from 50% to rounding noise"
     );
 }
 

@@ -44,7 +44,7 @@ pub fn diff(reference: &Trace, engine: &Trace) -> Result<Report> {
     (report.checks, report.logits, report.unknown_tensors) =
         (vec![Check::Drift], drift.logits, drift.unknown);
     report.notes.push(
-        "with no `--model` only drift is compared: a small fault can pass, quantization cannot, and a first \
+        "with no `--model` only drift is compared: a small fault can pass, a quantized engine fails, and a first \
          fault hides later ones"
             .into(),
     );
@@ -66,7 +66,8 @@ fn measure_drift(reference: &Trace, engine: &Trace) -> Result<Drift> {
     if let Some(trace) = [reference, engine].into_iter().find(|trace| trace.origin.int8_activations)
     {
         return Err(trace.error(
-            "was run with 8-bit activations, whose noise only the model can tell".into(),
+            "was run with 8-bit activations, whose noise cannot be predicted without the model"
+                .into(),
             "pass `--model`, or record it with `--set quantize.activations=off`",
         ));
     }

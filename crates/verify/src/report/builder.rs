@@ -127,13 +127,13 @@ impl ReportBuilder {
             compensated.filter_map(|j| Some(self.stages[*j.span.last()?].name.as_str())).collect();
         if !names.is_empty() {
             let detail = format!(
-                "one column of {} is far off, as GPTQ leaves it beside a token with massive activations",
+                "one column of {} has a large error, which GPTQ causes when it compensates for a token with massive activations",
                 some_of(&names, 3)
             );
             self.healthy("error-compensation", detail);
         }
         if judgements().any(|judgement| judgement.rerouted) {
-            let detail = "some tokens took another expert, where two logits lie within the router's own error";
+            let detail = "some tokens took another expert, as two router logits differ by less than their own error";
             self.healthy("near-tied-router", detail.into());
         }
         let quantized_stages = |judgement: &Judgement| {
@@ -150,7 +150,7 @@ impl ReportBuilder {
         }
         if quantized.iter().all(|judgement| quantized_stages(judgement) > 1) {
             let note =
-                "with no projection recorded, a fault of the quantization noise's size can pass";
+                "with no projection recorded, a fault as small as the quantization noise can pass";
             self.report.notes.push(note.into());
         }
     }

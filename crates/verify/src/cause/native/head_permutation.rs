@@ -42,7 +42,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                 let how = if interleaved != case.undoing() {
                     "interleaved as GGUF does it"
                 } else {
-                    "taken out of GGUF's interleaving once too often"
+                    "de-interleaved from GGUF's order once too often"
                 };
                 let count = heads
                     .map_or(String::new(), |heads| format!(", as if there were {heads} heads"));

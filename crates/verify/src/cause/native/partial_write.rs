@@ -27,7 +27,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             _ => engine.row(token - 1)[column],
         };
         leftovers.push((
-            "as the token before left them".into(),
+            "still holding the previous token's values".into(),
             columns::edit(engine.clone(), previous),
         ));
         let (bound, stages) = (case.catalog.replayer.bound, &case.catalog.replayer.graph.stages);
@@ -37,7 +37,9 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         for id in alike.take(8) {
             let earlier =
                 bound.read(id, None).ok().flatten().filter(|x| x.tokens() == engine.tokens());
-            leftovers.extend(earlier.map(|x| (format!("as {} left them", stages[id].label()), x)));
+            leftovers.extend(
+                earlier.map(|x| (format!("still holding the output of {}", stages[id].label()), x)),
+            );
         }
         for (what, leftover) in leftovers {
             let Some(block) = Block::find(engine, reference, &leftover) else { continue };

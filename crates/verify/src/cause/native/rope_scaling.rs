@@ -206,7 +206,7 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     if let [(first, _), .., (_, last)] | [(first, last)] =
         ratios.filter(|(_, ratio)| (ratio - 1.0).abs() > 0.02).collect::<Vec<_>>()[..]
     {
-        parts.push(format!("from pair {first} on it turns at other speeds than the reference's, in the end {last:.2} times as slowly"));
+        parts.push(format!("from pair {first} on its frequencies differ from the reference's, and the last of them is divided by {last:.2}"));
     }
     let (engine, reference) = case.sides(own.amplitude, p[0].exp());
     if (engine / reference - 1.0).abs() > 0.005 {

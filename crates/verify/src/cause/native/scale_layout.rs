@@ -1,4 +1,4 @@
-//! Block scales were written transposed or swizzled and are read plain, or the reverse.
+//! Block scales were written transposed or swizzled and are read in row order, or the reverse.
 
 use super::codes::edit_codes;
 use super::sites::has_codes;
@@ -46,9 +46,14 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                 Some(())
             });
             let detail = match written != case.undoing() {
-                true => format!("the scales of {} are stored {name} and read plain", sites.name),
+                true => {
+                    format!("the scales of {} are stored {name} and read in row order", sites.name)
+                }
                 false => {
-                    format!("the scales of {} are stored plain and read as if {name}", sites.name)
+                    format!(
+                        "the scales of {} are stored in row order and read as if {name}",
+                        sites.name
+                    )
                 }
             };
             found.push(Hypothesis::new(edit, detail));

@@ -20,7 +20,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let fit = |what: &str, edit: &dyn Fn(f64) -> Edit<'a>| {
         let at = case.fit_number(0.3..=3000.0, 4, 3000.0, edit)?;
         let detail =
-            format!("only the {} caps {what}, softly at {}", case.recorded_side(), number(at));
+            format!("only the {} soft-caps {what}, at {}", case.recorded_side(), number(at));
         Some(Hypothesis::new(edit(at), detail).fitted(1))
     };
     let mut found = Vec::new();

@@ -76,7 +76,7 @@ fn cut_to_range<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
     parts.zeros.iter().all(|&zero| zero == middle).then(|| Hypothesis::new(edit, DETAIL))
 }
 
-/// Lets each weight that sits on an end code lie further out, by least squares.
+/// Fits, by least squares, how far beyond the range each weight at the lowest or highest code lay.
 fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypothesis<'a>> {
     let parts = Parts::of(step.weight().quantized()?);
     let (top, weights) = (parts.top()?, columns::token_weights(target));
@@ -117,7 +117,7 @@ fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypo
     };
     let moved: usize = values.par_chunks_mut(parts.columns).enumerate().map(restore_row).sum();
     let detail = format!(
-        "{DETAIL}: {} of the weights of {} belong further out",
+        "{DETAIL}: {} of the weights of {} were cut off by the clamp",
         percent(moved as f64 / values.len() as f64),
         step.name()
     );

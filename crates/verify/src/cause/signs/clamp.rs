@@ -94,7 +94,7 @@ impl Clamp {
             let times = if ratio < 100.0 { format!("{ratio:.1}") } else { "over 100".into() };
             format!(
                 "every zero point is 8, and code 0 is {times} times as crowded in groups that stop \
-                 short of code 14 as in groups that reach both ends; honest rounding gives about 1"
+                 short of code 14 as in groups that reach both ends; correct rounding gives about 1"
             )
         })
     }

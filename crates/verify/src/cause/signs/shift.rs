@@ -97,7 +97,7 @@ impl Shift {
         };
         let centre = [bins + 1, bins - 3].into_iter().find(fits)?;
         Some(format!(
-            "the zero points mirror about {} where {} is usual, as if every one were {}",
+            "the zero points are symmetric about {} where {} is usual, as if every one were {}",
             centre as f64 / 2.0,
             (bins - 1) as f64 / 2.0,
             direction(centre > bins)

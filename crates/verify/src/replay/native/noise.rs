@@ -295,6 +295,7 @@ mod tests {
         let codes: Vec<_> =
             in_steps.values().iter().map(|x| (x.round() + f32::from(zero)) as u8).collect();
         let scheme = Scheme::new(Code::Int(4), Granularity::Group(INPUTS / 2), FloatType::F32);
+        let scheme = Scheme { zero_point: true, ..scheme };
         let (shape, zeros) = ([rows, INPUTS], Some(vec![zero; 2 * rows]));
         let int4 = Quantized::new(shape, scheme, &codes, STEPS.repeat(rows), zeros, None);
         [Weight::from_f32(shape, &floats), Weight::Quantized(int4)].map(linear)
