@@ -1,7 +1,7 @@
 //! The input for comparing two models when the user gives none.
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::Settings;
+use bloomery_checkpoint::internal::{Place, Settings, StageKind};
 use bloomery_runtime::internal::Image;
 
 use crate::Result;
@@ -25,7 +25,8 @@ pub fn probe_ids(model: &Model) -> Result<Vec<u32>> {
         let mut rng = fastrand::Rng::with_seed(0);
         ids = (0..MAX_TOKENS).map(|_| rng.u32(..vocab_size)).collect();
     }
-    ids.truncate(MAX_TOKENS);
+    let positions = model.module_at(Place::outer(StageKind::PositionEmbedding));
+    ids.truncate(positions.map_or(MAX_TOKENS, |table| table.role.shape[0].min(MAX_TOKENS)));
     Ok(ids)
 }
 
