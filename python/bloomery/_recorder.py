@@ -19,6 +19,8 @@ RECORDED_INPUTS = {
     "wo",
     "w2",
     "ffn_norm",
+    "c_proj",
+    "ln_2",
 }
 
 

@@ -17,7 +17,7 @@ from torch.nn import Module
 
 from bloomery._recorder import Recorder, as_rows, hook_module
 
-# What a Llama layer yields. Other families are reported against this list.
+# What a Llama layer yields. Other families with its first norm are reported against this list.
 LAYER_STAGES = (
     "input_layernorm",
     "self_attn.q_proj",
@@ -144,6 +144,8 @@ def read_cache(cache: Any, attentions: Sequence[str | None], tokens: int) -> dic
 
 def report_gaps(stages: dict[str, Tensor], seen: Sequence[str], layers: str, count: int) -> None:
     expected = [f"{layers}.{n}.{stage}" for n in range(count) for stage in LAYER_STAGES]
+    if expected[0] not in stages:
+        expected = []
     missing = [name for name in (*expected, *seen) if name not in stages]
     kinds = dict.fromkeys(re.sub(rf"^{re.escape(layers)}\.\d+\.", "", name) for name in missing)
     if kinds:

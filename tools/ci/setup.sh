@@ -31,6 +31,12 @@ smollm2() {
     hub_model HuggingFaceTB/SmolLM2-135M-Instruct "$BLOOMERY_SMOLLM2/source"
 }
 
+# Downloads GPT-2 to $BLOOMERY_GPT2, and sets that variable.
+gpt2() {
+    export BLOOMERY_GPT2=$PWD/target/gpt2
+    hub_model openai-community/gpt2 "$BLOOMERY_GPT2"
+}
+
 # Writes SmolLM2's converted and broken variants beside it, with `python_bin`.
 smollm2_variants() {
     PYTHONPATH=tools "$python_bin/python" -m real_model.variants "$BLOOMERY_SMOLLM2/source" "$BLOOMERY_SMOLLM2"

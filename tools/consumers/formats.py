@@ -271,6 +271,8 @@ CHAINS = (
         }.items()
         for scheme in schemes
     ),
+    ("gpt2", f"gptq {SYMMETRIC}"),
+    ("gpt2", f"awq {ASYMMETRIC}"),
     ("awq-internlm2", "gptq"),
     ("awq-llama", "compressed-tensors"),
     ("ct-w4a16-asym", "awq"),

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from fixture_makers.llama import BARE_IDS, WITHOUT_TOKENIZER, new_fixture, rope, shape
 from oracle import internvl, tiny_llama
 from oracle.folder import Json, sort_metadata, write_json
+from oracle.recording import trace_with_bare_hooks
 from oracle.trace_hf import load, trace
 
 SMALL = shape(24, 6, 2, 8, 20) | WITHOUT_TOKENIZER | {"pad_token_id": 0}
@@ -30,6 +31,15 @@ GEMMA3 = SMALL | {
     },
 }
 MISTRAL = SMALL | {"sliding_window": 6}
+GPT2 = WITHOUT_TOKENIZER | {"n_layer": 2}
+# GPT-2's matrices, each drawn as the Llama module beside it is.
+LIKE_LLAMA = {
+    "wte": "embed_tokens",
+    "wpe": "embed_tokens",
+    "c_attn": "k_proj",
+    "c_fc": "gate_proj",
+    "c_proj": "down_proj",
+}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 500.0,
@@ -61,6 +71,14 @@ DECODERS: dict[str, tuple[str, Json]] = {
         | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 8}
         | {"mlp_only_layers": [1], "norm_topk_prob": False},
     ),
+    "gpt2": ("gpt2", GPT2 | {"n_embd": 32, "n_head": 4, "n_positions": 48}),
+    "gpt2-scaled-untied": (
+        "gpt2",
+        GPT2
+        | {"n_embd": 18, "n_head": 3, "n_inner": 20, "n_positions": 40, "n_layer": 3}
+        | {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}
+        | {"activation_function": "gelu", "layer_norm_epsilon": 1e-3},
+    ),
 }
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 WRAPPERS: dict[str, tuple[str, Json]] = {
@@ -77,6 +95,11 @@ def seed_weights(model: Any, seed: int) -> Any:
             # Gemma adds 1 to what it stores, so this gives every family the same gains.
             offset = 1.0 if model.config.model_type.startswith("gemma") else 0.0
             values = rng.uniform(0.4, 1.6, tuple(tensor.shape)) - offset
+        elif tensor.ndim == 2 and (like := LIKE_LLAMA.get(name.split(".")[-2])):
+            # A Conv1D weight is [in, out].
+            step = -1 if like.endswith("_proj") else 1
+            values = tiny_llama.parameter(rng, f"{like}.weight", tuple(tensor.shape)[::step])
+            values = values.transpose(range(2)[::step])
         elif tensor.ndim <= 2:
             values = tiny_llama.parameter(rng, name, tuple(tensor.shape))
         else:
@@ -94,6 +117,9 @@ def make_decoder(root: Path, name: str, seed: int) -> None:
     trace(load(folder, attn="eager"), BARE_IDS, expect / "trace.safetensors", decode=4)
     if name == "qwen3-moe":
         trace(load(folder, "bf16", "eager"), BARE_IDS, expect / "trace-bf16.safetensors")
+    if name == "gpt2":
+        hooked = load(folder, "bf16", "eager")
+        trace_with_bare_hooks(hooked, BARE_IDS, expect / "trace-hooks-bf16.safetensors")
 
 
 def load_multimodal(folder: Path) -> Any:

@@ -52,11 +52,16 @@ def text_expectation(model: Module, tokenizer: Any, prompt: str) -> Json:
             f"engines may rightly disagree on {greedy} (smallest lead {lead:.2g}): "
             "it ends early, holds a special or padding id, or has a near tie"
         )
+    chat = {}
+    if tokenizer.chat_template:
+        chat = {
+            "chat_text": chat_text(tokenizer, prompt),
+            "chat_ids": encode(tokenizer, prompt, chat=True),
+        }
     return {
         "prompt": prompt,
         "ids": ids,
-        "chat_text": chat_text(tokenizer, prompt),
-        "chat_ids": encode(tokenizer, prompt, chat=True),
+        **chat,
         "greedy": greedy,
         "greedy_text": tokenizer.decode(greedy),
     }

@@ -20,6 +20,12 @@ pub enum Error {
     )]
     TokenId { id: u32, vocab_size: usize },
 
+    #[error(
+        "{tokens} tokens are more than the {limit} positions that this model has embeddings for\n\n\
+         hint: use a shorter prompt or `--window`, or generate fewer tokens"
+    )]
+    Positions { tokens: usize, limit: usize },
+
     #[error("{tokens} tokens do not fit a session made for {capacity}")]
     Capacity { tokens: usize, capacity: usize },
 

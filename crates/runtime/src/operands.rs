@@ -110,10 +110,11 @@ impl<'a> Pass<'a> {
 
     /// The row of its table that `lookup` takes for each token.
     pub fn rows(&self, lookup: Lookup) -> Vec<u32> {
-        match lookup.by_position {
-            true => (self.start as u32..).take(self.ids.len()).collect(),
-            false => self.ids.to_vec(),
-        }
+        if lookup.by_position { self.positions() } else { self.ids.to_vec() }
+    }
+
+    pub fn positions(&self) -> Vec<u32> {
+        (self.start as u32..).take(self.ids.len()).collect()
     }
 
     /// How long the sequence was when the token at `position` ran. Some ropes depend on it.

@@ -30,6 +30,7 @@ pub(crate) fn advance(
 ) -> Matrix {
     match &stage.op {
         Op::Embed { scale, .. } => embed(&operands.weights[0], pass.ids).map(|x| x * scale),
+        Op::EmbedPositions { .. } => embed(&operands.weights[0], &pass.positions()),
         Op::RmsNorm { eps, .. } => rms_norm(inputs[0], &operands.weights[0].to_f32(), *eps),
         Op::Linear { modules, epilogues } => {
             assert!(modules.len() == 1 && epilogues.iter().all(|&e| e == Epilogue::Bias));
@@ -76,7 +77,8 @@ pub(crate) fn advance(
             inputs[0].clone()
         }
         Op::Copy => inputs[0].clone(),
-        Op::Bias { .. } | Op::Slice { .. } => panic!("the reference runs only the plain graph"),
+        Op::Slice { start } => inputs[0].slice(*start, stage.width),
+        Op::Bias { .. } => panic!("the reference runs only the plain graph"),
     }
 }
 

@@ -46,6 +46,7 @@ impl<'a> Session<'a> {
         image: Option<&'a Image>,
         record: bool,
     ) -> Result<Self> {
+        check_length(capacity, &model.settings)?;
         let dtype = options.dtype_for(model);
         let loader = Loader::new(model, options.decisions.quantize_activations)?;
         let plain = Graph::new(&model.settings, image.is_some());
@@ -211,6 +212,13 @@ pub fn check_ids(ids: &[u32], settings: &Settings) -> Result<()> {
     match ids.iter().find(|&&id| id as usize >= vocab_size) {
         Some(&id) => Err(Error::TokenId { id, vocab_size }),
         None if ids.is_empty() => Err(Error::NoTokens),
-        None => Ok(()),
+        None => check_length(ids.len(), settings),
+    }
+}
+
+fn check_length(tokens: usize, settings: &Settings) -> Result<()> {
+    match settings.position_limit() {
+        Some(limit) if tokens > limit => Err(Error::Positions { tokens, limit }),
+        _ => Ok(()),
     }
 }

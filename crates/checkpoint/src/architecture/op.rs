@@ -9,6 +9,10 @@ pub enum Op {
         module: String,
         scale: f32,
     },
+    /// Looks up the row of each token's position. It has no inputs.
+    EmbedPositions {
+        module: String,
+    },
     /// Normalises each run of columns as wide as its gain: the whole row, or each head.
     RmsNorm {
         module: String,

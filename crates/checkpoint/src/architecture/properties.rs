@@ -94,7 +94,7 @@ impl Op {
     pub fn category(&self) -> Category {
         use Op::*;
         match self {
-            Embed { .. } | Positions { .. } => Category::Embedding,
+            Embed { .. } | EmbedPositions { .. } | Positions { .. } => Category::Embedding,
             RmsNorm { .. } | LayerNorm { .. } | Scale { .. } => Category::Norm,
             Linear { .. } | Bias { .. } => Category::Projection,
             Rope { .. } => Category::Rope,
@@ -119,6 +119,7 @@ impl Op {
         use Op::*;
         match self {
             Embed { module, .. }
+            | EmbedPositions { module }
             | RmsNorm { module, .. }
             | LayerNorm { module, .. }
             | Scale { module } => slice::from_ref(module),
@@ -148,6 +149,7 @@ impl Op {
             LayerNorm { module, .. } => slice::from_ref(module),
             Linear { .. }
             | Embed { .. }
+            | EmbedPositions { .. }
             | RmsNorm { .. }
             | Scale { .. }
             | Experts(_)
@@ -170,7 +172,9 @@ impl Op {
         use Op::*;
         match self {
             Attention(_) | PixelShuffle { .. } | Splice { .. } => Dependence::OtherTokens,
-            Rope { .. } | Positions { .. } | Patches { .. } => Dependence::Position,
+            EmbedPositions { .. } | Rope { .. } | Positions { .. } | Patches { .. } => {
+                Dependence::Position
+            }
             Embed { .. }
             | RmsNorm { .. }
             | LayerNorm { .. }
@@ -196,6 +200,7 @@ impl Op {
         match self {
             Cache => State::Growing,
             Embed { .. }
+            | EmbedPositions { .. }
             | RmsNorm { .. }
             | LayerNorm { .. }
             | Scale { .. }
@@ -222,6 +227,7 @@ impl Op {
         match self {
             Cache | Copy | Slice { .. } => true,
             Embed { .. }
+            | EmbedPositions { .. }
             | RmsNorm { .. }
             | LayerNorm { .. }
             | Scale { .. }
@@ -244,6 +250,7 @@ impl Op {
         use Op::*;
         match *self {
             Embed { scale, .. } => Some(Lookup { by_position: false, scale }),
+            EmbedPositions { .. } => Some(Lookup { by_position: true, scale: 1.0 }),
             RmsNorm { .. }
             | LayerNorm { .. }
             | Scale { .. }
@@ -275,6 +282,7 @@ impl Op {
             Gated(_) => only(1, Effect::Carries),
             Linear { .. } | Experts(_) => only(0, Effect::Undoes),
             Embed { .. }
+            | EmbedPositions { .. }
             | RmsNorm { .. }
             | LayerNorm { .. }
             | Scale { .. }
@@ -298,6 +306,7 @@ impl Op {
             Attention(_) if slot < 2 => Effect::Undoes,
             Attention(_)
             | Embed { .. }
+            | EmbedPositions { .. }
             | LayerNorm { .. }
             | Scale { .. }
             | Linear { .. }
@@ -347,6 +356,7 @@ impl Op {
             | Self::PixelShuffle { grid: _, merge: _, column_major: _ }
             | Self::Splice { token: _ } => Vec::new(),
             Self::Linear { modules: _, epilogues: _ }
+            | Self::EmbedPositions { module: _ }
             | Self::Bias { modules: _ }
             | Self::Scale { module: _ }
             | Self::Slice { start: _ }

@@ -32,6 +32,8 @@ pub struct Role {
     pub bias: bool,
     /// Whether it is a norm whose gain is `1 + w`.
     pub plus_one: bool,
+    /// Whether its dense tensor is `[in, out]`, as in a `Conv1D` module. Only a stored role can be.
+    pub transposed: bool,
 }
 
 impl Role {
@@ -43,7 +45,16 @@ impl Role {
     pub(crate) fn new(name: String, place: Place, class: Class, shape: [usize; 2]) -> Self {
         let vector = matches!(class, Class::Norm | Class::Parameter);
         let stored_shape = shape[usize::from(vector)..].to_vec();
-        Self { name, place, class, shape, stored_shape, bias: false, plus_one: false }
+        Self {
+            name,
+            place,
+            class,
+            shape,
+            stored_shape,
+            bias: false,
+            plus_one: false,
+            transposed: false,
+        }
     }
 
     /// Every role, in the order of use.
@@ -67,6 +78,11 @@ impl Role {
     /// The length of its bias.
     pub fn outputs(&self) -> usize {
         self.shape[usize::from(self.class == Class::Norm)]
+    }
+
+    /// The same role as a `Conv1D` module stores it.
+    pub(crate) fn into_transposed(self) -> Self {
+        Self { stored_shape: vec![self.shape[1], self.shape[0]], transposed: true, ..self }
     }
 
     /// What is added to the stored weight before it is used.

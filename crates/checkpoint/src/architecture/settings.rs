@@ -90,6 +90,11 @@ impl Settings {
         self.sliding_attention()?.rope.as_ref().filter(|&local| Some(local) != self.rope())
     }
 
+    /// The most tokens that it can run at all. Rope has no such limit, and a learned table has.
+    pub fn position_limit(&self) -> Option<usize> {
+        self.embedding.learned_positions.then_some(self.max_position_embeddings)
+    }
+
     /// Each layer's window.
     pub fn windows(&self) -> Vec<Option<usize>> {
         self.layers.iter().map(|layer| layer.attention()?.window).collect()

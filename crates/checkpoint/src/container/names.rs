@@ -43,6 +43,15 @@ impl Store {
         self.rebuild(|entry| Ok(vec![entry.renamed(plain(&entry.spec.name))]))
     }
 
+    /// Puts `root` before each name that starts with one of `modules`.
+    pub(crate) fn put_under(&mut self, root: &str, modules: &[&str]) -> Result<()> {
+        self.rebuild(|entry| {
+            let name = &entry.spec.name;
+            let is_bare = name.split('.').next().is_some_and(|first| modules.contains(&first));
+            Ok(vec![entry.renamed(if is_bare { format!("{root}.{name}") } else { name.clone() })])
+        })
+    }
+
     /// Splits `mlp.experts.gate_up_proj: [experts, 2·inner, hidden]` and `mlp.experts.down_proj:
     /// [experts, hidden, inner]`, as transformers 5 holds them, into views. `spell` gives the
     /// family's name for a role, which also replaces the names that GPTQModel gives experts.

@@ -52,5 +52,5 @@ pub fn fused_parts(place: Place, settings: &Settings) -> Vec<Part> {
         return Vec::from_iter(internvl::qkv(place.kind, &layer));
     }
     let alike = FAMILIES.iter().filter(|family| family.names.layers == settings.names.layers);
-    alike.filter_map(|family| (family.fused)(place.kind, &layer)).collect()
+    alike.filter_map(|family| (family.storage.fused)(place.kind, &layer)).collect()
 }

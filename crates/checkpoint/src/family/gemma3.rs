@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::shared_keys::{self, Decoder, Defaults};
-use super::{Family, Output, has_bias, llama, windows};
+use super::{Family, Output, Storage, has_bias, llama, windows};
 use crate::config::{Config, rope_keys};
 use crate::container::Store;
 use crate::json::{self, Object};
@@ -39,8 +39,7 @@ pub static GEMMA3: Family = Family {
     architecture: "Gemma3ForCausalLM",
     read,
     names: &NAMES,
-    renames: &[],
-    fused: |_, _| None,
+    storage: Storage::PLAIN,
     output: Output::Native(write),
 };
 

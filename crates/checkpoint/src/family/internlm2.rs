@@ -1,7 +1,7 @@
 //! InternLM2: Llama's arithmetic under other names, with q, k and v interleaved in one tensor.
 
 use super::shared_keys::{Decoder, Defaults};
-use super::{Family, Output, Part, has_bias, llama};
+use super::{Family, Output, Part, Storage, has_bias, llama};
 use crate::{Layer, Names, SelfAttention, StageKind};
 
 const DEFAULTS: Defaults = Defaults { vocab_size: 103_168, ..llama::DEFAULTS };
@@ -16,19 +16,22 @@ pub static INTERNLM2: Family = Family {
         Ok(decoder.stack())
     },
     names: &Names::LLAMA,
-    renames: &[
-        ("embed_tokens", "tok_embeddings"),
-        ("input_layernorm", "attention_norm"),
-        ("self_attn", "attention"),
-        ("o_proj", "wo"),
-        ("post_attention_layernorm", "ffn_norm"),
-        ("mlp", "feed_forward"),
-        ("gate_proj", "w1"),
-        ("up_proj", "w3"),
-        ("down_proj", "w2"),
-        ("lm_head", "output"),
-    ],
-    fused: wqkv,
+    storage: Storage {
+        renames: &[
+            ("embed_tokens", "tok_embeddings"),
+            ("input_layernorm", "attention_norm"),
+            ("self_attn", "attention"),
+            ("o_proj", "wo"),
+            ("post_attention_layernorm", "ffn_norm"),
+            ("mlp", "feed_forward"),
+            ("gate_proj", "w1"),
+            ("up_proj", "w3"),
+            ("down_proj", "w2"),
+            ("lm_head", "output"),
+        ],
+        fused: wqkv,
+        ..Storage::PLAIN
+    },
     output: Output::As(&llama::LLAMA, &["bias", "attn_implementation"]),
 };
 

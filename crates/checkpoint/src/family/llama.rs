@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::shared_keys::{self, Decoder, Defaults};
-use super::{Family, Output, has_bias};
+use super::{Family, Output, Storage, has_bias};
 use crate::{Names, json};
 
 pub const DEFAULTS: Defaults = Defaults {
@@ -33,8 +33,7 @@ pub static LLAMA: Family = Family {
         Ok(decoder.stack())
     },
     names: &Names::LLAMA,
-    renames: &[],
-    fused: |_, _| None,
+    storage: Storage::PLAIN,
     output: Output::Native(|s, config| {
         shared_keys::write(s, config);
         json::state(

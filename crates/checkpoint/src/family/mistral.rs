@@ -1,7 +1,7 @@
 //! Mistral: Llama with a sliding window and no biases.
 
 use super::shared_keys::{Decoder, Defaults};
-use super::{Family, Output, llama, windows};
+use super::{Family, Output, Storage, llama, windows};
 use crate::Names;
 
 pub const DEFAULTS: Defaults = Defaults {
@@ -20,7 +20,6 @@ pub static MISTRAL: Family = Family {
         Ok(settings)
     },
     names: &Names::LLAMA,
-    renames: &[],
-    fused: |_, _| None,
+    storage: Storage::PLAIN,
     output: Output::Native(windows::write),
 };

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::shared_keys::{Decoder, Defaults};
-use super::{Family, Output, mistral, read_router, windows};
+use super::{Family, Output, Storage, mistral, read_router, windows};
 use crate::{Ffn, Mlp, Moe, Names, Router, json};
 
 const DEFAULTS: Defaults = Defaults { rms_norm_eps: 1e-5, rope_theta: 1e6, ..mistral::DEFAULTS };
@@ -23,13 +23,15 @@ pub static MIXTRAL: Family = Family {
         Ok(settings)
     },
     names: &Names::LLAMA,
-    renames: &[
-        ("mlp", "block_sparse_moe"),
-        ("gate_proj", "w1"),
-        ("up_proj", "w3"),
-        ("down_proj", "w2"),
-    ],
-    fused: |_, _| None,
+    storage: Storage {
+        renames: &[
+            ("mlp", "block_sparse_moe"),
+            ("gate_proj", "w1"),
+            ("up_proj", "w3"),
+            ("down_proj", "w2"),
+        ],
+        ..Storage::PLAIN
+    },
     output: Output::Native(|s, config| {
         windows::write(s, config);
         let Some(Moe { router, .. }) = s.moe() else { return };

@@ -3,6 +3,7 @@
 mod canonical;
 mod fused;
 mod gemma3;
+mod gpt2;
 mod internlm2;
 pub(crate) mod internvl;
 pub mod known_names;
@@ -33,7 +34,7 @@ pub use wrapper::{Naming, Wrapper};
 /// Far more experts, over all layers, than any real model has.
 const MAX_EXPERTS: usize = 1 << 17;
 
-pub(crate) static FAMILIES: [&Family; 9] = [
+pub(crate) static FAMILIES: [&Family; 10] = [
     &llama::LLAMA,
     &mistral::MISTRAL,
     &mixtral::MIXTRAL,
@@ -43,6 +44,7 @@ pub(crate) static FAMILIES: [&Family; 9] = [
     &gemma3::GEMMA3,
     &phi3::PHI3,
     &internlm2::INTERNLM2,
+    &gpt2::GPT2,
 ];
 
 pub struct Family {
@@ -51,10 +53,26 @@ pub struct Family {
     read: fn(&Config, &Store) -> Result<Settings>,
     /// The names of its stages and roles.
     names: &'static Names,
-    /// Path segments that its checkpoints spell differently: the role's, then its own.
+    storage: Storage,
+    output: Output,
+}
+
+/// How a family's checkpoints depart from one `[out, in]` tensor under each role's name.
+struct Storage {
+    /// Path segments that it spells differently: the role's, then its own.
     renames: &'static [(&'static str, &'static str)],
     fused: Fusing,
-    output: Output,
+    /// Whether its projections are `Conv1D` modules, whose weights are `[in, out]`.
+    transposed: bool,
+    /// The modules that its published checkpoints store without the decoder's prefix.
+    bare: &'static [&'static str],
+    /// The endings of stored tensors that are no weights, each with why it need not be read.
+    buffers: &'static [(&'static str, &'static str)],
+}
+
+impl Storage {
+    const PLAIN: Self =
+        Self { renames: &[], fused: |_, _| None, transposed: false, bare: &[], buffers: &[] };
 }
 
 /// How a model of a family is written.
@@ -86,14 +104,19 @@ impl Family {
         Ok(Settings { names: self.names, ..(self.read)(config, store)? })
     }
 
+    /// Puts the decoder's prefix before the tensors that this family is published without it.
+    pub(crate) fn restore_prefix(&self, store: &mut Store) -> Result<()> {
+        store.put_under(self.names.root(), self.storage.bare)
+    }
+
     /// This family's name for a path made of role names.
     fn spell(&self, name: &str) -> String {
-        rename(name, |segment| self.renames.iter().find(|r| r.0 == segment).map(|r| r.1))
+        rename(name, |segment| self.storage.renames.iter().find(|r| r.0 == segment).map(|r| r.1))
     }
 
     /// The reverse of [`Self::spell`].
     fn unspell(&self, name: &str) -> String {
-        rename(name, |segment| self.renames.iter().find(|r| r.1 == segment).map(|r| r.0))
+        rename(name, |segment| self.storage.renames.iter().find(|r| r.1 == segment).map(|r| r.0))
     }
 
     /// The family that a model of this one is written as.

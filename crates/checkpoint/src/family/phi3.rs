@@ -2,7 +2,7 @@
 //! of each head. Llama's loaders know neither of those, so it is written as itself.
 
 use super::shared_keys::{Decoder, Defaults};
-use super::{Family, Output, Part, llama, windows};
+use super::{Family, Output, Part, Storage, llama, windows};
 use crate::Names;
 
 const DEFAULTS: Defaults = Defaults {
@@ -31,10 +31,12 @@ pub static PHI3: Family = Family {
         Ok(settings)
     },
     names: &Names::LLAMA,
-    renames: &[],
-    fused: |kind, layer| {
-        Part::of_qkv("qkv_proj", kind, layer)
-            .or_else(|| Part::of_gate_up("gate_up_proj", kind, layer))
+    storage: Storage {
+        fused: |kind, layer| {
+            Part::of_qkv("qkv_proj", kind, layer)
+                .or_else(|| Part::of_gate_up("gate_up_proj", kind, layer))
+        },
+        ..Storage::PLAIN
     },
     output: Output::Native(windows::write),
 };

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::shared_keys::{Decoder, Defaults};
-use super::{Family, Output, llama, windows};
+use super::{Family, Output, Storage, llama, windows};
 use crate::config::Config;
 use crate::json::{self, Object};
 use crate::{Names, Result, Settings};
@@ -25,8 +25,7 @@ pub static QWEN2: Family = Family {
         with_windows(config, decoder)
     },
     names: &Names::LLAMA,
-    renames: &[],
-    fused: |_, _| None,
+    storage: Storage::PLAIN,
     output: Output::Native(write),
 };
 

@@ -1,7 +1,7 @@
 //! Qwen3: Qwen2 with a norm on each head of q and k, and biases only on request.
 
 use super::shared_keys::{Decoder, Defaults};
-use super::{Family, Output, has_bias, qwen2};
+use super::{Family, Output, Storage, has_bias, qwen2};
 use crate::config::Config;
 use crate::container::Store;
 use crate::{Names, QkNorm, Result};
@@ -13,8 +13,7 @@ pub static QWEN3: Family = Family {
     architecture: "Qwen3ForCausalLM",
     read: |config, store| qwen2::with_windows(config, decoder(config, store, &DEFAULTS)?),
     names: &Names::LLAMA,
-    renames: &[],
-    fused: |_, _| None,
+    storage: Storage::PLAIN,
     output: Output::Native(|s, config| {
         qwen2::write(s, config);
         config.insert("attention_bias".into(), s.attention().qkv_bias.into());

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::shared_keys::Defaults;
-use super::{Family, Output, qwen2, qwen3, read_router, windows};
+use super::{Family, Output, Storage, qwen2, qwen3, read_router, windows};
 use crate::config::Config;
 use crate::container::Store;
 use crate::json::{self, Object};
@@ -24,8 +24,7 @@ pub static QWEN3_MOE: Family = Family {
     architecture: "Qwen3MoeForCausalLM",
     read,
     names: &Names::LLAMA,
-    renames: &[],
-    fused: |_, _| None,
+    storage: Storage::PLAIN,
     output: Output::Native(write),
 };
 

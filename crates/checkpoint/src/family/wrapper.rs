@@ -169,7 +169,7 @@ impl Naming {
                 internvl::qkv
             }
             true => |_, _: &_| None,
-            false => self.family.fused,
+            false => self.family.storage.fused,
         };
         let part = settings.layer_at(role.place).and_then(|layer| fused(role.kind(), &layer));
         let stored = match &part {
@@ -180,14 +180,18 @@ impl Naming {
             }
             None => Role { name: self.spell(&role.name), ..role.clone() },
         };
-        (stored, part)
+        let transposed = self.family.storage.transposed && role.is_projection();
+        (if transposed { stored.into_transposed() } else { stored }, part)
     }
 
     /// The rule by which the stored tensor `name` need not be read, if there is one.
     pub(crate) fn ignores(&self, name: &str) -> Option<&'static str> {
         let tower = self.wrapper.is_some_and(|wrapper| wrapper.tower == Tower::Ignored)
             && internvl::role_name(name).is_some();
-        tower.then_some("only the text decoder of this family is read")
+        let buffer = self.family.storage.buffers.iter().find(|(ending, _)| name.ends_with(ending));
+        tower
+            .then_some("only the text decoder of this family is read")
+            .or(buffer.map(|found| found.1))
     }
 
     /// Turns the source's decoder config into the whole config of the output, keeping the keys

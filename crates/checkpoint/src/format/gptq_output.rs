@@ -94,6 +94,10 @@ impl Writer for Shared {
         Some(("quantize_config.json", block.clone()))
     }
 
+    fn loads_as_conv1d(&self) -> bool {
+        true
+    }
+
     fn caveats(&self, modules: &[Module]) -> Vec<String> {
         let ragged = |(role, scheme): (&Role, Scheme)| {
             role.shape

@@ -48,6 +48,10 @@ pub(super) trait Writer {
     fn activations(&self, _module: &Module) -> Activations {
         Activations::default()
     }
+    /// Whether loaders put its weights in the place of a `Conv1D` module, and not only of a Linear.
+    fn loads_as_conv1d(&self) -> bool {
+        false
+    }
     fn holds_kv_cache(&self, _scheme: Option<&Value>) -> bool {
         false
     }
@@ -120,8 +124,9 @@ impl Output {
     pub fn encode(&self, module: &Module, weight: &Weight) -> Vec<Tensor> {
         match weight {
             Weight::Dense(dense) => {
-                let shape = &module.role.stored_shape;
-                vec![Tensor::new(dense.dtype.dtype(), shape, dense.data.clone())]
+                let Role { stored_shape, transposed, .. } = &module.role;
+                let data = if *transposed { dense.transposed().data } else { dense.data.clone() };
+                vec![Tensor::new(dense.dtype.dtype(), stored_shape, data)]
             }
             Weight::Quantized(weight) => self.codec(module, weight.scheme).encode(weight),
         }
@@ -139,7 +144,13 @@ impl Output {
 
     /// What current loaders will not take of `modules`.
     pub fn caveats(&self, modules: &[Module]) -> Vec<String> {
-        self.0.as_ref().map(|writer| writer.caveats(modules)).unwrap_or_default()
+        let Some(writer) = &self.0 else { return Vec::new() };
+        let conv1d = caveat(
+            !writer.loads_as_conv1d() && quantized(modules).any(|(role, _)| role.transposed),
+            "this model's projections are `Conv1D` modules, which transformers 5.21 does not load in \
+             this format; GPTQModel loads `--to gptq` and `--to awq`, and llama.cpp `--to gguf`",
+        );
+        writer.caveats(modules).into_iter().chain(conv1d).collect()
     }
 }
 

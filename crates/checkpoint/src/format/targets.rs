@@ -24,7 +24,7 @@ const OTHER_CLASSES: [&str; 14] = [
     "ModuleList",
     "SiLU",
 ];
-const CLASS_PREFIXES: [&str; 10] = [
+const CLASS_PREFIXES: [&str; 11] = [
     "",
     "Llama",
     "Mistral",
@@ -35,6 +35,7 @@ const CLASS_PREFIXES: [&str; 10] = [
     "Qwen3Moe",
     "Gemma3",
     "Phi3",
+    "GPT2",
 ];
 
 /// A list of targets, each with a value such as the config group that it belongs to.

@@ -40,7 +40,7 @@ impl Layout {
         let attention = settings.attention();
         let square = attention.heads * attention.head_dim == settings.hidden_size;
         let obstacle = match architecture {
-            Architecture::Llama => None,
+            Architecture::Llama | Architecture::Gpt2 => None,
             _ if attention.o_bias => Some("a bias on `o_proj`"),
             _ if settings.moe().is_some()
                 && settings.layers.iter().any(|layer| layer.moe().is_none()) =>

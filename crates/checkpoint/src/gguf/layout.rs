@@ -14,12 +14,13 @@ pub(super) enum Architecture {
     Qwen3Moe,
     Gemma3,
     Phi3,
+    Gpt2,
 }
 
 use Architecture::*;
 
 /// Each architecture, its name, and the families that are written as it. It is read as the first.
-pub(super) const ARCHITECTURES: [(Architecture, &str, &[&str]); 7] = [
+pub(super) const ARCHITECTURES: [(Architecture, &str, &[&str]); 8] = [
     (Llama, "llama", &["llama", "mistral", "mixtral"]),
     (InternLm2, "internlm2", &["llama"]),
     (Qwen2, "qwen2", &["qwen2"]),
@@ -27,6 +28,7 @@ pub(super) const ARCHITECTURES: [(Architecture, &str, &[&str]); 7] = [
     (Qwen3Moe, "qwen3moe", &["qwen3_moe"]),
     (Gemma3, "gemma3", &["gemma3_text"]),
     (Phi3, "phi3", &["phi3"]),
+    (Gpt2, "gpt2", &["gpt2"]),
 ];
 
 pub(super) const EMBEDDING: &str = "token_embd";
@@ -134,7 +136,9 @@ fn tensor_name(kind: StageKind) -> &'static str {
     use StageKind::*;
     match kind {
         Embedding => EMBEDDING,
+        PositionEmbedding => "position_embd",
         MixerNorm => "attn_norm",
+        Qkv => "attn_qkv",
         Query => "attn_q",
         Key => "attn_k",
         Value => "attn_v",
@@ -155,6 +159,11 @@ fn tensor_name(kind: StageKind) -> &'static str {
 }
 
 impl Slot {
+    /// The role's part of the tensor of biases. A norm is one row, with a bias for each column.
+    pub fn biases(&self) -> Range<usize> {
+        if let [width] = self.shape[..] { 0..width } else { self.rows.clone() }
+    }
+
     /// The role's weight, or its bias as a column, as GGUF holds it.
     pub fn stored(&self, weight: &Weight) -> Weight {
         self.translate(weight, |row, half| row / 2 + row % 2 * half, 1.0)

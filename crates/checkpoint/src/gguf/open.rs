@@ -70,7 +70,7 @@ pub fn open(path: &Path) -> Result<Model> {
         });
         let info = |suffix| file.info(&format!("{}.{suffix}", slot.stem));
         let weight = info("weight").map_or(0, |info| info.row_bytes() * slot.rows.len());
-        let bias = info("bias").map_or(0, |info| info.kind.row_bytes(slot.rows.len()));
+        let bias = info("bias").map_or(0, |info| info.kind.row_bytes(slot.biases().len()));
         ledger.bytes.insert(role.name.clone(), weight + bias);
         slots.insert(role.name, slot);
     }
@@ -196,7 +196,7 @@ impl Source for Gguf {
         let name = format!("{}.bias", slot.stem);
         let Some(info) = self.file.info(&name) else { return Ok(None) };
         let whole = codec::decode(info.kind, [info.shape[0], 1], self.file.rows(&name, 0..1)?);
-        Ok(Some(slot.restored(&whole.select_rows(std::slice::from_ref(&slot.rows)))))
+        Ok(Some(slot.restored(&whole.select_rows(&[slot.biases()]))))
     }
 
     fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>> {

@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::container::Store;
 use crate::family::{Family, windows};
 use crate::json::{self, Object};
-use crate::{Error, Ledger, Result, Settings};
+use crate::{Error, Ledger, NormKind, Result, Settings};
 
 /// The sizes that a file must state, each with its key in config.json.
 const SIZES: [(&str, &str); 5] = [
@@ -23,6 +23,7 @@ const SIZES: [(&str, &str); 5] = [
 const KV_HEADS: &str = "attention.head_count_kv";
 const HEAD_DIM: [&str; 2] = ["attention.key_length", "attention.value_length"];
 const EPS: &str = "attention.layer_norm_rms_epsilon";
+const LAYER_NORM_EPS: &str = "attention.layer_norm_epsilon";
 const EXPERTS: &str = "expert_count";
 const TOP_K: &str = "expert_used_count";
 const EXPERT_SIZE: &str = "expert_feed_forward_length";
@@ -61,6 +62,55 @@ pub fn read(
     file: &str,
     ledger: &mut Ledger,
 ) -> Result<(&'static Family, Settings, Object)> {
+    let config = match architecture {
+        Gpt2 => gpt2_config(keys, evidence)?,
+        _ => llama_like_config(keys, architecture, evidence)?,
+    };
+    judge_unread(keys, architecture, ledger)?;
+
+    let as_config = Config::new(&config, file);
+    let family = Family::of(&as_config)?;
+    let settings = family.settings(&as_config, &Store::default())?;
+    Ok((family, settings, config))
+}
+
+fn gpt2_config(keys: &Config, evidence: &Evidence) -> Result<Object> {
+    let [context, hidden, inner, layers, heads] =
+        SIZES.map(|(name, _)| keys.required_size(&Gpt2.key(name)));
+    let (hidden, heads, eps) = (hidden?, heads?, Gpt2.key(LAYER_NORM_EPS));
+    for (name, only) in
+        [(KV_HEADS, heads), (HEAD_DIM[0], hidden / heads), (HEAD_DIM[1], hidden / heads)]
+    {
+        if keys.size(&Gpt2.key(name))?.is_some_and(|size| size != only) {
+            return Err(
+                keys.unsupported(&Gpt2.key(name), format!("in this GPT-2 it must be {only}"))
+            );
+        }
+    }
+    keys.pass_over(&[&Gpt2.key("vocab_size")]);
+    let mut config = Object::new();
+    json::state(
+        &mut config,
+        json!({
+            "model_type": Gpt2.model_type(),
+            "vocab_size": evidence.vocab_size,
+            "n_positions": context?,
+            "n_embd": hidden,
+            "n_inner": inner?,
+            "n_layer": layers?,
+            "n_head": heads,
+            "layer_norm_epsilon": keys.require(&eps, keys.positive(&eps)?)?,
+            "tie_word_embeddings": evidence.tied,
+        }),
+    );
+    Ok(config)
+}
+
+fn llama_like_config(
+    keys: &Config,
+    architecture: Architecture,
+    evidence: &Evidence,
+) -> Result<Object> {
     let key = |name| architecture.key(name);
     let mut config = Object::new();
     let mut sizes = [0; SIZES.len()];
@@ -121,15 +171,10 @@ pub fn read(
                 json!(if layers == GEMMA3_27B_LAYERS { hidden / heads } else { head_dim });
             own
         }
-        Qwen2 | Qwen3 | Phi3 => json!({}),
+        Qwen2 | Qwen3 | Phi3 | Gpt2 => json!({}),
     };
     json::state(&mut config, own);
-    judge_unread(keys, architecture, ledger)?;
-
-    let as_config = Config::new(&config, file);
-    let family = Family::of(&as_config)?;
-    let settings = family.settings(&as_config, &Store::default())?;
-    Ok((family, settings, config))
+    Ok(config)
 }
 
 fn gemma_windows(keys: &Config) -> Result<Value> {
@@ -180,7 +225,10 @@ pub fn write(architecture: Architecture, s: &Settings, metadata: &mut Object) {
     put("vocab_size", json!(s.vocab_size));
     put(KV_HEADS, json!(attention.kv_heads));
     HEAD_DIM.iter().for_each(|name| put(name, json!(attention.head_dim)));
-    put(EPS, float(s.final_norm.eps as f32));
+    put(
+        if s.final_norm.kind == NormKind::Layer { LAYER_NORM_EPS } else { EPS },
+        float(s.final_norm.eps as f32),
+    );
     if let Some(moe) = s.moe() {
         put(EXPERTS, json!(moe.router.experts));
         put(TOP_K, json!(moe.router.top_k));

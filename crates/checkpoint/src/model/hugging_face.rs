@@ -70,6 +70,7 @@ pub fn open(path: &Path) -> Result<Model> {
     decoder.extend(quantization.map(|(block, _)| ("quantization_config".into(), block.into())));
     let (mut store, weight_files) = container::open_folder(path, &mut ledger.warnings)?;
     let naming = naming.in_store(&store);
+    naming.family.restore_prefix(&mut store)?;
     store.split_experts(|name| Naming::of(naming.family).spell(name))?;
     let mut settings = naming.family.settings(&config, &store)?;
     match naming.wrapper.map(|wrapper| wrapper.tower) {
@@ -235,9 +236,9 @@ impl Folder {
         }
     }
 
-    fn dense(&self, name: &str, shape: [usize; 2]) -> Result<Weight> {
+    fn dense(&self, name: &str, shape: [usize; 2]) -> Result<Dense> {
         let data = self.store.load(name)?.data;
-        Ok(Weight::Dense(Dense { shape, dtype: float_type_of(&self.store, name), data }))
+        Ok(Dense { shape, dtype: float_type_of(&self.store, name), data })
     }
 }
 
@@ -274,7 +275,11 @@ impl Source for Folder {
                 };
                 Weight::Quantized(codec.decode(*scheme, stored.shape, loaded).map_err(refuse)?)
             }
-            None => self.dense(&tensors[0], stored.shape)?,
+            None if stored.transposed => {
+                let [outputs, inputs] = stored.shape;
+                Weight::Dense(self.dense(&tensors[0], [inputs, outputs])?.transposed())
+            }
+            None => Weight::Dense(self.dense(&tensors[0], stored.shape)?),
         }))
     }
 
@@ -294,7 +299,7 @@ impl Source for Folder {
         let whole = stored
             .bias
             .then(|| self.dense(&format!("{}.bias", stored.name), [stored.outputs(), 1]));
-        Ok(whole.transpose()?.map(|whole| location.own_rows(whole)))
+        Ok(whole.transpose()?.map(|whole| location.own_rows(Weight::Dense(whole))))
     }
 
     fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>> {

@@ -5,6 +5,7 @@ pub(crate) mod bits;
 pub(crate) mod restate;
 pub(crate) mod scheme;
 pub(crate) mod tensor;
+mod transpose;
 
 use std::ops::Range;
 

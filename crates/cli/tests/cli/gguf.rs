@@ -132,8 +132,9 @@ fn check_folder(folder: &Path) {
 }
 
 /// Words in the names of checkpoints with codes, settings or towers that GGUF cannot hold.
-const INEXACT: [&str; 10] = [
+const INEXACT: [&str; 11] = [
     "fp8", "nvfp4", "mixed", "modelopt", "act", "gidx", "internvl", "gemma3", "mistral", "pickled",
+    "scaled",
 ];
 
 #[test]

@@ -14,6 +14,7 @@ mod formats;
 mod fuzz;
 mod gauntlet;
 mod gguf;
+mod gpt2;
 mod html;
 mod hub;
 mod inspect;

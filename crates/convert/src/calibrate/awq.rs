@@ -68,7 +68,12 @@ pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
             Op::Gated(_) => (label(stage.inputs[1]), None),
             // A calibrated scale of the V cache would no longer fit.
             Op::Attention(shape) if source.kv_cache_scheme().is_none() => {
-                (label(stages[stage.inputs[2]].inputs[0]), Some(shape))
+                let v = stages[stage.inputs[2]].inputs[0];
+                // Where v is a part of one module with q and k, its rows cannot be scaled alone.
+                if !stages[v].op.is_product() {
+                    continue;
+                }
+                (label(v), Some(shape))
             }
             _ => continue,
         };

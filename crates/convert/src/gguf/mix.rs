@@ -11,8 +11,10 @@ const LAYERS_OF_70B: usize = 80;
 /// The type of the tensor that holds `roles`, in the mix whose usual type is `usual`. Its rows must
 /// be whole blocks of 32.
 pub fn kind(usual: Type, roles: &[&Role], s: &Settings) -> Type {
-    use StageKind::{AttentionOutput, Down, Head, Key, Value};
-    let holds = |kind| roles.iter().any(|role| role.kind() == kind);
+    use StageKind::{AttentionOutput, Down, Head, Key, Qkv, Value};
+    // llama.cpp counts a tensor of q, k and v as v.
+    let counts_as = |role: &Role| if role.kind() == Qkv { Value } else { role.kind() };
+    let holds = |kind| roles.iter().any(|role| counts_as(role) == kind);
     let favoured = matches!(usual, Type::Q4_K | Type::Q5_K)
         && roles[0].place.layer.is_some_and(|layer| is_favoured(layer, s.layers.len()));
     let mixtral = s.moe().is_some_and(|moe| moe.router.experts == MIXTRAL_EXPERTS);

@@ -229,7 +229,7 @@ impl<'a> Planner<'a> {
             true => 0,
             false => {
                 rows * choice.kind.row_bytes(*columns)
-                    + usize::from(role.bias) * Type::F32.row_bytes(*rows)
+                    + usize::from(role.bias) * Type::F32.row_bytes(role.outputs())
             }
         };
         let quantizer = match (self.folder_preset(), Rounder::of_gguf(choice.kind)) {

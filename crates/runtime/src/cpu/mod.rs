@@ -86,14 +86,8 @@ impl Kernel {
         let Self { isa, width, ref gain, ref bias, .. } = *self;
         let gated = |activation, gate: &Matrix, up| pointwise::gated(isa, activation, gate, up);
         match &self.op {
-            Op::Embed { scale, .. } => {
-                let table = self.table.as_ref().expect("a lookup has a table");
-                let mut y = Matrix::zeros(pass.ids.len(), width);
-                y.rows_mut()
-                    .zip(pass.ids)
-                    .for_each(|(row, &id)| table.decode_row(id as usize, row));
-                y.map(|x| x * scale)
-            }
+            Op::Embed { scale, .. } => self.look_up(pass.ids).map(|x| x * scale),
+            Op::EmbedPositions { .. } => self.look_up(&pass.positions()),
             Op::RmsNorm { eps, .. } => pointwise::norm(isa, inputs[0], gain, *eps, false),
             Op::Linear { epilogues, .. } => {
                 let product = self.product(0..self.factors.len(), inputs[0]);
@@ -143,6 +137,13 @@ impl Kernel {
             Op::Copy => inputs[0].clone(),
             Op::Slice { start } => inputs[0].slice(*start, width),
         }
+    }
+
+    fn look_up(&self, rows: &[u32]) -> Matrix {
+        let table = self.table.as_ref().expect("a lookup has a table");
+        let mut y = Matrix::zeros(rows.len(), self.width);
+        y.rows_mut().zip(rows).for_each(|(out, &row)| table.decode_row(row as usize, out));
+        y
     }
 
     /// The product with some of the stage's weights, stacked.

@@ -16,6 +16,8 @@ pub struct Device {
     pub weights: Weights,
     pub caches: BTreeMap<StageId, Cache>,
     pub ids: Array<u32>,
+    /// Each token's position, where those are looked up.
+    pub positions: Option<Array<u32>>,
     pub past: Position,
     /// For each stage that moves rows, where they come from.
     pub sources: BTreeMap<StageId, Array<[u32; 2]>>,
@@ -88,6 +90,7 @@ impl Device {
             tile: plan.tile_cache().map(tile).transpose()?,
             weights: Weights::upload(gpu, loader, &plan)?,
             ids: Array::new(gpu, plan.chunk)?,
+            positions: plan.positions().map(|count| Array::new(gpu, count)).transpose()?,
             past: Position::new(gpu)?,
             sources: sources.collect::<Result<_>>()?,
             best: Array::new(gpu, 1)?,
@@ -127,6 +130,9 @@ impl Device {
         let (past, chunk) = (pass.start + first, first..first + tokens);
         self.ids.write(0, &pass.ids[chunk.clone()])?;
         self.past.set(past)?;
+        if let Some(positions) = &self.positions {
+            positions.write(0, &pass.positions()[chunk.clone()])?;
+        }
         // Within a sequence the context only grows, so a stretched table never goes back.
         let context = pass.context(past);
         for (rope, head_dim, rotation) in &self.rotations {

@@ -56,6 +56,10 @@ impl Device {
             Op::Embed { scale, .. } => {
                 program.embed(&self.ids, &weights.matrices[&id], scale, &out()?)?
             }
+            Op::EmbedPositions { .. } => {
+                let positions = self.positions.as_ref().expect("planned for learned positions");
+                program.embed(positions, &weights.matrices[&id], 1.0, &out()?)?
+            }
             Op::RmsNorm { eps, .. } => program.rms_norm(&input(0)?, vector(), eps, &out()?)?,
             Op::Linear { .. } => {
                 let other = (stage.inputs.len() > 1).then(|| input(1)).transpose()?;

@@ -151,6 +151,12 @@ impl Plan {
         self.graph.stages.iter().filter(|stage| matches!(stage.op, Op::Experts(_)))
     }
 
+    /// The most positions that a chunk looks up, if the model's are learned.
+    pub fn positions(&self) -> Option<usize> {
+        let mut lookups = self.graph.stages.iter().filter_map(|stage| stage.op.lookup());
+        lookups.any(|lookup| lookup.by_position).then_some(self.chunk)
+    }
+
     /// The most choices of an expert that a chunk makes, if the model has experts.
     pub fn routes(&self) -> Option<usize> {
         self.mixtures().map(|stage| self.product_rows(stage)).max()
@@ -186,6 +192,7 @@ impl Plan {
         (self.layouts.values().flatten().map(Layout::bytes))
             .chain(self.mixtures().map(|stage| Experts::bytes(stage.op.modules().len())))
             .chain(self.routes().map(Routes::bytes))
+            .chain(self.positions().map(|count| count * size_of::<u32>()))
             .chain(caches.map(|[rows, heads, size]| Cache::bytes(self.dtype, rows, heads, size)))
             .chain(views.map(|[rows, cols]| View::bytes(self.dtype, rows, cols)))
             .chain(self.moves().map(|(_, rows)| rows * size_of::<[u32; 2]>()))

@@ -18,6 +18,8 @@ pub struct SelfAttention {
     pub window: Option<usize>,
     pub rope: Option<Rope>,
     pub qk_norm: Option<QkNorm>,
+    /// Whether q, k and v are the columns of one projection, which is then a stage.
+    pub fused_qkv: bool,
     pub qkv_bias: bool,
     pub o_bias: bool,
 }
@@ -41,6 +43,7 @@ impl SelfAttention {
             window: None,
             rope: None,
             qk_norm: None,
+            fused_qkv: false,
             qkv_bias: false,
             o_bias: false,
         }
@@ -58,11 +61,9 @@ impl SelfAttention {
 
     pub(super) fn build(&self, b: &mut Builder, x: StageId) -> StageId {
         let Self { heads, kv_heads, head_dim, window, .. } = *self;
-        let [q_width, k_width, v_width] = self.widths();
-        let first = b.linear(StageKind::Query, x, q_width, self.qkv_bias);
+        let first = b.graph.stages.len();
+        let [mut q, mut k, mut v] = self.project(b, x);
         b.name_parent_input(first);
-        let (mut q, mut k) = (first, b.linear(StageKind::Key, x, k_width, self.qkv_bias));
-        let mut v = b.linear(StageKind::Value, x, v_width, self.qkv_bias);
         if let Some(norm) = self.qk_norm {
             let mut normalise = |kind, x| match norm {
                 QkNorm::EachHead(norm) => norm.build_over(b, kind, x, head_dim),
@@ -95,6 +96,20 @@ impl SelfAttention {
         output
     }
 
+    /// Adds q, k and v.
+    fn project(&self, b: &mut Builder, x: StageId) -> [StageId; 3] {
+        let widths = self.widths();
+        let fused =
+            self.fused_qkv.then(|| b.linear(StageKind::Qkv, x, widths.iter().sum(), self.qkv_bias));
+        std::array::from_fn(|part| {
+            let (kind, start) = (StageKind::QKV[part], widths[..part].iter().sum());
+            match fused {
+                Some(fused) => b.push(kind, Op::Slice { start }, &[fused], widths[part]),
+                None => b.linear(kind, x, widths[part], self.qkv_bias),
+            }
+        })
+    }
+
     pub(super) fn list(&self, listing: &mut Listing) {
         let Self {
             heads,
@@ -105,6 +120,7 @@ impl SelfAttention {
             window,
             rope,
             qk_norm,
+            fused_qkv,
             qkv_bias,
             o_bias,
         } = self;
@@ -115,6 +131,7 @@ impl SelfAttention {
         listing.put("causal attention", causal);
         listing.put_option("sliding_window", *window);
         listing.put_option(if window.is_some() { SLIDING_ROPE } else { "rope" }, rope.as_ref());
+        listing.put("q, k and v from one projection", fused_qkv);
         listing.put("q, k and v biases", qkv_bias);
         listing.put("o_proj bias", o_bias);
         listing.put("q and k norms", qk_norm.is_some());
