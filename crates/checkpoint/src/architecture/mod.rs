@@ -14,6 +14,8 @@ mod properties;
 mod role;
 mod rope;
 pub(crate) mod settings;
+#[cfg(test)]
+mod tests;
 mod vision;
 
 pub use block::{
