@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import tempfile
@@ -34,8 +35,14 @@ def write(
         stages, producer = record(model.eval(), tokens, decode)
     if not stages:
         raise ValueError(f"no module of {type(model).__name__} gives a row for each token")
-    stages["input_ids"] = tokens
-    metadata = {"format": "1", "prefill": str(len(tokens) - decode), "producer": producer}
+    stages = {"input_ids": tokens} | stages
+    metadata = {
+        "format": "1",
+        "prefill": str(len(tokens) - decode),
+        "producer": producer,
+        # safetensors sorts the tensors, and so loses the order in which they were produced.
+        "order": json.dumps(list(stages)),
+    }
     with tempfile.TemporaryDirectory(prefix=".bloomery-", dir=Path(path).parent) as folder:
         save_file(stages, Path(folder, "new"), metadata)
         Path(folder, "new").replace(path)
@@ -60,7 +67,7 @@ def one_sequence(ids: Sequence[int] | Tensor) -> Tensor:
 
 
 def record(model: Module, ids: Tensor, decode: int) -> tuple[dict[str, Tensor], str]:
-    """The stages, and what produced them."""
+    """The stages in the order of their production, and what produced them."""
     library = sys.modules.get("transformers")
     if library is not None and isinstance(model, library.PreTrainedModel):
         from bloomery import _transformers

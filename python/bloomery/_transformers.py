@@ -142,6 +142,18 @@ def read_cache(cache: Any, attentions: Sequence[str | None], tokens: int) -> dic
     return stages
 
 
+def with_cache(stages: dict[str, Tensor], cache: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The cache is read last, but it was written before its attention's output projection ran."""
+    order = list(stages)
+    for name in cache:
+        attention = name.rpartition(".")[0]
+        own = [stage for stage in stages if stage.startswith(f"{attention}.")]
+        later = [stage for stage in own if stage.endswith(".input")] or own[-1:]
+        order.insert(order.index(later[0]) if later else len(order), name)
+    both = stages | cache
+    return {name: both[name] for name in order}
+
+
 def report_gaps(stages: dict[str, Tensor], seen: Sequence[str], layers: str, count: int) -> None:
     expected = [f"{layers}.{n}.{stage}" for n in range(count) for stage in LAYER_STAGES]
     if expected[0] not in stages:
@@ -168,7 +180,7 @@ def record(model: Module, layers: str, ids: Tensor, decode: int) -> dict[str, Te
             output = model(step[None].to(model.device), past_key_values=cache, use_cache=True)
             cache = getattr(output, "past_key_values", None)
 
-    stages = recorder.stages() | read_cache(cache, attentions, len(ids))
+    stages = with_cache(recorder.stages(), read_cache(cache, attentions, len(ids)))
     report_gaps(stages, list(recorder.rows), layers, len(attentions))
     return stages
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
@@ -48,6 +49,36 @@ def test_a_transformers_model_gives_every_stage(tmp_path):
     stages = bloomery.trace(llama(), torch.tensor([IDS]), tmp_path / "ref", decode=2)
     assert stages.keys() == load_file(EXPECTED).keys()
     bloomery.assert_agrees(tmp_path / "ref", LLAMA)
+
+
+def stored_order(path):
+    with safe_open(path, "pt") as file:
+        order = json.loads(file.metadata()["order"])
+        assert sorted(order) == sorted(file.keys())
+    return order
+
+
+def test_a_trace_keeps_the_order_in_which_its_tensors_were_produced(tmp_path):
+    bloomery.trace(llama(), IDS, tmp_path / "ref", decode=2)
+    order = stored_order(tmp_path / "ref")
+    attention = ["v_proj", "k_rope", "k_cache", "v_cache", "o_proj.input", "o_proj"]
+    expected = [
+        "input_ids",
+        "model.embed_tokens",
+        *(f"model.layers.0.self_attn.{stage}" for stage in attention),
+        "model.layers.0.mlp.down_proj",
+        "model.layers.0",
+        "model.layers.1.input_layernorm",
+        "model.norm",
+        "lm_head",
+    ]
+    assert [name for name in order if name in expected] == expected
+
+
+def test_the_order_is_that_of_the_calls_and_not_of_the_names(tmp_path):
+    model = nn.Sequential(nn.Embedding(4, 2), *(nn.Tanh() for _ in range(10)))
+    bloomery.trace(model, [1, 2, 3], tmp_path / "own")
+    assert stored_order(tmp_path / "own") == ["input_ids", *map(str, range(11)), "result"]
 
 
 def test_any_other_model_gives_its_modules_outputs_and_is_left_as_it_was(tmp_path):
