@@ -1,6 +1,6 @@
 """Plant faults in an independent engine, and score `bloomery diff` on them.
 
-    tools/gauntlet all target/release/bloomery SMOLLM2 target/gauntlet
+    tools/gauntlet all target/release/bloomery SMOLLM2 target/gauntlet --gpt2 GPT2
     tools/gauntlet score target/release/bloomery target/gauntlet --only rope-theta
 
 Exits 1 if a target is missed, apart from the known misses in gauntlet_runs/targets.py, or if one of
@@ -13,8 +13,8 @@ from pathlib import Path
 
 from gauntlet_runs import score, targets
 
-# Every fourth seed is healthy, so this gives 300 faulty runs and 100 healthy ones.
-COUNT = 400
+# These give 300 faulty runs and 100 healthy ones, and 120 and 80.
+COUNTS = {score.CORE: 400, score.SERVING: 200}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,56 +24,82 @@ def parse_arguments() -> argparse.Namespace:
     modes = parser.add_subparsers(dest="mode", required=True)
     helps = {
         "bloomery": "the program to score",
-        "smollm2": "the folder of SmolLM2-135M-Instruct",
+        "smollm2": "the folder of SmolLM2-135M-Instruct; without it, seeded models take its runs",
         "folder": "where the cases are kept",
     }
 
     def mode(name: str, about: str, *positionals: str) -> argparse.ArgumentParser:
         sub = modes.add_parser(name, help=about, description=about)
         for positional in positionals:
-            sub.add_argument(positional, type=Path, help=helps[positional])
+            nargs = "?" if positional == "smollm2" and name != "gain" else None
+            sub.add_argument(positional, type=Path, nargs=nargs, help=helps[positional])
         return sub
 
     make = mode("make", "write the cases of a range of seeds", "smollm2", "folder")
     scoring = mode("score", "diff the cases; needs no PyTorch", "bloomery", "folder")
     both = mode("all", "self-check, make and score", "bloomery", "smollm2", "folder")
     mode("gain", "find the smallest gain fault that is seen", "bloomery", "smollm2", "folder")
-    mode("self-check", "check the engine against transformers", "smollm2", "folder")
-    mode("fixtures", "write the quick part, with tiny models", "folder")
+    check = mode("self-check", "check the engine against transformers", "smollm2", "folder")
+    mode(
+        "fixtures", "write the quick part, with tiny models, to FOLDER and FOLDER-serving", "folder"
+    )
+    for sub in (make, both, check):
+        sub.add_argument("--gpt2", type=Path, metavar="FOLDER", help="the trained GPT-2")
+    for sub in (make, both, scoring):
+        sub.add_argument("--suite", choices=COUNTS, help="default: both")
     for sub in (make, both):
         sub.add_argument("--first", type=int, default=0, help="the first seed (default: 0)")
-        sub.add_argument("--count", type=int, default=COUNT, help=f"default: {COUNT}")
-    scoring.add_argument("--only", nargs="+", metavar="KIND", help="kinds, `healthy` or `faulty`")
+        sub.add_argument("--count", type=int, help=f"for each suite (default: {COUNTS})")
+    scoring.add_argument(
+        "--only", nargs="+", metavar="KIND", help="kinds, setups, `healthy` or `faulty`"
+    )
     scoring.add_argument("--seed", nargs="+", type=int)
-    scoring.add_argument("--model", nargs="+", help="models, or `small` for all but smollm2")
+    scoring.add_argument("--model", nargs="+", help="models, or `small` for the seeded ones")
     scoring.add_argument("--reuse", action="store_true", help="read the reports that were kept")
-    parser.set_defaults(only=None, seed=None, model=None, reuse=False, smollm2=None)
+    parser.set_defaults(only=None, seed=None, model=None, reuse=False, smollm2=None, gpt2=None)
     args = parser.parse_args()
-    if args.smollm2 and not (args.smollm2 / "tokenizer.json").is_file():
-        parser.error(f"{args.smollm2} is not a model's folder: it has no tokenizer.json")
+    for model in (args.smollm2, args.gpt2):
+        if model and not (model / "tokenizer.json").is_file():
+            parser.error(f"{model} is not a model's folder: it has no tokenizer.json")
     if "bloomery" in args and not args.bloomery.is_file():
         parser.error(f"{args.bloomery} is not a file")
     return args
 
 
 def is_chosen(case: score.Json, args: argparse.Namespace) -> bool:
+    suite = score.suite_of(case)
     filters = (
-        (args.only, {case["kind"], "faulty" if case["faulty"] else "healthy"}),
-        (args.seed, {case["seed"]}),
-        (args.model, {case["model"], "smollm2" if case["model"] == "smollm2" else "small"}),
+        (args.suite and [args.suite], {suite}),
+        (args.only, {case["kind"], case.get("setup"), "faulty" if case["faulty"] else "healthy"}),
+        (seeds_of(args).get(suite) if args.mode == "all" else args.seed, {case["seed"]}),
+        (args.model, {case["model"], None if case["model"] in ("smollm2", "gpt2") else "small"}),
     )
     return all(wanted is None or names.intersection(wanted) for wanted, names in filters)
 
 
+def seeds_of(args: argparse.Namespace) -> dict[str, range]:
+    return {
+        suite: range(args.first, args.first + (count if args.count is None else args.count))
+        for suite, count in COUNTS.items()
+        if args.suite in (None, suite)
+    }
+
+
 def run_score(args: argparse.Namespace) -> int:
-    cases = [case for case in score.read_cases(args.folder) if is_chosen(case, args)]
-    if not cases:
+    suites: dict[str, list[score.Json]] = {}
+    for case in score.read_cases(args.folder):
+        if is_chosen(case, args):
+            suites.setdefault(score.suite_of(case), []).append(case)
+    if not suites:
         print(f"error: {args.folder} holds no such cases", file=sys.stderr)
         return 2
-    runs = score.run_all(args.bloomery.absolute(), args.folder, cases, args.reuse)
-    print(f"\n{score.tables(runs)}\n")
-    print(targets.text(runs))
-    return 1 if targets.failures(runs) else 0
+    failed = False
+    for suite, cases in suites.items():
+        print(f"== {suite}\n", flush=True)
+        runs = score.run_all(args.bloomery.absolute(), args.folder, cases, args.reuse)
+        print(f"\n{score.tables(runs)}\n\n{targets.text(runs)}\n")
+        failed |= bool(targets.failures(runs))
+    return int(failed)
 
 
 def main() -> int:
@@ -81,12 +107,13 @@ def main() -> int:
     if args.mode == "score":
         return run_score(args)
 
-    from gauntlet_runs import cases, fixtures, gain
+    from gauntlet_runs import cases, fixtures, gain, serving
     from gauntlet_runs.library import Library
 
-    library = Library(args.folder, args.smollm2)
+    library = Library(args.folder, args.smollm2, gpt2=args.gpt2)
     if args.mode == "fixtures":
         fixtures.write(args.folder)
+        fixtures.write_serving(args.folder.with_name(f"{args.folder.name}-{score.SERVING}"))
     if args.mode == "gain":
         print(gain.measure(args.bloomery.absolute(), library))
     if args.mode in ("self-check", "all"):
@@ -95,8 +122,8 @@ def main() -> int:
         if not self_check.passes(library, getattr(args, "first", 0)):
             return 1
     if args.mode in ("make", "all"):
-        args.seed = range(args.first, args.first + args.count)
-        cases.make(args.seed, library)
+        for suite in (cases.SUITE, serving.SUITE):
+            cases.make(seeds_of(args).get(suite.name, ()), library, suite)
     return run_score(args) if args.mode == "all" else 0
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gauntlet_runs.arithmetic import PLAIN, Arithmetic, CacheFormat
 from gauntlet_runs.rounding import Rounding
 from oracle.folder import Json
 
@@ -35,6 +36,22 @@ def passes(tokens: int, prefill: int) -> list[slice]:
     return [slice(0, prefill), *(slice(t, t + 1) for t in range(prefill, tokens))]
 
 
+@dataclass(frozen=True)
+class Damage:
+    """Tokens from `start` on read other rows of `k` and `v` at some earlier positions."""
+
+    start: int
+    positions: slice
+    rows: dict[str, Tensor]
+    # Whether the cache itself holds them, or only attention's reads go astray.
+    in_cache: bool
+
+    def applied(self, which: str, cache: Tensor) -> Tensor:
+        cache = cache.clone()
+        cache[self.positions] = self.rows[which]
+        return cache
+
+
 @dataclass
 class Attention:
     rounding: Rounding
@@ -54,6 +71,9 @@ class Attention:
     sees: Callable[[Tensor, Tensor], Tensor] = torch.ge
     # For `k` or `v`, the slot that each position is written to, or -1 for none.
     slots: dict[str, list[int]] = field(default_factory=dict)
+    arithmetic: Arithmetic = PLAIN
+    format: CacheFormat | None = None
+    damage: Damage | None = None
 
     def rotate(self, x: Tensor) -> Tensor:
         r, width = self.rounding, self.rotary_width or self.width
@@ -74,6 +94,8 @@ class Attention:
         return r(out.flatten(1))
 
     def cache_after_each_pass(self, which: str, rows: Tensor) -> Iterator[Tensor]:
+        if self.format:
+            rows = self.rounding(self.format.read_back(which, rows, self.width))
         cache = torch.zeros_like(rows)
         slots = self.slots.get(which, range(len(rows)))
         for step in passes(len(rows), self.prefill):
@@ -84,7 +106,7 @@ class Attention:
 
     def read_back(self, which: str, rows: Tensor) -> Tensor:
         *_, cache = self.cache_after_each_pass(which, rows)
-        return cache
+        return self.damage.applied(which, cache) if self.damage and self.damage.in_cache else cache
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         caches = self.cache_after_each_pass("k", k), self.cache_after_each_pass("v", v)
@@ -92,19 +114,28 @@ class Attention:
         for step, keys, values in zip(passes(len(q), self.prefill), *caches, strict=True):
             if step.start == 0 and not self.rounding.prefill_reads_cache:
                 keys, values = k, v
-            outputs.append(self.one_pass(q[step], keys[: step.stop], values[: step.stop]))
+            keys, values = keys[: step.stop], values[: step.stop]
+            out = self.one_pass(q[step], keys, values)
+            if (damage := self.damage) and step.stop > damage.start:
+                wrong = self.one_pass(
+                    q[step], damage.applied("k", keys), damage.applied("v", values)
+                )
+                spared = max(damage.start - step.start, 0)
+                out[spared:] = wrong[spared:]
+            outputs.append(out)
         return torch.cat(outputs)
 
     def one_pass(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         r, style = self.rounding, self.rounding.attention
+        product = self.arithmetic.attention_product
         key_at = torch.arange(len(k))
         query_at = key_at[-len(q) :, None]
         q, k, v = (x.reshape(len(x), -1, self.width).transpose(0, 1) for x in (q, k, v))
         k, v = k[self.kv_head], v[self.kv_head]
         if style == "prescaled":
-            scores = r(q * self.scale) @ k.mT
+            scores = product(r(q * self.scale), k.mT)
         else:
-            scores = r(r(q @ k.mT, style == "eager") * self.scale, style == "eager")
+            scores = r(r(product(q, k.mT), style == "eager") * self.scale, style == "eager")
         if self.cap:
             scores = r(self.cap * torch.tanh(scores / self.cap), style == "eager")
         visible = self.sees(query_at, key_at)
@@ -112,8 +143,8 @@ class Attention:
             visible = visible & (query_at - key_at < self.window)
         scores = scores.masked_fill(~visible, -math.inf)
         if style in ("f32", "eager"):
-            out = r(scores.softmax(-1), style == "eager") @ v
+            out = product(r(scores.softmax(-1), style == "eager"), v)
         else:
             weights = (scores - scores.amax(-1, keepdim=True)).exp()
-            out = r(weights) @ v / weights.sum(-1, keepdim=True)
+            out = product(r(weights), v) / weights.sum(-1, keepdim=True)
         return r(out.transpose(0, 1).flatten(1))

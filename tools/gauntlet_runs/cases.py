@@ -1,7 +1,9 @@
-"""Draws a case from its seed, and writes its files, its command and its truth."""
+"""Draws a `core` case from its seed, and writes any case's files, command and truth."""
 
 import shutil
 import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from random import Random
@@ -9,14 +11,15 @@ from random import Random
 import torch
 
 from gauntlet_runs import truth
+from gauntlet_runs.arithmetic import PLAIN, Arithmetic
 from gauntlet_runs.codes import FORMATS, dense
 from gauntlet_runs.engine import IDS, Engine, Values
 from gauntlet_runs.faults import VARIANTS, Site, Unsuitable, Variant
 from gauntlet_runs.faults.weights import interleaved
-from gauntlet_runs.library import FIRST_TOKEN, FLOAT, REAL, TRAITS, Library
+from gauntlet_runs.library import FIRST_TOKEN, FLOAT, GPT2, REAL, TRAITS, Library
 from gauntlet_runs.model import Model
 from gauntlet_runs.rounding import DTYPES, EXACT, Rounding
-from gauntlet_runs.score import CASE, UNKNOWN
+from gauntlet_runs.score import CASE, CORE, UNKNOWN, stem
 from oracle.folder import Json, write_json
 
 # Seeds take these in turn, so that any range of them covers every kind evenly.
@@ -29,15 +32,6 @@ REAL_SHARE = 0.2
 # A fixture's fault is far from the limit, so that its test does not hang on a detail of rounding.
 FIXTURE_MOVEMENT = 10
 ATTEMPTS = 200
-PROSE = (
-    "The smith packed the clay shaft with charcoal and roasted ore, and two apprentices took turns "
-    "at the bellows until dawn. By then a spongy lump of iron, about 12 kg, lay under the slag.\n\n"
-    "def mean(values):\n    total = sum(values)\n    return total / len(values)\n\n"
-    "Q: Which planet is closest to the Sun? A: Mercury, at roughly 58 million kilometres. "
-    "Le train de 7 h 45 est parti sans nous, and so we walked along the river, counting bridges, "
-    'until Anna said, "That makes nine; surely the station is behind us by now." It was not. '
-    "To make the sauce, melt the butter, stir in the flour, and add warm milk a little at a time."
-)
 
 
 @dataclass(frozen=True)
@@ -54,6 +48,7 @@ class Plan:
     float_reference: bool
     rounding: Rounding
     taps: str
+    suite: str = CORE
 
 
 def kind_of(seed: int) -> tuple[str, bool]:
@@ -114,8 +109,8 @@ def draw(seed: int, rng: Random, library: Library) -> Plan:
 
 
 def draw_ids(plan: Plan, rng: Random, library: Library, model: Model) -> list[int]:
-    if plan.model == REAL:
-        text, count = library.tokenizer.encode(PROSE).ids, rng.randint(32, 40)
+    if plan.model in (REAL, GPT2):
+        text, count = library.prose(plan.model), rng.randint(32, 40)
         start = rng.randrange(len(text) - count)
         ids = list(text[start : start + count])
     else:
@@ -142,19 +137,20 @@ def finite(engine: Engine, values: Values) -> bool:
 class Case:
     def __init__(self, plan: Plan, rng: Random, library: Library) -> None:
         self.plan, self.library = plan, library
-        self.folder = library.root / f"{plan.seed:06}-{plan.kind}"
+        self.folder = library.root / f"{stem(plan.suite, plan.seed)}-{plan.kind}"
         source = library.get(plan.model, FLOAT, plan.seed)
         self.loaded = library.get(plan.model, plan.form, plan.seed)
         self.reference = source if plan.float_reference else self.loaded
         self.ids = draw_ids(plan, rng, library, source)
         self.prefill = max(1, len(self.ids) - rng.randint(3, 4 if library.tiny else 8))
-        self.healthy = Engine(self.loaded, plan.rounding, self.prefill)
+        self.arithmetic = self.draw_arithmetic(rng)
+        self.healthy = self.engine(self.loaded)
         self.taps = self.healthy.taps(plan.taps)
         layers = list(range(source.depth))
         self.site = Site(
             rng,
             source,
-            Engine(self.loaded.copy(), plan.rounding, self.prefill),
+            self.engine(self.loaded.copy()),
             in_checkpoint=plan.sides.endswith("model"),
             layers=layers if rng.random() < 0.5 else [rng.choice(layers)],
             ids=self.ids,
@@ -165,13 +161,27 @@ class Case:
         self.measured = plan.variant is not None and not plan.variant.outside
         self.moved: dict[str, float] = {}
 
+    def draw_arithmetic(self, rng: Random) -> Arithmetic:
+        return PLAIN
+
+    def about_suite(self) -> Json:
+        """The fields that only this suite's cases have."""
+        return {}
+
+    def engine(self, model: Model) -> Engine:
+        return Engine(model, self.plan.rounding, self.prefill, self.arithmetic)
+
+    def known_weights(self) -> Engine:
+        """An f32 engine with the nearest weights to the traced engine's that `diff` is given."""
+        return self.exact(self.loaded)
+
     def exact(self, model: Model) -> Engine:
         return Engine(model, EXACT, self.prefill)
 
     def path(self, path: Path) -> str:
         return path.relative_to(self.library.root).as_posix()
 
-    def measure(self, faulty: Engine, given: Values, exact: Model, whole: Values | None) -> None:
+    def measure(self, faulty: Engine, given: Values, exact: Engine, whole: Values | None) -> None:
         first, plan = min(self.site.layers), self.plan
         if whole is None:
             walk = faulty.walk(given, first)
@@ -181,7 +191,7 @@ class Case:
             walk = ((name, whole[name]) for name in names[start:])
         # Two models meet in f32, but either may have been rounded when it was saved.
         precision = self.loaded.dtype if plan.rounding is EXACT else DTYPES[plan.rounding.dtype]
-        self.moved = truth.movements(walk, self.healthy, self.exact(exact), given, first, precision)
+        self.moved = truth.movements(walk, self.healthy, exact, given, first, precision)
         least = FIXTURE_MOVEMENT if self.library.tiny else 0
         if max(self.moved.values(), default=0) <= least:
             raise Unsuitable
@@ -200,7 +210,7 @@ class Case:
         if not finite(engine, whole) and plan.kind != "fp16-overflow":
             raise Unsuitable
         if self.measured:
-            self.measure(engine, values, self.loaded, whole)
+            self.measure(engine, values, self.known_weights(), whole)
         if plan.variant and plan.variant.needs == "loud" and finite(engine, values):
             raise Unsuitable
         found = {name: engine.recorded(name, value) for name, value in values.items()}
@@ -224,8 +234,9 @@ class Case:
         if not finite(reference, values) or not finite(self.exact(model), found):
             raise Unsuitable
         if self.measured:
-            self.measure(Engine(model, plan.rounding, self.prefill), values, self.reference, None)
-        if plan.variant:
+            faulty = self.engine(self.site.equivalent or model)
+            self.measure(faulty, values, self.exact(self.reference), None)
+        if plan.variant and not self.site.other_reference:
             model = model.write(self.folder / "model", like=self.loaded)
         if plan.sides == "trace-model":
             arguments = [self.save(reference, values, "ref"), self.path(model.folder)]
@@ -238,11 +249,13 @@ class Case:
         plan = self.plan
         run = self.with_checkpoint if self.site.in_checkpoint else self.with_engine_trace
         arguments, found, expected = run()
-        layers = self.site.layers
+        layers, named = self.site.layers, self.loaded.stage_name
+        thresholds = truth.thresholds(found, expected, plan.rounding.dtype)
         case = {
             "format": 1,
             "seed": plan.seed,
             "kind": plan.kind,
+            "cause": plan.variant.cause if plan.variant else None,
             "faulty": plan.variant is not None,
             "detail": self.detail,
             "layers": ("all" if len(layers) > 1 else layers[0]) if self.measured else None,
@@ -252,39 +265,49 @@ class Case:
             "dtype": plan.rounding.dtype,
             "taps": plan.taps,
             "arguments": arguments,
-            "moved": self.moved,
+            "moved": {named(stage): ratio for stage, ratio in self.moved.items()},
             "rounding": asdict(plan.rounding),
-            "thresholds": truth.thresholds(found, expected, plan.rounding.dtype),
-        }
+            "thresholds": {rule: stage and named(stage) for rule, stage in thresholds.items()},
+        } | self.about_suite()
         if not self.library.tiny:
             self.folder.mkdir(exist_ok=True)
             write_json(self.folder / CASE, case)
         return case
 
 
-def make_one(seed: int, library: Library) -> Json:
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    draw: Callable[[int, Random, Library], Plan]
+    case: type[Case]
+
+
+SUITE = Suite(CORE, draw, Case)
+
+
+def make_one(seed: int, library: Library, suite: Suite) -> Json:
     rng = Random(seed)
     for _ in range(ATTEMPTS):
-        plan = draw(seed, rng, library)
-        shutil.rmtree(library.root / f"{seed:06}-{plan.kind}", ignore_errors=True)
-        try:
-            return Case(plan, rng, library).write()
-        except Unsuitable:
-            continue
-    raise RuntimeError(f"seed {seed} gave no usable {kind_of(seed)[0]} in {ATTEMPTS} draws")
+        for folder in library.root.glob(f"{stem(suite.name, seed)}-*"):
+            shutil.rmtree(folder)
+        with suppress(Unsuitable):
+            return suite.case(suite.draw(seed, rng, library), rng, library).write()
+    raise RuntimeError(f"seed {seed} gave no usable {suite.name} case in {ATTEMPTS} draws")
 
 
-def make(seeds: range, library: Library) -> list[Json]:
+def make(seeds: Sequence[int], library: Library, suite: Suite = SUITE) -> list[Json]:
     def order(seed: int) -> tuple[bool, str]:
         """The quick cases come first, and each form of the real model is then made once."""
-        plan = draw(seed, Random(seed), library)
-        return (True, plan.form) if plan.model == REAL else (False, "")
+        with suppress(Unsuitable):
+            if (plan := suite.draw(seed, Random(seed), library)).model == REAL:
+                return True, plan.form
+        return False, ""
 
     cases = []
     with torch.inference_mode():
         for done, seed in enumerate(sorted(seeds, key=order), start=1):
-            case = make_one(seed, library)
-            about = f"seed {seed}, {case['model']}, {case['kind']}"
+            case = make_one(seed, library, suite)
+            about = f"{suite.name} seed {seed}, {case['model']}, {case['kind']}"
             print(f"{done}/{len(seeds)}: {about}", file=sys.stderr)
             cases.append(case)
     return sorted(cases, key=lambda case: case["seed"])

@@ -14,6 +14,14 @@ from oracle.folder import Json
 
 INTEGER_FORMATS = ("awq", "gptq", "int4")
 FORMATS = (*INTEGER_FORMATS, "fp8", "nvfp4")
+# compressed-tensors' 8-bit schemes, which quantize activations too: their type, and what shares a
+# scale in the weights and in the inputs.
+W8A8_FORMATS = {
+    "fp8-token": ("float", "channel", "token"),
+    "fp8-static": ("float", "tensor", "tensor"),
+    "w8a8": ("int", "channel", "token"),
+}
+INT8_MAX = 127
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
 NVFP4_GROUP = 16
@@ -95,8 +103,22 @@ def nvfp4(weight: Tensor) -> Coded:
     return Coded("nvfp4", codes, scales, g_idx, divisor=divisor)
 
 
+def eight_bits(format: str, weight: Tensor) -> Coded:
+    type, strategy, _ = W8A8_FORMATS[format]
+    largest, peaks = INT8_MAX if type == "int" else E4M3_MAX, weight.abs().amax(1, keepdim=True)
+    if strategy == "tensor":
+        peaks = peaks.amax(0, keepdim=True)
+    scales = (peaks / largest).clamp(min=SMALLEST_SCALE).bfloat16()
+    codes = (weight / scales.float()).clamp_(-largest, largest)
+    codes = codes.round().to(torch.int8) if type == "int" else codes.to(torch.float8_e4m3fn)
+    g_idx = torch.zeros(weight.shape[1], dtype=torch.long)
+    return Coded(format, codes, scales, g_idx, block_rows=len(weight) // len(scales))
+
+
 def quantize(format: str, name: str, weight: Tensor, group: int) -> Coded:
     weight = weight.contiguous()
+    if format in W8A8_FORMATS:
+        return eight_bits(format, weight)
     if format == "nvfp4":
         return nvfp4(weight)
     return fp8_blocks(weight, group) if format == "fp8" else integers(format, name, weight, group)
@@ -114,6 +136,8 @@ def stored(weight: Coded) -> dict[str, Tensor]:
     codes, scales, zeros = weight.codes, weight.scales, weight.zeros
     if weight.format == "fp8":
         return {"weight": codes, "weight_scale_inv": scales}
+    if weight.format in W8A8_FORMATS:
+        return {"weight": codes, "weight_scale": scales[0] if len(scales) == 1 else scales}
     if zeros is None:
         return {
             "weight_packed": codes[:, 0::2] | codes[:, 1::2] << 4,
@@ -148,6 +172,17 @@ def config_group(format: str, group: int, targets: list[str]) -> Json:
     return {"targets": targets, "format": packing, "weights": weights | {"num_bits": 4}}
 
 
+def eight_bit_group(format: str) -> Json:
+    type, weights, inputs = W8A8_FORMATS[format]
+    common = {"type": type, "num_bits": 8, "symmetric": True}
+    return {
+        "targets": ["re:.*_proj$"],
+        "format": f"{type}-quantized",
+        "weights": common | {"strategy": weights, "dynamic": False},
+        "input_activations": common | {"strategy": inputs, "dynamic": inputs == "token"},
+    }
+
+
 def compressed_tensors(*groups: Json) -> Json:
     return {
         "quant_method": "compressed-tensors",
@@ -159,6 +194,8 @@ def compressed_tensors(*groups: Json) -> Json:
 
 
 def quantization_config(format: str, group: int) -> Json:
+    if format in W8A8_FORMATS:
+        return compressed_tensors(eight_bit_group(format))
     if format == "fp8":
         block = {"weight_block_size": [group, group]}
         return {"quant_method": "fp8", "activation_scheme": "dynamic"} | block

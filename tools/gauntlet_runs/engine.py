@@ -1,4 +1,4 @@
-"""A forward pass for Llama, Qwen3, Qwen3-MoE and Gemma3, as a list of named stages.
+"""A forward pass for Llama, Qwen3, Qwen3-MoE, Gemma3 and GPT-2, as a list of named stages.
 
 Only attention mixes tokens, so only it runs pass by pass, through its cache.
 """
@@ -14,6 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
+from gauntlet_runs import gpt2
+from gauntlet_runs.arithmetic import PLAIN, Arithmetic
 from gauntlet_runs.attention import Attention
 from gauntlet_runs.codes import Coded
 from gauntlet_runs.model import EMBEDDING, HEAD, Model
@@ -30,11 +32,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),
 }
+SOFTMAX = partial(torch.softmax, dim=-1)
 # Which stages a trace holds: all, those that forward hooks see, the layers' outputs with the two
 # ends of the model, or the layers' outputs alone.
 TAPS: dict[str, Callable[[str], bool]] = {
     "full": lambda name: True,
-    "hooks": lambda name: not name.endswith((".input", "_rope", "_cache")),
+    "hooks": lambda name: not name.endswith((".input", "_rope", "_cache", ".q", ".k", ".v")),
     "hidden": lambda name: name.count(".") <= 2,
     "layers": lambda name: name.count(".") == 2,
 }
@@ -54,16 +57,26 @@ class Layer:
     activation: str
     renormalise: bool
     f16_squares: bool = False
+    scoring: Callable[[Tensor], Tensor] = SOFTMAX
+
+
+def third(part: str, fused: Tensor) -> Tensor:
+    return fused.chunk(3, 1)["qkv".index(part)].contiguous()
 
 
 class Engine:
-    def __init__(self, model: Model, rounding: Rounding, prefill: int) -> None:
+    def __init__(
+        self, model: Model, rounding: Rounding, prefill: int, arithmetic: Arithmetic = PLAIN
+    ) -> None:
+        self.arithmetic = arithmetic
         self.model, self.rounding, self.prefill = model, rounding, prefill
         self.layers = [self.layer(n) for n in range(model.depth)]
         self.final_eps: float = model.config["rms_norm_eps"]
         self.embedding_scale = math.sqrt(model.config["hidden_size"]) if model.gemma else 1.0
         # A stage's output is replaced by `edits[name](output, every earlier stage)`.
         self.edits: dict[str, Callable[[Tensor, Values], Tensor]] = {}
+        # Stages whose edited output is kept and recorded in f32.
+        self.unrounded: set[str] = set()
         self.stages = {stage.name: stage for stage in self.graph()}
 
     def layer(self, n: int) -> Layer:
@@ -73,10 +86,12 @@ class Engine:
             self.rounding,
             self.prefill,
             width,
-            self.model.rope(n),
+            {} if self.model.gpt2 else self.model.rope(n),
             scale=config.get("query_pre_attn_scalar", width) ** -0.5,
             window=config["sliding_window"] if slides else None,
             kv_head=torch.arange(heads) // (heads // kv_heads),
+            arithmetic=self.arithmetic,
+            format=self.arithmetic.caches[n] if self.arithmetic.caches else None,
         )
         activation = config.get("hidden_activation") or config["hidden_act"]
         return Layer(attention, config["rms_norm_eps"], activation, config.get("norm_topk_prob", 0))
@@ -90,15 +105,23 @@ class Engine:
         assert not isinstance(table, Coded)
         return r(r(table[ids]) * r(torch.tensor(self.embedding_scale), r.embedding_scale))
 
+    def positions(self, ids: Tensor) -> Tensor:
+        return self.weight("model.embed_positions.weight")[: len(ids)]
+
     def norm(self, name: str, layer: Layer | None, x: Tensor) -> Tensor:
         r, gain = self.rounding, self.weight(f"{name}.weight") + self.model.gemma
         rows = x.reshape(len(x), -1, len(gain))
+        if self.model.gpt2:
+            rows = rows - rows.mean(-1, keepdim=True)
         squares = rows.square()
         if layer and layer.f16_squares:
             squares = squares.half().float()
         eps = layer.eps if layer else self.final_eps
         unit = rows * torch.rsqrt(squares.mean(-1, keepdim=True) + eps)
-        return r(r(unit, r.norm_twice) * gain).flatten(1)
+        out = r(unit, r.norm_twice) * gain
+        if self.model.gpt2:
+            out = r(out, r.norm_twice) + self.weight(f"{name}.bias")
+        return r(out).flatten(1)
 
     def project(self, name: str, x: Tensor) -> Tensor:
         r = self.rounding
@@ -106,11 +129,15 @@ class Engine:
         weight = self.weight(EMBEDDING if tied else f"{name}.weight")
         wide = r.activation == "epilogue" and name.endswith(("gate_proj", "up_proj"))
         wide |= r.f32_logits and name == "lm_head"
+        if self.arithmetic.activations and name.endswith("_proj"):
+            x = self.arithmetic.quantized_input(x, self.model.weights.get(f"{name}.input_scale"))
+            x = r(x, r.dequantized_weights)
+        linear = self.arithmetic.linear
         if r.split_k > 1 and not wide:
             slices = zip(x.chunk(r.split_k, 1), weight.chunk(r.split_k, 1), strict=True)
-            out = torch.stack([r(part @ columns.T) for part, columns in slices]).sum(0)
+            out = torch.stack([r(linear(part, columns)) for part, columns in slices]).sum(0)
         else:
-            out = x @ weight.T
+            out = linear(x, weight)
         if f"{name}.bias" in self.model.weights:
             out = r(out, r.bias_after and not wide) + self.weight(f"{name}.bias")
         return r(out, not wide)
@@ -119,9 +146,12 @@ class Engine:
         r = self.rounding
         return r(r(ACTIVATIONS[layer.activation](gate), r.activation == "rounded") * up)
 
+    def activated(self, layer: Layer, x: Tensor) -> Tensor:
+        return self.rounding(ACTIVATIONS[layer.activation](x))
+
     def experts(self, name: str, layer: Layer, x: Tensor, logits: Tensor) -> Tensor:
         r = self.rounding
-        shares, chosen = logits.softmax(-1).topk(self.model.config["num_experts_per_tok"])
+        shares, chosen = layer.scoring(logits).topk(self.model.config["num_experts_per_tok"])
         if layer.renormalise:
             shares = shares / shares.sum(-1, keepdim=True)
         out = torch.zeros_like(x)
@@ -152,6 +182,9 @@ class Engine:
             return stage(name, partial(self.norm, name, layer), x)
 
         stream = stage("model.embed_tokens", self.embed, IDS)
+        if self.model.gpt2:
+            positions = stage("model.embed_positions", self.positions, IDS)
+            stream = stage("model.embeddings", self.add, stream, positions)
         for n, layer in enumerate(self.layers):
             here = f"model.layers.{n}"
             at, mlp, attention = f"{here}.self_attn", f"{here}.mlp", layer.attention
@@ -159,8 +192,12 @@ class Engine:
             q, k, v = (project(f"{at}.{p}_proj", x) for p in "qkv")
             if f"{at}.q_norm.weight" in self.model.weights:
                 q, k = norm(f"{at}.q_norm", layer, q), norm(f"{at}.k_norm", layer, k)
-            q = stage(f"{at}.q_rope", attention.rotate, q)
-            k = stage(f"{at}.k_rope", attention.rotate, k)
+            if self.model.gpt2:
+                fused = stage(f"{at}.qkv_proj", lambda *parts: torch.cat(parts, 1), q, k, v)
+                q, k, v = (stage(f"{at}.{p}", partial(third, p), fused) for p in "qkv")
+            else:
+                q = stage(f"{at}.q_rope", attention.rotate, q)
+                k = stage(f"{at}.k_rope", attention.rotate, k)
             stage(f"{at}.k_cache", partial(attention.read_back, "k"), k)
             stage(f"{at}.v_cache", partial(attention.read_back, "v"), v)
             x = project(f"{at}.o_proj", stage(f"{at}.o_proj.input", attention.attend, q, k, v))
@@ -171,6 +208,11 @@ class Engine:
             x = norm(second_norm, layer, stream)
             if f"{mlp}.gate.weight" in self.model.weights:
                 x = stage(mlp, partial(self.experts, mlp, layer), x, project(f"{mlp}.gate", x))
+            elif self.model.gpt2:
+                x = stage(
+                    f"{mlp}.act", partial(self.activated, layer), project(f"{mlp}.up_proj", x)
+                )
+                x = stage(mlp, torch.clone, project(f"{mlp}.down_proj", x))
             else:
                 gate, up = project(f"{mlp}.gate_proj", x), project(f"{mlp}.up_proj", x)
                 x = stage(f"{mlp}.down_proj.input", partial(self.gated, layer), gate, up)
@@ -189,7 +231,11 @@ class Engine:
             stage = self.stages[name]
             out = stage.compute(*(values[source] for source in stage.inputs))
             if name in self.edits:
-                out = self.rounding(self.edits[name](out.clone(), values))
+                out = self.rounding(
+                    self.edits[name](out.clone(), values), name not in self.unrounded
+                )
+            if name in self.arithmetic.bf16_stages:
+                out = out.bfloat16().float()
             values.setdefault(name, out)
             yield name, out
 
@@ -198,12 +244,19 @@ class Engine:
         return given | {name: x for name, x in self.walk(given) if taps is None or name in taps}
 
     def taps(self, kind: str) -> list[str]:
-        return [name for name in self.stages if TAPS[kind](name)]
+        unseen = gpt2.FUSED if self.model.gpt2 else ()
+        return [name for name in self.stages if TAPS[kind](name) and not name.endswith(unseen)]
 
     def recorded(self, name: str, value: Tensor) -> Tensor:
         """A stage as a trace holds it."""
-        if name == IDS or (name == "lm_head" and self.rounding.f32_logits):
+        if (
+            name == IDS
+            or name in self.unrounded
+            or (name == "lm_head" and self.rounding.f32_logits)
+        ):
             return value
+        if name in self.arithmetic.bf16_stages and self.arithmetic.stored_as_bf16:
+            return value.bfloat16()
         return value.to(DTYPES[self.rounding.dtype])
 
     def save(self, values: Values, path: Path, widened: bool = False, batch: bool = False) -> None:
@@ -211,7 +264,10 @@ class Engine:
         for name, value in values.items():
             value = self.recorded(name, value)
             value = value.float() if widened and name != IDS else value
-            tensors[name] = (value[None] if batch else value).contiguous().clone()
+            value = self.arithmetic.exported(value) if name == "lm_head" else value
+            tensors[self.model.stage_name(name)] = (
+                (value[None] if batch else value).contiguous().clone()
+            )
         producer = f"PyTorch, {self.rounding.dtype}"
         save_file(tensors, path, {"prefill": str(self.prefill), "producer": producer})
         sort_metadata(path)

@@ -4,20 +4,37 @@ import json
 import shutil
 from pathlib import Path
 
-from gauntlet_runs import cases, four_defects
+from gauntlet_runs import cases, four_defects, serving
 from gauntlet_runs.library import Library
 from gauntlet_runs.score import MANIFEST
+from gauntlet_runs.setups import HEALTHY
+from oracle.folder import Json, fresh
+
+
+def write_manifest(folder: Path, made: list[Json], others: Json) -> None:
+    """Also removes the models that no case uses."""
+    used = {word for case in (*made, *others.values()) for word in case["arguments"]}
+    for model in (folder / "models").iterdir():
+        if f"models/{model.name}" not in used:
+            shutil.rmtree(model)
+    entries = "".join(f'"{key}": {json.dumps(entry)},\n' for key, entry in others.items())
+    lines = ",\n".join(json.dumps(case) for case in made)
+    text = f'{{"format": 1,\n{entries}"cases": [\n{lines}\n]}}\n'
+    (folder / MANIFEST).write_text(text, encoding="utf-8")
 
 
 def write(folder: Path) -> None:
     library = Library(folder, None, tiny=True)
     turn = len(cases.FAULTS) + -(-len(cases.FAULTS) // (cases.HEALTHY_EVERY - 1))
     made = cases.make(range(turn), library)
-    four = four_defects.write_tiny(library)
-    used = {word for case in (*made, four) for word in case["arguments"]}
-    for model in (folder / "models").iterdir():
-        if f"models/{model.name}" not in used:
-            shutil.rmtree(model)
-    lines = ",\n".join(json.dumps(case) for case in made)
-    text = f'{{"format": 1,\n"four_defects": {json.dumps(four)},\n"cases": [\n{lines}\n]}}\n'
-    (folder / MANIFEST).write_text(text, encoding="utf-8")
+    write_manifest(folder, made, {"four_defects": four_defects.write_tiny(library)})
+
+
+def write_serving(folder: Path) -> None:
+    """The first seed of each healthy kind, and of each of the suite's own faults."""
+    first: dict[serving.Slot, int] = {}
+    for seed in range(5 * max(len(serving.OWN_FAULTS), len(HEALTHY))):
+        first.setdefault(serving.slot_of(seed), seed)
+    seeds = [seed for slot, seed in first.items() if not slot.core_fault]
+    library = Library(fresh(folder), None, tiny=True)
+    write_manifest(folder, cases.make(seeds, library, serving.SUITE), {})

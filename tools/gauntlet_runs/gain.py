@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gauntlet_runs.cases import PROSE
 from gauntlet_runs.codes import Coded
 from gauntlet_runs.engine import Engine
 from gauntlet_runs.library import FLOAT, REAL, Library
@@ -32,7 +31,7 @@ def smallest(is_seen: Callable[[float], bool]) -> str:
 
 
 def measure(bloomery: Path, library: Library) -> str:
-    source, ids = library.get(REAL, FLOAT), library.tokenizer.encode(PROSE).ids[:TOKENS]
+    source, ids = library.get(REAL, FLOAT), library.prose(REAL)[:TOKENS]
     trace = library.root / "gain.safetensors"
 
     def seen(gain: float, reference: Path, engine: Path) -> bool:

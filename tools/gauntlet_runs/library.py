@@ -1,20 +1,34 @@
-"""The gauntlet's models: the real SmolLM2, and seeded ones whose shapes hide no mistake."""
+"""The models: the trained SmolLM2 and GPT-2, and seeded ones whose shapes hide no mistake."""
 
+import shutil
 import zlib
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from gauntlet_runs.calibration import add_input_scales
 from gauntlet_runs.model import Model, folded, quantized
+from gauntlet_runs.rotation import ROTATIONS, rotated
 from oracle import tiny_tokenizer
 from oracle.folder import Array, Json, fresh
 
 FLOAT, REAL = "float", "smollm2"
+# Only the `serving` suite draws these, and only as floats.
+GPT2, SEEDED_GPT2 = "gpt2", "gpt2-seeded"
 FIRST_TOKEN = 1
+CALIBRATION_TOKENS = 200
+PROSE = (
+    "The smith packed the clay shaft with charcoal and roasted ore, and two apprentices took turns "
+    "at the bellows until dawn. By then a spongy lump of iron, about 12 kg, lay under the slag.\n\n"
+    "def mean(values):\n    total = sum(values)\n    return total / len(values)\n\n"
+    "Q: Which planet is closest to the Sun? A: Mercury, at roughly 58 million kilometres. "
+    "Le train de 7 h 45 est parti sans nous, and so we walked along the river, counting bridges, "
+    'until Anna said, "That makes nine; surely the station is behind us by now." It was not. '
+    "To make the sauce, melt the butter, stir in the flour, and add warm milk a little at a time."
+)
 # Each thousand seeds share their seeded models, so unused seeds also mean unseen weights.
 SEEDS_PER_GENERATION = 1000
 # Like a real model's attention sink: its square passes the range of f16.
@@ -149,20 +163,53 @@ def save_seeded(name: str, tiny: bool, rng: np.random.Generator, folder: Path) -
         tiny_tokenizer.write(folder)
 
 
+def save_seeded_gpt2(tiny: bool, rng: np.random.Generator, folder: Path) -> None:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    width, heads, layers, vocabulary = (32, 4, 2, 50) if tiny else (144, 6, 3, 301)
+    sizes = {"n_embd": width, "n_head": heads, "n_layer": layers, "vocab_size": vocabulary}
+    config = transformers.GPT2Config(
+        **sizes, n_positions=64, bos_token_id=FIRST_TOKEN, eos_token_id=2
+    )
+    model = transformers.GPT2LMHeadModel(config)
+    for key, tensor in sorted(model.named_parameters()):
+        shape = tuple(tensor.shape)
+        if key.endswith("bias"):
+            values = rng.normal(0, 0.3, shape)
+        elif len(shape) == 1:
+            values = rng.uniform(0.4, 1.9, shape)
+        else:  # A Conv1D's inputs are its rows.
+            values = rng.normal(0, shape[0] ** -0.5 if ".h." in key else 0.2, shape)
+        tensor.data.copy_(torch.tensor(values))
+    model.save_pretrained(fresh(folder))
+
+
 class Library:
     """Makes each model when it is first asked for, and writes it under `root`/models."""
 
-    def __init__(self, root: Path, smollm2: Path | None, tiny: bool = False) -> None:
-        self.root, self.smollm2, self.tiny = root, smollm2, tiny
+    def __init__(
+        self, root: Path, smollm2: Path | None, tiny: bool = False, gpt2: Path | None = None
+    ) -> None:
+        self.root, self.smollm2, self.tiny, self.gpt2 = root, smollm2, tiny, gpt2
         self.held: dict[str, Model] = {}
         self.written: set[str] = set()
 
-    @cached_property
-    def tokenizer(self) -> Any:
+    def prose(self, name: str) -> list[int]:
+        """`PROSE` in a trained model's tokens."""
         from tokenizers import Tokenizer
 
-        assert self.smollm2
-        return Tokenizer.from_file(str(self.smollm2 / "tokenizer.json"))
+        folder = self.smollm2 if name == REAL else self.gpt2
+        assert folder
+        return list(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROSE).ids)
+
+    def calibration_ids(self, name: str, model: Model, rng: np.random.Generator) -> list[int]:
+        if name == REAL:
+            return self.prose(name)
+        return [
+            FIRST_TOKEN,
+            *rng.integers(3, model.config["vocab_size"], CALIBRATION_TOKENS).tolist(),
+        ]
 
     def group(self, name: str, format: str) -> int:
         if self.tiny:
@@ -171,15 +218,24 @@ class Library:
         return 64 if name == REAL or format in ("gptq", "fp8") else 32
 
     def get(self, name: str, form: str = FLOAT, seed: int = 0) -> Model:
-        """`form` is `float`, a quantization format, `folded` or `folded-int4`."""
-        generation = 0 if name == REAL else seed // SEEDS_PER_GENERATION
+        """`form` is `float`, a quantization format, `folded`, `folded-int4`, or a rotation,
+        which `+` and a format may follow."""
+        generation = 0 if name in (REAL, GPT2) else seed // SEEDS_PER_GENERATION
         key = f"{name}-{generation}-{form}"
         if key in self.held:
             return self.held[key]
         folder = self.root / "models" / key
         rng = np.random.default_rng([generation, zlib.crc32(name.encode())])
         if form == FLOAT and name != REAL:
-            save_seeded(name, self.tiny, rng, folder)
+            if name == GPT2:
+                assert self.gpt2
+                fresh(folder)
+                for file in (*self.gpt2.glob("*.json"), *self.gpt2.glob("model*.safetensors")):
+                    shutil.copyfile(file, folder / file.name)
+            elif name == SEEDED_GPT2:
+                save_seeded_gpt2(self.tiny, rng, folder)
+            else:
+                save_seeded(name, self.tiny, rng, folder)
             self.written.add(key)
             model = Model.read(folder)
         elif form == FLOAT:
@@ -190,11 +246,17 @@ class Library:
             if name == REAL:  # Each form of it takes half a gigabyte.
                 kept = (k for k in self.held if not k.startswith(REAL) or k.endswith(FLOAT))
                 self.held = {k: self.held[k] for k in kept}
-            if form.startswith("folded"):
-                model = folded(model, rng)
-            if form != "folded":
-                format = form.removeprefix("folded-")
+            rotation, _, format = form.partition("+")
+            if rotation in ROTATIONS:
+                model = rotated(model, rotation, rng)
+            elif form.startswith("folded"):
+                model, format = folded(model, rng), form.partition("-")[2]
+            else:
+                format = form
+            if format:
                 model = quantized(model, format, self.group(name, format))
+            if format == "fp8-static":
+                add_input_scales(model, self.calibration_ids(name, model, rng))
         if key not in self.written:
             model.write(folder)
             self.written.add(key)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from gauntlet_runs import codes
+from gauntlet_runs import codes, gpt2
 from gauntlet_runs.codes import Coded, Weight
 from oracle.folder import Json, fresh, read_json, side_files, write_json
 
@@ -37,7 +37,13 @@ class Model:
             weights |= {name: tensor.float() for name, tensor in load_file(shard).items()}
         if not weights:
             raise FileNotFoundError(f"{folder} holds no model*.safetensors")
-        return Model(read_json(folder / "config.json"), dict(sorted(weights.items())), folder)
+        config = read_json(folder / "config.json")
+        if config["model_type"] == "gpt2":
+            config, weights = (
+                gpt2.llama_config(config),
+                gpt2.llama_weights(weights, config["n_layer"]),
+            )
+        return Model(config, dict(sorted(weights.items())), folder)
 
     def copy(self) -> "Model":
         return Model(copy.deepcopy(self.config), dict(self.weights), self.folder, dict(self.files))
@@ -60,6 +66,14 @@ class Model:
     @property
     def gemma(self) -> bool:
         return bool(self.config["model_type"] == "gemma3_text")
+
+    @property
+    def gpt2(self) -> bool:
+        return bool(self.config["model_type"] == "gpt2")
+
+    def stage_name(self, name: str) -> str:
+        """What traces and reports call one of the engine's stages."""
+        return gpt2.stage_name(name) if self.gpt2 else name
 
     def projections(self, prefix: str = "") -> list[str]:
         return [n for n in self.weights if n.startswith(prefix) and n.endswith("_proj.weight")]
@@ -85,6 +99,7 @@ class Model:
 
     def write(self, folder: Path, like: "Model | None" = None) -> "Model":
         """Shards that hold the same weights as those of `like` become links to its files."""
+        assert not self.gpt2, "its weights are held under other names than they are stored"
         write_json(fresh(folder) / "config.json", self.config)
         for file in side_files(self.folder):
             shutil.copyfile(file, folder / file.name)

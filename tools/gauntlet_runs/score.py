@@ -10,15 +10,24 @@ from typing import Any
 
 Json = dict[str, Any]
 CASE, REPORT, MANIFEST = "case.json", "report.json", "manifest.json"
-UNKNOWN = "unknown"
+UNKNOWN, LOW_RANK = "unknown", "low-rank-update"
+CORE, SERVING = "core", "serving"
 # A fault is clear if it moves a recorded stage by more than this many healthy errors.
 CLEAR = 3.0
 TIMEOUT_S = 900
 
 
+def suite_of(case: Json) -> str:
+    return str(case.get("suite", CORE))
+
+
+def stem(suite: str, seed: int) -> str:
+    return f"{seed:06}" if suite == CORE else f"{suite}-{seed:06}"
+
+
 def name_of(case: Json) -> str:
     """Also the name of the case's folder."""
-    return f"{case['seed']:06}-{case['kind']}"
+    return f"{stem(suite_of(case), case['seed'])}-{case['kind']}"
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,22 @@ class Run:
         return self.faulty and self.movement > CLEAR
 
     @property
+    def expected_cause(self) -> str:
+        """Cases that were written without a `cause` are scored as they would be with one."""
+        low_rank = self.case.get("detail", "").startswith("an update of rank")
+        return str(self.case.get("cause") or (LOW_RANK if low_rank else self.case["kind"]))
+
+    @property
     def known(self) -> bool:
-        return self.faulty and self.case["kind"] != UNKNOWN
+        return self.faulty and self.expected_cause != UNKNOWN
+
+    @property
+    def setup_named(self) -> bool:
+        return any(entry["id"] == self.case["healthy"] for entry in self.report.get("healthy", []))
+
+    @property
+    def wrongly_split(self) -> bool:
+        return bool(self.case.get("one_finding")) and len(self.findings) > 1
 
     @property
     def findings(self) -> list[Json]:
@@ -68,11 +91,11 @@ class Run:
 
     @property
     def right_cause(self) -> bool:
-        return bool(self.cause.get("id") == self.case["kind"])
+        return bool(self.cause.get("id") == self.expected_cause)
 
     @property
     def among_alternatives(self) -> bool:
-        return not self.right_cause and self.case["kind"] in self.cause.get("alternatives", [])
+        return not self.right_cause and self.expected_cause in self.cause.get("alternatives", [])
 
     @property
     def wrong_causes(self) -> list[str]:
@@ -81,7 +104,7 @@ class Run:
             cause["id"]
             for cause in causes
             if cause.get("confirmed")
-            and self.case["kind"] not in (cause["id"], *cause.get("alternatives", []))
+            and self.expected_cause not in (cause["id"], *cause.get("alternatives", []))
         ]
 
     def misses(self) -> list[str]:
@@ -110,7 +133,10 @@ class Run:
         about = [case[key] for key in ("model", "form", "sides", "dtype", "taps")]
         if case["moved"]:
             about += [f"layer {case['layers']}", f"moved {self.movement:.3g}"]
-        return f"{case['seed']} {case['kind']} [{', '.join(about)}] {case['detail']}".rstrip()
+        if case.get("healthy"):
+            about.append(case["setup_detail"] or case["setup"])
+        seed = f"{suite_of(case)} {case['seed']}".removeprefix(f"{CORE} ")
+        return f"{seed} {case['kind']} [{', '.join(about)}] {case['detail']}".rstrip()
 
 
 def read_cases(folder: Path) -> list[Json]:
@@ -215,6 +241,27 @@ def summary(runs: list[Run]) -> str:
     return "\n\n".join(parts)
 
 
+def setups(runs: list[Run]) -> str:
+    """How often the report lists the way that the engine computes under `healthy`."""
+    rows = []
+    for id in sorted({run.case["healthy"] for run in runs} - {None}):
+        some = [run for run in runs if run.case["healthy"] == id]
+        healthy, clear = [r for r in some if not r.faulty], [r for r in some if r.clear]
+        rows.append(
+            [
+                f"`{id}`",
+                share(healthy, lambda run: run.findings),
+                share(healthy, lambda run: run.setup_named),
+                share(clear, lambda run: run.placed),
+                share([run for run in clear if run.known], lambda run: run.right_cause),
+            ]
+        )
+    return table(["healthy", "false alarms", "named", "faults placed right", "right cause"], rows)
+
+
 def tables(runs: list[Run]) -> str:
+    """The runs are of one suite."""
     breakdowns = [breakdown(runs, key) for key in ("model", "taps", "sides", "kind")]
+    if suite_of(runs[0].case) == SERVING:
+        breakdowns.append(setups(runs))
     return "\n\n".join([summary(runs), *breakdowns])

@@ -1,6 +1,7 @@
 """Checks the gauntlet's engine against transformers, and its packing against the real readers."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 from gauntlet_runs import codes
 from gauntlet_runs.cases import in_gguf_order
 from gauntlet_runs.engine import IDS, Engine
-from gauntlet_runs.library import FIRST_TOKEN, REAL, TRAITS, Library
+from gauntlet_runs.library import FIRST_TOKEN, GPT2, REAL, SEEDED_GPT2, TRAITS, Library
+from gauntlet_runs.rotation import ROTATIONS
 from gauntlet_runs.rounding import EXACT
 from gauntlet_runs.truth import error
 from oracle import awq, gptq, trace_hf
@@ -26,21 +28,43 @@ FOLDING_DRIFT = 0.03
 DECODING = 1e-6
 
 
+def hooked(model: torch.nn.Module, ids: list[int]) -> dict[str, Tensor]:
+    """Each module's output, from one pass."""
+    outputs: dict[str, Tensor] = {}
+
+    def keep(name: str, _module: object, _args: object, out: Tensor) -> None:
+        outputs[name] = (out if torch.is_tensor(out) else out[0])[0].clone()
+
+    for name, module in model.named_modules():
+        module.register_forward_hook(partial(keep, name))
+    with torch.no_grad():
+        model(torch.tensor([ids]))
+    return outputs
+
+
 def engines(library: Library, seed: int) -> Iterator[tuple[str, float, float]]:
-    for name in TRAITS:
-        if name == REAL and not library.smollm2:
+    for name in (*TRAITS, SEEDED_GPT2, GPT2):
+        if (name == REAL and not library.smollm2) or (name == GPT2 and not library.gpt2):
             continue
         model = library.get(name, seed=seed)
         rest = np.random.default_rng(0).integers(3, model.config["vocab_size"], TOKENS - 1)
         ids, scratch = [FIRST_TOKEN, *rest.tolist()], library.root / "transformers.safetensors"
-        theirs = trace_hf.trace(trace_hf.load(model.folder, "f32", "eager"), ids, scratch, DECODE)
-        scratch.unlink()
-        ours = Engine(model, EXACT, TOKENS - DECODE).run(ids)
-        worst = max(error(ours[stage], theirs[stage]) for stage in ours if stage != IDS)
+        module = trace_hf.load(model.folder, "f32", "eager")
+        theirs = hooked(module, ids) if model.gpt2 else trace_hf.trace(module, ids, scratch, DECODE)
+        scratch.unlink(missing_ok=True)
+        engine = Engine(model, EXACT, TOKENS - DECODE)
+        ours = engine.run(ids, engine.taps("hooks" if model.gpt2 else "full"))
+        worst = max(error(ours[s], theirs[model.stage_name(s)]) for s in ours if s != IDS)
         yield f"{name} against transformers", worst, F32_DRIFT
         if name in ("llama", "gemma3"):
             folded = Engine(library.get(name, "folded", seed), EXACT, TOKENS - DECODE).run(ids)
             yield f"{name} folded", error(folded["lm_head"], ours["lm_head"]), FOLDING_DRIFT
+        for form in ROTATIONS if name in ("llama", "moe") else ():
+            # A router's choice may flip when its weights are rounded again.
+            if (other := library.get(name, form, seed)).dtype == torch.float32 or name == "llama":
+                logits = Engine(other, EXACT, TOKENS - DECODE).run(ids)["lm_head"]
+                limit = F32_DRIFT if other.dtype == torch.float32 else FOLDING_DRIFT
+                yield f"{name} {form}", error(logits, ours["lm_head"]), limit
         if name == "llama":
             engine = Engine(model.copy(), EXACT, TOKENS - DECODE)
             in_gguf_order(engine)
@@ -66,7 +90,7 @@ def read_back(format: str, group: int, stored: dict[str, Tensor]) -> Tensor:
 
 
 def packings(library: Library, seed: int) -> Iterator[tuple[str, float, float]]:
-    for format in codes.FORMATS:
+    for format in (*codes.FORMATS, *codes.W8A8_FORMATS):
         weight = library.get("qwen3", format, seed).weights["model.layers.0.mlp.down_proj.weight"]
         theirs = read_back(format, library.group("qwen3", format), codes.stored(weight))
         ours = weight.decoded.to(theirs.dtype)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from gauntlet_runs.score import Run
+from gauntlet_runs.score import Run, stem, suite_of
 
 RIGHT_CAUSE_TARGET = 0.9
-# Clear faults that `diff` reports as agreement, by seed and kind. docs/accuracy.md explains them.
-KNOWN_MISSES = {"200061-norm-eps", "200197-unknown"}
+# Clear faults that `diff` reports as agreement, by their folders' names.
+KNOWN_MISSES: set[str] = set()
 
 
 def is_known_miss(run: Run) -> bool:
@@ -15,9 +15,9 @@ def is_known_miss(run: Run) -> bool:
 
 
 def stale_entries(runs: list[Run]) -> Iterator[str]:
-    by_seed = {run.case["seed"]: run for run in runs}
+    by_stem = {stem(suite_of(run.case), run.case["seed"]): run for run in runs}
     for name in sorted(KNOWN_MISSES):
-        run = by_seed.get(int(name.partition("-")[0]))
+        run = next((run for start, run in by_stem.items() if name.startswith(f"{start}-")), None)
         if run and run.name != name:
             yield f"{name} is a known miss, but that seed now gives {run.name}"
         elif run and (run.placed or not run.clear):
@@ -37,6 +37,7 @@ def failures(runs: list[Run]) -> list[str]:
             [] if enough_named else wrongly_named
         ),
         "no wrong cause is confirmed": [run for run in runs if run.wrong_causes],
+        "a fault with several readers is one finding": [r for r in runs if r.wrongly_split],
         "no healthy run diverges": [run for run in runs if run.findings and not run.faulty],
     }
     missed = [

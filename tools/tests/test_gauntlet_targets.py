@@ -13,8 +13,8 @@ def finds(stage):
     return {"verdict": "diverge", "findings": [{"stage": stage, "cause": None}]}
 
 
-def failures(seed, report, kind="unknown", moved=10.0):
-    case = {"seed": seed, "kind": kind, "faulty": True, "moved": {STAGE: moved}}
+def failures(seed, report, kind="unknown", moved=10.0, **fields):
+    case = {"seed": seed, "kind": kind, "faulty": True, "moved": {STAGE: moved}} | fields
     return "\n".join(targets.failures([Run(case, report)]))
 
 
@@ -50,3 +50,26 @@ def test_a_known_miss_that_became_faint_fails():
 
 def test_a_known_miss_whose_seed_gives_another_case_fails():
     assert "now gives 000007-residual" in failures(7, AGREES, kind="residual")
+
+
+def test_a_known_miss_does_not_excuse_the_same_seed_of_another_suite():
+    assert "is missed by serving-000007-unknown" in failures(7, AGREES, suite="serving")
+
+
+def test_the_expected_cause_need_not_be_the_kind():
+    cause = {"id": "low-rank-update", "confirmed": True}
+    report = {"verdict": "diverge", "findings": [{"stage": STAGE, "cause": cause}]}
+    assert not failures(8, report, cause="low-rank-update")
+    assert "no wrong cause is confirmed" in failures(8, report)
+
+
+def test_two_findings_fail_only_where_the_case_asks_for_one():
+    report = {"verdict": "diverge", "findings": finds(STAGE)["findings"] * 2}
+    assert not failures(8, report)
+    assert "is one finding" in failures(8, report, one_finding=True)
+
+
+def test_a_healthy_run_fails_by_a_false_alarm_and_not_by_going_unnamed():
+    healthy = {"suite": "serving", "faulty": False, "healthy": "rotation"}
+    assert not failures(8, AGREES, **healthy)
+    assert "no healthy run diverges" in failures(8, finds(STAGE), **healthy)

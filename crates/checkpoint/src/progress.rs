@@ -13,6 +13,9 @@ pub enum Unit {
 pub trait Progress: Sync {
     fn start(&self, task: &str, total: u64, unit: Unit);
     fn advance(&self, amount: u64);
+
+    /// Receives a result that is known before the work is done.
+    fn announce(&self, _result: &str) {}
 }
 
 /// Shows nothing.

@@ -132,6 +132,10 @@ impl Progress for Console {
         bar.enable_steady_tick(Duration::from_millis(200));
     }
 
+    fn announce(&self, result: &str) {
+        self.say(result);
+    }
+
     fn advance(&self, amount: u64) {
         self.bar().inc(amount);
         let Some(Log { task, unit, total, done, started, last_line }) = &mut *self.log() else {

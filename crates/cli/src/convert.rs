@@ -86,6 +86,15 @@ pub struct Args {
     #[arg(long, value_name = "TRACE", conflicts_with = "no_verify")]
     reference: Option<PathBuf>,
 
+    /// The text on which to compare the output with the source, best one like its real input
+    /// [default: a built-in prompt]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "no_verify")]
+    prompt: Option<String>,
+
+    /// Apply the model's chat template, with the prompt as the user's message
+    #[arg(long, requires = "prompt")]
+    chat: bool,
+
     /// Do not verify the output
     #[arg(long)]
     no_verify: bool,
@@ -122,6 +131,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     (options.targets, options.ignore) = (args.targets.clone(), args.ignore.clone());
     (options.verify, options.reference, options.force) =
         (!args.no_verify, args.reference.clone(), args.force);
+    (options.prompt, options.chat) = (args.prompt.clone(), args.chat);
     // A dry run shows its plan before it refuses, unless stdout is for one JSON value.
     options.allow_lossy |= args.dry_run && !args.common.json;
     options.run = args.common.options(None)?;

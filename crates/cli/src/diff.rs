@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bloomery_checkpoint::FloatType;
-use bloomery_verify::internal::{self, write_whole};
+use bloomery_verify::internal::{self, Arithmetic, Policy, write_whole};
 use bloomery_verify::{Extras, Request, Sides, Verdict};
 
 use crate::common::{Common, Input};
@@ -50,6 +50,18 @@ pub struct Args {
     #[arg(long)]
     dtype: Option<FloatType>,
 
+    #[arg(long, value_name = "KEY=VALUE", help = format!("Allow for a loss of precision that the trace cannot show. May be repeated:\n{}", Arithmetic::HELP))]
+    assume: Vec<Arithmetic>,
+
+    /// Report TF32, a quantized cache and other losses of precision as findings, unless they are
+    /// assumed
+    #[arg(long)]
+    strict: bool,
+
+    /// Exit 2 instead of agreeing if less than this share of the model was compared, from 0 to 1
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = share)]
+    min_coverage: f64,
+
     /// Also write the report as one self-contained HTML page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -60,6 +72,11 @@ pub struct Args {
 
     #[command(flatten)]
     common: Common,
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    let share = text.trim().parse().ok().filter(|share| (0.0..=1.0).contains(share));
+    share.ok_or("expected a number from 0 to 1, such as 0.9")
 }
 
 impl Subcommand for Args {
@@ -74,6 +91,13 @@ impl Subcommand for Args {
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let mut request = Request::default();
     request.options = args.common.options(args.dtype)?;
+    let policy = Policy {
+        assumed: args.assume.iter().fold(Arithmetic::default(), |earlier, later| later.or(earlier)),
+        strict: args.strict,
+        min_coverage: args.min_coverage,
+        announces: true,
+    };
+    internal::set_policy(&mut request, policy);
     let mut extras = Extras::default();
     (extras.model, extras.map, extras.layers) =
         (args.model.clone(), args.map.clone(), args.layers.clone());

@@ -57,6 +57,7 @@ pub fn convert(
 ) -> Result<Record> {
     let mut plan = internal::plan(source, out, options)?;
     let reference = options.reference.as_deref().map(Trace::open).transpose()?;
+    let request = proof::request(source, options)?;
     let staging = match plan.format {
         Format::Gguf => Staging::for_file(source, out, options.force)?,
         _ => Staging::new(&source.folder, out, options.force)?,
@@ -97,7 +98,7 @@ pub fn convert(
     let prove = || {
         let mut output = Model::open(&staging.model())?;
         output.name = out.display().to_string();
-        proof::prove(source, &output, &plan, &written, reference.as_ref(), &options.run, progress)
+        proof::prove(source, &output, &plan, &written, reference.as_ref(), request, progress)
     };
     // The disk catches up meanwhile. A write error is reported only once, so it must not be dropped.
     let (synced, proof) = std::thread::scope(|scope| {

@@ -78,6 +78,12 @@ pub struct Options {
     /// An independent trace that the proof also compares with.
     #[serde(skip)]
     pub reference: Option<PathBuf>,
+    /// The text on which the proof runs the source and the result, and whether it is a user's message
+    /// in a chat. The default is a built-in prompt.
+    #[serde(skip)]
+    pub prompt: Option<String>,
+    #[serde(skip)]
+    pub chat: bool,
     /// Whether to replace a model that is already at the output path.
     #[serde(skip)]
     pub force: bool,
@@ -102,6 +108,8 @@ impl Default for Options {
             allow_lossy: false,
             verify: true,
             reference: None,
+            prompt: None,
+            chat: false,
             force: false,
             run: bloomery_runtime::Options::default(),
         }

@@ -9,7 +9,7 @@ use bloomery_verify::{Report, Request, Verdict};
 use serde::Serialize;
 
 use crate::make::{Written, count_changes, digest};
-use crate::{Action, Plan, Result};
+use crate::{Action, Error, Options, Plan, Result};
 
 /// Text on which tokenizers tend to differ.
 const AWKWARD: &str = "  Naïve café\t1234567 — 你好 🙂\n\nit's <s> done ";
@@ -23,7 +23,7 @@ pub struct Proof {
     /// What could not be checked.
     pub skipped: Vec<String>,
     pub failures: Vec<String>,
-    /// The diff of the source and the output on the built-in prompt, without its list of stages.
+    /// The diff of the source and the output on the prompt, without its list of stages.
     pub probe: Option<Report>,
     /// The diff of the reference trace and the output, likewise.
     pub reference: Option<Report>,
@@ -38,13 +38,31 @@ impl Proof {
     }
 }
 
+/// How the proof's diffs run. It is settled before anything is written.
+pub(crate) fn request<'a>(source: &Model, options: &Options) -> Result<Request<'a>> {
+    let mut request = Request::default();
+    request.options = options.run;
+    internal::compare_tensors_only(&mut request);
+    if let Some(text) = &options.prompt {
+        let missing =
+            || Error::refused("`--prompt` needs a source with a tokenizer", "leave it out");
+        let tokenizer = source.tokenizer()?.ok_or_else(missing)?;
+        let ids =
+            if options.chat { tokenizer.encode_chat(text)? } else { tokenizer.encode(text)? };
+        bloomery_runtime::internal::check_ids(&ids, &source.settings)
+            .map_err(bloomery_verify::Error::from)?;
+        request.ids = Some(ids);
+    }
+    Ok(request)
+}
+
 pub(crate) fn prove(
     source: &Model,
     output: &Model,
     plan: &Plan,
     written: &[Written],
     reference: Option<&Trace>,
-    run: &bloomery_runtime::Options,
+    mut request: Request,
     progress: &dyn Progress,
 ) -> Result<Proof> {
     let mut proof = Proof {
@@ -77,9 +95,6 @@ pub(crate) fn prove(
     check_tokenizer(source, output, gguf.as_ref(), &mut proof)?;
 
     if proof.failures.is_empty() {
-        let mut request = Request::default();
-        request.options = *run;
-        internal::compare_tensors_only(&mut request);
         let requantized = plan
             .steps
             .iter()
@@ -88,8 +103,15 @@ pub(crate) fn prove(
         let mut compare = |reference, what: &str| -> Result<Report> {
             let mut report = diff(reference, Side::Model(output), &request, progress)?;
             let logits = report.logits.map(|logits| format!(": {logits}")).unwrap_or_default();
-            let shown =
-                format!("every stage agrees with {what} over {} tokens{logits}", report.tokens);
+            let shown = match internal::reservation(&report) {
+                None => {
+                    format!("every stage agrees with {what} over {} tokens{logits}", report.tokens)
+                }
+                Some(open) => format!(
+                    "the output agrees in part with {what} over {} tokens ({open}){logits}",
+                    report.tokens
+                ),
+            };
             proof.claim(
                 report.verdict == Verdict::Agree,
                 &shown,
@@ -276,7 +298,9 @@ mod tests {
         damage(&mut bytes);
         fs::write(folder.path().join(file), bytes).unwrap();
         let output = Model::open(folder.path()).unwrap();
-        prove(&source, &output, &plan, &written, None, &options.run, &Silent).unwrap().failures
+        prove(&source, &output, &plan, &written, None, request(&source, &options).unwrap(), &Silent)
+            .unwrap()
+            .failures
     }
 
     fn replace(from: &str, to: &str) -> impl Fn(&mut Vec<u8>) {

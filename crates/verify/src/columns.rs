@@ -65,3 +65,28 @@ pub fn weighted_sums(like: &Matrix, x: &Matrix) -> Vec<f64> {
     }
     sums
 }
+
+/// The logarithm of the sum of the exponentials.
+pub fn log_sum_exp(row: &[f32]) -> f64 {
+    let top = f64::from(row.iter().copied().fold(f32::NEG_INFINITY, f32::max));
+    top + row.iter().map(|&x| (f64::from(x) - top).exp()).sum::<f64>().ln()
+}
+
+pub fn log_softmax(mut logits: Matrix) -> Matrix {
+    for row in logits.rows_mut() {
+        let total = log_sum_exp(row);
+        row.iter_mut().for_each(|x| *x = (f64::from(*x) - total) as f32);
+    }
+    logits
+}
+
+/// The middle value, or the upper of the middle two.
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
+}
+
+pub fn is_constant(x: &Matrix) -> bool {
+    x.values().windows(2).all(|pair| pair[0] == pair[1])
+}

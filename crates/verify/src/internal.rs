@@ -4,11 +4,12 @@ use bloomery_checkpoint::Model;
 use bloomery_runtime::internal::Image;
 
 pub use crate::diff::probe::PROBE;
-pub use crate::diff::{Side, Subject, diff};
+pub use crate::diff::{Policy, Side, Subject, diff};
 pub use crate::eval::Windows;
 pub use crate::output::write_whole;
+pub use crate::replay::native::arithmetic::Arithmetic;
 pub use crate::trace::Trace;
-use crate::{Request, Sides};
+use crate::{Report, Request, Sides};
 
 pub mod bisect {
     pub use crate::bisect::*;
@@ -44,4 +45,13 @@ pub fn set_requantized(request: &mut Request, requantized: bool) {
 /// Leaves two models' tokenizers and stop tokens out of the comparison.
 pub fn compare_tensors_only(request: &mut Request) {
     request.tensors_only = true;
+}
+
+pub fn set_policy(request: &mut Request, policy: Policy) {
+    request.policy = policy;
+}
+
+/// What an agreement leaves open, if anything.
+pub fn reservation(report: &Report) -> Option<String> {
+    report.reservation()
 }

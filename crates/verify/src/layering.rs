@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// Each module may import only those before it.
-const ORDER: [&str; 17] = [
+const ORDER: [&str; 18] = [
     "error",
     "phrase",
     "columns",
+    "linalg",
     "output",
     "schema",
     "tolerance",

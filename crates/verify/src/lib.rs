@@ -22,6 +22,7 @@ mod inspect;
 pub mod internal;
 #[cfg(test)]
 mod layering;
+mod linalg;
 mod output;
 mod phrase;
 mod replay;
@@ -33,5 +34,6 @@ mod trace;
 pub use diff::{Extras, Request, Sides};
 pub use error::{Error, Result};
 pub use schema::{
-    Cause, Check, Finding, Healthy, Logits, Report, SettingChange, StageReport, Status, Verdict,
+    Cause, Check, Finding, Healthy, Logits, Report, SettingChange, StageReport, Status, Untested,
+    Verdict,
 };

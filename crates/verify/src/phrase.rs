@@ -20,6 +20,26 @@ pub fn percent(ratio: f64) -> String {
     }
 }
 
+/// A number in at most six digits, as a config would have it.
+pub fn number(value: f64) -> String {
+    let value: f64 = format!("{value:.5e}").parse().unwrap_or(value);
+    if value == 0.0 || (1e-3..1e9).contains(&value.abs()) {
+        value.to_string()
+    } else {
+        format!("{value:e}")
+    }
+}
+
+/// `value` in three significant digits.
+pub fn short(value: f64) -> f64 {
+    format!("{value:.2e}").parse().unwrap_or(value)
+}
+
+/// A share as a percentage, rounded down so that only the whole is 100%.
+pub fn coverage(share: f64) -> String {
+    format!("{}%", (1000.0 * share).floor() / 10.0)
+}
+
 /// Such as "tokens 3, 7 to 9".
 pub fn listed(name: &str, indices: &[usize]) -> String {
     let runs: Vec<Range<usize>> =

@@ -29,12 +29,17 @@ pub struct Report {
     pub settings: Vec<SettingChange>,
     /// The differences that were seen, and that a right engine may have.
     pub healthy: Vec<Healthy>,
+    /// What this input could not have shown to be wrong.
+    pub untested: Vec<Untested>,
     /// Tensors of a trace that record no known stage.
     pub unknown_tensors: Vec<String>,
     pub notes: Vec<String>,
     /// What the text report calls the reference and the engine, where those are models.
     #[serde(skip)]
     pub(crate) model_labels: [Option<String>; 2],
+    /// The healthy differences that lose precision and were not declared, each with its first stage.
+    #[serde(skip)]
+    pub(crate) losses: Vec<(Healthy, String)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -122,11 +127,18 @@ pub struct Healthy {
     pub detail: String,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Untested {
+    pub id: &'static str,
+    pub detail: String,
+}
+
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Cause {
     pub id: &'static str,
-    /// Whether replay with this edit brings the error down to the noise floor.
+    /// Whether replay with this edit brings the error down to the noise floor, and no other does.
     pub confirmed: bool,
     /// What is wrong.
     pub detail: String,
@@ -181,9 +193,11 @@ impl Report {
             execution: None,
             settings: Vec::new(),
             healthy: Vec::new(),
+            untested: Vec::new(),
             unknown_tensors: Vec::new(),
             notes: Vec::new(),
             model_labels: [None, None],
+            losses: Vec::new(),
         }
     }
 }

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 
 import torch
 from torch import Tensor
 
-from gauntlet_runs import codes
+from gauntlet_runs import codes, gpt2
 from gauntlet_runs.attention import Attention
 from gauntlet_runs.codes import Coded
 from gauntlet_runs.engine import Engine
@@ -35,6 +36,10 @@ class Site:
     group: int
     # Replaces `--ids` in the command.
     arguments: list[str] = field(default_factory=list)
+    # The faulty checkpoint without a healthy change that came with the fault. This is measured.
+    equivalent: Model | None = None
+    # Replaces the reference, for a fault that is something the engine's checkpoint lacks.
+    other_reference: Model | None = None
 
     @property
     def model(self) -> Model:
@@ -58,6 +63,8 @@ class Site:
             if name.startswith(prefix) and name.endswith(".weight") and ".experts." not in name
             if wanted(name.removesuffix(".weight"), weight)
         ]
+        if self.model.gpt2:
+            names = [name for name in names if not name.endswith(gpt2.FUSED)]
         if not names:
             raise Unsuitable
         return self.rng.choice(names)
@@ -136,9 +143,16 @@ class Variant:
     dtype: str | None
     # It lies outside the forward pass: in the ids, the tokenizer or the generation settings.
     outside: bool
+    # The cause that `diff` should give, which is `id` unless stated.
+    cause: str
+    # The healthy engine that it is planted in, from `setups.SETUPS`.
+    setup: str
+    # It changes several stages, and fails unless they are reported as one finding.
+    one_finding: bool
 
 
 VARIANTS: dict[str, list[Variant]] = {}
+SERVING_VARIANTS: dict[str, list[Variant]] = {}
 
 
 def fault(
@@ -148,10 +162,19 @@ def fault(
     formats: tuple[str, ...] = (),
     dtype: str | None = None,
     outside: bool = False,
+    cause: str | None = None,
+    setup: str = "plain",
+    one_finding: bool = False,
+    suite: dict[str, list[Variant]] = VARIANTS,
 ) -> Callable[[Plant], Plant]:
     def register(plant: Plant) -> Plant:
-        variant = Variant(id, plant, places, needs, formats, dtype, outside)
-        VARIANTS.setdefault(id, []).append(variant)
+        variant = Variant(
+            id, plant, places, needs, formats, dtype, outside, cause or id, setup, one_finding
+        )
+        suite.setdefault(id, []).append(variant)
         return plant
 
     return register
+
+
+serving_fault = partial(fault, suite=SERVING_VARIANTS)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gauntlet_runs.faults.site import BOTH, ENGINE, Site, fault
-from gauntlet_runs.score import UNKNOWN
+from gauntlet_runs.score import LOW_RANK, UNKNOWN
 
 
 def any_stage(site: Site) -> str:
@@ -56,7 +56,8 @@ def weight_tile(site: Site) -> str:
     return f"a tile of the weight of {module} is scrambled"
 
 
-@fault(UNKNOWN, BOTH)
+# It is drawn among these, as moving it would change the case of every seed.
+@fault(UNKNOWN, BOTH, cause=LOW_RANK)
 def stray_adapter(site: Site) -> str:
     module, size, rank = site.projection(), site.between(0.02, 0.6), 4
 

@@ -1,5 +1,6 @@
 //! An opened checkpoint: its settings and modules, whatever container holds them.
 
+mod edited;
 mod held;
 mod hugging_face;
 mod ledger;
@@ -125,6 +126,12 @@ impl Deref for Model {
 pub trait ModelExt {
     /// The same weights under other settings, which must call for the same roles.
     fn with_settings(&self, settings: Settings) -> Self;
+    /// The same model with each weight, and each bias, replaced by `edit(role, it, is a bias)`. Its
+    /// head is untied, and its modules still state their old encodings.
+    fn with_weights(
+        &self,
+        edit: impl Fn(&Role, Weight, bool) -> Weight + Send + Sync + 'static,
+    ) -> Self;
     /// How an engine should quantize the KV cache, as compressed-tensors states it.
     fn kv_cache_scheme(&self) -> Option<&Value>;
 }
@@ -144,6 +151,22 @@ impl ModelExt for Model {
             settings,
         };
         Self { name: self.name.clone(), format: self.format, contents }
+    }
+
+    fn with_weights(
+        &self,
+        edit: impl Fn(&Role, Weight, bool) -> Weight + Send + Sync + 'static,
+    ) -> Self {
+        let mut model = self.with_settings(Settings { tied: false, ..self.settings.clone() });
+        let Contents { modules, source, .. } = &mut model.contents;
+        modules.list.iter_mut().for_each(|module| module.stored_as.clone_from(&module.role.name));
+        let roles = modules
+            .list
+            .iter()
+            .map(|module| (module.role.name.clone(), module.role.clone()))
+            .collect();
+        *source = Arc::new(edited::Edited { inner: source.clone(), roles, edit });
+        model
     }
 
     fn kv_cache_scheme(&self) -> Option<&Value> {

@@ -168,17 +168,22 @@ fn a_healthy_model_has_nothing_to_fix_and_a_broken_export_no_fix() {
 
 #[test]
 fn bloomery_searches_its_own_decisions() {
-    // A static scale of NaN ruins the simulated activations, and nothing else.
-    let model = Scratch::copy_of("ct-fp8-static").with_weights(|weights| {
-        weights.get_mut("model.layers.1.mlp.down_proj.input_scale").unwrap().edit(|_, _| f32::NAN)
+    // This gain takes one norm's output past f16's range, and harms nothing else.
+    let model = Scratch::copy_of("llama").with_weights(|weights| {
+        weights.get_mut("model.layers.1.input_layernorm.weight").unwrap().edit(|_, x| x * 65536.0);
+        for name in
+            ["q", "k", "v"].map(|name| format!("model.layers.1.self_attn.{name}_proj.weight"))
+        {
+            weights.get_mut(&name).unwrap().edit(|_, x| x / 65536.0);
+        }
     });
-    let (reference, journal) = (trace_of("ct-fp8-static"), model.path("journal"));
-    let start = ["--set=quantize.activations=on", "--set=fuse.epilogues=2"];
+    let (reference, journal) = (trace_of("llama"), model.path("journal"));
+    let start = ["--dtype=f16", "--set=fuse.epilogues=2"];
     let report =
         bloomery!("bisect", reference, model, start[0], start[1], "--journal", journal, "--json")
             .exits(0)
             .json();
-    assert_eq!(fix(&report), ["quantize.activations=off"]);
+    assert!(matches!(&fix(&report)[..], [change] if change.starts_with("dtype=")), "{report}");
     let proofs = &report["proofs"];
     assert_eq!([&proofs["tokens"]["status"], &proofs["latency"]["status"]], ["passed", "not-made"]);
     assert!(proofs["latency"]["detail"].as_str().unwrap().contains("settings cannot be timed"));

@@ -1,5 +1,7 @@
 //! Verdicts: healthy engines agree, and each fault is one finding at its first stage.
 
+mod evidence;
+mod no_model;
 mod quantized;
 mod routing;
 mod text;

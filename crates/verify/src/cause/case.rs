@@ -3,7 +3,7 @@
 use bloomery_runtime::internal::Matrix;
 
 use super::thresholds::{FIT_RESOLUTION, MAX_FIT_NOISE_FLOOR, MIN_LOSS_FALL};
-use super::{Catalog, Edit};
+use super::{Budget, Catalog, Edit};
 use crate::columns;
 use crate::replay::{Judged, Span};
 use crate::tolerance::pattern::wrong_tokens;
@@ -26,6 +26,8 @@ pub struct Case<'c, C: Catalog> {
     pub loss: f64,
     /// The squared error under which a token stops mattering to a fit.
     pub resolution: f64,
+    /// Once it is spent, no edit seems to change anything, which ends every fit.
+    pub budget: Budget,
 }
 
 impl<'c, C: Catalog> Case<'c, C> {
@@ -51,9 +53,24 @@ impl<'c, C: Catalog> Case<'c, C> {
             weights: weights.map(either).collect(),
             loss: 0.0,
             resolution: (FIT_RESOLUTION * floor).powi(2),
+            budget: Budget::UNLIMITED,
         };
         case.loss = case.loss_of(replayed);
         case
+    }
+
+    pub fn within(&self, budget: Budget) -> Self {
+        Self { budget, wrong: self.wrong.clone(), weights: self.weights.clone(), ..*self }
+    }
+
+    /// Another case within the same budget.
+    pub fn other<'o>(
+        &self,
+        span: &'o C::Span,
+        recorded: &'o Matrix,
+        judged: &'o Judged<C::Span>,
+    ) -> Case<'o, C> {
+        Case { budget: self.budget, ..Case::new(self.catalog, span, recorded, judged) }
     }
 
     /// Whether the span is the engine's, so that an edit undoes the fault instead of reproducing it.
@@ -78,7 +95,11 @@ impl<'c, C: Catalog> Case<'c, C> {
 
     /// The span's output under `edit`, or `None` if that changes no stage.
     pub fn replay(&self, edit: &Edit<C>) -> Option<Matrix> {
-        self.span.output_with(&self.judged.replayed, &[edit])
+        self.replay_all(&[edit])
+    }
+
+    fn replay_all(&self, edits: &[&Edit<C>]) -> Option<Matrix> {
+        (!self.budget.is_spent()).then(|| self.span.output_with(&self.judged.replayed, edits))?
     }
 
     /// Holds the recorded output to the span under `edits`, with its own noise floor.
@@ -111,8 +132,25 @@ impl<'c, C: Catalog> Case<'c, C> {
     }
 
     pub fn loss_with_all(&self, edits: &[&Edit<C>]) -> f64 {
-        let output = self.span.output_with(&self.judged.replayed, edits);
-        output.map_or(self.loss, |output| self.loss_of(&output))
+        self.replay_all(edits).map_or(self.loss, |output| self.loss_of(&output))
+    }
+
+    /// The cosine between the error and the move from the replay to `output`, with every token alike.
+    pub fn alignment(&self, output: &Matrix) -> f64 {
+        let [error, moved] = [self.recorded, output]
+            .map(|x| x.zip(self.judged.expected(), |x, expected| x - expected));
+        let dot = |a: &Matrix, b: &Matrix| -> f64 {
+            a.rows()
+                .zip(b.rows())
+                .zip(&self.weights)
+                .map(|((a, b), weight)| weight * columns::dot(a, b))
+                .sum()
+        };
+        dot(&error, &moved) / (dot(&error, &error) * dot(&moved, &moved)).sqrt()
+    }
+
+    pub fn is_helped_by(&self, edit: &Edit<C>) -> bool {
+        self.loss_with(edit) < self.loss - MIN_LOSS_FALL
     }
 
     /// Whether the recorded output cannot tell `other` from the `fitted` edit.

@@ -22,6 +22,8 @@ pub struct Candidate<C: Catalog> {
     pub kind: usize,
     pub hypothesis: Hypothesis<Edit<C>>,
     pub loss: f64,
+    /// Once it is chosen, the other causes that fit as well, with their edits.
+    pub rivals: Vec<(&'static str, Edit<C>)>,
 }
 
 impl<C: Catalog> Candidate<C> {
@@ -60,15 +62,22 @@ pub fn propose<C: Catalog>(
     effort: Effort,
 ) -> (Vec<Candidate<C>>, Vec<Candidate<C>>) {
     let (mut candidates, mut suspicions) = (Vec::new(), Vec::new());
-    for &kind in kinds {
-        for hypothesis in C::propose(case, kind, effort) {
+    for &kind in kinds.iter().take_while(|_| !case.budget.is_spent()) {
+        let hypotheses = C::propose(&case.within(case.budget.for_one_cause()), kind, effort);
+        let case = &case.within(case.budget.for_one_cause());
+        for hypothesis in hypotheses {
             let loss = hypothesis.edit.as_ref().map(|edit| case.loss_with(edit));
             let enough_values =
                 hypothesis.fitted_params * VALUES_PER_PARAM <= case.recorded.values().len();
             match loss {
-                None => suspicions.push(Candidate { kind, hypothesis, loss: case.loss }),
+                None => suspicions.push(Candidate {
+                    kind,
+                    hypothesis,
+                    loss: case.loss,
+                    rivals: Vec::new(),
+                }),
                 Some(loss) if enough_values && loss < case.loss - LOSS_TOLERANCE => {
-                    candidates.push(Candidate { kind, hypothesis, loss });
+                    candidates.push(Candidate { kind, hypothesis, loss, rivals: Vec::new() });
                 }
                 Some(_) => {}
             }
@@ -101,11 +110,17 @@ pub fn choose<C: Catalog>(
 
     let mut tied = best_fits(case, confirmed, demoted).into_iter();
     if let Some(winner) = tied.next() {
-        let sure = !winner.may_mimic_another_fault(case);
+        // A cause that the budget left untried might have fitted better.
+        let sure = !winner.may_mimic_another_fault(case) && !case.budget.is_spent();
         let result = describe_fall(case, &winner.judged, "with that change");
-        let (candidate, mut explanation) = winner.candidate.explain(case.catalog, sure, &result);
-        let others = tied.map(|other| other.candidate.kind).filter(|&kind| kind != candidate.kind);
-        explanation.cause.alternatives = others.map(|kind| case.catalog.describe(kind).0).collect();
+        let (mut candidate, mut explanation) =
+            winner.candidate.explain(case.catalog, sure, &result);
+        let others = tied.map(|other| other.candidate).filter(|other| other.kind != candidate.kind);
+        let rivals = others.filter_map(|other| {
+            Some((case.catalog.describe(other.kind).0, other.hypothesis.edit?))
+        });
+        candidate.rivals = rivals.collect();
+        explanation.cause.alternatives = candidate.rivals.iter().map(|rival| rival.0).collect();
         let corrected = sure.then_some(winner.judged);
         return Found { causes: vec![(candidate, explanation)], corrected };
     }
@@ -132,7 +147,7 @@ fn finalists<C: Catalog>(case: &Case<C>, candidates: &[Candidate<C>]) -> Vec<Fin
     };
     let mut seen = BTreeSet::new();
     let best = candidates.iter().filter(|&c| seen.insert(class(c))).filter_map(simplest_as_good);
-    best.take(MAX_FINALISTS).filter_map(judge).collect()
+    best.take(if case.budget.is_spent() { 1 } else { MAX_FINALISTS }).filter_map(judge).collect()
 }
 
 /// Those of `confirmed` that tie for the least error, simplest first.
@@ -156,6 +171,10 @@ fn best_fits<C: Catalog>(
     }
     // One fitted parameter counts as none.
     confirmed.sort_by_key(|f| (f.fitted_params().saturating_sub(1), f.candidate.kind));
+    // An edit with nothing to fit has predicted the output. One with several numbers only describes it.
+    if confirmed.first().is_some_and(|simplest| simplest.fitted_params() == 0) {
+        confirmed.retain(|finalist| finalist.fitted_params() <= 1);
+    }
     confirmed
 }
 
@@ -203,7 +222,7 @@ impl<C: Catalog> Finalist<C> {
             return self.judged.passes();
         };
         let judged = case.span.judge(&recorded);
-        let control = Case::new(case.catalog, case.span, &recorded, &judged);
+        let control = case.other(case.span, &recorded, &judged);
         let hypotheses = [Effort::Quick, Effort::Thorough]
             .into_iter()
             .flat_map(|effort| C::propose(&control, self.candidate.kind, effort));

@@ -1,12 +1,13 @@
 //! Fits an edit's parameters by replaying the span, so that a fit needs to know nothing of the
 //! stages between the edit and the recorded output.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use bloomery_runtime::internal::Matrix;
 
 use super::thresholds::{LOSS_TOLERANCE, MIN_LOSS_FALL, ROUNDING_LOSS};
 use super::{Case, Catalog, Edit};
+use crate::linalg::Normal;
 
 /// The step of a numerical derivative: far above f32's noise, far below any curvature.
 const DERIVATIVE_STEP: f64 = 1e-3;
@@ -31,6 +32,68 @@ impl<C: Catalog> Case<'_, C> {
         let starts = grid.chain([near.ln().clamp(low, high)]).map(|start| vec![start]);
         let (fitted, loss) = self.fit(starts, |p| edit(p[0].clamp(low, high).exp()))?;
         Some(self.round(fitted[0].clamp(low, high).exp(), loss, edit))
+    }
+
+    /// The same for an edit that jumps as the number moves, and so has no slope to follow. It tries
+    /// `points` over the range, and then ever finer ones around the best.
+    pub fn scan_number(
+        &self,
+        range: RangeInclusive<f64>,
+        points: usize,
+        edit: impl Fn(f64) -> Edit<C>,
+    ) -> Option<f64> {
+        let best_of = |logs: Vec<f64>| {
+            let losses = logs.into_iter().map(|log| (self.loss_with(&edit(log.exp())), log));
+            losses.min_by(|a, b| a.0.total_cmp(&b.0)).expect("some are tried")
+        };
+        let (low, mut stride) =
+            (range.start().ln(), (range.end() / range.start()).ln() / points as f64);
+        let mut best = best_of((0..=points).map(|n| low + stride * n as f64).collect());
+        while stride > DERIVATIVE_STEP && best.0 < self.loss - MIN_LOSS_FALL {
+            stride /= 3.0;
+            best = best_of((-2..=2).map(|n| best.1 + stride * f64::from(n)).collect());
+        }
+        (best.0 < self.loss - MIN_LOSS_FALL).then(|| best.1.exp())
+    }
+
+    /// The run within `0..len` with which `edit` fits best, and its loss. It is grown from the best of
+    /// `blocks` equal ones, an end at a time.
+    pub fn fit_run(
+        &self,
+        len: usize,
+        blocks: usize,
+        edit: impl Fn(Range<usize>) -> Edit<C>,
+    ) -> Option<(Range<usize>, f64)> {
+        let size = len.div_ceil(blocks).max(1);
+        let starts = (0..len)
+            .step_by(size)
+            .map(|start| start..len.min(start + size))
+            .chain([0..len / 2, len / 2..len]);
+        let scored = starts
+            .filter(|run| !run.is_empty())
+            .map(|run| (self.loss_with(&edit(run.clone())), run));
+        let (mut loss, mut run) = scored
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .filter(|best| best.0 < self.loss - LOSS_TOLERANCE)?;
+        let mut stride = size.next_power_of_two();
+        while stride > 0 {
+            let Range { start, end } = run;
+            let moves = [
+                start.saturating_sub(stride)..end,
+                start + stride..end,
+                start..end.saturating_sub(stride),
+                start..len.min(end + stride),
+            ];
+            let moves = moves.into_iter().filter(|other| !other.is_empty() && *other != run);
+            match moves
+                .map(|other| (self.loss_with(&edit(other.clone())), other))
+                .min_by(|a, b| a.0.total_cmp(&b.0))
+            {
+                Some(better) if better.0 < loss => (loss, run) = better,
+                _ => stride /= 2,
+            }
+        }
+        Some((run, loss))
     }
 
     /// `value` in the fewest digits with which the loss stays near `loss`.
@@ -116,38 +179,6 @@ impl<C: Catalog> Case<'_, C> {
     }
 }
 
-/// The normal equations of a least-squares fit, factored once for any number of right-hand sides.
-pub struct Normal(Vec<Vec<f64>>);
-
-impl Normal {
-    /// Cholesky's factor of `gram`. A direction that the data say nothing of is left at zero.
-    pub fn new(mut gram: Vec<Vec<f64>>) -> Self {
-        for i in 0..gram.len() {
-            let size = gram[i][i];
-            for j in 0..=i {
-                let rest = gram[i][j] - (0..j).map(|k| gram[i][k] * gram[j][k]).sum::<f64>();
-                gram[i][j] = match j == i {
-                    true if rest > 1e-10 * size => rest.sqrt(),
-                    true => f64::INFINITY,
-                    false => rest / gram[j][j],
-                };
-            }
-        }
-        Self(gram)
-    }
-
-    pub fn solve(&self, mut x: Vec<f64>) -> Vec<f64> {
-        let (factor, n) = (&self.0, x.len());
-        for i in 0..n {
-            x[i] = (x[i] - (0..i).map(|k| factor[i][k] * x[k]).sum::<f64>()) / factor[i][i];
-        }
-        for i in (0..n).rev() {
-            x[i] = (x[i] - (i + 1..n).map(|k| factor[k][i] * x[k]).sum::<f64>()) / factor[i][i];
-        }
-        x
-    }
-}
-
 /// Mixes the tokens of a product's `input` and `output` alike, so that the input's are orthogonal.
 /// Otherwise, what all tokens have in common makes every column of the input look the same.
 pub fn whiten(input: &Matrix, output: &Matrix) -> [Matrix; 2] {
@@ -177,18 +208,4 @@ pub fn nearest(count: usize, choices: usize, distance: impl Fn(usize, usize) -> 
         ranked.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map_or(place, |best| best.2)
     };
     (0..count).map(pick).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use approx::assert_relative_eq;
-
-    use super::*;
-
-    #[test]
-    fn normal_equations_are_solved_and_an_undetermined_direction_stays_zero() {
-        let gram = vec![vec![4.0, 2.0, 0.0], vec![2.0, 3.0, 0.0], vec![0.0, 0.0, 0.0]];
-        let solved = Normal::new(gram).solve(vec![2.0, -1.0, 0.0]);
-        assert_relative_eq!(solved[..], [1.0, -1.0, 0.0]);
-    }
 }

@@ -4,6 +4,7 @@
 //! error down to the noise floor confirms its cause. A [`Catalog`] makes the proposals for one
 //! replayer, as [`native`] does. Fitting, confirming and choosing are the same for all.
 
+mod budget;
 mod case;
 mod confirm;
 mod fit;
@@ -14,17 +15,22 @@ mod thresholds;
 #[cfg(test)]
 pub mod toy;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use bloomery_checkpoint::Progress;
 use bloomery_runtime::internal::Matrix;
 
+pub use self::budget::{Budget, Stopwatch};
 use self::case::Case;
-pub use self::search::Search;
+use self::search::Search;
 use self::thresholds::{MAX_SIMPLE_PARAMS, MAX_TIE_RETRIES};
 use crate::Result;
-use crate::replay::{Outcome, Replayer, Span, StageId, Verdicts};
+use crate::replay::{Outcome, Replayer, Span, StageId};
 use crate::schema::Cause;
+
+/// The cause, and its fix, of a loss of precision that is not allowed for.
+pub const REDUCED_PRECISION: (&str, &str) =
+    ("reduced-precision", "compute in full precision, or declare the loss with `--assume`");
 
 /// The causes that can be tried on one replayer's spans. Each is known by its index, its `kind`. Of
 /// two that fit equally well with as many parameters, the one with the lower index is named.
@@ -81,6 +87,8 @@ pub struct Hypothesis<E> {
     corroborated: bool,
     /// The fault's size, where two of different sizes are two faults.
     size: Option<f64>,
+    /// Whether it is a suspicion that yields to any edit that is suspected.
+    is_guess: bool,
 }
 
 impl<E> Hypothesis<E> {
@@ -90,7 +98,18 @@ impl<E> Hypothesis<E> {
 
     fn suspicion(detail: impl Into<String>) -> Self {
         let detail = detail.into();
-        Self { edit: None, detail, fitted_params: 0, corroborated: false, size: None }
+        Self {
+            edit: None,
+            detail,
+            fitted_params: 0,
+            corroborated: false,
+            size: None,
+            is_guess: false,
+        }
+    }
+
+    fn guess(detail: impl Into<String>) -> Self {
+        Self { is_guess: true, ..Self::suspicion(detail) }
     }
 
     fn fitted(self, fitted_params: usize) -> Self {
@@ -113,6 +132,7 @@ impl<E> Hypothesis<E> {
 
 #[derive(Clone, Debug)]
 pub struct Explanation {
+    /// Here it is confirmed even if its alternatives fit as well. A finding then only suspects it.
     pub cause: Cause,
     /// The fault's size, where two of different sizes are two faults.
     pub size: Option<f64>,
@@ -131,63 +151,84 @@ pub struct Diagnosis {
 pub struct Diagnosed {
     /// By stage.
     pub outcomes: Vec<Outcome>,
-    /// Has an entry for each stage that was judged.
+    /// Has an entry for each stage that fails.
     pub diagnoses: BTreeMap<StageId, Diagnosis>,
-    /// The first cause that won a tie, and whose edit later stages inherit.
-    tie_winner: Option<&'static str>,
+    /// Whether the budget ran out before every cause had been tried.
+    pub cut_short: bool,
+    /// The first causes that tied in a span whose unrecorded values later ones read. The first was applied.
+    tie: Vec<&'static str>,
+    /// The first stage after that tie which no known edit explains.
+    unexplained: Option<StageId>,
 }
 
-impl Diagnosed {
-    /// How many causes are confirmed, and one more if some failure has no confirmed cause.
-    fn count_faults(&self) -> usize {
-        let mut faults = BTreeSet::new();
-        for (&id, Diagnosis { causes, .. }) in &self.diagnoses {
-            if self.outcomes[id].divergence().is_some() {
-                let confirmed =
-                    |found: &Explanation| found.cause.confirmed.then_some(found.cause.id);
-                faults.extend(causes.iter().map(confirmed));
-                faults.extend(causes.is_empty().then_some(None));
-            }
-        }
-        faults.len()
-    }
-}
-
-/// Replays a trace, and seeks the cause of each stage that fails.
+/// Seeks the cause of each failure among `outcomes`, which are the verdicts of `replayer`.
+///
+/// No verdict changes. A stage that an earlier fault left unchecked gets one, if that fault's cause
+/// is confirmed.
+///
+/// Two causes can give the same output at one stage, and differ only in the unrecorded values that
+/// later stages read. The wrong one then makes those fail, so each is tried on the whole trace.
 pub fn diagnose<R: Replayer>(
     replayer: &R,
     catalog: impl Catalog<Span = R::Span>,
-    task: &str,
+    outcomes: Vec<Outcome>,
+    budget: Budget,
     progress: &dyn Progress,
 ) -> Result<Diagnosed> {
-    let mut verdicts = Search::start(replayer.stages(), catalog, &[]);
-    replayer.replay(&mut verdicts, task, progress)?;
-    conclude(replayer, verdicts, progress)
-}
-
-/// Ends a replay that began with [`Search::start`].
-///
-/// Two causes can give the same output at one stage, and differ only in the unrecorded values that
-/// later stages read. The wrong one then makes those fail. So if a tie leaves several faults, the
-/// trace is replayed with the next cause, and the result with the fewest faults is kept.
-pub fn conclude<R: Replayer, C: Catalog<Span = R::Span>>(
-    replayer: &R,
-    verdicts: Verdicts<Search<C>>,
-    progress: &dyn Progress,
-) -> Result<Diagnosed> {
-    let (mut best, catalog) = Search::finish(verdicts);
-    let (mut tie_winner, mut demoted) = (best.tie_winner, Vec::new());
-    while let Some(winner) = tie_winner.filter(|id| !demoted.contains(id))
-        && best.count_faults() > 1
-        && demoted.len() < MAX_TIE_RETRIES
+    if outcomes.iter().all(|outcome| outcome.divergence().is_none()) {
+        return Ok(Diagnosed {
+            outcomes,
+            diagnoses: BTreeMap::new(),
+            cut_short: false,
+            tie: Vec::new(),
+            unexplained: None,
+        });
+    }
+    let search =
+        |demoted: &[&'static str], among: &[&'static str], stops_at_tie, task| -> Result<_> {
+            let mut verdicts =
+                Search::start(replayer.stages(), catalog, demoted, among, budget, stops_at_tie);
+            replayer.replay(&mut verdicts, task, progress)?;
+            Ok(Search::finish(verdicts))
+        };
+    let mut best = search(&[], &[], true, "looking for the cause")?;
+    let (tie, mut winner) = (best.tie.clone(), 0);
+    let reach = |found: &Diagnosed| found.unexplained.unwrap_or(StageId::MAX);
+    let mut reaches = vec![reach(&best)];
+    for tried in (1..tie.len().min(1 + MAX_TIE_RETRIES)).take_while(|_| !budget.is_spent()) {
+        let other = search(&tie[..tried], &tie, true, "trying another cause")?;
+        // With no time to find it again, it shows nothing.
+        reaches.extend((!other.cut_short).then(|| reach(&other)));
+        if !other.cut_short && reach(&other) > reach(&best) {
+            (best, winner) = (other, tried);
+        }
+    }
+    let beaten: Vec<_> = tie
+        .iter()
+        .zip(reaches)
+        .filter(|(_, other)| *other < reach(&best))
+        .map(|(id, _)| *id)
+        .collect();
+    if let Some(unexplained) = best.unexplained {
+        let further = (!budget.is_spent())
+            .then(|| search(&tie[..winner], &[], false, "looking for further causes"))
+            .transpose()?;
+        best = further
+            .filter(|further| further.diagnoses.contains_key(&unexplained))
+            .unwrap_or(Diagnosed { cut_short: true, ..best });
+    }
+    for Explanation { cause, .. } in
+        best.diagnoses.values_mut().flat_map(|diagnosis| &mut diagnosis.causes)
     {
-        demoted.push(winner);
-        let mut verdicts = Search::start(replayer.stages(), catalog, &demoted);
-        replayer.replay(&mut verdicts, "trying another cause", progress)?;
-        let (retried, _) = Search::finish(verdicts);
-        tie_winner = retried.tie_winner;
-        if retried.count_faults() < best.count_faults() {
-            best = retried;
+        cause.alternatives.retain(|id| !(tie.contains(&cause.id) && beaten.contains(id)));
+    }
+
+    for (id, (again, first)) in best.outcomes.iter_mut().zip(outcomes).enumerate() {
+        if !matches!((&first, &*again), (Outcome::AfterFault, Outcome::Judged(_))) {
+            *again = first;
+        }
+        if again.divergence().is_some() {
+            best.diagnoses.entry(id).or_default();
         }
     }
     Ok(best)

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::confirm::{Candidate, Found, choose, describe_fall, propose, reaches_floor};
 use super::thresholds::{
-    MAX_CONFIRMED_EDITS, MAX_FAILED_SEARCHES, MIN_LOSS_FALL, PAIR_ERROR_LEFT, PAIR_ROUNDS,
+    MAX_CONFIRMED_EDITS, MAX_FAILED_SEARCHES, MIN_LOSS_FALL, NEGLIGIBLE_ERROR, PAIR_ERROR_LEFT,
+    PAIR_ROUNDS, RIVAL_ERROR,
 };
-use super::{Case, Catalog, Diagnosed, Diagnosis, Edit, Effort, Explanation};
+use super::{Budget, Case, Catalog, Diagnosed, Diagnosis, Edit, Effort, Explanation};
 use crate::replay::{
-    Categories, Comparison, Judged, Review, Reviewer, Span, StageId, StageInfo, Verdicts,
-    categories,
+    Categories, Comparison, Judged, Reviewer, Span, StageId, StageInfo, Verdicts, categories,
 };
 use crate::tolerance::measure::Signature;
 
@@ -18,14 +18,28 @@ pub struct Search<'a, C: Catalog> {
     catalog: C,
     /// The causes that lose every tie.
     demoted: &'a [&'static str],
+    /// If any, the only causes that are tried.
+    among: &'a [&'static str],
     /// The edits that were confirmed on earlier spans, latest first.
-    confirmed: Vec<(Edit<C>, Explanation)>,
+    confirmed: Vec<Confirmed<C>>,
     /// The kinds that were confirmed or suspected so far.
     known: BTreeSet<usize>,
     /// By [`Self::failure_class`], how often every cause was tried in vain.
     failed_searches: HashMap<(Categories, i64), usize>,
     diagnoses: BTreeMap<StageId, Diagnosis>,
-    tie_winner: Option<&'static str>,
+    tie: Vec<&'static str>,
+    /// Whether to try only known edits after that tie, until it is decided.
+    stops_at_tie: bool,
+    unexplained: Option<StageId>,
+    budget: Budget,
+    cut_short: bool,
+}
+
+struct Confirmed<C: Catalog> {
+    edit: Edit<C>,
+    explanation: Explanation,
+    /// The other causes that have fitted as well wherever it did, with their edits.
+    rivals: Vec<(&'static str, Edit<C>)>,
 }
 
 /// A span with the edits from earlier spans that help it.
@@ -36,68 +50,88 @@ struct Patched<S: Span> {
     judged: Judged<S>,
 }
 
-type Reviewed<S> = (Diagnosis, Review<S>);
+/// With the replay that later spans should read, if the causes are confirmed.
+type Reviewed<S> = (Diagnosis, Option<Judged<S>>);
 
 fn reviewed<S: Span>(causes: Vec<Explanation>, corrected: Option<Judged<S>>) -> Reviewed<S> {
-    (Diagnosis { causes, distinct: false }, Review { failure: None, corrected })
+    (Diagnosis { causes, distinct: false }, corrected)
 }
 
 impl<C: Catalog> Reviewer<C::Span> for Search<'_, C> {
-    fn review(&mut self, comparison: &Comparison<C::Span>) -> Review<C::Span> {
-        let (diagnosis, review) = self.examine(comparison);
-        if comparison.span.info().feeds_later_spans && self.tie_winner.is_none() {
+    fn review(&mut self, comparison: &Comparison<C::Span>, fails: bool) -> Option<Judged<C::Span>> {
+        let (diagnosis, review) = self.examine(comparison, fails);
+        self.cut_short |= fails && review.is_none() && self.budget.is_spent();
+        if comparison.span.info().feeds_later_spans && self.tie.is_empty() {
             let mut causes = diagnosis.causes.iter().map(|explanation| &explanation.cause);
-            self.tie_winner =
-                causes.find(|cause| !cause.alternatives.is_empty()).map(|cause| cause.id);
+            if let Some(cause) =
+                causes.find(|cause| cause.confirmed && !cause.alternatives.is_empty())
+            {
+                self.tie = [&[cause.id][..], &cause.alternatives].concat();
+            }
         }
         let stage = comparison.span.stages().pop().expect("a span has a stage");
+        if fails && review.is_none() && self.is_paused() {
+            self.unexplained.get_or_insert(stage);
+        }
         self.diagnoses.insert(stage, diagnosis);
         review
+    }
+
+    fn is_done(&self) -> bool {
+        self.unexplained.is_some() || (self.cut_short && self.confirmed.is_empty())
     }
 }
 
 impl<'a, C: Catalog> Search<'a, C> {
     /// Verdicts for a replayer to fill, with a search that follows each. The `demoted` causes lose
-    /// every tie. [`super::conclude`] takes them afterwards.
+    /// every tie.
     pub fn start(
         stages: &'a [StageInfo],
         catalog: C,
         demoted: &'a [&'static str],
+        among: &'a [&'static str],
+        budget: Budget,
+        stops_at_tie: bool,
     ) -> Verdicts<'a, Self> {
         let search = Self {
             stages,
             catalog,
             demoted,
+            among,
             confirmed: Vec::new(),
             known: BTreeSet::new(),
             failed_searches: HashMap::new(),
             diagnoses: BTreeMap::new(),
-            tie_winner: None,
+            tie: Vec::new(),
+            stops_at_tie,
+            unexplained: None,
+            budget,
+            cut_short: false,
         };
         Verdicts::new(stages, search)
     }
 
-    pub(super) fn finish(verdicts: Verdicts<Self>) -> (Diagnosed, C) {
-        let (outcomes, Self { diagnoses, tie_winner, catalog, .. }) = verdicts.finish();
-        (Diagnosed { outcomes, diagnoses, tie_winner }, catalog)
+    pub fn finish(verdicts: Verdicts<Self>) -> Diagnosed {
+        let (outcomes, Self { diagnoses, tie, unexplained, cut_short, .. }) = verdicts.finish();
+        Diagnosed { outcomes, diagnoses, tie, unexplained, cut_short }
     }
 
-    fn examine(&mut self, comparison: &Comparison<C::Span>) -> Reviewed<C::Span> {
+    fn examine(&mut self, comparison: &Comparison<C::Span>, fails: bool) -> Reviewed<C::Span> {
         let Comparison { span, recorded, judged } = comparison;
         let may_pass_fault_on = span.info().feeds_later_spans && !self.confirmed.is_empty();
-        if judged.measure.is_clearly_noise() && !judged.has_outlier() && !may_pass_fault_on {
+        if !fails && !judged.has_outlier() && !may_pass_fault_on {
             return reviewed(Vec::new(), None);
         }
-        let case = Case::new(self.catalog, span, recorded, judged);
+        let case = Case { budget: self.budget, ..Case::new(self.catalog, span, recorded, judged) };
         if !recorded.is_finite() {
             reviewed(C::explain_non_finite(&case).into_iter().collect(), None)
         } else if !judged.passes() {
             self.examine_failing(&case)
-        } else if judged.has_outlier() {
+        } else if judged.has_outlier() && !fails {
             let found = self.attempt_on_either_side(&case, self.catalog.outlier_kind().as_slice());
             reviewed(found.causes.into_iter().map(|(_, explanation)| explanation).collect(), None)
         } else {
-            self.examine_passing(&case)
+            self.examine_within_limit(&case, fails)
         }
     }
 
@@ -107,7 +141,13 @@ impl<'a, C: Catalog> Search<'a, C> {
         if let Some(Patched { edits, judged, .. }) =
             patched.take_if(|patched| reaches_floor(case, &patched.judged, 0))
         {
+            if let [only] = edits[..] {
+                self.drop_rivals(case, only, &judged);
+            }
             return reviewed(self.needed(case, &edits, &[]), Some(judged));
+        }
+        if self.is_paused() {
+            return reviewed(Vec::new(), None);
         }
         let known: Vec<_> = self.known.iter().copied().collect();
         let mut found = self.attempt_on_either_side(case, &known);
@@ -127,8 +167,9 @@ impl<'a, C: Catalog> Search<'a, C> {
             return reviewed(self.needed(case, &edits, &[]), Some(judged));
         }
         causes.extend(self.remember(found.causes));
-        let diagnosis = Diagnosis { causes, distinct: searched && !resembles_known };
-        (diagnosis, Review { failure: None, corrected: found.corrected })
+        let diagnosis =
+            Diagnosis { causes, distinct: searched && !resembles_known && !self.budget.is_spent() };
+        (diagnosis, found.corrected)
     }
 
     /// Tries every kind: on top of the known faults, and then alone. Also gives the known faults that
@@ -140,7 +181,7 @@ impl<'a, C: Catalog> Search<'a, C> {
         suspected: Found<C>,
     ) -> (Found<C>, Vec<Explanation>) {
         let on_top = patched.and_then(|Patched { edits, span, judged }| {
-            let edited = Case::new(self.catalog, span, case.recorded, judged);
+            let edited = case.other(span, case.recorded, judged);
             let found = self.attempt(&edited, &self.all_kinds());
             let known = found.is_confirmed().then(|| self.needed(case, edits, &found.causes))?;
             Some((found, known))
@@ -153,34 +194,44 @@ impl<'a, C: Catalog> Search<'a, C> {
         if weak && !suspected.causes.is_empty() { (suspected, Vec::new()) } else { (found, known) }
     }
 
-    /// A stage that passes may still hold a small fault: a known one that later stages would inherit,
-    /// or a new one whose edit removes more of the error than rounding can cause.
-    fn examine_passing(&mut self, case: &Case<C>) -> Reviewed<C::Span> {
-        let failure = |after: &Judged<C::Span>| {
-            case.judged.measure.fault_within_limit(&after.measure, case.span.info().roundoff)
-        };
+    /// A stage within its limit may hold a known fault that later stages would inherit, or have
+    /// failed for a small one.
+    fn examine_within_limit(&mut self, case: &Case<C>, fails: bool) -> Reviewed<C::Span> {
         if let Some(Patched { edits, judged, .. }) = self.apply_confirmed(case) {
-            let diagnosis = Diagnosis { causes: self.needed(case, &edits, &[]), distinct: false };
-            return (diagnosis, Review { failure: failure(&judged), corrected: Some(judged) });
+            return reviewed(self.needed(case, &edits, &[]), Some(judged));
         }
-        if case.judged.measure.is_clearly_noise() || case.judged.quantized || !self.may_search(case)
-        {
+        if !fails || !self.may_search(case) || self.is_paused() {
             return reviewed(Vec::new(), None);
         }
         let Found { causes, corrected } = self.attempt(case, &self.all_kinds());
-        let failure = corrected.as_ref().and_then(failure);
-        if failure.is_none() {
+        if corrected.is_none() {
             self.count_failed_search(case);
-            return reviewed(Vec::new(), None);
         }
-        (
-            Diagnosis { causes: self.remember(causes), distinct: false },
-            Review { failure, corrected },
-        )
+        reviewed(self.remember(causes), corrected)
+    }
+
+    fn is_paused(&self) -> bool {
+        self.stops_at_tie && !self.tie.is_empty()
+    }
+
+    /// The confirmed edit `index` has given `judged` here too. Its rivals are out if they do not.
+    fn drop_rivals(&mut self, case: &Case<C>, index: usize, judged: &Judged<C::Span>) {
+        let Confirmed { explanation, rivals, .. } = &mut self.confirmed[index];
+        rivals.retain(|(_, rival)| {
+            let after = case.judge_with(&[rival]);
+            reaches_floor(case, &after, 0)
+                && after.measure.error
+                    <= RIVAL_ERROR
+                        * judged.measure.error.max(NEGLIGIBLE_ERROR * judged.measure.noise_floor)
+        });
+        explanation.cause.alternatives.retain(|id| rivals.iter().any(|(rival, _)| rival == id));
     }
 
     fn all_kinds(&self) -> Vec<usize> {
-        (0..self.catalog.count()).collect()
+        let is_tried = |&kind: &usize| {
+            self.among.is_empty() || self.among.contains(&self.catalog.describe(kind).0)
+        };
+        (0..self.catalog.count()).filter(is_tried).collect()
     }
 
     /// What failures that look alike share: their categories, and their error to half a decade.
@@ -196,7 +247,7 @@ impl<'a, C: Catalog> Search<'a, C> {
 
     fn may_search(&self, case: &Case<C>) -> bool {
         let failed = self.failed_searches.get(&self.failure_class(case));
-        failed.is_none_or(|&count| count < MAX_FAILED_SEARCHES)
+        failed.is_none_or(|&count| count < MAX_FAILED_SEARCHES) && !self.budget.is_spent()
     }
 
     fn count_failed_search(&mut self, case: &Case<C>) {
@@ -208,7 +259,9 @@ impl<'a, C: Catalog> Search<'a, C> {
         for (candidate, explanation) in &found {
             self.known.insert(candidate.kind);
             if let (Some(edit), true) = (&candidate.hypothesis.edit, explanation.cause.confirmed) {
-                self.confirmed.insert(0, (edit.clone(), explanation.clone()));
+                let (edit, explanation, rivals) =
+                    (edit.clone(), explanation.clone(), candidate.rivals.clone());
+                self.confirmed.insert(0, Confirmed { edit, explanation, rivals });
             }
         }
         self.confirmed.truncate(MAX_CONFIRMED_EDITS);
@@ -217,12 +270,14 @@ impl<'a, C: Catalog> Search<'a, C> {
 
     /// Adds confirmed edits to the span for as long as each lowers the loss. `None` if none does.
     fn apply_confirmed(&self, case: &Case<C>) -> Option<Patched<C::Span>> {
+        // This is no search, and costs about what the verdict did.
+        let case = &case.within(Budget::UNLIMITED);
         let mut ranked: Vec<_> =
-            self.confirmed.iter().map(|(edit, _)| case.loss_with(edit)).zip(0..).collect();
+            self.confirmed.iter().map(|known| case.loss_with(&known.edit)).zip(0..).collect();
         ranked.retain(|(loss, _)| *loss < case.loss - MIN_LOSS_FALL);
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
         let look_up =
-            |edits: &[usize]| edits.iter().map(|&n| &self.confirmed[n].0).collect::<Vec<_>>();
+            |edits: &[usize]| edits.iter().map(|&n| &self.confirmed[n].edit).collect::<Vec<_>>();
         let (mut edits, mut best) = (Vec::new(), case.loss);
         for (_, next) in ranked {
             edits.push(next);
@@ -243,22 +298,25 @@ impl<'a, C: Catalog> Search<'a, C> {
         new: &[(Candidate<C>, Explanation)],
     ) -> Vec<Explanation> {
         let is_needed = |&&left_out: &&usize| {
-            let others = edits.iter().filter(|&&n| n != left_out).map(|&n| &self.confirmed[n].0);
+            let others = edits.iter().filter(|&&n| n != left_out).map(|&n| &self.confirmed[n].edit);
             let others: Vec<_> =
                 others.chain(new.iter().filter_map(|new| new.0.hypothesis.edit.as_ref())).collect();
             // The first is the one that helped most.
             (new.is_empty() && left_out == edits[0]) || !case.judge_with(&others).passes()
         };
-        edits.iter().filter(is_needed).map(|&n| self.confirmed[n].1.clone()).collect()
+        edits.iter().filter(is_needed).map(|&n| self.confirmed[n].explanation.clone()).collect()
     }
 
     /// With both models at hand, first tries to reproduce the fault in the reference's span, which
     /// needs nothing that the fault destroyed. Undoing it in the engine's is the second choice.
     fn attempt_on_either_side(&self, case: &Case<C>, kinds: &[usize]) -> Found<C> {
+        if self.budget.is_spent() {
+            return Found::default();
+        }
         let span = self.catalog.in_reference(case.span).filter(|_| !kinds.is_empty());
         let reproduced = span.map(|span| {
             let recorded = case.judged.expected();
-            self.attempt(&Case::new(self.catalog, &span, recorded, &span.judge(recorded)), kinds)
+            self.attempt(&case.other(&span, recorded, &span.judge(recorded)), kinds)
         });
         let mut reproduced = reproduced.unwrap_or_default();
         if reproduced.is_confirmed() {
@@ -286,9 +344,10 @@ impl<'a, C: Catalog> Search<'a, C> {
             }
         }
         let may_be_two = kinds.len() == self.catalog.count() && case.span.stages().len() > 1;
-        if !found.is_confirmed() && fails && may_be_two {
+        if !found.is_confirmed() && fails && may_be_two && !self.budget.is_spent() {
             found = self.attempt_pair(case, &candidates, kinds).unwrap_or(found);
         }
+        suspicions.retain(|suspicion| !suspicion.hypothesis.is_guess || found.causes.is_empty());
         if !found.is_confirmed()
             && let Some(suspicion) = suspicions.into_iter().min_by_key(|s| s.kind)
         {
@@ -308,7 +367,7 @@ impl<'a, C: Catalog> Search<'a, C> {
         let best_beside = |other: &Candidate<C>, kinds: &[usize]| {
             let span = case.span.edited(&[other.hypothesis.edit.as_ref()?]);
             let judged = span.judge(case.recorded);
-            let beside = Case::new(self.catalog, &span, case.recorded, &judged);
+            let beside = case.other(&span, case.recorded, &judged);
             propose(&beside, kinds, Effort::Quick).0.into_iter().find(simple)
         };
         let mut first = candidates.iter().find(|candidate| simple(candidate))?.clone();

@@ -1,7 +1,7 @@
 //! When a cause is confirmed, suspected or not named. Each test plants a fault of a known size in a
 //! bf16 engine, whose noise floor is 0.3%.
 
-use bloomery_checkpoint::Silent;
+use std::collections::BTreeSet;
 
 use super::toy::{BIAS, GAIN, Kind, ToyCatalog};
 use super::*;
@@ -15,9 +15,9 @@ const DOUBLED: Kind =
 /// The causes of one projection whose values became `fault(token, column, value)`, and whether it fails.
 fn examine(kinds: &'static [Kind], fault: impl Fn(usize, usize, f32) -> f32) -> (Vec<Cause>, bool) {
     let plant = |name: &str, y| if name == "h.0.proj" { columns::edit(y, &fault) } else { y };
-    let mut found =
-        diagnose(&ToyReplayer::new(1, "", plant), ToyCatalog(kinds), "", &Silent).unwrap();
-    let causes = found.diagnoses.remove(&0).unwrap().causes.into_iter().map(|found| found.cause);
+    let mut found = ToyCatalog(kinds).diagnose(&ToyReplayer::new(1, "", plant), Budget::UNLIMITED);
+    let causes =
+        found.diagnoses.remove(&0).unwrap_or_default().causes.into_iter().map(|found| found.cause);
     (causes.collect(), found.outcomes[0].divergence().is_some())
 }
 
@@ -126,9 +126,26 @@ fn a_hypothesis_with_no_edit_is_only_suspected_and_yields_to_a_confirmed_one() {
 #[test]
 fn a_gain_within_the_limit_fails_only_if_rounding_cannot_cause_it() {
     let fails = |kinds, gain: f32| examine(kinds, |_, _, y| gain * y).1;
-    assert!(!fails(&[], 1.006));
-    assert!(fails(&[GAIN], 1.006));
-    assert!(!fails(&[GAIN], 1.003));
+    // Whether any cause is known makes no difference.
+    for kinds in [&[][..], &[GAIN]] {
+        assert!(fails(kinds, 1.006) && !fails(kinds, 1.003));
+    }
+}
+
+#[test]
+fn a_search_with_no_time_says_so_and_changes_no_verdict() {
+    let plant =
+        |name: &str, y: Matrix| y.map(|y| y * [1.006, 2.0][usize::from(name == "h.1.proj")]);
+    let replayer = ToyReplayer::new(3, "", plant);
+    let [whole, cut] = [Budget::UNLIMITED, Budget::none()]
+        .map(|budget| ToyCatalog(&[GAIN]).diagnose(&replayer, budget));
+    let failures = |found: &Diagnosed| {
+        found.outcomes.iter().map(|outcome| outcome.divergence().is_some()).collect::<Vec<_>>()
+    };
+    assert_eq!(failures(&cut), failures(&whole));
+    assert!(failures(&cut)[0] && failures(&cut)[2]);
+    assert!(cut.cut_short && cut.diagnoses[&2].causes.is_empty());
+    assert!(!whole.cut_short && whole.diagnoses[&2].causes[0].cause.confirmed);
 }
 
 #[test]
@@ -140,9 +157,9 @@ fn two_faults_in_one_span_are_both_confirmed() {
     });
     let plant =
         |name: &str, y: Matrix| y.map(|y| if name == "h.0.proj" { 2.0 * y } else { y + 0.5 });
-    let found =
-        diagnose(&ToyReplayer::new(1, "act", plant), ToyCatalog(&[GAIN, SHIFTED]), "", &Silent);
-    let causes = &found.unwrap().diagnoses[&1].causes;
+    let found = ToyCatalog(&[GAIN, SHIFTED])
+        .diagnose(&ToyReplayer::new(1, "act", plant), Budget::UNLIMITED);
+    let causes = &found.diagnoses[&1].causes;
     let causes: BTreeSet<_> =
         causes.iter().map(|found| (found.cause.id, found.cause.confirmed)).collect();
     assert_eq!(causes, [("gain", true), ("shifted", true)].into());

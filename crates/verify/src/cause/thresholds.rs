@@ -49,6 +49,11 @@ pub const PAIR_ERROR_LEFT: f64 = 0.1;
 /// Chosen.
 pub const TIE_FACTOR: f64 = 1.03;
 
+/// A cause that tied is out once it leaves this many times its rival's error at another stage.
+///
+/// Chosen. Neither is fitted there, so each may be a little off.
+pub const RIVAL_ERROR: f64 = 1.5;
+
 /// When edits are ranked, errors under this share of the noise floor count as equal.
 ///
 /// Chosen. So far down, as with f32, they differ only in how well each fit converged.
@@ -105,6 +110,16 @@ pub const MAX_FIT_NOISE_FLOOR: f64 = 0.2;
 
 // The search's budget. These are all chosen for speed.
 
+/// The search ends when the diff has taken this many times as long as its verdict. What is left of
+/// the replay, with the known edits, takes at most two more: five healthy diffs in all.
+pub const BUDGET_IN_VERDICTS: f64 = 3.0;
+
+/// It never ends before the diff has taken this long: ten seconds, less what is left to do then.
+pub const LEAST_BUDGET_SECONDS: f64 = 8.5;
+
+/// The share of that time that one cause may take on one span, so that a slow one starves no other.
+pub const BUDGET_OF_ONE_CAUSE: f64 = 1.0 / 8.0;
+
 /// The hypotheses, best first, that are judged against a full noise floor.
 pub const MAX_FINALISTS: usize = 5;
 
@@ -126,6 +141,44 @@ pub const MAX_TIE_RETRIES: usize = 2;
 ///
 /// Chosen. It is about twenty of f16's unit roundoffs.
 pub const F16_OVERFLOW_SLACK: f32 = 1.01;
+
+/// `kv-cache-slot`: rows are suspected to be foreign if losing them leaves at most this share of the error.
+///
+/// Derived: the foreign rows add as much error as the loss of the right ones, so losing both leaves
+/// 1/√2. The rest is room for the rows' differing weights.
+pub const FOREIGN_ROWS_ERROR_LEFT: f64 = 0.9;
+
+/// `low-rank-update`: how many times the largest that noise gives a squared singular value must be.
+///
+/// Chosen. Noise of uneven variance passes the edge for even noise by less.
+pub const LOW_RANK_SPIKE: f64 = 1.5;
+
+/// `low-rank-update`: the factor between two squared singular values at which the update ends.
+///
+/// Chosen. Neighbours among those of noise are within a few percent, and an adapter's own within ten.
+pub const LOW_RANK_GAP: f64 = 30.0;
+
+/// `low-rank-update`: the squared error that it may leave in quantized weights, in that of rounding.
+///
+/// Chosen. Rounding comes within a few percent, and the update's weakest terms stay hidden in it.
+pub const LOW_RANK_NOISE_LEFT: f64 = 1.25;
+
+/// `low-rank-update`: the share of rows, and of columns, that an adapter touches.
+///
+/// Chosen.
+pub const MIN_SPREAD: f64 = 0.75;
+
+/// `misread-type`: the share of the finite values that must match, and within how many of bf16's unit roundoffs.
+///
+/// Chosen. Two roundings of the written value move the misread one by two steps, and unrelated values
+/// come this near about once in a hundred.
+pub const MIN_MISREAD_SHARE: f64 = 0.5;
+pub const MISREAD_ULPS: f32 = 8.0;
+
+/// `missing-bias`: the share of a typical token's remaining squared error that may lie along the bias.
+///
+/// Chosen. A model's noise is larger in some channels, so this is far above one part in the width.
+pub const STEADY_BIAS: f64 = 0.05;
 
 /// `partial-write`: a value is unwritten if it is within this share of its error of the stale one.
 ///

@@ -3,9 +3,13 @@
 use bloomery_runtime::internal::Matrix;
 use fastrand::Rng;
 
+use super::{Budget, Diagnosed, diagnose};
 use super::{Case, Catalog, Effort, Hypothesis};
 use crate::columns;
+use crate::replay::toy::ToyReplayer;
 use crate::replay::toy::{Edit, TOKENS, ToySpan, WIDTH, edit};
+use crate::replay::{Replayer, Verdicts};
+use bloomery_checkpoint::Silent;
 
 /// A cause's id, and how it is proposed.
 pub type Kind = (&'static str, fn(&Case<ToyCatalog>) -> Option<Hypothesis<Edit>>);
@@ -55,5 +59,14 @@ impl Catalog for ToyCatalog {
         Some(columns::edit(case.judged.expected().clone(), |token, column, expected| {
             expected + signs.row(token)[column] * (case.recorded.row(token)[column] - expected)
         }))
+    }
+}
+
+impl ToyCatalog {
+    /// Judges each stage, and then seeks the causes.
+    pub fn diagnose(self, replayer: &ToyReplayer, budget: Budget) -> Diagnosed {
+        let mut verdicts = Verdicts::new(replayer.stages(), ());
+        replayer.replay(&mut verdicts, "", &Silent).unwrap();
+        diagnose(replayer, self, verdicts.finish().0, budget, &Silent).unwrap()
     }
 }

@@ -13,6 +13,7 @@ use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
 use crate::bisect::harness::{Build, CaseRunner, Inputs, Minimum, Spec, locate, scratch};
 use crate::bisect::{Case, Draft, Error, Host, Proofs, Result};
 use crate::output::write_whole;
+use crate::phrase::coverage;
 use crate::trace::Trace;
 
 /// Runs `draft` and, if it passes, writes it as the case `name` in `folder`. Where it has no
@@ -125,6 +126,14 @@ fn try_out(runner: CaseRunner, spec: &mut Spec) -> Result<Proofs> {
             stages: Some(compared.stages.len()),
             tokens: Some(compared.tokens),
         });
+    }
+    if let Some(compared) = outcome.compared().filter(|_| outcome.agrees()) {
+        let uncovered = (compared.coverage < 1.0).then(|| {
+            format!("the rest of the model, as its coverage is {}", coverage(compared.coverage))
+        });
+        for gap in uncovered.iter().chain(&compared.untested) {
+            (runner.host.say)(&format!("warning: this case will not test {gap}"));
+        }
     }
     let count = spec.new_tokens();
     if let Some(token_checker) = runner

@@ -8,7 +8,7 @@ use bloomery_checkpoint::internal::{Graph, Op, Role, StageId, StageKind, Weight}
 
 use crate::replay::BasisChange;
 use crate::replay::native::basis::spread;
-use crate::tolerance::thresholds::UNDONE_SCALE_RATIO;
+use crate::tolerance::thresholds::{GAIN_DEVIATIONS, UNDONE_SCALE_RATIO};
 use crate::{Result, columns};
 
 /// By module, the factors that turn the reference's rows and columns into the engine's.
@@ -61,8 +61,8 @@ impl<'a> Folds<'a> {
         Self { models: [reference, engine], readers, graph, found: Factors::default() }
     }
 
-    /// Looks for a scale on the outputs of `module` that is undone by every projection that reads
-    /// those outputs. Returns whether there is one.
+    /// Looks for a scale on the outputs of `module` that is undone where they are read. Returns
+    /// whether there is one. A reader that misses it then differs by itself.
     pub fn find(&mut self, module: &str) -> Result<bool> {
         let Some(readers) = self.readers.get(module) else { return Ok(false) };
         let pair = |module: &str| -> Result<Option<[Weight; 2]>> {
@@ -78,7 +78,7 @@ impl<'a> Folds<'a> {
             [1, _] => column_sums(&reference, &engine).iter().map(ratio).collect(),
             _ => row_ratios(&reference, &engine),
         };
-        let mut found = Vec::new();
+        let (mut found, mut undoers) = (Vec::new(), 0);
         for (reader, through) in readers {
             let Some([theirs, ours]) = pair(reader)? else { return Ok(false) };
             let (sums, stage) = (column_sums(&theirs, &ours), &self.graph.stages[*through]);
@@ -101,17 +101,43 @@ impl<'a> Folds<'a> {
             };
             // The rows of v and up may be scaled too, which is found only after this.
             let free = |undo: &[f32]| error_with_free_rows(&theirs, &ours, undo);
-            let undone = error(&|n| undo[n].into()) < UNDONE_SCALE_RATIO * error(&|_| 1.0)
+            let (with, without) = (error(&|n| undo[n].into()), error(&|_| 1.0));
+            // A slight scale removes little of the quantization error, but far more than chance could.
+            let moved: f64 = sums
+                .iter()
+                .zip(&undo)
+                .map(|(sums, &undo)| sums[0] * f64::from(undo - 1.0).powi(2))
+                .sum();
+            let by_chance = 2.0 * (moved * with / (ours.shape()[0] * undo.len()) as f64).sqrt();
+            let is_clear = engine.quantized().is_none()
+                && without - with > (GAIN_DEVIATIONS * by_chance).max(moved / 2.0);
+            let undone = with < UNDONE_SCALE_RATIO * without
+                || is_clear
                 || (self.readers.contains_key(reader)
                     && free(&undo) < UNDONE_SCALE_RATIO * free(&vec![1.0; undo.len()]));
-            if !undone {
-                return Ok(false);
-            }
+            undoers += usize::from(undone);
             found.push((reader.clone(), undo));
+        }
+        if 2 * undoers < readers.len() || undoers == 0 {
+            return Ok(false);
         }
         self.found.columns.extend(found);
         self.found.rows.insert(module.into(), factors);
         Ok(true)
+    }
+
+    /// The module that `reader` reads, if no scale was found in it. A slight one may have passed unseen.
+    pub fn producer_of(&self, reader: &str) -> Option<String> {
+        let is_read = |(module, readers): &(&String, &Vec<(String, StageId)>)| {
+            !self.found.rows.contains_key(*module) && readers.iter().any(|(name, _)| name == reader)
+        };
+        self.readers.iter().find(is_read).map(|(module, _)| module.clone())
+    }
+
+    /// Takes back the scale that was found on the outputs of `module`.
+    pub fn forget(&mut self, module: &str) {
+        self.found.rows.remove(module);
+        self.readers[module].iter().for_each(|(reader, _)| drop(self.found.columns.remove(reader)));
     }
 
     /// The weight that a model computes with, which for Gemma's norms is `1 + w`.

@@ -1,6 +1,7 @@
 //! Compares two checkpoints without running them: settings, weights and tokenizers.
 
 pub mod folds;
+pub mod rotation;
 mod settings;
 pub mod stages;
 pub mod stops;

@@ -13,9 +13,9 @@ use rayon::prelude::*;
 use crate::compare::folds::{Factors, Folds};
 use crate::schema::{Check, Finding};
 use crate::tolerance::measure::{Measure, Scope, Sums, Test, is_padding};
-use crate::tolerance::thresholds::{GPTQ_WEIGHT_ERROR, WEIGHT_ROUNDINGS};
+use crate::tolerance::thresholds::{MIN_MOVED_CODES, WEIGHT_ROUNDINGS};
 use crate::tolerance::{Allowance, precision};
-use crate::{Error, Result};
+use crate::{Error, Result, columns};
 
 /// The number of values sampled to find the float type that a weight was really rounded to.
 const SAMPLE: usize = 1 << 14;
@@ -31,20 +31,51 @@ pub struct Comparison {
     pub folds: Factors,
     pub identical: usize,
     pub compared: usize,
+    /// Whether most of the engine's projections have codes that a calibration moved off the nearest.
+    pub has_tuned_codes: bool,
+    /// The median noise floor of its quantized projections.
+    typical_floor: f64,
+}
+
+impl Comparison {
+    fn is_moderate(&self, module: &str) -> bool {
+        self.allowances[module].quantization
+            && self.divergences[module].moderate_test(self.typical_floor).passes()
+    }
+
+    /// Whether some quantized weight is only as far off as a calibration could have moved it.
+    pub fn has_moderate_divergence(&self) -> bool {
+        self.divergences.keys().any(|module| self.is_moderate(module))
+    }
+
+    pub fn forget_moderate_divergences(&mut self) {
+        let kept = self.divergences.iter().filter(|(module, _)| !self.is_moderate(module));
+        self.divergences =
+            kept.map(|(module, measure)| (module.clone(), measure.clone())).collect();
+    }
+}
+
+/// What is known of how the engine's weights were made from the reference's.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    /// They were quantized again, so their codes may differ even where their scales are the same.
+    pub requantized: bool,
+    /// The reference's were rotated to match, by a matrix that was fitted.
+    pub rotated: bool,
 }
 
 pub fn compare(
     reference: &Model,
     engine: &Model,
-    requantized: bool,
+    origin: Origin,
     progress: &dyn Progress,
 ) -> Result<Comparison> {
     let roles = shared_roles(reference, engine)?;
     let mut comparison = Comparison { compared: roles.len(), ..Comparison::default() };
     progress.start("comparing weights", roles.len() as u64, Unit::Steps);
     let mut folds = Folds::new(reference, engine);
-    let models =
-        Models { reference, engine, requantized, transcoded: OnceCell::new(), roles: &roles };
+    let models = Models { reference, engine, origin, transcoded: OnceCell::new(), roles: &roles };
+    let (mut tuned_votes, mut floors) = (0, Vec::new());
     for &role in &roles {
         let mut difference = models.compare(role, &folds)?;
         // Under quantization a slight scale can pass here, and yet show in the next projection.
@@ -53,14 +84,28 @@ pub fn compare(
         if suspect && folds.find(&role.name)? {
             difference = models.compare(role, &folds)?;
         }
+        if let Some(producer) =
+            folds.producer_of(&role.name).filter(|_| difference.measure.is_some())
+            && folds.find(&producer)?
+        {
+            match models.compare(role, &folds)? {
+                undone @ Difference { measure: None, .. } => difference = undone,
+                _ => folds.forget(&producer),
+            }
+        }
         comparison
             .divergences
             .extend(difference.measure.map(|measure| (role.name.clone(), measure)));
+        if difference.allowance.quantization && role.is_projection() {
+            tuned_votes += if difference.moved_codes >= MIN_MOVED_CODES { 1 } else { -1 };
+            floors.push(difference.noise_floor);
+        }
         comparison.identical += usize::from(difference.identical);
         comparison.allowances.insert(role.name.clone(), difference.allowance);
         progress.advance(1);
     }
-    comparison.folds = folds.found;
+    (comparison.folds, comparison.has_tuned_codes) = (folds.found, tuned_votes > 0);
+    comparison.typical_floor = columns::median(floors).unwrap_or(0.0);
     compare_activation_scales(reference, engine, &mut comparison)?;
     comparison.findings.extend(lost_tokens(reference, engine)?);
     Ok(comparison)
@@ -69,7 +114,7 @@ pub fn compare(
 struct Models<'a> {
     reference: &'a Model,
     engine: &'a Model,
-    requantized: bool,
+    origin: Origin,
     roles: &'a [&'a Role],
     /// Whether most of the engine's codes came from the reference. It costs a read of both.
     transcoded: OnceCell<bool>,
@@ -81,6 +126,9 @@ struct Difference {
     allowance: Allowance,
     /// Set if it differs by more than is allowed.
     measure: Option<Measure>,
+    /// The share of its codes that are not the nearest to the reference's weight.
+    moved_codes: f64,
+    noise_floor: f64,
 }
 
 impl Models<'_> {
@@ -107,20 +155,25 @@ impl Models<'_> {
             let [reference, engine] = biases.map(|bias| as_row(bias, role.outputs()));
             pairs.push((reference, engine));
         }
-        let mut difference =
-            Difference { identical: true, allowance: Allowance::default(), measure: None };
+        let mut difference = Difference {
+            identical: true,
+            allowance: Allowance::default(),
+            measure: None,
+            moved_codes: 0.0,
+            noise_floor: 0.0,
+        };
         for (reference, engine) in pairs.iter().filter(|(reference, engine)| reference != engine) {
             let offset = if is_gain { 1.0 } else { 0.0 };
             let folded = folds.apply(name, reference, offset);
             let reference = folded.as_ref().unwrap_or(reference);
             let types = [reference, engine].map(precision_of);
-            let rounding = match folded {
-                Some(_) => Some(self.engine.float_type()),
-                None => (types[0] != types[1]).then(|| precision::coarser(types[0], types[1])),
+            let is_fitted = folded.is_some() || self.origin.rotated;
+            let rounding = match is_fitted {
+                true => Some(self.engine.float_type()),
+                false => (types[0] != types[1]).then(|| precision::coarser(types[0], types[1])),
             };
-            let spread = if role.is_projection() { GPTQ_WEIGHT_ERROR } else { 1.0 };
-            let judge = |allowance| judge(reference, engine, allowance, spread, folded.is_some());
-            let mut measure = judge(Allowance { rounding, ..Allowance::default() });
+            let judge = |allowance| judge(reference, engine, allowance, is_fitted);
+            let (mut measure, _) = judge(Allowance { rounding, ..Allowance::default() });
             if measure.error == 0.0 && folded.is_none() {
                 continue;
             }
@@ -134,14 +187,15 @@ impl Models<'_> {
             };
             if (!measure.test.passes() || folded.is_some())
                 && engine.quantized().is_some()
-                && (self.requantized || !same_grid()?)
+                && (self.origin.requantized || !same_grid()?)
             {
                 *allowance = Allowance {
                     rounding: Some(engine.encoding().float_type()),
                     quantization: true,
                     from_codes: reference.quantized().is_some(),
                 };
-                measure = judge(*allowance);
+                (measure, difference.moved_codes) = judge(*allowance);
+                difference.noise_floor = measure.noise_floor;
             }
             if !measure.test.passes() {
                 difference.measure.get_or_insert(measure);
@@ -305,16 +359,14 @@ fn precision_of(weight: &Weight) -> FloatType {
     }
 }
 
-/// Measures the difference of two weights. A quantizer's error may be `spread` times that of
-/// rounding to nearest. With `folded`, the reference was scaled by factors that were themselves
-/// rounded or fitted.
+/// Measures the difference of two weights, and the share of the engine's codes that are not the nearest.
+/// With `folded`, the reference was scaled or rotated by numbers that were themselves rounded or fitted.
 fn judge(
     reference: &Weight,
     engine: &Weight,
     allowance: Allowance,
-    spread: f32,
     folded: bool,
-) -> Measure {
+) -> (Measure, f64) {
     let ([rows, cols], other_rows) = (reference.shape(), engine.shape()[0]);
     let types = [reference, engine].map(|weight| weight.encoding().float_type());
     let scales = narrowed_scales(reference, engine);
@@ -339,7 +391,7 @@ fn judge(
                 e,
                 r.iter()
                     .zip(&*steps)
-                    .map(|(&r, step)| (bound(r).powi(2) + (spread * step).powi(2)) / 12.0),
+                    .map(|(&r, step)| (bound(r).powi(2) + step.powi(2)) / 12.0),
             );
             // Rounding is bounded for each element, so one stray value cannot hide in a long row.
             let stray = r
@@ -348,8 +400,15 @@ fn judge(
                 .find(|&(&r, e)| quantized.is_none() && !folded && (e - r).abs() > bound(r));
             let rms = (sums.norm() / cols as f64).sqrt();
             let relative = |x: f32| f64::from(x) / rms;
+            let moved = quantized.map_or(0, |weight| {
+                // A weight beyond the grid's ends is clipped, which is no calibration.
+                let mut codes = vec![0; cols];
+                weight.row_codes(row, &mut codes);
+                let is_inside = |code: u8| !matches!(weight.scheme.code, Code::Int(bits) if code == 0 || code == u8::MAX >> (8 - bits));
+                (0..cols).filter(|&at| is_inside(codes[at]) && (e[at] - r[at]).abs() > steps[at] / 2.0 + bound(r[at])).count()
+            });
             (
-                sums,
+                (sums, moved),
                 stray.map(|(&r, e)| Test {
                     scope: Scope::Row(row),
                     error: relative((e - r).abs()),
@@ -357,8 +416,8 @@ fn judge(
                 }),
             )
         });
-    let (sums, strays): (Vec<_>, Vec<_>) = measured.unzip();
+    let ((sums, moved), strays): ((Vec<_>, Vec<usize>), Vec<_>) = measured.unzip();
     let mut measure = Measure::of_rows(&sums, Scope::Row);
     measure.also(Test::worst(strays.into_iter().flatten()));
-    measure
+    (measure, moved.iter().sum::<usize>() as f64 / (moved.len() * cols) as f64)
 }

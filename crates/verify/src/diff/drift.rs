@@ -3,30 +3,41 @@
 use bloomery_checkpoint::Progress;
 use bloomery_runtime::internal::Matrix;
 
-use crate::replay::{Replayer, StageId};
+use crate::replay::{Comparison, Judged, Replayer, Reviewer, Span, StageId, Verdicts};
 use crate::report::builder::ReportBuilder;
 use crate::schema::{Check, Finding, Logits};
 use crate::tolerance::measure;
-use crate::tolerance::thresholds::END_TO_END_MARGIN;
+use crate::tolerance::thresholds::{
+    END_TO_END_MARGIN, KL_MARGIN, KL_MARGIN_FOR_ONE, KL_PER_SQUARED_FLOOR, NEGLIGIBLE_KL,
+    PERTURBED_REPLAYS,
+};
 use crate::trace::BoundTrace;
 use crate::{Result, columns};
 
-/// Enters the distance between two whole runs, wherever both are recorded in the model's basis.
+const OTHER_WEIGHTS: &str = "a fine-tune or an adapter on one side alone does this: check that both come from the same checkpoint";
+
+/// Enters the distance between two whole runs, at the stages that `is_comparable` takes and that both
+/// have in the model's basis.
 pub fn add(
     builder: &mut ReportBuilder,
-    stages: usize,
     reference: &BoundTrace,
     engine: &BoundTrace,
+    is_comparable: impl Fn(StageId) -> bool,
 ) -> Result<()> {
-    for id in (0..stages).filter(|&id| reference.has(id) && engine.has(id)) {
-        let Some([ours, theirs]) =
+    for id in
+        (0..=engine.head()).filter(|&id| reference.has(id) && engine.has(id) && is_comparable(id))
+    {
+        let Some(mut both) =
             pair(reference, engine, id)?.filter(|_| !builder.is_in_other_basis(id))
         else {
             continue;
         };
-        builder.add_drift(id, measure::distance(&ours, &theirs));
-        if id == stages - 1 {
-            builder.report.logits = Some(logits(&ours, &theirs));
+        if reference.has_log_probabilities(id) || engine.has_log_probabilities(id) {
+            both = both.map(columns::log_softmax);
+        }
+        builder.add_drift(id, measure::distance(&both[0], &both[1]));
+        if id == engine.head() {
+            builder.report.logits = Some(logits(&both[0], &both[1]));
         }
     }
     Ok(())
@@ -40,26 +51,85 @@ pub fn check(
     progress: &dyn Progress,
 ) -> Result<()> {
     builder.report.checks.push(Check::Drift);
-    if !builder.has_unexplained_drift() {
-        return Ok(());
-    }
+    let usual_kl = NEGLIGIBLE_KL.max(KL_PER_SQUARED_FLOOR * builder.worst_noise_floor().powi(2));
+    let mut unexplained_kl = builder.report.logits.map_or(0.0, |logits| logits.kl);
     for replayer in replayers {
+        if builder.has_findings() || !(builder.has_unexplained_drift() || unexplained_kl > usual_kl)
+        {
+            break;
+        }
         let is_usable = |&id: &StageId| {
             replayer.is_recorded(id) && builder.is_judged(id) && !builder.is_in_other_basis(id)
         };
-        let Some(last) = (0..replayer.stages().len()).rfind(is_usable) else { continue };
-        let failed = replayer.replay_end_to_end(last, "simulating the drift", progress)?;
-        let Some(mut measure) = failed else { continue };
-        measure.test.limit *= END_TO_END_MARGIN;
-        if !measure.test.passes() {
-            let evidence =
-                format!("every stage passes alone, but end to end: {}", measure.describe());
-            let stage = &replayer.stages()[last].name;
-            builder.report.findings.push(Finding::bare(stage, Check::Drift, evidence));
-            break;
+        let stages = replayer.stages();
+        let Some(last) = (0..stages.len()).rfind(is_usable) else { continue };
+        let mut verdicts = Verdicts::new(
+            stages,
+            Divergences { are_logits: last + 1 == stages.len(), found: None },
+        )
+        .by_limits_alone();
+        replayer.replay_end_to_end(last, &mut verdicts, "simulating the drift", progress)?;
+        let (outcomes, Divergences { found, .. }) = verdicts.finish();
+
+        let by_distance = outcomes[last].divergence().and_then(|failed| {
+            let mut measure = failed.measure.clone();
+            measure.test.limit *= END_TO_END_MARGIN;
+            (!measure.test.passes()).then(|| measure.describe())
+        });
+        let by_kl = found.filter(|kl| kl.observed > kl.limit).map(|Kl { observed, predicted, limit }| {
+            format!("the logits' KL is {observed:.3}, where the noise predicts {predicted:.1e}; limit {limit:.3}")
+        });
+        let hint = by_kl.as_ref().map(|_| OTHER_WEIGHTS.to_owned());
+        if let Some(evidence) = by_kl.or(by_distance) {
+            let evidence = format!("every stage passes alone, but end to end: {evidence}");
+            builder.report.findings.push(Finding {
+                hint,
+                ..Finding::bare(&stages[last].name, Check::Drift, evidence)
+            });
         }
+        unexplained_kl -= found.map_or(0.0, |kl| kl.observed);
     }
     Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Kl {
+    observed: f64,
+    predicted: f64,
+    limit: f64,
+}
+
+/// Measures the KL divergence of recorded logits from their replay, and that of its perturbed replays.
+struct Divergences {
+    are_logits: bool,
+    found: Option<Kl>,
+}
+
+impl<S: Span> Reviewer<S> for Divergences {
+    fn review(
+        &mut self,
+        Comparison { span, recorded, judged }: &Comparison<S>,
+        _: bool,
+    ) -> Option<Judged<S>> {
+        let expected = Some(judged.expected()).filter(|_| self.are_logits)?;
+        let kl = |other| {
+            let (reference, engine) = span.info().pair(other, expected).sides();
+            logits(reference, engine).kl
+        };
+        let perturbed: Vec<_> = span.perturbed(&judged.replayed).take(PERTURBED_REPLAYS).collect();
+        // Small independent errors in the logits add half their variance, weighed by `p · (1 − p)`.
+        let shares =
+            columns::log_softmax(expected.clone()).map(|log| log.exp() * (1.0 - log.exp()));
+        let own =
+            columns::dot(shares.values(), span.noise_floor(&judged.replayed).variance.values());
+        let tokens = expected.tokens() as f64;
+        let predicted =
+            perturbed.iter().map(kl).sum::<f64>() / PERTURBED_REPLAYS as f64 + own / 2.0 / tokens;
+        let margin = KL_MARGIN + (KL_MARGIN_FOR_ONE - KL_MARGIN) / tokens.sqrt();
+        let limit = NEGLIGIBLE_KL.max(margin * margin * predicted);
+        self.found = Some(Kl { observed: kl(recorded), predicted, limit });
+        None
+    }
 }
 
 /// Stage `id` of both runs, for the tokens that both have.

@@ -4,17 +4,20 @@ use bloomery_checkpoint::Silent;
 use bloomery_runtime::internal::Matrix;
 
 use super::*;
+use crate::cause::Budget;
 use crate::cause::toy::{BIAS, GAIN, ToyCatalog};
 use crate::columns;
+use crate::replay::Replayer;
 use crate::replay::toy::{TOKENS, ToyReplayer};
-use crate::schema::Status;
+use crate::report::builder::ReportBuilder;
+use crate::schema::{Check, Status};
 
 const LAYERS: usize = 4;
 
 /// The report on an engine that records the stages whose names end in `recorded`.
 fn report(recorded: &str, fault: impl Fn(&str, Matrix) -> Matrix) -> Report {
     let replayer = ToyReplayer::new(LAYERS, recorded, fault);
-    let found = cause::diagnose(&replayer, ToyCatalog(&[GAIN, BIAS]), "", &Silent).unwrap();
+    let found = ToyCatalog(&[GAIN, BIAS]).diagnose(&replayer, Budget::UNLIMITED);
     let mut builder =
         ReportBuilder::new(replayer.stages(), "model".into(), "engine".into(), TOKENS);
     builder.add_replay(Check::Engine, found, &replayer);

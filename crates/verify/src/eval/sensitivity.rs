@@ -82,7 +82,8 @@ pub fn measure(
             hint: "`--sensitivity` takes a float model, and then a quantized one",
         });
     }
-    let Factors { rows, columns } = weights::compare(reference, engine, true, progress)?.folds;
+    let origin = weights::Origin { requantized: true, rotated: false };
+    let Factors { rows, columns } = weights::compare(reference, engine, origin, progress)?.folds;
     let loaders = [
         Loader::new(reference, Activations::Float)?,
         Loader::new(engine, request.options.decisions().quantize_activations)?,

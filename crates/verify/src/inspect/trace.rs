@@ -6,6 +6,7 @@ use bloomery_checkpoint::{FloatType, Progress, Unit};
 
 use super::report::{Inspection, Problem, Stage, TraceSummary};
 use crate::Result;
+use crate::tolerance::precision::coarser;
 use crate::trace::Trace;
 
 const F16_MAX: f32 = 65504.0;
@@ -33,7 +34,10 @@ pub fn examine(trace: &Trace, inspection: &mut Inspection, progress: &dyn Progre
         .copied()
         .filter(|name| known_names::kind(name).is_some_and(StageKind::is_lookup))
         .collect();
-    let precision = trace.precision(names.iter().copied(), &lookups)?;
+    let mut precision = FloatType::F32;
+    for name in &names {
+        precision = coarser(precision, trace.precision(name, lookups.contains(name))?);
+    }
     inspection.trace = Some(TraceSummary {
         tokens: trace.ids.len(),
         prefill: trace.prefill(),

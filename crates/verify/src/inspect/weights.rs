@@ -11,6 +11,7 @@ use super::groups;
 use super::report::{Inspection, Problem};
 use crate::Result;
 use crate::cause::signs::{Clamp, Draw, Shift, looks_initialised};
+use crate::replay::native::scales::implausible;
 
 /// Models no wider than this are made for tests, and are often random on purpose.
 const TOY_WIDTH: usize = 256;
@@ -25,6 +26,7 @@ type Places = Vec<(String, String)>;
 struct Survey {
     bad_scales: Places,
     zero_scales: Places,
+    implausible_scales: Places,
     bad_weights: Places,
     constant_norms: Places,
     /// Matrices that look random, each with whether a known initialiser gives its standard
@@ -48,6 +50,8 @@ pub fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progre
         if let Some(x) = values.iter().find(|&&x| !x.is_finite() || x == 0.0) {
             let list = if *x == 0.0 { &mut survey.zero_scales } else { &mut survey.bad_scales };
             list.push((name, format!("this activation scale is {x}")));
+        } else if let Some(evidence) = values.iter().find_map(|&x| implausible(&name, x)) {
+            survey.implausible_scales.push((name, evidence));
         }
     }
 
@@ -58,6 +62,7 @@ pub fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progre
     };
     find("non-finite-scale", survey.bad_scales, again);
     find("zero-scale", survey.zero_scales, again);
+    find("uncalibrated-scale", survey.implausible_scales, again);
     find(
         "non-finite-weight",
         survey.bad_weights,

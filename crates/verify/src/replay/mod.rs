@@ -18,9 +18,9 @@ use bloomery_checkpoint::{FloatType, Progress};
 
 pub use self::span::{Comparison, Judged, Span, SpanInfo};
 pub use self::stage::{BasisChange, Categories, Category, StageId, StageInfo, categories};
-pub use self::verdicts::{Judgement, Outcome, Review, Reviewer, Verdicts};
+pub use self::verdicts::{Judgement, Outcome, Reviewer, Verdicts};
 use crate::Result;
-use crate::tolerance::measure::Measure;
+use crate::schema::Healthy;
 
 /// Replays one trace with one model.
 pub trait Replayer {
@@ -44,19 +44,31 @@ pub trait Replayer {
         progress: &dyn Progress,
     ) -> Result<()>;
 
-    /// Replays from the input to the recorded stage `last` as one span. Returns its measure if it fails.
+    /// The same with only `last` recorded, so that one span leads to it from the input.
     fn replay_end_to_end(
         &self,
         last: StageId,
+        verdicts: &mut Verdicts<impl Reviewer<Self::Span>>,
         task: &str,
         progress: &dyn Progress,
-    ) -> Result<Option<Measure>>;
+    ) -> Result<()>;
+
+    /// The healthy differences that the replay allows for, beyond those that its stages show.
+    fn allowed(&self) -> Vec<Allowed> {
+        Vec::new()
+    }
+}
+
+pub struct Allowed {
+    pub healthy: Healthy,
+    /// If it is a loss of precision that the user did not declare, the first stage that has it.
+    pub loss_at: Option<StageId>,
 }
 
 /// What a report says of the trace that was replayed.
 pub struct TraceInfo<'a> {
     pub name: &'a str,
-    /// The coarsest type that its activations passed through.
+    /// The type that its activations passed through, but for any stray tensors.
     pub precision: FloatType,
     /// Its tensors that record no stage.
     pub unknown: &'a [String],

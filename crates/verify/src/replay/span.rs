@@ -4,6 +4,8 @@ use bloomery_checkpoint::FloatType;
 use bloomery_runtime::internal::Matrix;
 
 use super::StageId;
+use crate::tolerance::measure::{self, Test};
+use crate::tolerance::thresholds::{MAX_FINE_NOISE, NOTABLE_IN_DOUBT};
 use crate::tolerance::{self, Assessment, NoiseFloor, Pair};
 
 /// The stages that lead from known values to one recorded stage, ready to be replayed.
@@ -36,19 +38,15 @@ pub trait Span: Sized {
     /// many times, so it should reuse what `replayed` holds.
     fn output_with(&self, replayed: &Self::Replayed, edits: &[&Self::Edit]) -> Option<Matrix>;
 
+    /// Slight edits, one for each simple fault that may be too small for the limits: a gain, an
+    /// epsilon. Only their direction matters.
+    fn nudges(&self) -> Vec<Self::Edit> {
+        Vec::new()
+    }
+
     /// Whether `recorded` showed that some token took another expert at a near tie.
     fn is_rerouted(&self, _replayed: &Self::Replayed) -> bool {
         false
-    }
-
-    /// `variance`, widened for GPTQ's error compensation if the error has that shape.
-    fn compensation(
-        &self,
-        _replayed: &Self::Replayed,
-        _recorded: &Matrix,
-        _variance: &Matrix,
-    ) -> Option<Matrix> {
-        None
     }
 
     /// Replays the span, and holds `recorded` to the result.
@@ -58,7 +56,6 @@ pub trait Span: Sized {
             self.info().pair(recorded, replayed.as_ref()),
             self.noise_floor(&replayed),
             self.perturbed(&replayed),
-            |variance| self.compensation(&replayed, recorded, variance),
         );
         Judged { replayed, assessment }
     }
@@ -78,6 +75,8 @@ pub struct SpanInfo {
     pub prefill: Option<usize>,
     /// Whether later spans read stages of this one that were not recorded.
     pub feeds_later_spans: bool,
+    /// Whether the noise floor allows for a rounding that the trace may well not have.
+    pub floor_is_in_doubt: bool,
 }
 
 impl SpanInfo {
@@ -117,5 +116,30 @@ pub struct Comparison<S: Span> {
 impl<S: Span> Comparison<S> {
     pub fn new(span: S, recorded: Matrix) -> Self {
         Self { judged: span.judge(&recorded), span, recorded }
+    }
+
+    /// A failing test for a stage within its limit, if a multiple of one of the span's
+    /// [nudges](Span::nudges) removes more of its error than rounding can cause.
+    pub fn small_fault(&self) -> Option<Test> {
+        let Self { span, recorded, judged } = self;
+        let (info, measure, expected) = (span.info(), &judged.measure, judged.expected());
+        let worth_testing = match info.floor_is_in_doubt {
+            true => measure.error > NOTABLE_IN_DOUBT * measure.noise_floor,
+            false => !measure.is_clearly_noise(),
+        };
+        // Noise that is simulated closely leaves no slack for a fault, and may have a gain of its own.
+        let has_coarse_noise =
+            judged.quantized && !(info.floor_is_in_doubt && measure.noise_floor <= MAX_FINE_NOISE);
+        if !judged.passes() || !worth_testing || has_coarse_noise {
+            return None;
+        }
+        let outputs = span
+            .nudges()
+            .into_iter()
+            .filter_map(|edit| span.output_with(&judged.replayed, &[&edit]));
+        let least = outputs
+            .map(|nudged| measure::error_beside(expected, recorded, &nudged))
+            .fold(f64::INFINITY, f64::min);
+        measure.fault_within_limit(least, info.roundoff)
     }
 }

@@ -12,7 +12,6 @@ use super::{
     Category, Comparison, Replayer, Reviewer, Span, SpanInfo, StageId, StageInfo, TraceInfo,
     Verdicts,
 };
-use crate::tolerance::measure::Measure;
 use crate::tolerance::{NoiseFloor, Quantization};
 use crate::{Result, columns};
 
@@ -104,12 +103,13 @@ impl Replayer for ToyReplayer {
     fn replay_end_to_end(
         &self,
         last: StageId,
-        _: &str,
-        _: &dyn Progress,
-    ) -> Result<Option<Measure>> {
-        let span = ToySpan { stages: (0..=last).collect(), input: input(), edits: Vec::new() };
-        let judged = self.recorded[last].as_ref().map(|recorded| span.judge(recorded));
-        Ok(judged.filter(|judged| !judged.passes()).map(|judged| judged.measure.clone()))
+        verdicts: &mut Verdicts<impl Reviewer<ToySpan>>,
+        task: &str,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let mut recorded = vec![None; last];
+        recorded.push(self.recorded[last].clone());
+        Self { stages: self.stages.clone(), recorded }.replay(verdicts, task, progress)
     }
 }
 
@@ -160,6 +160,7 @@ impl Span for ToySpan {
             head_dim: None,
             prefill: Some(TOKENS),
             feeds_later_spans: false,
+            floor_is_in_doubt: false,
         }
     }
 
@@ -169,7 +170,12 @@ impl Span for ToySpan {
 
     fn noise_floor(&self, replayed: &Output) -> NoiseFloor {
         let variance = replayed.0.map(|y| (deviation() * y).powi(2));
-        NoiseFloor { variance, quantization: Quantization::None, near_tied: Default::default() }
+        NoiseFloor {
+            variance,
+            quantization: Quantization::None,
+            near_tied: Default::default(),
+            tuned_floor: None,
+        }
     }
 
     fn perturbed(&self, _: &Output) -> impl Iterator<Item = Matrix> {
@@ -182,6 +188,10 @@ impl Span for ToySpan {
         let mut span = self.clone();
         span.edits.extend(edits.iter().copied().cloned());
         span
+    }
+
+    fn nudges(&self) -> Vec<Edit> {
+        vec![edit("proj", |_, _, y| 1.01 * y)]
     }
 
     fn output_with(&self, replayed: &Output, edits: &[&Edit]) -> Option<Matrix> {

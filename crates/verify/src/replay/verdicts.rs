@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{BasisChange, Comparison, Judged, Span, StageId, StageInfo};
+use crate::columns;
 use crate::tolerance::measure::{Measure, Test};
 use crate::tolerance::pattern::Pattern;
 use crate::tolerance::thresholds::MIN_OUTLIER_SHARE;
@@ -28,9 +29,14 @@ pub struct Judgement {
     pub basis: Option<BasisChange>,
     /// Whether some token took another expert at a near tie.
     pub rerouted: bool,
-    /// Whether it passes only with the allowance for GPTQ's error compensation.
+    /// Whether it passes only as part of a calibrated quantization.
     pub compensated: bool,
-    worst_element: Option<Test>,
+    /// Whether its noise floor includes quantization noise.
+    pub quantized: bool,
+    /// Whether every recorded value is the same, so that agreement shows nothing.
+    pub constant: bool,
+    /// The test of its worst element, where the noise is that of one quantized product.
+    pub worst_element: Option<Test>,
 }
 
 impl Outcome {
@@ -48,24 +54,20 @@ impl Outcome {
 }
 
 /// Sees each stage once it has been judged, while its weights and inputs are still in memory. The
-/// search for causes is one, and `()` is none.
-///
-/// It cannot change the stage's measure or make it pass. A [`Review`] is all that it can hand back.
+/// search for causes is one, and `()` is none. It cannot change the stage's verdict.
 pub trait Reviewer<S: Span> {
-    fn review(&mut self, comparison: &Comparison<S>) -> Review<S>;
-}
+    /// May give the replay with a confirmed cause applied. Later spans then read its unrecorded
+    /// values, and so are judged for their own faults.
+    fn review(&mut self, comparison: &Comparison<S>, fails: bool) -> Option<Judged<S>>;
 
-pub struct Review<S: Span> {
-    /// Fails a stage that is within its limit, because a simple edit removes most of its error.
-    pub failure: Option<Test>,
-    /// The replay with a confirmed cause applied. Later spans read its unrecorded values, and so
-    /// are judged for their own faults.
-    pub corrected: Option<Judged<S>>,
+    fn is_done(&self) -> bool {
+        false
+    }
 }
 
 impl<S: Span> Reviewer<S> for () {
-    fn review(&mut self, _: &Comparison<S>) -> Review<S> {
-        Review { failure: None, corrected: None }
+    fn review(&mut self, _: &Comparison<S>, _: bool) -> Option<Judged<S>> {
+        None
     }
 }
 
@@ -75,6 +77,7 @@ pub struct Verdicts<'a, R> {
     /// The stages whose values may hold a fault that was already found, or hold a NaN.
     tainted: BTreeSet<StageId>,
     non_finite: BTreeSet<StageId>,
+    tests_small_faults: bool,
     reviewer: R,
 }
 
@@ -82,7 +85,12 @@ impl<'a, R> Verdicts<'a, R> {
     pub fn new(stages: &'a [StageInfo], reviewer: R) -> Self {
         let (tainted, non_finite) = Default::default();
         let outcomes = vec![Outcome::NotCompared; stages.len()];
-        Self { stages, outcomes, tainted, non_finite, reviewer }
+        Self { stages, outcomes, tainted, non_finite, tests_small_faults: true, reviewer }
+    }
+
+    /// For a span through many layers, whose error is chaotic and may resemble any fault.
+    pub fn by_limits_alone(self) -> Self {
+        Self { tests_small_faults: false, ..self }
     }
 
     /// Enters the last stage of `span`, which lists all that was recomputed for it. Afterwards
@@ -92,16 +100,16 @@ impl<'a, R> Verdicts<'a, R> {
         R: Reviewer<S>,
     {
         let (&id, unrecorded) = span.split_last().expect("a span has a stage");
-        let reads = |set: &BTreeSet<StageId>| {
-            span.iter().flat_map(|&id| &self.stages[id].inputs).any(|input| set.contains(input))
-        };
-        let (reads_fault, reads_nan) = (reads(&self.tainted), reads(&self.non_finite));
-        let failed = !comparison.judged.passes();
+        let (reads_fault, reads_nan) =
+            (self.reads(span, &self.tainted), self.reads(span, &self.non_finite));
+        let small_fault =
+            (self.tests_small_faults && !reads_fault).then(|| comparison.small_fault()).flatten();
+        let failed = !comparison.judged.passes() || small_fault.is_some();
         let mut corrected = false;
         if failed && (reads_fault || reads_nan) {
             self.outcomes[id] = Outcome::AfterFault;
         } else {
-            corrected = self.conclude(id, span.to_vec(), comparison);
+            corrected = self.conclude(id, span.to_vec(), comparison, small_fault);
         }
         if reads_fault || (failed && !corrected) {
             self.tainted.extend(unrecorded);
@@ -111,13 +119,16 @@ impl<'a, R> Verdicts<'a, R> {
         }
     }
 
-    /// Replaces the verdict on stage `id`, whose change of basis turned out to be a fault.
+    /// Replaces the verdict on stage `id`, where a change of basis turned out to be a fault.
     pub fn revise<S: Span>(&mut self, id: StageId, mut comparison: Comparison<S>)
     where
         R: Reviewer<S>,
     {
         if let Some(span) = self.outcomes[id].judgement().map(|earlier| earlier.span.clone()) {
-            self.conclude(id, span, &mut comparison);
+            match self.reads(&span, &self.tainted) {
+                true => self.outcomes[id] = Outcome::AfterFault,
+                false => _ = self.conclude(id, span, &mut comparison, None),
+            }
         }
     }
 
@@ -139,20 +150,33 @@ impl<'a, R> Verdicts<'a, R> {
         (self.outcomes, self.reviewer)
     }
 
+    /// Whether the rest of the replay is of no use to the reviewer, and may be left out.
+    pub fn is_done<S: Span>(&self) -> bool
+    where
+        R: Reviewer<S>,
+    {
+        self.reviewer.is_done()
+    }
+
+    fn reads(&self, span: &[StageId], stages: &BTreeSet<StageId>) -> bool {
+        span.iter().flat_map(|&id| &self.stages[id].inputs).any(|input| stages.contains(input))
+    }
+
     /// Returns whether the reviewer corrected `comparison`.
     fn conclude<S: Span>(
         &mut self,
         id: StageId,
         span: Vec<StageId>,
         comparison: &mut Comparison<S>,
+        small_fault: Option<Test>,
     ) -> bool
     where
         R: Reviewer<S>,
     {
         let Comparison { span: steps, recorded, judged } = &*comparison;
         let mut measure = judged.measure.clone();
-        let Review { failure, corrected } = self.reviewer.review(comparison);
-        measure.also(failure);
+        measure.also(small_fault);
+        let corrected = self.reviewer.review(comparison, !measure.test.passes());
         let info = steps.info();
         let pattern = (!measure.test.passes() || judged.has_outlier()).then(|| {
             Pattern::of(info.pair(recorded, judged.expected()), &judged.variance, info.prefill)
@@ -164,6 +188,8 @@ impl<'a, R> Verdicts<'a, R> {
             basis: None,
             rerouted: steps.is_rerouted(&judged.replayed),
             compensated: judged.compensated,
+            quantized: judged.quantized,
+            constant: columns::is_constant(recorded),
             worst_element: judged.worst_element,
         }));
         corrected.map(|corrected| comparison.judged = corrected).is_some()

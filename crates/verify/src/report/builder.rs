@@ -3,17 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::some_of;
 
 use super::findings::{self, Divergence, Evidence};
 use crate::cause::{Diagnosed, Diagnosis};
 use crate::compare::stages::{Differences, StageDifference};
 use crate::replay::{
-    BasisChange, Judgement, Outcome, Replayer, StageId, StageInfo, TraceInfo, categories,
+    Allowed, BasisChange, Judgement, Outcome, Replayer, StageId, StageInfo, TraceInfo, categories,
 };
 use crate::schema::{Check, Finding, Healthy, Report, StageReport, Status, Verdict};
 
 const FOLDED: &str = "scales are folded into norms or projections, as AWQ and SmoothQuant do, and the next projections undo them";
+
+const CUT_SHORT: &str = "the search for causes ran out of time, which changes no verdict. Record more stages or fewer tokens to let it finish";
 
 pub struct ReportBuilder {
     stages: Vec<StageInfo>,
@@ -63,6 +64,7 @@ impl ReportBuilder {
                     peers,
                     cause: None,
                     distinct: false,
+                    unsearched: false,
                     pattern: None,
                 }
             }));
@@ -72,7 +74,10 @@ impl ReportBuilder {
 
     /// Enters what `replayer` found.
     pub fn add_replay(&mut self, check: Check, found: Diagnosed, replayer: &impl Replayer) {
-        let Diagnosed { outcomes, diagnoses, .. } = found;
+        let Diagnosed { outcomes, diagnoses, cut_short, .. } = found;
+        if cut_short {
+            self.note(CUT_SHORT.into());
+        }
         let mut peers = HashMap::new();
         for judgement in outcomes.iter().filter_map(Outcome::judgement) {
             *peers.entry(categories(&self.stages, &judgement.span)).or_insert(0) += 1;
@@ -95,13 +100,11 @@ impl ReportBuilder {
                 peers: peers[&categories(&self.stages, &judgement.span)],
                 cause: causes.get(n).cloned(),
                 distinct: *distinct,
+                unsearched: cut_short && causes.is_empty() && !distinct,
                 pattern: judgement.pattern.clone(),
             });
             self.divergences.extend(each);
         }
-        // Only a replay can tell that a row of weights is far off because of GPTQ's compensation.
-        let compensated = |id: StageId| outcomes[id].judgement().is_some_and(|j| j.compensated);
-        self.divergences.retain(|known| known.check != Check::Weights || !compensated(known.stage));
         self.add_healthy(&outcomes, replayer);
         self.report.checks.push(check);
         self.report.unknown_tensors.extend_from_slice(replayer.trace().unknown);
@@ -122,15 +125,11 @@ impl ReportBuilder {
             let detail = "q and k are in GGUF's row order, and rope and attention match it";
             self.healthy("gguf-row-order", detail.into());
         }
-        let compensated = judgements().filter(|judgement| judgement.compensated);
-        let names: Vec<_> =
-            compensated.filter_map(|j| Some(self.stages[*j.span.last()?].name.as_str())).collect();
-        if !names.is_empty() {
-            let detail = format!(
-                "one column of {} has a large error, which GPTQ causes when it compensates for a token with massive activations",
-                some_of(&names, 3)
-            );
-            self.healthy("error-compensation", detail);
+        for Allowed { healthy, loss_at } in replayer.allowed() {
+            self.report
+                .losses
+                .extend(loss_at.map(|id| (healthy.clone(), self.stages[id].name.clone())));
+            self.healthy(healthy.id, healthy.detail);
         }
         if judgements().any(|judgement| judgement.rerouted) {
             let detail = "some tokens took another expert, as two router logits differ by less than their own error";
@@ -143,7 +142,10 @@ impl ReportBuilder {
         if quantized.is_empty() {
             return;
         }
-        if quantized.iter().all(|judgement| judgement.measure.test.passes()) {
+        if quantized
+            .iter()
+            .all(|judgement| judgement.measure.test.passes() && !judgement.compensated)
+        {
             let detail =
                 "the engine's weights are quantized, and err no more than their scales predict";
             self.healthy("quantization", detail.into());
@@ -151,11 +153,30 @@ impl ReportBuilder {
         if quantized.iter().all(|judgement| quantized_stages(judgement) > 1) {
             let note =
                 "with no projection recorded, a fault as small as the quantization noise can pass";
-            self.report.notes.push(note.into());
+            self.note(note.into());
         }
     }
 
-    fn healthy(&mut self, id: &'static str, detail: String) {
+    pub fn note(&mut self, note: String) {
+        if !self.report.notes.contains(&note) {
+            self.report.notes.push(note);
+        }
+    }
+
+    /// Enters a fault that no replay found, unless its stage has failed already.
+    pub fn add_finding(&mut self, finding: Finding) {
+        let has_failed =
+            self.divergences.iter().any(|known| self.stages[known.stage].name == finding.stage);
+        self.unplaced.extend((!has_failed).then_some(finding));
+    }
+
+    pub fn has_findings(&self) -> bool {
+        !(self.divergences.is_empty()
+            && self.unplaced.is_empty()
+            && self.report.findings.is_empty())
+    }
+
+    pub fn healthy(&mut self, id: &'static str, detail: String) {
         let healthy = Healthy { id, detail };
         if !self.report.healthy.contains(&healthy) {
             self.report.healthy.push(healthy);
@@ -192,13 +213,18 @@ impl ReportBuilder {
         self.drift.insert(id, drift);
     }
 
-    /// Whether every stage passes, and yet the runs are not seen to end as close as the noise floors
-    /// of all stages together predict.
+    /// Whether the runs are not seen to end as close as the noise floors of all stages together predict.
     pub fn has_unexplained_drift(&self) -> bool {
         let judgements = self.replays.iter().flatten().filter_map(Outcome::judgement);
         let predicted = judgements.map(|j| j.measure.noise_floor.powi(2)).sum::<f64>().sqrt();
         let explained = self.drift.values().last().is_some_and(|&(drift, _)| drift <= predicted);
-        self.divergences.is_empty() && !explained
+        !explained
+    }
+
+    /// The largest noise floor of any stage.
+    pub fn worst_noise_floor(&self) -> f64 {
+        let judgements = self.replays.iter().flatten().filter_map(Outcome::judgement);
+        judgements.map(|judgement| judgement.measure.noise_floor).fold(0.0, f64::max)
     }
 
     /// With `unnamed_engine`, the checkpoint that the engine loaded may not be the one replayed.

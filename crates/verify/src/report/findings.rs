@@ -27,6 +27,8 @@ pub struct Divergence {
     pub cause: Option<Explanation>,
     /// Whether the causes that were confirmed elsewhere are ruled out here.
     pub distinct: bool,
+    /// Whether the search ran out of time before it could tell this from other failures.
+    pub unsearched: bool,
     pub pattern: Option<Pattern>,
 }
 
@@ -126,12 +128,15 @@ impl<'a> Grouping<'a> {
     }
 
     /// Attention read the cache before its last token, when it may have held other rows than the
-    /// recorded ones. So it fails too, and no edit explains why.
+    /// recorded ones, or it bypassed the cache in the prefill. So it fails too, and no edit explains why.
     fn reads_wrong_cache(&self, reader: &Divergence, cache: &Divergence) -> bool {
         reader.is_comparable(cache)
             && self.stages[cache.stage].category == Category::Cache
             && reader.span.iter().any(|&stage| self.stages[stage].inputs.contains(&cache.stage))
-            && cache.cause.as_ref().is_some_and(|found| found.cause.id == "kv-cache-slot")
+            && cache
+                .cause
+                .as_ref()
+                .is_some_and(|found| found.cause.id == "kv-cache-slot" || reader.cause.is_none())
     }
 
     /// Whether the evidence alone suggests one fault.
@@ -149,7 +154,10 @@ impl<'a> Grouping<'a> {
         let widespread = self.widespread[a] || self.widespread[b];
         if self.categories[a] == self.categories[b] {
             let [here, there] = [first, second].map(|d| d.pattern.as_ref()?.confined.as_ref());
-            return (here.is_some() && here == there) || similar(x, y, widespread);
+            return first.unsearched
+                || second.unsearched
+                || (here.is_some() && here == there)
+                || similar(x, y, widespread);
         }
         let [here, there] = [first, second].map(|d| &self.stages[d.stage].stored_as);
         let tied_weights = here.is_some() && here == there && first.stage != second.stage;
@@ -198,6 +206,7 @@ impl<'a> Grouping<'a> {
         };
         let count = group.iter().filter(is_a_little_off).count();
         count > 1
+            && is_a_little_off(&&group[0])
             && group.iter().all(|&n| self.divergences[n].certainty() != Certainty::Confirmed)
             && count as f64 >= QUANTIZED_SHARE * self.divergences[group[0]].peers as f64
     }
@@ -251,7 +260,11 @@ fn finding(stages: &[StageInfo], members: &[&Divergence], suspected_quantization
         members.iter().map(|member| member.stage).filter(|&id| id != first.stage).collect();
     also.dedup();
     let causes = || members.iter().filter_map(|member| Some(&member.cause.as_ref()?.cause));
-    let mut cause = causes().find(|cause| cause.confirmed).or(causes().next()).cloned();
+    let mut cause = causes()
+        .min_by_key(|cause| (!cause.confirmed, cause.confirmed && !cause.alternatives.is_empty()))
+        .cloned();
+    // Where no stage has decided between two causes, neither is confirmed.
+    cause.iter_mut().for_each(|cause| cause.confirmed &= cause.alternatives.is_empty());
     let mut evidence = match &first.evidence {
         Evidence::Measured(measure) => measure.describe(),
         Evidence::Setting(id, setting) => {

@@ -45,7 +45,10 @@ impl Report {
     fn write(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let noun = self.engine_noun();
         match (self.verdict, self.findings.len()) {
-            (Verdict::Agree, _) => writeln!(f, "AGREE")?,
+            (Verdict::Agree, _) => match self.reservation() {
+                Some(reservation) => writeln!(f, "AGREE in part: {reservation}")?,
+                None => writeln!(f, "AGREE")?,
+            },
             (Verdict::Diverge, 1) => writeln!(f, "DIVERGE: 1 finding")?,
             (Verdict::Diverge, count) => writeln!(f, "DIVERGE: {count} findings")?,
         }
@@ -65,8 +68,8 @@ impl Report {
         )?;
         writeln!(
             f,
-            "  coverage   {}%: {} stages ok, {} diverged, {} unchecked",
-            (1000.0 * self.coverage).floor() / 10.0,
+            "  coverage   {}: {} stages ok, {} diverged, {} unchecked",
+            phrase::coverage(self.coverage),
             count(Status::Ok),
             count(Status::Diverged),
             count(Status::Unchecked)
@@ -84,6 +87,9 @@ impl Report {
         }
         for healthy in &self.healthy {
             writeln!(f, "  healthy    {}", healthy.detail)?;
+        }
+        for untested in &self.untested {
+            writeln!(f, "  untested   {}", untested.detail)?;
         }
 
         for (index, finding) in self.findings.iter().enumerate() {

@@ -78,6 +78,16 @@ impl Report {
         self.execution.is_some()
     }
 
+    /// What an agreement leaves open, if anything.
+    pub(crate) fn reservation(&self) -> Option<String> {
+        let covered =
+            (self.coverage < 1.0).then(|| format!("coverage {}", phrase::coverage(self.coverage)));
+        let ids: Vec<_> = self.untested.iter().map(|untested| untested.id).collect();
+        let untested = (!ids.is_empty()).then(|| format!("untested: {}", ids.join(", ")));
+        let parts: Vec<_> = covered.into_iter().chain(untested).collect();
+        (!parts.is_empty()).then(|| parts.join("; "))
+    }
+
     /// What to call ENGINE.
     pub(super) fn engine_noun(&self) -> &'static str {
         if self.engine_is_checkpoint() { "checkpoint" } else { "engine" }

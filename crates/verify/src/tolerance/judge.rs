@@ -35,6 +35,9 @@ pub struct NoiseFloor {
     pub quantization: Quantization,
     /// The rows whose token may have taken other experts. Each is judged alone.
     pub near_tied: BTreeSet<usize>,
+    /// Set if the quantizer is known to have traded one stage's error against another's, and to have done
+    /// well by that: the typical noise floor of its stages. They are then held only to what no trade causes.
+    pub tuned_floor: Option<f64>,
 }
 
 /// Where a stage's quantization noise comes from.
@@ -63,7 +66,7 @@ pub struct Assessment {
     pub variance: Matrix,
     /// Whether that includes quantization noise.
     pub quantized: bool,
-    /// Whether the stage passes only with the allowance for GPTQ's error compensation.
+    /// Whether the stage passes only as part of a calibrated quantization.
     pub compensated: bool,
 }
 
@@ -80,15 +83,9 @@ impl Assessment {
 /// Judges one stage.
 ///
 /// `perturbed` yields the stage's output with every rounding simulated, afresh each time. It is read
-/// only where `noise` does not settle the matter. `compensation` may widen the variance of a
-/// quantized stage that fails.
-pub fn judge(
-    pair: Pair,
-    noise: NoiseFloor,
-    perturbed: impl Iterator<Item = Matrix>,
-    compensation: impl FnOnce(&Matrix) -> Option<Matrix>,
-) -> Assessment {
-    let NoiseFloor { mut variance, quantization, near_tied } = noise;
+/// only where `noise` does not settle the matter.
+pub fn judge(pair: Pair, noise: NoiseFloor, perturbed: impl Iterator<Item = Matrix>) -> Assessment {
+    let NoiseFloor { mut variance, quantization, near_tied, tuned_floor } = noise;
     let test = |variance: &Matrix| apply_tests(pair, variance, quantization, &near_tied);
     let (mut measure, mut worst_element) = test(&variance);
     let settled = match quantization {
@@ -108,11 +105,13 @@ pub fn judge(
     }
 
     let quantized = quantization != Quantization::None;
-    let widened = (quantized && !measure.test.passes()).then(|| compensation(&variance)).flatten();
-    let widened = widened.map(|variance| (test(&variance).0, variance));
-    let widened = widened.filter(|(measure, _)| measure.test.passes());
-    let compensated = widened.is_some();
-    let (measure, variance) = widened.unwrap_or((measure, variance));
+    let moderate = tuned_floor
+        .filter(|_| quantized && !measure.test.passes())
+        .map(|typical| measure.moderate_test(typical));
+    let moderate = moderate.filter(Test::passes);
+    let compensated = moderate.is_some();
+    measure.test = moderate.unwrap_or(measure.test);
+    let worst_element = worst_element.filter(|_| tuned_floor.is_none());
     Assessment { measure, worst_element, variance, quantized, compensated }
 }
 
@@ -166,9 +165,8 @@ mod tests {
         let variance = expected.map(|_| floor * floor);
         judge(
             pair,
-            NoiseFloor { variance, quantization, near_tied: BTreeSet::new() },
+            NoiseFloor { variance, quantization, near_tied: BTreeSet::new(), tuned_floor: None },
             perturbed,
-            |_| None,
         )
     }
 

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::thresholds::{
     CLEARLY_NOISE, GAIN_BIAS, GAIN_DEVIATIONS, GAIN_EXPLAINS, MAX_INHERITED_ERROR,
     MAX_OUTPUT_RATIO, MIN_NOISE_LEFT, OUTLIER_DEVIATIONS, PART_MARGIN, ROUNDED_CONSTANT,
-    STAGE_MARGIN,
+    STAGE_MARGIN, TUNED_MARGIN,
 };
 use crate::columns;
 use crate::phrase::percent;
@@ -148,6 +148,22 @@ pub fn distance(reference: &Matrix, engine: &Matrix) -> (f64, f64) {
     (mean(&rows, |row| row.error / row.norm()).sqrt(), mean(&rows, Sums::cosine))
 }
 
+/// The error of `recorded` that is left after the best multiple of the move from `expected` to `moved`.
+pub fn error_beside(expected: &Matrix, recorded: &Matrix, moved: &Matrix) -> f64 {
+    let [error, direction] = [recorded, moved].map(|x| x.zip(expected, |x, expected| x - expected));
+    let weights = columns::token_weights(expected);
+    let dot = |a: &Matrix, b: &Matrix| -> f64 {
+        a.rows()
+            .zip(b.rows())
+            .zip(&weights)
+            .map(|((a, b), weight)| weight * columns::dot(a, b))
+            .sum()
+    };
+    let explained =
+        dot(&error, &direction).powi(2) / dot(&direction, &direction).max(f64::MIN_POSITIVE);
+    ((dot(&error, &error) - explained).max(0.0) / weights.len() as f64).sqrt()
+}
+
 /// The one of `readings` that is nearest to `expected`, or else the first.
 pub fn nearest(mut readings: Vec<Matrix>, expected: Option<&Matrix>) -> Matrix {
     let second = match (&readings[..], expected) {
@@ -247,11 +263,22 @@ impl Measure {
         self.test.passes() && self.error <= CLEARLY_NOISE * self.noise_floor
     }
 
-    /// A failing test, if the edit that gave `after` has removed more error than rounding can cause.
-    pub fn fault_within_limit(&self, after: &Self, roundoff: f32) -> Option<Test> {
+    /// A failing test, if an edit that leaves the error `after` has removed more than rounding can cause.
+    pub fn fault_within_limit(&self, after: f64, roundoff: f32) -> Option<Test> {
         let rounding = (ROUNDED_CONSTANT * f64::from(roundoff)).max(self.gain_noise);
-        let limit = after.error.hypot(rounding).max(after.error / MIN_NOISE_LEFT);
+        let limit = after.hypot(rounding).max(after / MIN_NOISE_LEFT);
         Some(Test { scope: Scope::Stage, error: self.error, limit }).filter(|test| !test.passes())
+    }
+
+    /// Passes if a quantizer that trades errors between weights could have caused this one. It moves
+    /// each by a few steps, or makes up in a fine weight for the model's `typical` noise floor. It never
+    /// scales them all.
+    pub fn moderate_test(&self, typical: f64) -> Test {
+        let is_gain =
+            matches!(self.signature, Signature::Gain(_)) || self.test.scope == Scope::Gain;
+        let moved = (TUNED_MARGIN * self.noise_floor).max(STAGE_MARGIN * typical);
+        let limit = if is_gain { 0.0 } else { moved.min(MAX_INHERITED_ERROR) };
+        Test { scope: Scope::Stage, error: self.error, limit }
     }
 
     /// Fails a stage whose error is more than any inherited noise can account for.
@@ -407,7 +434,7 @@ mod tests {
             let [before, after] = [&reference, &engine]
                 .map(|replay| Measure::of(replay, &engine, &variance, None, &BTreeSet::new()));
             assert!(before.test.passes());
-            before.fault_within_limit(&after, ROUNDOFF).is_some()
+            before.fault_within_limit(after.error, ROUNDOFF).is_some()
         };
         assert!(!is_fault(1e4));
         assert!(is_fault(1.0));

@@ -23,11 +23,33 @@ pub const F32_ROUNDOFF: f32 = 1.0 / 131_072.0;
 /// Chosen. Zeros, ones and other constants fit every type, and so say nothing.
 pub const MIN_DISTINCT_VALUES: usize = 12;
 
+/// A logit at or below this is masked.
+///
+/// Chosen. Engines mask with −10⁴, their type's least value or −∞, and GPT-2's real logits reach −300.
+pub const MASKED_LOGIT: f32 = -9e3;
+
+/// Logits are log-probabilities if the logarithm of their exponentials' sum is within this of 0.
+///
+/// Derived: bf16 rounds the likely ones, down to about −10, by up to 1/32.
+pub const LOG_PROBABILITY_SUM: f64 = 1.0 / 32.0;
+
+/// The share of log-probabilities that must lie on a 16-bit type's grid to show that type.
+///
+/// Derived: 80% of a normal variable lies beyond a quarter of its deviation, and of f16 logits under
+/// half fall on bf16's grid.
+pub const MIN_SHARE_ON_GRID: f64 = 0.7;
+
 /// How often one operation may round a value.
 ///
 /// Derived: a norm rounds before and after its gain, and eager attention before and after it
 /// scales the scores.
 pub const ROUNDINGS_PER_OP: f32 = 2.0;
+
+/// The share of `u²/3` that the relative variance of one real rounding comes to.
+///
+/// Derived. Only a value at the bottom of its binade has all of it. For a significand `m` that is
+/// log-uniform in [1, 2), the mean of 1/m² is 3 / (8 ln 2).
+pub const MEAN_ROUNDING_SHARE: f32 = 0.541;
 
 /// The perturbed replays that a simulated noise floor is averaged over.
 ///
@@ -83,8 +105,8 @@ pub const OUTLIER_DEVIATIONS: f64 = 6.0;
 
 /// Outliers fail a stage only if this share of the quantized projections has one.
 ///
-/// Fitted: correct GPTQ has an outlier in one projection of fourteen, and clamped zero points put
-/// one in most.
+/// Chosen. A few weights that were clipped on purpose leave one here and there, and a fault in the
+/// grid, such as clamped zero points, leaves one in most.
 pub const MIN_OUTLIER_SHARE: f64 = 0.5;
 
 /// The most error that quantization noise from earlier stages may account for.
@@ -96,6 +118,18 @@ pub const MAX_INHERITED_ERROR: f64 = 1.0;
 ///
 /// Chosen. The floor allows for more roundings than most engines make, so most stages lie below it.
 pub const CLEARLY_NOISE: f64 = 0.9;
+
+/// Where the noise floor allows for a rounding that may not have happened, a stage is tested for
+/// small faults from this share of it.
+///
+/// Chosen. A smaller fault is under one rounding of a constant, and could not fail.
+pub const NOTABLE_IN_DOUBT: f64 = 0.3;
+
+/// A span with simulated noise is tested for small faults only if its noise floor is under this.
+///
+/// Derived: two roundings in bf16. Coarser noise is predicted closely, and leaves no slack under the
+/// limit for a fault to hide in.
+pub const MAX_FINE_NOISE: f64 = 2.0 / 256.0;
 
 /// An edit that leaves less than this share of a passing stage's error has removed a fault.
 ///
@@ -112,6 +146,117 @@ pub const ROUNDED_CONSTANT: f64 = 1.05;
 /// Chosen. No quantizer gets an error this far below what its step sizes predict.
 pub const SAME_CODES_ERROR: f64 = 0.1;
 
+// Recognising an engine's arithmetic
+
+/// The layers in which each kind of arithmetic is simulated.
+///
+/// Chosen for speed. With three, a fault in one leaves a majority.
+pub const PROBED_LAYERS: usize = 3;
+
+/// With no stage failing, arithmetic is still sought if this share of them is not clearly noise.
+///
+/// Chosen. Attention is one stage in seventeen.
+pub const NOISY_SHARE: f64 = 0.04;
+
+/// A simulated error can be seen in a stage from this share of its noise floor.
+///
+/// Chosen. The floor is about twice a real engine's error, so this gives a cosine near 0.5.
+pub const VISIBLE_SHARE: f64 = 0.3;
+
+/// The mean cosine, over tokens, between the real error and the simulated one that is evidence,
+/// and the standard errors by which it must lie above zero.
+///
+/// Chosen. Rounding errors are as good as random, so no fault correlates with them. A normal variable
+/// passes 4 once in 32,000.
+pub const MIN_ERROR_COSINE: f64 = 0.1;
+pub const COSINE_DEVIATIONS: f64 = 4.0;
+
+/// The mean cosine that is evidence even from a few tokens.
+///
+/// Derived: for 64 columns it is about five standard deviations of one token's.
+pub const SURE_ERROR_COSINE: f64 = 0.6;
+
+/// The share of the like stages that must give such evidence.
+///
+/// Chosen. A fault on top may drown it in the others.
+pub const MIN_SUPPORT: f64 = 1.0 / 3.0;
+
+/// The logarithm of the odds against chance that a cache's type needs.
+///
+/// Chosen: about 160,000 to 1, after allowing for each scale that was tried.
+pub const MIN_CACHE_EVIDENCE: f64 = 12.0;
+
+/// Or the mean cosine with which a replay of the cache must reproduce the error, and the fewest values.
+///
+/// Derived: the best of 100,000 random directions among 96 values reaches about 0.5, or 0.7 if only half
+/// of those are independent.
+pub const REPRODUCED_COSINE: f64 = 0.8;
+pub const MIN_REPRODUCED_VALUES: usize = 96;
+
+/// The most that an INT8 cache's range may exceed its values by.
+///
+/// Chosen. Calibration on other text leaves some room. Beyond this, a quarter of the bits are lost.
+pub const MAX_CACHE_HEADROOM: f32 = 4.0;
+
+/// The same for a cache that is only assumed. Chosen, halfway there.
+pub const ASSUMED_HEADROOM: f32 = 2.0;
+
+/// The terms between two roundings of an f16 sum that is assumed, and the fewest that are inferred.
+///
+/// Derived: tensor cores add 8 or 16 products at a time, and older ones 4.
+pub const ASSUMED_ACCUMULATION_RUN: f32 = 8.0;
+pub const MIN_ACCUMULATION_RUN: f32 = 4.0;
+
+/// Two errors have the same size if they are within this factor.
+///
+/// Chosen. It is under [`STAGE_MARGIN`], so that what matches also passes.
+pub const SAME_SIZE: f64 = 1.6;
+
+/// The share of the like stages whose errors must have the right size, where size is all the evidence.
+///
+/// Chosen.
+pub const MIN_SIZE_SUPPORT: f64 = 2.0 / 3.0;
+
+/// A stage lacks some arithmetic if its error is under this share of the noise floor that has it.
+///
+/// Chosen. One that has it comes close to 1.
+pub const LACKING_SHARE: f64 = 0.35;
+
+/// Arithmetic is not consistent if more than this share of the like stages lack it.
+///
+/// Chosen. Engines leave the head or the routers out, and those are fewer.
+pub const MAX_LACKING: f64 = 0.25;
+
+/// The largest error of a span that one stage's rounding to 16 bits is tried for.
+///
+/// Derived: eight of bf16's unit roundoffs, as attention amplifies a rounding of its scores.
+pub const MAX_STRAY_ERROR: f64 = 8.0 / 256.0;
+
+/// The spans that such a stage is sought in, in vain, before that ends.
+///
+/// Chosen for speed. An error that is in every layer has another cause.
+pub const MAX_STRAY_MISSES: usize = 2;
+
+// Stored scales of activations and caches
+
+/// A scale fails if the median token loses this share of its norm beyond the type's range.
+///
+/// Chosen. Normal values lose this much when they are clipped at one deviation, a quarter of their
+/// peak. Calibration on any text comes nearer than that.
+pub const MAX_CLIPPED: f64 = 0.39;
+
+/// It also fails if its range exceeds the largest value by this factor, and the median token loses
+/// [`MAX_CLIPPED`] to the coarse steps.
+///
+/// Chosen: half of INT8's bits.
+pub const MAX_UNUSED_RANGE: f32 = 16.0;
+
+/// With no values at hand, the largest magnitude that a scale stands for must lie in this range.
+///
+/// Chosen, to be far outside what models have: from 0.01 in a first layer's values to 10⁶ in Gemma.
+/// An input that is always zero gets f32's epsilon as its scale, which is within it.
+pub const PLAUSIBLE_PEAKS: std::ops::RangeInclusive<f32> = 1e-5..=1e9;
+
 // Routers
 
 /// The standard deviations of its error by which the gap between two router logits may close.
@@ -124,24 +269,33 @@ pub const ROUTER_DEVIATIONS: f32 = 4.0;
 /// Chosen for speed, as each costs a replay of the experts.
 pub const MAX_EXPERT_SWAPS: usize = 4;
 
-// GPTQ's error compensation beside a token with massive activations
+// Calibrated quantizations, such as GPTQ's and auto-round's
 
-/// A token's input is massive at this many times the norm of the median token's.
+/// Codes are calibrated if, in most projections, this share of them is not the nearest to its weight.
 ///
-/// Fitted: SmolLM2's reach 100 and more.
-pub const MASSIVE_TOKEN_RATIO: f64 = 30.0;
+/// Derived: rounding to nearest has none, and moving each weight by a twentieth of a step has this many.
+pub const MIN_MOVED_CODES: f64 = 0.05;
 
-/// The share of a stage's squared error that must lie in the one column that is let off.
+/// With no weights to compare, they are if a quarter of the quantized stages, and this many, have under
+/// this share of the error that rounding to nearest gives.
 ///
-/// Fitted: GPTQ on SmolLM2 puts 74% and 83% there, and a fault about one part in the width.
-pub const MIN_COLUMN_SHARE: f64 = 0.3;
+/// Chosen. Rounding to nearest comes within a few percent of the prediction, but for a few stages.
+pub const CALIBRATED_SHARE: f64 = 0.9;
+pub const MIN_CALIBRATED_STAGES: usize = 6;
 
-/// The squared error that the massive token itself may have, as a multiple of its variance.
+/// A calibrated quantization is good if the errors of its layers, in RMS, are within this multiple of
+/// those that are predicted for rounding to nearest on its grid.
 ///
-/// Chosen. It equals the square of [`STAGE_MARGIN`].
-pub const MASSIVE_TOKEN_MARGIN: f32 = 4.0;
+/// Chosen: it is a third of a bit. The prediction leaves out clipping, so a quantizer that narrows
+/// its grid to gain that much comes out above 1. GPTQ from four samples and auto-round give 0.94 to 1.14.
+pub const MAX_TUNED_EFFECT: f64 = 1.26;
 
-// Changes of basis: folded scales and GGUF's row order
+/// The error, in noise floors, that one stage or weight of a good one may still have.
+///
+/// Derived: a noise floor is a step over √12, so this moves every weight by two whole steps.
+pub const TUNED_MARGIN: f64 = 6.9;
+
+// Changes of basis: folded scales, rotations and GGUF's row order
 
 /// A basis in which a stage passes is preferred if its error is under this share of the other's.
 ///
@@ -158,6 +312,11 @@ pub const FAILING_BASIS_RATIO: f64 = 0.5;
 /// Chosen.
 pub const NEGLIGIBLE_BASIS_ERROR: f64 = 0.3;
 
+/// A stage may be in a rotated basis from this error on.
+///
+/// Derived: a random rotation gives √2, and one in blocks of two still gives more than this.
+pub const MIN_ROTATED_ERROR: f64 = 0.5;
+
 /// A weight undoes a folded scale if allowing for that leaves less than this share of its squared error.
 ///
 /// Chosen. It is about the square of [`PASSING_BASIS_RATIO`], the same test on activations.
@@ -170,12 +329,6 @@ pub const UNDONE_SCALE_RATIO: f64 = 0.94;
 /// Derived: it may be rounded twice on its way, or truncated once.
 pub const WEIGHT_ROUNDINGS: f32 = 2.0;
 
-/// How many times the error of rounding to nearest a projection's quantized weights may have.
-///
-/// Fitted. GPTQ moves weights off their nearest code so that the outputs err less, and in
-/// SmolLM2's projections that makes their own error about this many times as large.
-pub const GPTQ_WEIGHT_ERROR: f32 = 1.6;
-
 // Drift: the distance between two whole runs
 
 /// The factor that widens the limit of the whole model, replayed as one span.
@@ -183,11 +336,52 @@ pub const GPTQ_WEIGHT_ERROR: f32 = 1.6;
 /// Chosen. Error that is carried through every layer is chaotic.
 pub const END_TO_END_MARGIN: f64 = 3.0;
 
-/// With no model, a correct engine's drift after `n` stages is this times √n unit roundoffs.
+/// A KL divergence of the logits, in nats, that is never a finding by itself.
 ///
-/// The √n is derived, as roundings add like a random walk. The factor is chosen. It is above the
-/// 1/√3 of a single rounding, as attention and the gated product amplify errors.
-pub const DRIFT_GROWTH: f32 = 1.0;
+/// Chosen. It is a perplexity 1% higher, and several times what bf16 costs SmolLM2.
+pub const NEGLIGIBLE_KL: f64 = 0.01;
+
+/// The whole model's noise is simulated if the KL is above this times the square of the worst stage's
+/// noise floor. It only saves time.
+///
+/// Fitted: healthy FP8 and INT4 forms of SmolLM2 reach 3 to 10.
+pub const KL_PER_SQUARED_FLOOR: f64 = 10.0;
+
+/// The limit of the KL is the predicted one times the square of a margin, as KL is a squared error.
+/// This is that margin for many tokens, and for one.
+///
+/// The first equals [`STAGE_MARGIN`]. The second is derived: one token's KL comes from about one pair
+/// of logits, so over a mean of four replays its root is Student's t, which passes 8 once in 750.
+pub const KL_MARGIN: f64 = STAGE_MARGIN;
+pub const KL_MARGIN_FOR_ONE: f64 = 8.0;
+
+// Two traces and no model
+
+/// The drift that one layer adds, in unit roundoffs, where no earlier one shows it.
+///
+/// Fitted: over 159 architectures of transformers in bf16, the first layer's worst tensor has a median
+/// of 2.1, and at most 3.3.
+pub const FIRST_DRIFT: f64 = 2.0;
+
+/// A layer fails if some tensor's drift is this many times the worst before it.
+///
+/// Fitted on the same architectures: 158 healthy runs stay under it, and the faintest fault is at 4.1.
+pub const DRIFT_JUMP: f64 = 4.0;
+
+/// The same, where the error is one gain on every token.
+///
+/// Chosen. Noise has no such shape, so this only has to keep clear of a rounded constant.
+pub const GAIN_JUMP: f64 = 2.0;
+
+/// The tokens in a row that must be far off, where single ones may have taken other experts.
+///
+/// Chosen. Tokens choose independently, and few choices are near ties.
+pub const MIN_WRONG_RUN: usize = 3;
+
+/// The error from which one token is too far off for another choice of experts.
+///
+/// Chosen. That changes one part of one block's output, and leaves the residual stream.
+pub const GARBLED_TOKEN: f64 = 0.7;
 
 /// The depth that is assumed of two traces with no model that record only the last stages.
 ///

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::family::{Part, fused_parts};
-use bloomery_checkpoint::internal::{Graph, Role, Settings, Stage, StageId};
+use bloomery_checkpoint::internal::{Graph, Role, Stage, StageId};
+use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::Matrix;
 
-use crate::Result;
+use crate::schema::Healthy;
 use crate::tolerance::{measure, precision};
-use crate::trace::{Trace, dump};
+use crate::trace::{Trace, dump, logits};
+use crate::{Result, columns};
 
 #[derive(Clone)]
 struct Source {
@@ -24,14 +25,56 @@ pub struct BoundTrace<'a> {
     taps: Vec<Option<Source>>,
     /// The coarsest type that the engine's activations passed through.
     pub precision: FloatType,
+    /// That of each recorded stage.
+    precisions: Vec<Option<FloatType>>,
     /// Tensors that record no stage.
     pub unknown: Vec<String>,
     /// The tokens that have logits, if not all do.
     logit_rows: Option<Vec<usize>>,
+    logits: LogitForm,
+}
+
+#[derive(Clone, Copy, Default)]
+struct LogitForm {
+    /// The columns that are stored and those that are compared, if either differs from the model's.
+    widths: Option<[usize; 2]>,
+    log_probabilities: bool,
+    type_before_softmax: Option<FloatType>,
+}
+
+impl LogitForm {
+    fn of(trace: &Trace, model: &Model) -> Result<Self> {
+        if trace.is_own_run() || !trace.has(Role::HEAD) {
+            return Ok(Self::default());
+        }
+        let (rows, vocabulary) =
+            (trace.readings(Role::HEAD)?.swap_remove(0), model.settings.vocab_size);
+        let (stored, unmasked) = (rows.width(), logits::unmasked_width(&rows));
+        let mut compared = stored.min(vocabulary);
+        // An engine may mask the model's own padding, but none of its tokens.
+        if unmasked < compared {
+            let tokens =
+                model.tokenizer().ok().flatten().map_or(compared, |tokenizer| tokenizer.id_limit());
+            compared = compared.min(tokens.max(unmasked).max(1));
+        }
+        let is_filled = || columns::is_constant(&rows.slice(vocabulary, stored - vocabulary));
+        let is_padded = measure::is_padding(stored, vocabulary)
+            || (stored > vocabulary && (unmasked <= vocabulary || is_filled()));
+        let log_probabilities = logits::are_log_probabilities(&rows);
+        Ok(Self {
+            widths: Some([stored, compared])
+                .filter(|&widths| is_padded && widths != [vocabulary; 2]),
+            log_probabilities,
+            type_before_softmax: log_probabilities
+                .then(|| logits::type_before_softmax(&rows))
+                .flatten(),
+        })
+    }
 }
 
 impl<'a> BoundTrace<'a> {
-    pub fn new(trace: &'a Trace, graph: &'a Graph, settings: &Settings) -> Result<Self> {
+    pub fn new(trace: &'a Trace, graph: &'a Graph, model: &Model) -> Result<Self> {
+        let settings = &model.settings;
         dump::check_bound(trace)?;
         trace.check_ids(settings)?;
         if let Some(image) = &trace.image {
@@ -56,18 +99,61 @@ impl<'a> BoundTrace<'a> {
         if known.is_empty() {
             return Err(trace.nothing_to_compare());
         }
-        let tapped = taps.iter().flatten().map(|tap| tap.tensor.as_str());
+        let logits = LogitForm::of(trace, model)?;
         // A stage with no inputs is copied from a weight or the image, and shows only that one's type.
-        let copies = |(stage, _): &(&Stage, _)| stage.inputs.is_empty();
-        let lookups: Vec<_> = graph
-            .stages
-            .iter()
-            .zip(&taps)
-            .filter(copies)
-            .filter_map(|(_, tap)| Some(tap.as_ref()?.tensor.as_str()))
-            .collect();
-        let precision = trace.precision(tapped, &lookups)?;
-        Ok(Self { trace, graph, taps, precision, unknown, logit_rows })
+        let of_stage = |(stage, tap): (&Stage, &Option<Source>)| {
+            tap.as_ref()
+                .map(|tap| trace.precision(&tap.tensor, stage.inputs.is_empty()))
+                .transpose()
+        };
+        let mut precisions: Vec<_> =
+            graph.stages.iter().zip(&taps).map(of_stage).collect::<Result<_>>()?;
+        if let Some((Some(of_logits), before)) =
+            precisions.last_mut().zip(logits.type_before_softmax)
+        {
+            *of_logits = precision::coarser(*of_logits, before);
+        }
+        let precision =
+            precisions.iter().flatten().copied().fold(FloatType::F32, precision::coarser);
+        Ok(Self { trace, graph, taps, precision, precisions, unknown, logit_rows, logits })
+    }
+
+    /// The stage of the logits.
+    pub fn head(&self) -> StageId {
+        self.taps.len() - 1
+    }
+
+    pub fn precision_of(&self, stage: StageId) -> Option<FloatType> {
+        self.precisions[stage]
+    }
+
+    /// The type that most stages passed through. In a tie it is the finer.
+    pub fn usual_precision(&self) -> FloatType {
+        let count = |dtype: &FloatType| {
+            self.precisions.iter().flatten().filter(|own| *own == dtype).count()
+        };
+        [FloatType::Bf16, FloatType::F16, FloatType::F32]
+            .into_iter()
+            .max_by_key(count)
+            .expect("there are three")
+    }
+
+    pub fn has_log_probabilities(&self, stage: StageId) -> bool {
+        self.logits.log_probabilities && stage == self.head()
+    }
+
+    /// The ways in which the logits are not in the model's own form.
+    pub fn healthy(&self) -> impl Iterator<Item = Healthy> {
+        let name = &self.trace.name;
+        let padded = self.logits.widths.map(|[stored, compared]| Healthy {
+            id: "padded-vocabulary",
+            detail: format!("the vocabulary is padded: of the {stored} logits in {name}, the first {compared} are compared"),
+        });
+        let shifted = self.logits.log_probabilities.then(|| Healthy {
+            id: "log-probabilities",
+            detail: format!("{name} has log-probabilities in place of logits"),
+        });
+        padded.into_iter().chain(shifted)
     }
 
     pub fn has(&self, stage: StageId) -> bool {
@@ -78,17 +164,6 @@ impl<'a> BoundTrace<'a> {
     pub fn has_square_heads(&self, stage: StageId) -> bool {
         let Stage { width, head_dim, .. } = self.graph.stages[stage];
         head_dim.is_some_and(|d| width / d == self.trace.ids.len())
-    }
-
-    /// The same trace with only `stage` recorded.
-    pub fn only(&self, stage: StageId) -> Self {
-        let mut only = self.clone();
-        only.taps
-            .iter_mut()
-            .enumerate()
-            .filter(|(id, _)| *id != stage)
-            .for_each(|(_, tap)| *tap = None);
-        only
     }
 
     /// The unit roundoff of the type that `stage` is stored in, which for an FP8 or a quantized
@@ -109,19 +184,23 @@ impl<'a> BoundTrace<'a> {
 
     /// The tokens that `stage` has rows for, if not all. Only the logits may lack some.
     pub fn rows(&self, stage: StageId) -> Option<&[usize]> {
-        self.logit_rows.as_deref().filter(|_| stage == self.taps.len() - 1)
+        self.logit_rows.as_deref().filter(|_| stage == self.head())
     }
 
     /// The recorded output of `stage`. If its shape can be read in two ways, the one nearer to
-    /// `expected` is taken. Logits may have another width than the model's, as vocabularies get
-    /// padded.
+    /// `expected` is taken. Logits come without any padding, and so may be narrower than the model's.
     pub fn read(&self, stage: StageId, expected: Option<&Matrix>) -> Result<Option<Matrix>> {
         let Some(Source { tensor, part }) = &self.taps[stage] else { return Ok(None) };
         let mut readings = self.trace.readings(tensor)?;
         let found = readings[0].width();
         let width = part.as_ref().map_or(self.graph.stages[stage].width, |part| part.width);
-        let padded = stage == self.taps.len() - 1 && measure::is_padding(found, width);
-        if found != width && !padded {
+        let is_head = stage == self.head();
+        let unpadded = match self.logits.widths {
+            _ if !is_head => None,
+            Some([_, compared]) => Some(compared),
+            None => (found != width && measure::is_padding(found, width)).then(|| found.min(width)),
+        };
+        if found != width && unpadded.is_none() {
             return Err(self.trace.error(
                 format!(
                     "has {found} values for each token in `{tensor}`, where the model has {width}"
@@ -144,6 +223,14 @@ impl<'a> BoundTrace<'a> {
         if let Some(part) = part {
             readings = readings.iter().map(|whole| whole.columns(&part.ranges)).collect();
         }
-        Ok(Some(measure::nearest(readings, expected)))
+        let rows = measure::nearest(readings, expected);
+        Ok(Some(match unpadded {
+            // The padding may have had a share of the probability.
+            Some(width) if self.logits.log_probabilities => {
+                columns::log_softmax(rows.slice(0, width))
+            }
+            Some(width) => rows.slice(0, width),
+            None => rows,
+        }))
     }
 }

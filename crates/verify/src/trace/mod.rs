@@ -3,6 +3,7 @@
 mod bound;
 pub mod dump;
 pub mod input;
+pub mod logits;
 mod precision;
 mod readings;
 mod recorded;
@@ -26,6 +27,7 @@ use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
 const ACTIVATIONS: &str = "quantize.activations";
+const ORDER: &str = "order";
 pub const IDS: &str = "input_ids";
 pub const PIXELS: &str = "pixel_values";
 
@@ -44,6 +46,8 @@ pub struct Trace {
     pub(crate) prefill: Option<usize>,
     pub(crate) image: Option<Image>,
     pub(crate) producer: Option<String>,
+    /// The stored names in the order in which the tensors were made, if the file says.
+    pub(crate) order: Vec<String>,
     /// Set if it is known, and need not be inferred from the values.
     pub(crate) dtype: Option<FloatType>,
     pub(crate) origin: Origin,
@@ -79,6 +83,10 @@ impl Trace {
             })
         });
         (trace.prefill, trace.producer) = (prefill.transpose()?, metadata.get("producer").cloned());
+        trace.order = metadata
+            .get(ORDER)
+            .and_then(|names| serde_json::from_str(names).ok())
+            .unwrap_or_default();
         trace.origin.int8_activations = metadata.get(ACTIVATIONS).is_some_and(|how| how == "int8");
         trace.name_stages(&stored, |name| Some(canonical_name(name)))?;
         Ok(trace)
@@ -105,6 +113,7 @@ impl Trace {
             prefill: None,
             image: None,
             producer: None,
+            order: Vec::new(),
             dtype: None,
             origin: Origin::default(),
             names: BTreeMap::new(),
@@ -272,6 +281,11 @@ impl Trace {
             )),
             None => Ok(bloomery_runtime::internal::check_ids(&self.ids, settings)?),
         }
+    }
+
+    /// Whether bloomery itself is making it, so that nothing about it needs inferring.
+    pub(crate) fn is_own_run(&self) -> bool {
+        matches!(self.tensors, Tensors::Recorded(_))
     }
 
     /// The tokens of the first pass. The rest were decoded one at a time.

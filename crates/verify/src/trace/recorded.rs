@@ -79,6 +79,7 @@ impl<'a> Run<'a> {
         let trace = Trace {
             names: named().map(|stage| (stage.label().into(), stage.label().into())).collect(),
             tensors: Tensors::Recorded(Kept(Mutex::new(place))),
+            order: named().map(|stage| stage.label().into()).collect(),
             stored_logits: Some((0..sequence.ids.len()).collect()),
             ..stream.recording().into()
         };
@@ -114,6 +115,7 @@ fn tensor(dtype: FloatType, x: &Matrix) -> Tensor {
 impl From<Recording> for Trace {
     fn from(recording: Recording) -> Self {
         let Recording { ids, prefill, dtype, image, options, stages } = recording;
+        let order = stages.iter().map(|(name, _)| name.clone()).collect();
         let tensors: BTreeMap<_, _> =
             stages.into_iter().map(|(name, x)| (name, tensor(dtype, &x))).collect();
         let version = env!("CARGO_PKG_VERSION");
@@ -124,6 +126,7 @@ impl From<Recording> for Trace {
             image,
             producer: Some(format!("bloomery {version} on {device} in {dtype}, {decisions}")),
             dtype: Some(dtype),
+            order,
             names: tensors.keys().map(|name| (name.clone(), name.clone())).collect(),
             ..Self::new("the recorded run".into(), Tensors::Memory(tensors))
         };

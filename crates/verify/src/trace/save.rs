@@ -7,7 +7,7 @@ use bloomery_checkpoint::internal::{ErrorExt, Tensor};
 use bloomery_checkpoint::{self as checkpoint, FloatType};
 use bloomery_runtime::internal::Image;
 
-use super::{ACTIVATIONS, FORMAT, IDS, PIXELS, Trace};
+use super::{ACTIVATIONS, FORMAT, IDS, ORDER, PIXELS, Trace};
 use crate::{Result, output};
 
 impl Trace {
@@ -46,6 +46,10 @@ impl Trace {
         let mut metadata = Metadata::from([("format".into(), FORMAT.to_string())]);
         metadata.insert("prefill".into(), self.prefill().to_string());
         metadata.extend(self.producer.clone().map(|producer| ("producer".into(), producer)));
+        metadata.extend(
+            (!self.order.is_empty())
+                .then(|| (ORDER.into(), serde_json::json!(self.order).to_string())),
+        );
         metadata.extend(self.origin.int8_activations.then(|| (ACTIVATIONS.into(), "int8".into())));
 
         output::replace(path, |new| {

@@ -128,19 +128,20 @@ fn calibrated_scales_and_lost_tokens_are_findings() {
 }
 
 #[test]
-fn quantized_activations_are_allowed_for_only_with_their_switch() {
+fn the_activations_that_a_checkpoint_asks_for_need_no_switch() {
     let (scratch, model, on) =
         (Scratch::new(), fixture("ct-fp8-static"), "--set=quantize.activations=on");
     bloomery!("run", model, ids_argument(1..20), "-n3", "--trace", scratch.path("t"), on).exits(0);
-    let run = bloomery!("diff", model, scratch.path("t"), "--json");
-    assert!(run.stdout.contains("quantize.activations=on` simulates"));
-    assert_eq!(run.findings(), [FIRST_PROJECTION]);
+    let report = bloomery!("diff", model, scratch.path("t"), "--json").exits(0).json();
+    assert!(report["healthy"].to_string().contains("quantized-activations"));
+    let strict = bloomery!("diff", model, scratch.path("t"), "--strict", "--json");
+    assert_eq!(strict.findings(), [FIRST_PROJECTION]);
     bloomery!("diff", model, scratch.path("t"), on).exits(0);
     bloomery!("diff", trace_of("llama"), model, on).exits(0);
 }
 
 #[test]
-fn activations_in_8_bits_are_allowed_for_only_where_they_are_stated() {
+fn activations_in_8_bits_are_allowed_for_where_they_are_stated_or_show() {
     let int8 = "--set=quantize.activations=int8";
     for model in ["awq-llama", "gguf/llama-Q4_K_M-00001-of-00002.gguf"].map(fixture) {
         let scratch = Scratch::new();
@@ -153,7 +154,9 @@ fn activations_in_8_bits_are_allowed_for_only_where_they_are_stated() {
         let bytes = std::fs::read(&trace).unwrap();
         let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
         std::fs::write(&trace, safetensors::serialize(tensors, None).unwrap()).unwrap();
-        assert_eq!(bloomery!("diff", model, trace, "--json").findings()[0], FIRST_PROJECTION);
+        assert!(
+            bloomery!("diff", model, trace, "--json").exits(0).stdout.contains("int8-activations")
+        );
         bloomery!("diff", model, trace, int8).exits(0);
     }
 }

@@ -89,16 +89,17 @@ fn the_next_layer_tells_a_norms_epsilon_from_the_embeddings_scale() {
     let session = file("f16.session");
     let epsilon = Scratch::copy_of("llama").with_config(|c| c["rms_norm_eps"] = 0.1.into());
     assert_eq!(diagnosis(diff!(epsilon, session)), [FIRST_KEYS, "norm-eps"]);
-    for (factor, stage, words) in [
-        (2.0, "model.layers.1.self_attn.k_cache", "embed_tokens is 2 times"),
-        (128.0, FIRST_KEYS, "embed_tokens is larger"),
+    // Once the epsilon is too small to matter, a scaled residual in the first sum is the same function.
+    for (factor, stage, words, cause) in [
+        (2.0, "model.layers.1.self_attn.k_cache", r#""alternatives":["residual"]"#, "none"),
+        (128.0, FIRST_KEYS, "embed_tokens is larger", "scale-factor"),
     ] {
         let scaled = Scratch::copy_of("llama").with_weights(|tensors| {
             tensors.get_mut("model.embed_tokens.weight").unwrap().edit(|_, x| x / factor);
         });
         let run = diff!(scaled, session);
         mentions(&run.json(), "findings", words);
-        assert_eq!(diagnosis(run), [stage, "scale-factor"]);
+        assert_eq!(diagnosis(run), [stage, cause]);
     }
 }
 

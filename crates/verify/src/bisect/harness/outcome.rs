@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Minimum, counted};
+use crate::phrase::coverage;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -39,6 +40,9 @@ pub(crate) struct Compared {
     pub tokens: usize,
     /// The stages that were recorded.
     pub stages: BTreeSet<String>,
+    /// What the input could not show, in words.
+    #[serde(default)]
+    pub untested: Vec<String>,
 }
 
 /// A finding of `diff`, in short.
@@ -71,6 +75,11 @@ impl Outcome {
             tokens: usize,
             stages: Vec<Stage>,
             findings: Vec<Symptom>,
+            untested: Vec<Untested>,
+        }
+        #[derive(Deserialize)]
+        struct Untested {
+            detail: String,
         }
         #[derive(Deserialize)]
         struct Stage {
@@ -79,7 +88,7 @@ impl Outcome {
             drift: Option<f64>,
         }
 
-        let Report { verdict, coverage, tokens, stages, findings } =
+        let Report { verdict, coverage, tokens, stages, findings, untested } =
             match report.and_then(serde_json::from_value) {
                 Ok(report) => report,
                 Err(error) => return Self::NoVerdict(Failure::Unreadable(error.to_string())),
@@ -87,7 +96,8 @@ impl Outcome {
         // A recorded stage that an earlier fault leaves unchecked still has its drift.
         let recorded = |stage: &Stage| stage.status != "unchecked" || stage.drift.is_some();
         let stages = stages.into_iter().filter(recorded).map(|stage| stage.name).collect();
-        let compared = Compared { coverage, tokens, stages };
+        let untested = untested.into_iter().map(|gap| gap.detail).collect();
+        let compared = Compared { coverage, tokens, stages, untested };
         if verdict == "agree" { Self::Agrees(compared) } else { Self::Diverges(compared, findings) }
     }
 
@@ -159,21 +169,21 @@ impl Compared {
         let uncovered = least.coverage.filter(|&least| self.coverage < least);
         uncovered
             .map(|least| {
-                format!("it covers {} of the model, not {}", share(self.coverage), share(least))
+                format!(
+                    "it covers {} of the model, not {}",
+                    coverage(self.coverage),
+                    coverage(least)
+                )
             })
             .or_else(|| short(stages, least.stages, "stage"))
             .or_else(|| short(tokens, least.tokens, "token"))
     }
 }
 
-fn share(coverage: f64) -> String {
-    format!("{}%", (1000.0 * coverage).floor() / 10.0)
-}
-
 impl fmt::Display for Compared {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (stages, tokens) = (counted(self.stages.len(), "stage"), counted(self.tokens, "token"));
-        write!(f, "{stages} of {tokens}, coverage {}", share(self.coverage))
+        write!(f, "{stages} of {tokens}, coverage {}", coverage(self.coverage))
     }
 }
 

@@ -51,6 +51,32 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         add(strict, "causal mask hides each token from itself".into(), 0);
 
         for chunk in case.onsets().into_iter().filter(|&chunk| case.is_right_before(chunk)) {
+            // The earlier chunks never reached the cache, so decoded tokens lack them too.
+            let forgotten = mask(case, &sites, move |position, own| {
+                own.start.max(if position < chunk { 0 } else { chunk })..own.end
+            });
+            add(
+                forgotten,
+                format!(
+                    "tokens from {chunk} on do not attend to those before, as if that chunk began a new sequence"
+                ),
+                1,
+            );
+            for decode in
+                [0, (prefill - 1) / chunk * chunk].into_iter().filter(|_| 2 * chunk < prefill)
+            {
+                let first = move |position: usize| {
+                    if position < prefill { position / chunk * chunk } else { decode }
+                };
+                let alone = mask(case, &sites, move |position, own| {
+                    own.start.max(first(position))..own.end
+                });
+                add(
+                    alone,
+                    format!("chunks of {chunk} tokens do not attend to the chunks before them"),
+                    1,
+                );
+            }
             // A token that is decoded alone is the first of its chunk.
             for alone in [true, false].into_iter().take(if prefill < case.tokens() { 2 } else { 1 })
             {

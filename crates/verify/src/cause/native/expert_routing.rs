@@ -1,16 +1,78 @@
-//! The chosen experts' weights are renormalised against the config, or too many or few are chosen.
+//! The router scores its logits by another function, the chosen experts' weights are renormalised
+//! against the config, or too many or few are chosen.
 
-use bloomery_checkpoint::internal::{Experts, Op};
+use bloomery_checkpoint::internal::{Experts, Op, Router};
+use bloomery_runtime::internal::reference;
 
 use super::sites::is_experts;
-use super::{Case, Hypothesis, Kind};
+use super::{Case, Edit, Hypothesis, Kind, Sites};
+use crate::columns;
 
 pub(super) const KIND: Kind = Kind {
     id: "expert-routing",
-    fix: "follow `norm_topk_prob` and `num_experts_per_tok` in the reference's config",
+    fix: "follow the reference's scoring function, and `norm_topk_prob` and `num_experts_per_tok` in its config",
     propose,
-    search: None,
+    search: Some(search),
 };
+
+type Score = fn(f32) -> f32;
+
+/// Each rises with the logit, so the same experts are chosen.
+const SCORES: [(&str, Score); 4] = [
+    ("a sigmoid", |logit| 1.0 / (1.0 + (-logit).exp())),
+    ("the root of a softplus", |logit| logit.exp().ln_1p().sqrt()),
+    ("the logits as they are", |logit| logit),
+    ("equal weights", |_| 1.0),
+];
+
+/// An edit after which each chosen expert's weight is `score` of its logit.
+fn scored<'a>(sites: &Sites, score: Score, normalize: bool) -> Edit<'a> {
+    sites.each(move |step| {
+        let Op::Experts(shape) = step.stage.op.clone() else { return };
+        let plain = step.clone();
+        // Each choice is run alone, as a score may be negative.
+        step.after(move |y, inputs| {
+            let routes = reference::route(shape.router, inputs[1]);
+            let alone =
+                Experts { router: Router { normalize: true, ..shape.router }, ..shape.clone() };
+            let weight =
+                |token: usize, rank: usize| score(inputs[1].row(token)[routes[token][rank]]);
+            let total = |token| {
+                if normalize {
+                    (0..shape.router.top_k).map(|rank| weight(token, rank)).sum()
+                } else {
+                    1.0
+                }
+            };
+            let totals: Vec<f32> = (0..routes.len()).map(total).collect();
+            (0..shape.router.top_k).fold(y.map(|_| 0.0), |sum, rank| {
+                let choice = routes.iter().map(|route| vec![route[rank]]).collect();
+                let output = plain.eval_routed(&alone, inputs, &choice);
+                columns::edit(sum, |token, column, sum| {
+                    sum + output.row(token)[column] * weight(token, rank) / totals[token]
+                })
+            })
+        });
+    })
+}
+
+fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
+    let mut found = Vec::new();
+    for (sites, (name, score)) in case
+        .sites("the experts", is_experts)
+        .iter()
+        .flat_map(|sites| SCORES.map(|score| (sites, score)))
+    {
+        for (normalize, how) in [(true, "renormalised"), (false, "not renormalised")] {
+            let detail = format!(
+                "the {}'s router scores the experts by {name}, {how}, in place of a softmax",
+                case.recorded_side()
+            );
+            found.push(Hypothesis::new(scored(sites, score, normalize), detail));
+        }
+    }
+    found
+}
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();

@@ -94,7 +94,7 @@ fn by_column<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
     let x = x.transposed();
     for _ in 0..MAX_ITERATIONS {
         let before = parts.g_idx.clone();
-        for (column, x) in x.rows().enumerate() {
+        for (column, x) in x.rows().enumerate().take_while(|_| !case.budget.is_spent()) {
             let mut pull = vec![0.0; parts.rows];
             for (left, x) in left.rows().zip(x) {
                 pull.iter_mut().zip(left).for_each(|(pull, left)| *pull += x * left);

@@ -1,22 +1,22 @@
-//! Keys or values are written to, or read from, the wrong place in the cache.
+//! Keys or values are written to, or read from, the wrong place in the cache, or lost from it.
 
 use bloomery_checkpoint::internal::Op;
 use bloomery_runtime::internal::{Matrix, Pass};
 
 use super::sites::is_causal;
-use super::{Case, Edit, Hypothesis, Kind, Sites, at};
+use super::{Case, Edit, Hypothesis, Kind, Sites, at, lost_positions};
 use crate::columns;
 use crate::phrase::listed;
 
 pub(super) const KIND: Kind = Kind {
     id: "kv-cache-slot",
-    fix: "check the slot mapping and the strides with which the cache is written and read",
+    fix: "check the slot mapping, the block table and the strides with which the cache is written and read, and when its blocks are freed",
     propose,
     search: Some(search),
 };
 
 /// Where each slot's row comes from. `None` is a hole.
-type Slots = Vec<Option<usize>>;
+pub(super) type Slots = Vec<Option<usize>>;
 
 /// A recorded cache: each head of each slot is looked up among the right ones.
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
@@ -66,7 +66,10 @@ fn refill(x: &Matrix, slots: &[Option<usize>]) -> Matrix {
 /// slot wrong, or with all later slots moved.
 fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let (mut found, tokens, side) = (Vec::new(), case.tokens(), case.recorded_side());
-    let Some(sites) = case.sites("attention", is_causal).into_iter().next() else { return found };
+    let Some(sites) = case.sites("attention", is_causal).into_iter().next() else {
+        return Vec::from_iter(lost_positions::in_recorded_cache(case));
+    };
+    found.extend(lost_positions::through_attention(case, &sites));
     let each = |f: &dyn Fn(usize) -> Option<usize>| (0..tokens).map(f).collect::<Slots>();
     for onset in case.onsets().into_iter().filter(|&onset| case.is_right_before(onset)) {
         let mut layouts = vec![(
@@ -123,7 +126,7 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 }
 
 /// An edit after which queries from `onset` on find `slots` in the inputs `which`.
-fn misread<'a>(
+pub(super) fn misread<'a>(
     case: &Case<'a, '_>,
     sites: &Sites,
     onset: usize,

@@ -1,10 +1,12 @@
 //! A bias is dropped, added twice or permuted.
 
+use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::StageKind;
 use bloomery_runtime::internal::Matrix;
 
 use super::sites::is_linear;
 use super::{Case, Edit, Hypothesis, Kind, at};
+use crate::cause::thresholds::{SIGNIFICANT_DEVIATIONS, STEADY_BIAS};
 use crate::columns;
 use crate::replay::native::Step;
 
@@ -70,6 +72,19 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         }
         fitted.push((step, bias));
     }
+    // With both models at hand, their biases say whether one differs.
+    let (replayer, source) = (case.catalog.replayer, case.catalog.replayer.source);
+    let biases = |model: &Model, step: &Step| {
+        model.bias(&step.stage.op.modules()[0]).ok().flatten().map(|bias| bias.to_f32())
+    };
+    fitted.retain(|(step, _)| {
+        source.is_none_or(|source| biases(source, step) != biases(replayer.model, step))
+    });
+    fitted.retain(|(step, bias)| {
+        targets.iter().all(|(other, target)| {
+            other.id != step.id || is_steady(target, case.output(step), bias)
+        })
+    });
     let hypothesis = |(step, bias): (&Step, Vec<f32>)| {
         let lacking = case.undoing() && step.operands.bias.iter().all(|&bias| bias == 0.0);
         let what = if lacking { "the engine lacks its bias" } else { "its bias differs" };
@@ -77,6 +92,19 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         Hypothesis::new(add(step, bias), detail).fitted(step.stage.width)
     };
     fitted.into_iter().map(hypothesis).collect()
+}
+
+/// Whether every token has as much of `bias` in its error as the next. A wrong weight adds the same
+/// vector too where inputs are much alike, but more to some tokens than to others.
+fn is_steady(target: &Matrix, output: &Matrix, bias: &[f32]) -> bool {
+    let rest = columns::edit(target.zip(output, |a, b| a - b), |_, column, x| x - bias[column]);
+    let shares = rest.rows().map(|row| {
+        columns::dot(row, bias).powi(2) / (columns::dot(row, row) * columns::dot(bias, bias))
+    });
+    // Noise leaves each token one part in the width along any direction.
+    columns::median(shares).is_none_or(|share| {
+        share.is_nan() || share <= STEADY_BIAS.max(SIGNIFICANT_DEVIATIONS / bias.len() as f64)
+    })
 }
 
 fn add<'a>(step: &Step, bias: Vec<f32>) -> Edit<'a> {

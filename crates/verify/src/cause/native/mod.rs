@@ -4,6 +4,8 @@
 mod case;
 mod codes;
 mod control;
+mod lost_positions;
+mod phase;
 mod rotation;
 mod sites;
 
@@ -17,6 +19,8 @@ mod gqa_mapping;
 mod group_index;
 mod head_permutation;
 mod kv_cache_slot;
+pub mod low_rank_update;
+mod misread_type;
 mod missing_bias;
 mod missing_norm;
 mod nibble_order;
@@ -30,10 +34,12 @@ mod residual;
 mod rope_pairing;
 mod rope_scaling;
 mod rope_theta;
+mod saturation;
 mod scale_factor;
 mod scale_layout;
 mod sliding_window;
 mod soft_cap;
+mod spliced_weight;
 mod swapped_projections;
 mod tied_head;
 mod token_ids;
@@ -55,6 +61,7 @@ use self::sites::Sites;
 use super::signs::Clamp;
 use super::{Catalog, Effort, Explanation};
 use crate::Result;
+use crate::phrase::number;
 use crate::replay::StageId;
 use crate::replay::native::{Edit, NativeReplayer, NativeSpan, Step, StepLoader};
 
@@ -108,7 +115,28 @@ const KINDS: &[Kind] = &[
     residual::KIND,
     rank_shard::KIND,
     missing_bias::KIND,
+    spliced_weight::KIND,
     partial_write::KIND,
+    misread_type::KIND,
+    saturation::KIND,
+    low_rank_update::KIND,
+];
+
+/// The causes that are also tried in the prefill or in decode alone.
+const SETTINGS: &[Kind] = &[
+    missing_norm::KIND,
+    expert_routing::KIND,
+    rope_theta::KIND,
+    rope_pairing::KIND,
+    attention_scale::KIND,
+    scale_factor::KIND,
+    norm_offset::KIND,
+    norm_eps::KIND,
+    rope_scaling::KIND,
+    sliding_window::KIND,
+    gqa_mapping::KIND,
+    activation::KIND,
+    soft_cap::KIND,
 ];
 
 /// What to change for the cause `id`.
@@ -169,10 +197,13 @@ impl<'a> Catalog for &'a NativeCatalog<'a> {
     }
 
     fn propose(case: &Case<'a, '_>, kind: usize, effort: Effort) -> Vec<Hypothesis<'a>> {
-        match effort {
-            Effort::Quick => (KINDS[kind].propose)(case),
-            Effort::Thorough => KINDS[kind].search.map(|search| search(case)).unwrap_or_default(),
+        let Kind { id, propose, search, .. } = KINDS[kind];
+        if effort == Effort::Thorough {
+            return search.map(|search| search(case)).unwrap_or_default();
         }
+        let is_setting = SETTINGS.iter().any(|setting| setting.id == id);
+        let in_one_phase = is_setting.then(|| phase::hypotheses(case, propose));
+        propose(case).into_iter().chain(in_one_phase.into_iter().flatten()).collect()
     }
 
     fn control(case: &Case<'a, '_>) -> Option<Matrix> {
@@ -180,7 +211,7 @@ impl<'a> Catalog for &'a NativeCatalog<'a> {
     }
 
     fn explain_non_finite(case: &Case<'a, '_>) -> Option<Explanation> {
-        fp16_overflow::explain_non_finite(case)
+        fp16_overflow::explain_non_finite(case).or_else(|| misread_type::explain_non_finite(case))
     }
 
     fn outlier_kind(self) -> Option<usize> {
@@ -189,7 +220,10 @@ impl<'a> Catalog for &'a NativeCatalog<'a> {
 
     /// Only for a span of one step. It keeps the engine's noise floor.
     fn in_reference(self, span: &NativeSpan<'a>) -> Option<NativeSpan<'a>> {
-        let ([step], source) = (&span.steps[..], self.replayer.source?) else { return None };
+        let ([step], None, source) = (&span.steps[..], &span.folded_input, self.replayer.source?)
+        else {
+            return None;
+        };
         let stages = &self.source_graph.as_ref()?.stages;
         let stage = stages.iter().find(|stage| stage.name == step.stage.name)?;
         let mut other = step.clone();
@@ -205,16 +239,6 @@ impl<'a> Catalog for &'a NativeCatalog<'a> {
             trace_is_reference: false,
             ..span.clone()
         })
-    }
-}
-
-/// A number in at most six digits, as a config would have it.
-fn number(value: f64) -> String {
-    let value: f64 = format!("{value:.5e}").parse().unwrap_or(value);
-    if value == 0.0 || (1e-3..1e9).contains(&value.abs()) {
-        value.to_string()
-    } else {
-        format!("{value:e}")
     }
 }
 

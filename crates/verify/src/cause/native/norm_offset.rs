@@ -1,4 +1,4 @@
-//! A norm's gain is off: `w` against `1 + w`, or a smoothing scale that no projection undoes.
+//! A norm's gain is off: `w` against `1 + w`, or a smoothing scale that some projection does not undo.
 
 use bloomery_runtime::internal::Matrix;
 
@@ -16,7 +16,7 @@ pub(super) const KIND: Kind = Kind {
 };
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
-    let mut found = Vec::new();
+    let mut found = Vec::from_iter(missed_fold(case));
     for sites in case.sites("every norm", is_norm) {
         let edit = |shift: f64| edit_weights(&sites, move |gain| Some(gain.shifted(shift as f32)));
         let Some((p, loss)) = case.fit([-1.0, 0.0, 1.0].map(|start| vec![start]), |p| edit(p[0]))
@@ -39,6 +39,24 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         found.push(Hypothesis::new(edit(shift), detail).fitted(1));
     }
     found
+}
+
+/// The span reads a scaled input, which its other readers undo and it does not.
+fn missed_fold<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
+    let (input, factors) = case.span.folded_input.as_ref()?;
+    let step = case.span.steps.iter().find(|step| step.stage.inputs.first() == Some(input))?;
+    let as_recorded: Vec<_> = factors.iter().map(|factor| factor.recip()).collect();
+    let edit = at(step, move |step| {
+        let factors = as_recorded.clone();
+        step.before(move |inputs| inputs[0] = columns::scale(&inputs[0], &factors));
+    });
+    let producer = case.catalog.load(*input)?;
+    let detail = format!(
+        "a smoothing scale is folded into {}, and {} misses it, though the other readers undo it",
+        producer.name(),
+        step.name()
+    );
+    Some(Hypothesis::new(edit, detail).corroborated())
 }
 
 fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {

@@ -37,6 +37,13 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         for id in alike.take(8) {
             let earlier =
                 bound.read(id, None).ok().flatten().filter(|x| x.tokens() == engine.tokens());
+            // What a sibling's weights would give is the same but for rounding, and neither may win by that.
+            let is_sibling = step.is_linear() && stages[id].inputs == step.stage.inputs;
+            let sibling =
+                is_sibling.then(|| case.catalog.load(id)).flatten().filter(Step::is_linear);
+            let earlier = earlier.map(|x| {
+                sibling.map_or(x, |sibling| sibling.eval(&[case.input(step, 0)], case.span.pass))
+            });
             leftovers.extend(
                 earlier.map(|x| (format!("still holding the output of {}", stages[id].label()), x)),
             );

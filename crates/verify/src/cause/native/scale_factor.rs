@@ -28,8 +28,26 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     for sites in case.sites("every projection", has_codes) {
         found.extend(by_stored_scale(&sites));
     }
+    for sites in
+        case.sites("every projection", |step| is_product(step) && !step.operands.bias.is_empty())
+    {
+        found.extend(by_weights_alone(case, &sites));
+    }
     found.extend(by_hidden_embedding(case));
     found
+}
+
+/// A factor on the weights, which leaves the bias as it is.
+fn by_weights_alone<'a>(case: &Case<'a, '_>, sites: &Sites) -> Option<Hypothesis<'a>> {
+    let edit = |gain: f64| {
+        sites.each(move |step| {
+            step.before(move |inputs| inputs[0] = inputs[0].map(|x| x * gain as f32))
+        })
+    };
+    let gain = case.fit_number(GAINS, 4, 1.0, edit)?;
+    let mut hypothesis = describe(case, sites, gain, edit(gain))?;
+    hypothesis.detail += ", before its bias";
+    Some(hypothesis)
 }
 
 /// The first norm hides a factor on an embedding that was not recorded. It shows only when the

@@ -87,7 +87,7 @@ fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypo
         weighted(target.zip(case.output(step), |a, b| a - b)),
     );
     let energies: Vec<_> = x.rows().map(|x| columns::dot(x, x) as f32).collect();
-    let mut values = step.weight().to_f32();
+    let (mut values, budget) = (step.weight().to_f32(), case.budget);
     let restore_row = |(row, values): (usize, &mut [f32])| {
         let step = |column: usize| {
             parts.scales[row * parts.groups + parts.g_idx[column]] * parts.column_scale(column)
@@ -99,7 +99,7 @@ fn restore<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypo
         };
         let (mut ends, mut left): (Vec<_>, _) =
             ((0..parts.columns).filter_map(outward).collect(), errors.row(row).to_vec());
-        for _ in 0..ITERATIONS {
+        for _ in (0..ITERATIONS).take_while(|_| !budget.is_spent()) {
             for (column, step, excess) in &mut ends {
                 let x = x.row(*column);
                 let wanted =

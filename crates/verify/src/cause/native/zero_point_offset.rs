@@ -5,8 +5,8 @@ use bloomery_runtime::internal::Matrix;
 use super::codes::{Parts, edit_codes};
 use super::sites::{has_codes, is_linear};
 use super::{Case, Hypothesis, Kind, Sites};
-use crate::cause::fit::Normal;
 use crate::columns;
+use crate::linalg::Normal;
 use crate::replay::native::Step;
 
 pub(super) const KIND: Kind = Kind {

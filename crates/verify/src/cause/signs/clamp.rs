@@ -33,7 +33,9 @@ impl Clamp {
     pub fn of(weight: &Quantized) -> Option<Self> {
         let (scheme, [rows, columns]) = (weight.scheme, weight.shape);
         let by_row = matches!(scheme.granularity, Granularity::Group(_) | Granularity::Channel);
-        if scheme.code != Code::Int(4) || scheme.offset || !by_row {
+        // A negative scale is a symmetric quantizer's way to give each group's larger side the extra code.
+        let is_signed = weight.scales().iter().any(|&scale| scale < 0.0);
+        if scheme.code != Code::Int(4) || scheme.offset || !by_row || is_signed {
             return None;
         }
         let group_of = groups_of(weight);

@@ -31,15 +31,16 @@ struct Change<'a> {
     kind: BasisChange,
     /// The origin compared in the model's basis, if it fails there.
     failure: Option<Comparison<'a>>,
-    /// Whether any recorded stage read it, whether one undid it, and whether one did not.
+    /// Whether any recorded stage read it, and whether one undid it.
     read: bool,
     undone: bool,
-    kept: bool,
+    /// The stages that did not, each compared as if it should have.
+    kept: Vec<Comparison<'a>>,
 }
 
 /// What became of a change of basis that the origin does not pass without.
 pub enum Resolution<'a> {
-    /// It is a fault, to be judged as it was recorded.
+    /// It is a fault, in its origin or in a stage that fails to undo it.
     Fault(Box<Comparison<'a>>),
     /// It is like the harmless ones, but no stage that reads it was recorded.
     Unconfirmed(StageId),
@@ -49,6 +50,7 @@ pub struct BasisTracker<'a> {
     graph: &'a Graph,
     /// The type that weights were rounded to after a scale was folded into them.
     weights: FloatType,
+    expects_folds: bool,
     rebased: HashMap<StageId, Rebased>,
     changes: BTreeMap<StageId, Change<'a>>,
     /// The stages that are in another basis, and harmlessly so.
@@ -58,9 +60,9 @@ pub struct BasisTracker<'a> {
 }
 
 impl<'a> BasisTracker<'a> {
-    pub fn new(graph: &'a Graph, weights: FloatType) -> Self {
+    pub fn new(graph: &'a Graph, weights: FloatType, expects_folds: bool) -> Self {
         let (rebased, changes, harmless, members) = Default::default();
-        Self { graph, weights, rebased, changes, harmless, members }
+        Self { graph, weights, expects_folds, rebased, changes, harmless, members }
     }
 
     /// Judges `span` in the basis that fits. Its recorded inputs are in the model's basis, and so
@@ -98,8 +100,18 @@ impl<'a> BasisTracker<'a> {
             if fits_better(&best.0.judged, &other.0.judged) {
                 change.undone = true;
             } else if fits_better(&other.0.judged, &best.0.judged) {
-                change.kept = true;
-                (best, carried) = (other, carried.filter(|(_, from)| *from != origin));
+                let (mut missed, _) = std::mem::replace(&mut best, other);
+                carried = carried.filter(|(_, from)| *from != origin);
+                missed.span.folded_input =
+                    missed.span.inputs.keys().find_map(|input| match self.rebased.get(input)? {
+                        Rebased { basis: Basis::Scaled { factors, .. }, origin: from, .. }
+                            if *from == origin =>
+                        {
+                            Some((*input, factors.clone()))
+                        }
+                        _ => None,
+                    });
+                change.kept.push(missed);
             }
         }
 
@@ -107,7 +119,7 @@ impl<'a> BasisTracker<'a> {
         if let Some((basis, failure)) = fitted {
             let kind = basis.kind();
             self.changes
-                .insert(id, Change { kind, failure, read: false, undone: false, kept: false });
+                .insert(id, Change { kind, failure, read: false, undone: false, kept: Vec::new() });
             carried = Some((basis, id));
         }
         if let Some((basis, origin)) = carried {
@@ -177,11 +189,12 @@ impl<'a> BasisTracker<'a> {
     }
 
     fn has_harmless(&self, kind: BasisChange) -> bool {
-        self.harmless.values().any(|&seen| seen == kind)
+        (self.expects_folds && kind == BasisChange::Scaled)
+            || self.harmless.values().any(|&seen| seen == kind)
             || self
                 .changes
                 .values()
-                .any(|change| change.kind == kind && change.undone && !change.kept)
+                .any(|change| change.kind == kind && change.undone && change.kept.is_empty())
     }
 
     /// Resolves each change of basis that no `live` stage is in any more.
@@ -193,12 +206,18 @@ impl<'a> BasisTracker<'a> {
         for origin in closed {
             let change = self.changes.remove(&origin).expect("it was listed");
             let members = self.members.remove(&origin).unwrap_or_default();
-            if change.kept || !(change.undone || self.has_harmless(change.kind)) {
+            // Where other readers undo a scale, the fault is in those that miss it.
+            let was_missed = change.undone && change.kind == BasisChange::Scaled;
+            if (!change.kept.is_empty() && !was_missed)
+                || !(change.undone || self.has_harmless(change.kind))
+            {
                 resolutions.extend(
                     change.failure.map(|comparison| Resolution::Fault(Box::new(comparison))),
                 );
                 continue;
             }
+            let missed = change.kept.into_iter().filter(|reader| !reader.judged.passes());
+            resolutions.extend(missed.map(|reader| Resolution::Fault(Box::new(reader))));
             self.harmless.extend(members.into_iter().map(|id| (id, change.kind)));
             if !change.read && change.failure.is_some() {
                 resolutions.push(Resolution::Unconfirmed(origin));

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use bloomery_checkpoint::{Progress, Unit};
 use bloomery_runtime::internal::Matrix;
 
+use super::observed::Observed;
 use super::sweep::{Sweep, tasks};
 use super::{NativeReplayer, NativeSpan};
 use crate::Result;
@@ -25,7 +26,7 @@ pub fn lockstep<'a>(
     mut run: Option<(Run, &BoundTrace)>,
     task: &str,
     progress: &dyn Progress,
-) -> Result<()> {
+) -> Result<Vec<Observed>> {
     let (model, stages) = (replayers[0].model, &replayers[0].graph.stages);
     let tasks: Vec<_> = replayers.iter().map(|replayer| tasks(replayer)).collect();
     let mut needed_until: Vec<_> = (0..stages.len()).collect();
@@ -65,10 +66,12 @@ pub fn lockstep<'a>(
         }
         held.retain(|&stage, _| needed_until[stage] > id);
         progress.advance(1);
+        if sweeps.iter().all(|(.., verdicts)| verdicts.is_done()) {
+            break;
+        }
     }
     run.iter_mut().try_for_each(|(run, bound)| run.reach(bound.trace, None))?;
-    sweeps.into_iter().for_each(|(sweep, _, verdicts)| sweep.finish(verdicts));
-    Ok(())
+    Ok(sweeps.into_iter().map(|(sweep, _, verdicts)| sweep.finish(verdicts)).collect())
 }
 
 /// Where two spans have the same product, and its input is known to both, takes it for both at once.

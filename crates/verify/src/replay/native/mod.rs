@@ -1,31 +1,45 @@
 //! The native replayer. It runs bloomery's own graph on the reference backend.
 
+pub mod arithmetic;
+mod assumed;
 pub mod basis;
 mod basis_tracker;
-mod compensation;
+mod inference;
+mod loader;
 mod lockstep;
+pub mod narrow;
 mod noise;
+mod nudges;
+mod observed;
+mod refine;
 mod routing;
+pub mod scales;
 mod span;
 mod step;
+mod stray;
 mod sweep;
+mod tuned;
+mod untested;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use bloomery_checkpoint::internal::{Encoding, Graph, Module, Role, Stage};
-use bloomery_checkpoint::{Model, Progress};
-use bloomery_runtime::internal::{Activations, Loader};
+use bloomery_checkpoint::internal::{Category, Graph, Module, Stage, some_of};
+use bloomery_checkpoint::{FloatType, Model, Progress};
+use bloomery_runtime::internal::Activations;
 
-pub use self::lockstep::lockstep;
-pub use self::span::{Edit, NativeSpan};
+use self::arithmetic::Arithmetic;
+pub use self::loader::StepLoader;
+use self::lockstep::lockstep;
+pub use self::refine::Replay;
+pub use self::span::{Edit, NativeSpan, edit_tokens};
 pub use self::step::Step;
-use super::{Judgement, Outcome, Replayer, Reviewer, StageId, StageInfo};
-use super::{TraceInfo, Verdicts};
-use crate::tolerance::Allowance;
-use crate::tolerance::measure::Measure;
-use crate::tolerance::thresholds::SAME_CODES_ERROR;
+use self::tuned::Tuned;
+pub use self::untested::untested;
+use super::{Allowed, Replayer, Reviewer, StageId, StageInfo, TraceInfo, Verdicts};
+use crate::Result;
+use crate::schema::Healthy;
+use crate::tolerance::{Allowance, precision};
 use crate::trace::BoundTrace;
-use crate::{Result, columns};
 
 #[derive(Clone)]
 pub struct NativeReplayer<'a> {
@@ -38,8 +52,22 @@ pub struct NativeReplayer<'a> {
     pub source: Option<&'a Model>,
     /// By module. One that is absent has exactly the weights that the trace was made with.
     pub allowances: HashMap<String, Allowance>,
-    /// How the engine quantized activations.
+    /// How the engine was said to quantize activations.
     quantized_activations: Activations,
+    /// The arithmetic that the user declared, and that which the trace showed.
+    assumed: Arithmetic,
+    inferred: Arithmetic,
+    /// The type of the activations, away from any stray tensor that is coarser.
+    precision: FloatType,
+    /// The coarser types that some unrecorded stages were shown to have.
+    strays: BTreeMap<StageId, FloatType>,
+    /// Recorded stages that are replayed as if they were not.
+    set_aside: BTreeSet<StageId>,
+    tuned: Option<Tuned>,
+    /// Whether to look for a folded scale even where it hides in a projection's quantization noise.
+    expects_folds: bool,
+    /// What the trace has in a rotated basis, in words.
+    rotations: Vec<&'static str>,
     stages: Vec<StageInfo>,
 }
 
@@ -54,6 +82,14 @@ impl<'a> NativeReplayer<'a> {
             source: None,
             allowances: HashMap::new(),
             quantized_activations: Activations::Float,
+            assumed: Arithmetic::default(),
+            inferred: Arithmetic::default(),
+            precision: bound.precision,
+            strays: BTreeMap::new(),
+            set_aside: BTreeSet::new(),
+            tuned: None,
+            expects_folds: false,
+            rotations: Vec::new(),
             stages: stages(graph, model),
         }
     }
@@ -88,29 +124,56 @@ impl<'a> NativeReplayer<'a> {
         Self { allowances: self.model.modules().iter().map(allow).collect(), ..self }
     }
 
-    /// Stops allowing for quantization noise where `outcomes` show that the trace was made from the
-    /// model's own codes. Returns whether they do anywhere, and so call for another replay.
-    pub fn tighten(&mut self, outcomes: &[Outcome]) -> bool {
-        // The embedding and the head may have been quantized apart from the rest.
-        let kind =
-            |module: &Module| (module.encoding, module.role.class, module.role.name == Role::HEAD);
-        let mut votes = HashMap::new();
-        for Judgement { measure, span, .. } in outcomes.iter().filter_map(Outcome::judgement) {
-            let modules = span.iter().flat_map(|&id| self.modules(id));
-            for module in modules.filter(|module| matches!(module.encoding, Encoding::Quantized(_)))
-            {
-                *votes.entry(kind(module)).or_insert(0) +=
-                    if measure.error < SAME_CODES_ERROR * measure.noise_floor { 1 } else { -1 };
-            }
-        }
-        votes.retain(|_, votes| *votes >= 0);
-        for module in self.model.modules().iter().filter(|module| votes.contains_key(&kind(module)))
+    /// For a trace whose engine the user has declared to compute as `assumed`.
+    pub fn assuming(mut self, assumed: Arithmetic) -> Self {
+        let is_float_matrix = |module: &&Module| {
+            module.role.class.is_quantizable() && module.encoding.scheme().is_none()
+        };
+        for module in self
+            .model
+            .modules()
+            .iter()
+            .filter(is_float_matrix)
+            .filter(|_| assumed.weights.is_some())
         {
-            self.allowances
-                .entry(module.role.name.clone())
-                .and_modify(|allowed| allowed.quantization = false);
+            self.allowances.entry(module.role.name.clone()).or_default().quantization = true;
         }
-        !votes.is_empty()
+        Self { assumed, ..self }
+    }
+
+    fn records(&self, id: StageId) -> bool {
+        self.bound.has(id) && !self.set_aside.contains(&id)
+    }
+
+    fn own_precision(&self, id: StageId) -> Option<FloatType> {
+        self.bound.precision_of(id).or(self.strays.get(&id).copied())
+    }
+
+    /// The coarsest type among what the stages of `span` read and write.
+    fn precision_of(&self, span: &[StageId]) -> FloatType {
+        let touched = span.iter().flat_map(|id| self.graph.stages[*id].inputs.iter().chain([id]));
+        touched.filter_map(|&id| self.own_precision(id)).fold(self.precision, precision::coarser)
+    }
+
+    /// The stages that are coarser than the rest, if they are held to that alone.
+    fn stray_precision(&self) -> Option<Allowed> {
+        let is_stray = |&id: &StageId| {
+            self.bound
+                .precision_of(id)
+                .is_some_and(|own| precision::coarser(self.precision, own) != self.precision)
+        };
+        let strays: Vec<_> = (0..self.stages.len()).filter(is_stray).collect();
+        let names: Vec<_> = strays.iter().map(|&id| &self.stages[id].name).collect();
+        let detail = format!(
+            "{} passed through {}, and the rest through {}",
+            some_of(&names, 2),
+            self.precision_of(&strays),
+            self.precision
+        );
+        Some(Allowed {
+            healthy: Healthy { id: "mixed-precision", detail },
+            loss_at: Some(*strays.first()?),
+        })
     }
 
     fn modules(&self, id: StageId) -> impl Iterator<Item = &Module> {
@@ -126,12 +189,12 @@ impl<'a> Replayer for NativeReplayer<'a> {
     }
 
     fn trace(&self) -> TraceInfo<'_> {
-        let BoundTrace { trace, precision, unknown, .. } = self.bound;
-        TraceInfo { name: &trace.name, precision: *precision, unknown }
+        let BoundTrace { trace, unknown, .. } = self.bound;
+        TraceInfo { name: &trace.name, precision: self.precision, unknown }
     }
 
     fn is_recorded(&self, stage: StageId) -> bool {
-        self.bound.has(stage)
+        self.records(stage)
     }
 
     fn is_quantized(&self, stage: StageId) -> bool {
@@ -145,18 +208,51 @@ impl<'a> Replayer for NativeReplayer<'a> {
         task: &str,
         progress: &dyn Progress,
     ) -> Result<()> {
-        lockstep(&[self], std::slice::from_mut(verdicts), None, task, progress)
+        lockstep(&[self], std::slice::from_mut(verdicts), None, task, progress).map(drop)
     }
 
     fn replay_end_to_end(
         &self,
         last: StageId,
+        verdicts: &mut Verdicts<impl Reviewer<Self::Span>>,
         task: &str,
         progress: &dyn Progress,
-    ) -> Result<Option<Measure>> {
-        let (bound, mut verdicts) = (self.bound.only(last), Verdicts::new(&self.stages, ()));
-        NativeReplayer { bound: &bound, ..self.clone() }.replay(&mut verdicts, task, progress)?;
-        Ok(verdicts.finish().0[last].divergence().map(|found| found.measure.clone()))
+    ) -> Result<()> {
+        let set_aside = (0..self.stages.len()).filter(|&id| id != last).collect();
+        Self { set_aside, tuned: None, precision: self.bound.precision, ..self.clone() }
+            .replay(verdicts, task, progress)
+    }
+
+    fn allowed(&self) -> Vec<Allowed> {
+        let first =
+            |category: Category| self.stages.iter().position(|stage| stage.category == category);
+        let declared =
+            self.assumed.describe().into_iter().map(|(Healthy { id, detail }, _)| Allowed {
+                healthy: Healthy { id, detail: format!("as assumed, {detail}") },
+                loss_at: None,
+            });
+        let inferred = self
+            .inferred
+            .describe()
+            .into_iter()
+            .map(|(healthy, at)| Allowed { healthy, loss_at: first(at) });
+        let rotations = (!self.rotations.is_empty()).then(|| {
+            let what = self.rotations.join(" and ");
+            let detail = format!("one side has {what} in a rotated basis, so only the stages that a rotation leaves alone are compared");
+            Healthy { id: "rotation", detail }
+        });
+        let tuned = self.tuned.map(|Tuned { effect, .. }| Healthy {
+            id: "error-compensation",
+            detail: format!(
+                "the engine's quantization is calibrated: some projections err more than rounding to nearest would, and its layers {effect:.2} times as much"
+            ),
+        });
+        let others = rotations
+            .into_iter()
+            .chain(tuned)
+            .chain(self.bound.healthy())
+            .map(|healthy| Allowed { healthy, loss_at: None });
+        declared.chain(inferred).chain(self.stray_precision()).chain(others).collect()
     }
 }
 
@@ -169,41 +265,4 @@ pub fn stages(graph: &Graph, model: &Model) -> Vec<StageInfo> {
         stored_as: model.module(stage.label()).map(|module| module.stored_as.clone()),
     };
     graph.stages.iter().map(describe).collect()
-}
-
-/// Loads a replayer's stages with their weights.
-pub struct StepLoader<'r, 'a> {
-    replayer: &'r NativeReplayer<'a>,
-    /// The replay itself stays exact. Quantized activations are noise that it allows for.
-    exact: Loader<'a>,
-    simulated: Loader<'a>,
-}
-
-impl<'r, 'a> StepLoader<'r, 'a> {
-    pub fn new(replayer: &'r NativeReplayer<'a>) -> Result<Self> {
-        Ok(Self {
-            replayer,
-            exact: Loader::new(replayer.model, Activations::Float)?,
-            simulated: Loader::new(replayer.model, replayer.quantized_activations)?,
-        })
-    }
-
-    pub fn load(&self, id: StageId) -> Result<Step> {
-        let NativeReplayer { graph, bound, model, allowances, trace_is_reference, .. } =
-            self.replayer;
-        let stage = &graph.stages[id];
-        let mut step = Step::new(id, stage.clone(), self.exact.load(&stage.op)?);
-        step.storage_roundoff = bound.storage_roundoff(id)?;
-        for (index, name) in stage.op.modules().iter().enumerate().take(step.allowances.len()) {
-            step.allowances[index] = allowances.get(name).copied().unwrap_or_default();
-            let own = model
-                .module(name)
-                .and_then(|module| bound.trace.origin.input_quantizer(module, !trace_is_reference));
-            step.quantizers[index] = self.simulated.quantizer(name)?.or(own);
-        }
-        if let Some(rows) = bound.rows(id).map(<[_]>::to_vec) {
-            step.before(move |inputs| inputs[0] = columns::gather_rows(&inputs[0], &rows));
-        }
-        Ok(step)
-    }
 }

@@ -5,21 +5,28 @@
 //! and does not depend on where an engine rounds. It needs no rule for each operation.
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{Category, Code, FloatTypeExt, Op, Quantized, Scaling, State};
+use bloomery_checkpoint::internal::{
+    Attention, Category, Code, FloatTypeExt, Op, Quantized, Scaling, State,
+};
 use bloomery_runtime::internal::{Matrix, Pass, reference};
 use fastrand::Rng;
 
 use super::routing::Routes;
 use super::step::Step;
+use crate::columns;
 use crate::tolerance::precision;
-use crate::tolerance::thresholds::{MXFP4_CLIPPING, MXFP4_GAIN_DEVIATION, ROUNDINGS_PER_OP};
+use crate::tolerance::thresholds::{
+    MEAN_ROUNDING_SHARE, MXFP4_CLIPPING, MXFP4_GAIN_DEVIATION, ROUNDINGS_PER_OP,
+};
 
 /// The largest relative error of one rounding in `step`: of `dtype`, a weight or the stored output.
 pub fn roundoff(step: &Step, dtype: FloatType) -> f32 {
+    precision::roundoff(dtype).max(step.storage_roundoff).max(weight_roundoff(step))
+}
+
+pub fn weight_roundoff(step: &Step) -> f32 {
     let weights = step.allowances.iter().filter_map(|allowance| allowance.rounding);
-    weights
-        .map(FloatType::unit_roundoff)
-        .fold(precision::roundoff(dtype).max(step.storage_roundoff), f32::max)
+    weights.map(FloatType::unit_roundoff).fold(0.0, f32::max)
 }
 
 /// The noise that a correct engine adds in one step.
@@ -28,14 +35,22 @@ pub struct Noise<'a> {
     pass: Pass<'a>,
     /// The relative standard deviation of one rounding.
     deviation: f32,
+    /// The same for one rounding of the weights, if they may have had one since the trace was made.
+    weight_deviation: f32,
     underflow: f32,
 }
 
 impl<'a> Noise<'a> {
     pub fn new(step: &'a Step, pass: Pass<'a>, dtype: FloatType) -> Self {
         // A uniform error within ±u has deviation u/√3.
-        let deviation = roundoff(step, dtype) / 3f32.sqrt();
-        Self { step, pass, deviation, underflow: precision::underflow(dtype) }
+        let deviation = precision::roundoff(dtype).max(step.storage_roundoff) / 3f32.sqrt();
+        let weight_deviation = weight_roundoff(step) / 3f32.sqrt();
+        Self { step, pass, deviation, weight_deviation, underflow: precision::underflow(dtype) }
+    }
+
+    /// With no rounding at all, so that a perturbed step shows the engine's arithmetic alone.
+    pub fn of_arithmetic(step: &'a Step, pass: Pass<'a>) -> Self {
+        Self { step, pass, deviation: 0.0, weight_deviation: 0.0, underflow: 0.0 }
     }
 
     /// The codes of a stage that is one quantized product or lookup.
@@ -79,6 +94,25 @@ impl<'a> Noise<'a> {
         variance
     }
 
+    /// The variance of a recorded `output` that needs no perturbed replay.
+    ///
+    /// One weight may decide a value, so here a rounded weight counts with its worst binade.
+    pub fn recorded_variance(&self, output: &Matrix) -> Matrix {
+        let coarser = (self.weight_deviation.powi(2) - self.deviation.powi(2)).max(0.0);
+        let variance = self
+            .output_variance(output)
+            .zip(output, |own, y| own + ROUNDINGS_PER_OP * coarser * y * y);
+        match self
+            .step
+            .arithmetic
+            .cache
+            .filter(|_| self.step.stage.op.category() == Category::Cache)
+        {
+            Some(cache) => variance.zip(&cache.rounder.variance(output), |a, b| a + b),
+            None => variance,
+        }
+    }
+
     /// Whether [`Self::quantization_variance`] applies: the step is one product or lookup, with no hooks.
     pub fn predicts_quantization(&self) -> bool {
         self.single_quantized().is_some() && !self.step.has_hooks()
@@ -101,9 +135,8 @@ impl<'a> Noise<'a> {
         })
     }
 
-    /// The step's output with its inputs and inner values perturbed. Perturbing a product's input
-    /// stands for rounding its weights too, which has the same variance. Experts keep `routes`.
-    /// With `weight_errors`, a single product's quantization is simulated too.
+    /// The step's output with its inputs and inner values perturbed. Experts keep `routes`. With
+    /// `weight_errors`, a single product's quantization is simulated too.
     pub fn perturb(
         &self,
         inputs: &[&Matrix],
@@ -116,37 +149,101 @@ impl<'a> Noise<'a> {
             return step.eval(inputs, self.pass);
         }
         let nudged: Vec<_> = inputs.iter().map(|x| self.nudge(x, rng)).collect();
-        let as_quantized = |index: usize, x: &Matrix| {
-            step.quantizers[index].map_or_else(|| x.clone(), |quantizer| quantizer.apply(x))
-        };
-        step.around(&nudged.iter().collect::<Vec<_>>(), |nudged| {
+        let y = step.around(&nudged.iter().collect::<Vec<_>>(), |nudged| {
             let y = match (&step.stage.op, routes) {
-                (Op::Attention(shape), _) => {
-                    // Eager attention rounds each score before and after scaling, and then each weight.
-                    let seed = rng.u64(..);
-                    step.attend(shape, nudged, self.pass, |[head, query, key], score| {
-                        let place = ((head as u64) << 48) ^ ((query as u64) << 24) ^ key as u64;
-                        let deviation =
-                            self.deviation * (ROUNDINGS_PER_OP * score * score + 1.0).sqrt();
-                        score + deviation * sign(Rng::with_seed(seed ^ place).u64(..))
-                    })
-                }
+                (Op::Attention(shape), _) => self.attend(shape, nudged, rng),
                 (Op::Experts(shape), Some(routes)) => {
                     step.mix(shape, nudged, routes, |index, x| {
-                        let x = as_quantized(index, &self.nudge(x, rng));
-                        let product = reference::project(&step.operands, index, &x);
+                        let x = self.nudge(x, rng);
+                        let product = self.multiply(
+                            index,
+                            &x,
+                            |x| reference::project(&step.operands, index, x),
+                            rng,
+                        );
                         let product = self.with_weight_errors(product, index, Some(&x), rng);
                         self.nudge(&product, rng)
                     })
                 }
-                (Op::Linear { .. }, _) => step.operate(&[&as_quantized(0, nudged[0])], self.pass),
-                _ => step.operate(nudged, self.pass),
+                (Op::Linear { .. }, _) => {
+                    self.multiply(0, nudged[0], |x| step.operate(&[x], self.pass), rng)
+                }
+                _ => self.with_rounded_weights(step.operate(nudged, self.pass), rng),
             };
-            match self.single_quantized().filter(|_| weight_errors) {
+            let y = match self.single_quantized().filter(|_| weight_errors) {
                 Some(_) => self.with_weight_errors(y, 0, nudged.first().copied(), rng),
                 None => y,
-            }
+            };
+            // Logits are rounded before their softmax, and may be far larger than what it gives.
+            if step.log_softmax { dither(&y, &self.output_variance(&y), rng) } else { y }
+        });
+        step.merge(y, |other| {
+            Noise { step: other, ..*self }.perturb(inputs, routes, weight_errors, rng)
         })
+    }
+
+    /// The product of `x` with weight `index`, which `product` takes, in the engine's arithmetic.
+    fn multiply(
+        &self,
+        index: usize,
+        x: &Matrix,
+        product: impl Fn(&Matrix) -> Matrix,
+        rng: &mut Rng,
+    ) -> Matrix {
+        let step = self.step;
+        let x = step.engine_input(index, &self.with_rounded_weights(x.clone(), rng));
+        let mut y = product(&x);
+        if self.weight_deviation > 0.0 && step.operands.bias.len() == y.width() {
+            let errors: Vec<_> =
+                step.operands.bias.iter().map(|bias| bias * self.weight_error(rng)).collect();
+            y = columns::edit(y, |_, column, y| y + errors[column]);
+        }
+        if let Some(errors) = step.weight_rounding(index, &x) {
+            y = y.zip(&errors, |y, error| y + error);
+        }
+        step.accumulation_variance(index, &y)
+            .map(|variance| dither(&y, &variance, rng))
+            .unwrap_or(y)
+    }
+
+    /// Attention over a cache that may be quantized.
+    fn attend(&self, shape: &Attention, inputs: &[&Matrix], rng: &mut Rng) -> Matrix {
+        // Eager attention rounds each score before and after scaling, and then each weight.
+        let seed = rng.u64(..);
+        let over = |inputs: &[&Matrix]| {
+            self.step.attend(shape, inputs, self.pass, |[head, query, key], score| {
+                let place = ((head as u64) << 48) ^ ((query as u64) << 24) ^ key as u64;
+                let deviation = self.deviation * (ROUNDINGS_PER_OP * score * score + 1.0).sqrt();
+                score + deviation * sign(Rng::with_seed(seed ^ place).u64(..))
+            })
+        };
+        let Some(cache) = self.step.arithmetic.cache.filter(|cache| !cache.is_read_as_recorded)
+        else {
+            return over(inputs);
+        };
+        let [k, v] = [inputs[1], inputs[2]].map(|x| dither(x, &cache.rounder.variance(x), rng));
+        let (cached, direct) =
+            (over(&[inputs[0], &k, &v]), (cache.first_reader > 0).then(|| over(inputs)));
+        let Some(direct) = direct else { return cached };
+        columns::edit(cached, |token, column, y| {
+            if token < cache.first_reader { direct.row(token)[column] } else { y }
+        })
+    }
+
+    /// Moves each column of `x` by one rounding of a weight, the same for every token. On a product's
+    /// input, or on the output of a norm or a lookup, that has the variance of rounding the weights.
+    fn with_rounded_weights(&self, x: Matrix, rng: &mut Rng) -> Matrix {
+        if self.weight_deviation == 0.0 {
+            return x;
+        }
+        columns::scale(
+            &x,
+            &(0..x.width()).map(|_| 1.0 + self.weight_error(rng)).collect::<Vec<_>>(),
+        )
+    }
+
+    fn weight_error(&self, rng: &mut Rng) -> f32 {
+        self.weight_deviation * MEAN_ROUNDING_SHARE.sqrt() * sign(rng.u64(..))
     }
 
     /// A perturbed output that later stages will read, so with its own rounding and its weights' too.
@@ -162,9 +259,7 @@ impl<'a> Noise<'a> {
         if op.only_copies() && op.state() == State::None {
             return output;
         }
-        let nudges =
-            self.output_variance(&output).map(|variance| variance.sqrt() * sign(rng.u64(..)));
-        output.zip(&nudges, |y, nudge| y + nudge)
+        dither(&output, &self.output_variance(&output), rng)
     }
 
     /// The variance of the router logits `clean`, from their rounding and from their `perturbed` values.
@@ -235,175 +330,15 @@ impl<'a> Noise<'a> {
     }
 }
 
+/// Moves each value up or down by its standard deviation.
+fn dither(x: &Matrix, variance: &Matrix, rng: &mut Rng) -> Matrix {
+    x.zip(&variance.map(|variance| variance.sqrt() * sign(rng.u64(..))), |x, nudge| x + nudge)
+}
+
 /// ±1, by the lowest bit.
 fn sign(bits: u64) -> f32 {
     f32::from_bits(1f32.to_bits() | (bits as u32) << 31)
 }
 
 #[cfg(test)]
-mod tests {
-    use approx::assert_relative_eq;
-    use bloomery_checkpoint::internal::{Granularity, Scheme, Stage, Weight};
-    use bloomery_runtime::internal::Operands;
-
-    use super::*;
-
-    /// bf16 has 8 significant bits, and f16 has 11.
-    const BF16_ROUNDOFF: f32 = 1.0 / 256.0;
-    const F16_ROUNDOFF: f32 = 1.0 / 2048.0;
-    const INPUTS: usize = 64;
-    /// The step sizes of a row's two groups.
-    const STEPS: [f32; 2] = [0.01, 0.04];
-
-    fn linear(weight: Weight) -> Step {
-        let op = Op::Linear { modules: vec!["proj".into()], epilogues: Vec::new() };
-        let (name, width) = (Some("proj".into()), weight.shape()[0]);
-        let stage = Stage { name, inputs: vec![0], ..Stage::alone(op, width) };
-        let quantized = weight.quantized().is_some();
-        let mut step =
-            Step::new(1, stage, Operands { weights: vec![weight], ..Operands::default() });
-        step.allowances[0].quantization = quantized;
-        step
-    }
-
-    fn noise(step: &Step, dtype: FloatType) -> Noise<'_> {
-        Noise::new(step, Pass::together(&[], 0), dtype)
-    }
-
-    fn uniform(rows: usize, width: usize, seed: u64) -> Matrix {
-        let mut rng = Rng::with_seed(seed);
-        Matrix::zeros(rows, width).map(|_| 2.0 * rng.f32() - 1.0)
-    }
-
-    fn mean_square(a: &Matrix, b: &Matrix) -> f32 {
-        mean(&a.zip(b, |a, b| (a - b).powi(2)))
-    }
-
-    fn mean(x: &Matrix) -> f32 {
-        x.values().iter().sum::<f32>() / x.values().len() as f32
-    }
-
-    fn step_of(at: usize) -> f32 {
-        STEPS[at % INPUTS / (INPUTS / 2)]
-    }
-
-    /// Random float weights, and the same rounded to the nearest INT4 code with zero point `zero`.
-    fn floats_and_int4(rows: usize, zero: u8) -> [Step; 2] {
-        let in_steps = uniform(rows, INPUTS, 1).map(|x| 4.5 * x);
-        let floats: Vec<_> =
-            in_steps.values().iter().enumerate().map(|(at, x)| x * step_of(at)).collect();
-        let codes: Vec<_> =
-            in_steps.values().iter().map(|x| (x.round() + f32::from(zero)) as u8).collect();
-        let scheme = Scheme::new(Code::Int(4), Granularity::Group(INPUTS / 2), FloatType::F32);
-        let scheme = Scheme { zero_point: true, ..scheme };
-        let (shape, zeros) = ([rows, INPUTS], Some(vec![zero; 2 * rows]));
-        let int4 = Quantized::new(shape, scheme, &codes, STEPS.repeat(rows), zeros, None);
-        [Weight::from_f32(shape, &floats), Weight::Quantized(int4)].map(linear)
-    }
-
-    fn product(step: &Step, x: &Matrix) -> Matrix {
-        step.eval(&[x], Pass::together(&[], 0))
-    }
-
-    #[test]
-    fn an_output_has_the_variance_of_two_uniform_rounding_errors() {
-        let [step, _] = floats_and_int4(1, 8);
-        let f32_roundoff = 2f32.powi(-17);
-        for (dtype, u) in [
-            (FloatType::Bf16, BF16_ROUNDOFF),
-            (FloatType::F16, F16_ROUNDOFF),
-            (FloatType::F32, f32_roundoff),
-        ] {
-            let variance = noise(&step, dtype).output_variance(&Matrix::new(1, vec![-5.0]));
-            let expected = 2.0 * (5.0 * u).powi(2) / 3.0;
-            assert_relative_eq!(variance.values()[0] / expected, 1.0, max_relative = 1e-5);
-        }
-    }
-
-    #[test]
-    fn only_f16_has_noise_at_zero_which_is_half_its_smallest_subnormal() {
-        let [step, _] = floats_and_int4(1, 8);
-        let at_zero = |dtype| noise(&step, dtype).output_variance(&Matrix::zeros(1, 1)).values()[0];
-        assert_eq!(at_zero(FloatType::F16).sqrt(), 2f32.powi(-24) / 2.0);
-        assert_eq!(at_zero(FloatType::Bf16), 0.0);
-    }
-
-    #[test]
-    fn the_coarsest_of_activations_weights_and_storage_sets_the_roundoff() {
-        let [mut step, _] = floats_and_int4(1, 8);
-        assert_eq!(roundoff(&step, FloatType::F16), F16_ROUNDOFF);
-        step.allowances[0].rounding = Some(FloatType::Bf16);
-        assert_eq!(roundoff(&step, FloatType::F16), BF16_ROUNDOFF);
-        step.storage_roundoff = 1.0 / 16.0;
-        assert_eq!(roundoff(&step, FloatType::F16), 1.0 / 16.0);
-    }
-
-    /// The model takes each value to lie at the bottom of its binade. For a significand `m` that is
-    /// log-uniform in [1, 2), a real rounding has E[1/m²] = 3 / (8 ln 2) of that variance.
-    #[test]
-    fn one_real_rounding_has_the_share_of_the_variance_that_theory_gives() {
-        let [step, _] = floats_and_int4(1, 8);
-        let exact = uniform(100, 200, 2).map(|x| (4.0 * x).exp2());
-        let squares = exact.map(|x| (FloatType::Bf16.round(x) - x).powi(2));
-        let variance = noise(&step, FloatType::Bf16).output_variance(&exact);
-        let share = mean(&squares.zip(&variance, |square, variance| square / variance));
-        assert_relative_eq!(share, 3.0 / (8.0 * 2f32.ln()) / 2.0, max_relative = 0.03);
-    }
-
-    /// Independent relative errors of variance u²/3 on `x` give `Σ (x·w)² · u²/3`.
-    #[test]
-    fn a_perturbed_product_has_the_variance_of_its_rounded_terms() {
-        let ([step, _], x) = (floats_and_int4(1, 8), uniform(1, INPUTS, 3));
-        let terms = x.values().iter().zip(step.weight().to_f32()).map(|(x, w)| (x * w).powi(2));
-        let expected = terms.sum::<f32>() * BF16_ROUNDOFF.powi(2) / 3.0;
-        // The mean of n squares has a relative deviation of √(2/n), here 1.4%.
-        let many = Matrix::new(INPUTS, x.values().repeat(10_000));
-        let perturbed =
-            noise(&step, FloatType::Bf16).perturb(&[&many], None, false, &mut Rng::with_seed(0));
-        let variance = mean_square(&perturbed, &product(&step, &many));
-        assert_relative_eq!(variance / expected, 1.0, max_relative = 0.05);
-    }
-
-    #[test]
-    fn predicted_and_simulated_quantization_noise_are_those_of_real_rounding() {
-        let ([floats, int4], x) = (floats_and_int4(10_000, 8), uniform(1, INPUTS, 4));
-        let terms = x.values().iter().enumerate().map(|(at, x)| (x * step_of(at)).powi(2) / 12.0);
-        let theory = terms.sum::<f32>();
-        let (noise, output) = (noise(&int4, FloatType::F32), product(&int4, &x));
-
-        let real = mean_square(&output, &product(&floats, &x));
-        let predicted = noise.quantization_variance(&[&x], &output).unwrap();
-        let simulated = noise.perturb(&[&x], None, true, &mut Rng::with_seed(0));
-        assert_relative_eq!(real / theory, 1.0, max_relative = 0.05);
-        assert_relative_eq!(predicted.values()[0] / theory, 1.0, max_relative = 1e-4);
-        assert_relative_eq!(mean_square(&simulated, &output) / theory, 1.0, max_relative = 0.05);
-    }
-
-    #[test]
-    fn equal_tokens_meet_the_same_weight_errors() {
-        let [_, int4] = floats_and_int4(100, 8);
-        let x = Matrix::new(INPUTS, uniform(1, INPUTS, 5).values().repeat(2));
-        let simulated =
-            noise(&int4, FloatType::F32).perturb(&[&x], None, true, &mut Rng::with_seed(0));
-        let [first, second] = [0, 1].map(|token| Matrix::new(100, simulated.row(token).to_vec()));
-        let error = mean_square(&simulated, &product(&int4, &x));
-        assert!(mean_square(&first, &second) < 1e-6 * error);
-    }
-
-    #[test]
-    fn codes_that_made_the_trace_get_no_quantization_noise() {
-        let ([_, mut int4], x) = (floats_and_int4(4, 8), uniform(1, INPUTS, 6));
-        int4.allowances[0].quantization = false;
-        let variance =
-            noise(&int4, FloatType::F32).quantization_variance(&[&x], &product(&int4, &x));
-        assert!(variance.is_none());
-    }
-
-    /// A symmetric scale puts the largest weight at 7.5 steps, and it is stored as 7.
-    #[test]
-    fn only_a_symmetric_scale_clips() {
-        let clipping = |zero| noise(&floats_and_int4(4, zero)[1], FloatType::F32).clipping();
-        assert_relative_eq!(clipping(8), 0.5 / 7.5);
-        assert_eq!(clipping(6), 0.0);
-    }
-}
+mod tests;

@@ -1,15 +1,17 @@
 //! The native replayer's [`Span`]: steps of the graph, run on the reference backend.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{Op, Role};
+use bloomery_checkpoint::internal::{Category, FloatTypeExt, Op, Role};
 use bloomery_runtime::internal::{Matrix, Pass};
 use fastrand::Rng;
 
-use super::compensation;
 use super::noise::{self, Noise};
+use super::nudges;
 use super::routing::{self, Routes};
 use super::step::Step;
 use crate::replay::{Span, SpanInfo, StageId};
@@ -61,6 +63,13 @@ pub struct NativeSpan<'a> {
     pub feeds_later_spans: bool,
     /// The tokens that the last step has rows for, if not all.
     pub rows: Option<&'a [usize]>,
+    /// See [`NoiseFloor::tuned_floor`].
+    pub tuned_floor: Option<f64>,
+    /// If set, edits change only these tokens.
+    pub edited_tokens: Option<Range<usize>>,
+    /// An input that was recorded with a scale on each column, which this span fails to undo. The
+    /// recorded columns times these factors are the model's.
+    pub folded_input: Option<(StageId, Vec<f32>)>,
 }
 
 pub struct Replayed {
@@ -105,6 +114,11 @@ impl<'a> Span for NativeSpan<'a> {
             head_dim: self.last().stage.head_dim,
             prefill: by_token.then_some(self.pass.prefill),
             feeds_later_spans: self.feeds_later_spans,
+            floor_is_in_doubt: self.steps.iter().any(|step| {
+                let guessed_sums =
+                    step.stage.op.is_product() && step.arithmetic.accumulation.is_some();
+                guessed_sums || noise::weight_roundoff(step) > self.precision.unit_roundoff()
+            }),
         }
     }
 
@@ -125,12 +139,16 @@ impl<'a> Span for NativeSpan<'a> {
         let (step, output) = (self.last(), replayed.output());
         let (noise, inputs) = (self.noise(step), replayed.inputs(step));
         let predicted = noise.quantization_variance(&cleans(&inputs), &output.clean);
-        let mut variance = noise.output_variance(&output.clean);
+        let mut variance = noise.recorded_variance(&output.clean);
+        let is_quantized_cache =
+            step.stage.op.category() == Category::Cache && step.arithmetic.cache.is_some();
         if let Some(predicted) = &predicted {
             variance = variance.zip(predicted, |a, b| a + b);
         }
         let quantization = if inputs.iter().any(|input| input.quantized) {
             Quantization::Inherited
+        } else if step.loses_precision() || is_quantized_cache {
+            Quantization::Simulated
         } else if predicted.is_some() {
             // The rows of lm_head are much alike, so their errors are too, and add up to a gain.
             let has_gain_test = !step.allowances[0].from_codes && step.label() != Role::HEAD;
@@ -146,7 +164,7 @@ impl<'a> Span for NativeSpan<'a> {
             }
             None => output.near_tied.clone(),
         };
-        NoiseFloor { variance, quantization, near_tied }
+        NoiseFloor { variance, quantization, near_tied, tuned_floor: self.tuned_floor }
     }
 
     fn perturbed(&self, replayed: &Replayed) -> impl Iterator<Item = Matrix> {
@@ -163,7 +181,7 @@ impl<'a> Span for NativeSpan<'a> {
     fn edited(&self, edits: &[&Edit<'a>]) -> Self {
         let mut span = self.clone();
         for step in &mut span.steps {
-            edits.iter().for_each(|edit| _ = edit(step));
+            edits.iter().for_each(|edit| _ = self.apply(edit, step));
         }
         span
     }
@@ -172,7 +190,7 @@ impl<'a> Span for NativeSpan<'a> {
         let mut changed: HashMap<StageId, Matrix> = HashMap::new();
         for step in &self.steps {
             let mut step = step.clone();
-            if edits.iter().filter_map(|edit| edit(&mut step)).count() > 0
+            if edits.iter().filter_map(|edit| self.apply(edit, &mut step)).count() > 0
                 || step.stage.inputs.iter().any(|id| changed.contains_key(id))
             {
                 let input = |id| changed.get(id).unwrap_or_else(|| &replayed.values[id].clean);
@@ -184,17 +202,12 @@ impl<'a> Span for NativeSpan<'a> {
         changed.remove(&self.last().id)
     }
 
-    fn is_rerouted(&self, replayed: &Replayed) -> bool {
-        replayed.output().rerouted
+    fn nudges(&self) -> Vec<Edit<'a>> {
+        nudges::of(self)
     }
 
-    fn compensation(
-        &self,
-        replayed: &Replayed,
-        recorded: &Matrix,
-        variance: &Matrix,
-    ) -> Option<Matrix> {
-        compensation::widen(self, &replayed.values, recorded, variance)
+    fn is_rerouted(&self, replayed: &Replayed) -> bool {
+        replayed.output().rerouted
     }
 }
 
@@ -208,6 +221,13 @@ impl NativeSpan<'_> {
         let mut values = self.inputs.clone();
         (0..self.steps.len()).for_each(|at| drop(self.advance(at, &mut values, None, true)));
         values
+    }
+
+    fn apply(&self, edit: &Edit, step: &mut Step) -> Option<()> {
+        match &self.edited_tokens {
+            Some(tokens) => edit_tokens(step, tokens, edit),
+            None => edit(step),
+        }
     }
 
     fn noise<'s>(&'s self, step: &'s Step) -> Noise<'s> {
@@ -258,7 +278,9 @@ impl NativeSpan<'_> {
         let rng = &mut Rng::with_seed(step.id as u64);
         let one = |n| noise.perturb_and_round(&perturbed(&inputs, n), routes_of(&routes, n), rng);
         let perturbed = (0..if perturb { PERTURBED_REPLAYS } else { 0 }).map(one).collect();
-        let quantized = step.is_quantized() || inputs.iter().any(|input| input.quantized);
+        let quantized = step.is_quantized()
+            || step.loses_precision()
+            || inputs.iter().any(|input| input.quantized);
         values.insert(step.id, Rc::new(Value { clean, perturbed, near_tied, quantized, rerouted }));
         routes
     }
@@ -274,6 +296,12 @@ impl NativeSpan<'_> {
         }
         later.remove(&self.last().id).expect("the last step has run")
     }
+}
+
+/// Applies `edit` to `step` for `tokens` alone.
+pub fn edit_tokens(step: &mut Step, tokens: &Range<usize>, edit: &Edit) -> Option<()> {
+    let unedited = Arc::new(step.clone());
+    edit(step).map(|()| step.split = Some((tokens.clone(), unedited)))
 }
 
 fn cleans<'v>(values: &[&'v Value]) -> Vec<&'v Matrix> {

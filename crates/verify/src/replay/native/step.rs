@@ -1,5 +1,6 @@
 //! One stage, loaded and ready to replay. A cause is an edit to one or more steps.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bloomery_checkpoint::internal::{
@@ -7,7 +8,9 @@ use bloomery_checkpoint::internal::{
 };
 use bloomery_runtime::internal::{Matrix, Operands, Pass, Quantizer, reference};
 
+use super::arithmetic::Arithmetic;
 use super::routing::Routes;
+use crate::columns;
 use crate::tolerance::Allowance;
 
 type Before = Arc<dyn Fn(&mut [Matrix]) + Send + Sync>;
@@ -25,7 +28,12 @@ pub struct Step {
     pub quantizers: Vec<Option<Quantizer>>,
     /// The unit roundoff of a type narrower than the trace's that the output is stored in.
     pub storage_roundoff: f32,
-    /// The operands before any edit.
+    pub arithmetic: Arithmetic,
+    /// Whether the trace holds the log-softmax of the output. That comes after every change.
+    pub log_softmax: bool,
+    /// If set, only these tokens take this step. The rest take the other.
+    pub split: Option<(Range<usize>, Arc<Step>)>,
+    /// The operands before any edit, or the quantized weights that are assumed in their place.
     stored: Arc<Operands>,
     before: Vec<Before>,
     after: Vec<After>,
@@ -53,6 +61,9 @@ impl Step {
             allowances: vec![Allowance::default(); count],
             quantizers: vec![None; count],
             storage_roundoff: 0.0,
+            arithmetic: Arithmetic::default(),
+            log_softmax: false,
+            split: None,
             before: Vec::new(),
             after: Vec::new(),
             score: Vec::new(),
@@ -103,6 +114,11 @@ impl Step {
         })
     }
 
+    /// Predicts the noise of `weights` as if they had been run, while the replay keeps its own.
+    pub fn assume_weights(&mut self, weights: Vec<Weight>) {
+        self.stored = Arc::new(Operands { weights, ..Operands::default() });
+    }
+
     /// The codes of weight `index`, if their quantization noise is allowed for. That noise remains
     /// when an edit replaces them with floats.
     pub fn noisy_codes(&self, index: usize) -> Option<&Quantized> {
@@ -118,7 +134,10 @@ impl Step {
 
     /// Whether anything changes the inputs on their way in, or the output on its way out.
     pub fn has_hooks(&self) -> bool {
-        !self.before.is_empty() || !self.after.is_empty()
+        !self.before.is_empty()
+            || !self.after.is_empty()
+            || self.log_softmax
+            || self.split.is_some()
     }
 
     /// Changes the inputs on their way in.
@@ -141,13 +160,25 @@ impl Step {
     }
 
     pub fn eval(&self, inputs: &[&Matrix], pass: Pass) -> Matrix {
-        self.around(inputs, |inputs| self.operate(inputs, pass))
+        let y = self.around(inputs, |inputs| self.operate(inputs, pass));
+        self.merge(y, |other| other.eval(inputs, pass))
+    }
+
+    /// `y`, with the rows of the tokens that take another step replaced by `eval` of that step.
+    pub fn merge(&self, y: Matrix, eval: impl FnOnce(&Self) -> Matrix) -> Matrix {
+        let Some((tokens, other)) = &self.split else { return y };
+        let other = eval(other);
+        columns::edit(
+            y,
+            |token, column, y| if tokens.contains(&token) { y } else { other.row(token)[column] },
+        )
     }
 
     /// An experts step's output with the given routes.
     pub fn eval_routed(&self, shape: &Experts, inputs: &[&Matrix], routes: &Routes) -> Matrix {
         let project = |index, x: &Matrix| reference::project(&self.operands, index, x);
-        self.around(inputs, |inputs| self.mix(shape, inputs, routes, project))
+        let y = self.around(inputs, |inputs| self.mix(shape, inputs, routes, project));
+        self.merge(y, |other| other.eval_routed(shape, inputs, routes))
     }
 
     /// Runs `operate` between the changes to the inputs and those to the output.
@@ -159,7 +190,8 @@ impl Step {
         }
         let changed: Vec<_> = changed.iter().collect();
         let inputs = if changed.is_empty() { inputs } else { &changed };
-        self.after.iter().fold(operate(inputs), |y, change| change(y, inputs))
+        let y = self.after.iter().fold(operate(inputs), |y, change| change(y, inputs));
+        if self.log_softmax { columns::log_softmax(y) } else { y }
     }
 
     /// Stores what the operation, as it is now, gives for `input`.

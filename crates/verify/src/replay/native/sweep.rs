@@ -5,10 +5,12 @@ use std::rc::Rc;
 use bloomery_runtime::internal::Matrix;
 
 use super::basis_tracker::{BasisTracker, Resolution};
+use super::observed::Observed;
+use super::scales::StoredScales;
 use super::span::{NativeSpan, Value, Values};
 use super::{NativeReplayer, StepLoader};
+use crate::Result;
 use crate::replay::{Reviewer, StageId, Verdicts};
-use crate::{Result, columns};
 
 /// The stages that are in memory at once: two layers and a little more. Causes are sought only
 /// among them.
@@ -20,7 +22,7 @@ pub struct Task {
     /// The stages to load.
     pub stages: Vec<StageId>,
     /// The whole span, if its last stage is among them and is to be judged.
-    judges: Option<Vec<StageId>>,
+    pub judges: Option<Vec<StageId>>,
 }
 
 pub struct Sweep<'r, 'a> {
@@ -30,13 +32,15 @@ pub struct Sweep<'r, 'a> {
     /// By stage, how many reads of its output are still to come.
     readers: Vec<usize>,
     bases: BasisTracker<'a>,
+    scales: StoredScales<'a>,
+    observed: Observed,
 }
 
 /// A replay's tasks, in order. Each recorded stage is judged with the stages that lead to it and to
 /// no earlier one.
-pub fn tasks(NativeReplayer { graph, bound, .. }: &NativeReplayer) -> Vec<Task> {
+pub fn tasks(replayer @ NativeReplayer { graph, .. }: &NativeReplayer) -> Vec<Task> {
     let (mut reached, mut tasks) = (vec![false; graph.stages.len()], Vec::<Task>::new());
-    for id in (0..graph.stages.len()).filter(|&id| bound.has(id)) {
+    for id in (0..graph.stages.len()).filter(|&id| replayer.records(id)) {
         let (mut span, mut pending) = (Vec::new(), vec![id]);
         while let Some(next) = pending.pop() {
             if !std::mem::replace(&mut reached[next], true) {
@@ -65,12 +69,15 @@ impl<'r, 'a> Sweep<'r, 'a> {
             loader: StepLoader::new(replayer)?,
             values: Values::new(),
             readers,
-            bases: BasisTracker::new(graph, model.float_type()),
+            bases: BasisTracker::new(graph, model.float_type(), replayer.expects_folds),
+            scales: StoredScales::of(model)?,
+            observed: Observed::default(),
         })
     }
 
-    pub fn finish<R>(self, verdicts: &mut Verdicts<R>) {
+    pub fn finish<R>(self, verdicts: &mut Verdicts<R>) -> Observed {
         self.bases.harmless.into_iter().for_each(|(id, basis)| verdicts.set_basis(id, basis));
+        self.observed
     }
 
     /// Carries out `task`, whose stages [`Self::span`] has loaded.
@@ -81,7 +88,9 @@ impl<'r, 'a> Sweep<'r, 'a> {
         verdicts: &mut Verdicts<impl Reviewer<NativeSpan<'a>>>,
     ) -> Result<()> {
         let Some(ids) = &task.judges else {
-            self.keep(span.run());
+            let values = span.run();
+            self.observed.see(&span, &values, &self.scales);
+            self.keep(values);
             return Ok(());
         };
         let (id, bound) = (task.due, self.replayer.bound);
@@ -89,6 +98,8 @@ impl<'r, 'a> Sweep<'r, 'a> {
         let expected = bound.has_square_heads(id).then(|| span.run()[&id].clean.clone());
         let recorded = bound.read(id, expected.as_ref())?.expect("a span ends in a recorded stage");
         let mut comparison = self.bases.judge(fit_width(span, &recorded), recorded);
+        self.observed.see(&comparison.span, &comparison.judged.replayed.values, &self.scales);
+        self.observed.see_comparison(&comparison);
         verdicts.enter(ids, &mut comparison);
 
         let mut values = comparison.judged.replayed.values;
@@ -113,10 +124,13 @@ impl<'r, 'a> Sweep<'r, 'a> {
             inputs: reads().filter_map(|id| Some((*id, self.values.get(id)?.clone()))).collect(),
             steps,
             pass: bound.trace.pass(),
-            precision: bound.precision,
+            precision: self.replayer.precision_of(ids),
             trace_is_reference: self.replayer.trace_is_reference,
             feeds_later_spans: earlier.iter().any(|&id| self.readers[id] > 0),
             rows: bound.rows(last),
+            tuned_floor: self.replayer.tuned.map(|tuned| tuned.typical_floor),
+            edited_tokens: None,
+            folded_input: None,
         })
     }
 
@@ -129,17 +143,12 @@ impl<'r, 'a> Sweep<'r, 'a> {
     }
 }
 
-/// Vocabularies get padded, so logits are replayed as wide as they were recorded. Columns that the
-/// model lacks are copied from the trace.
+/// An engine may leave out the padding of a vocabulary, so logits are replayed as wide as they were
+/// recorded.
 fn fit_width<'a>(mut span: NativeSpan<'a>, recorded: &Matrix) -> NativeSpan<'a> {
-    let step = span.steps.last_mut().expect("a span has a stage");
-    if recorded.width() != step.stage.width {
-        let recorded = recorded.clone();
-        step.after(move |y, _| {
-            columns::edit(recorded.clone(), |token, column, x| {
-                *y.row(token).get(column).unwrap_or(&x)
-            })
-        });
+    let (step, width) = (span.steps.last_mut().expect("a span has a stage"), recorded.width());
+    if width != step.stage.width {
+        step.after(move |y, _| y.slice(0, width));
     }
     span
 }

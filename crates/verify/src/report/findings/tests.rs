@@ -40,6 +40,7 @@ fn failing(layer: usize, within: usize, engine: [f32; 2]) -> Divergence {
         peers: LAYERS,
         cause: None,
         distinct: false,
+        unsearched: false,
         pattern: None,
     }
 }

@@ -61,6 +61,7 @@ impl Report {
             diverged => count(Status::Diverged),
             unchecked => count(Status::Unchecked),
             run,
+            reservation => self.reservation(),
             logits,
             findings => self.findings.iter().map(finding).collect::<Value>(),
             chart => chart::draw(&points),

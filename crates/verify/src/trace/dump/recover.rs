@@ -147,7 +147,7 @@ fn token_count(trace: &Trace) -> Result<Option<usize>> {
 fn first_rows(trace: &Trace, model: &Model) -> Result<Option<(String, Matrix)>> {
     use StageKind::{Embedding, Key, MixerNorm, Query, Value, ValueCache};
     let graph = Graph::new(&model.settings, false);
-    let bound = BoundTrace::new(trace, &graph, &model.settings)?;
+    let bound = BoundTrace::new(trace, &graph, model)?;
     let in_first_layer =
         [MixerNorm, Value, ValueCache, Key, Query].map(|kind| Place::in_layer(0, kind));
     for id in [Place::outer(Embedding)]
