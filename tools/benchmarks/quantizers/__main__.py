@@ -21,7 +21,7 @@ from benchmarks.quantizers.measure import Perplexity, Transformers, load_in_f32,
 from benchmarks.quantizers.table import OURS, Row, Run
 from oracle.cost import cost
 from oracle.llama_cpp import LlamaCpp
-from real_model.healthy import reference_trace
+from real_model.healthy.traces import reference_trace
 
 GROUP, SAMPLES, WINDOW = 64, 32, 256
 # The run on which `bloomery eval` is checked too. Logits agree within 1e-4, and KL squares them.

@@ -25,9 +25,6 @@ const STRENGTHS: usize = 8;
 /// A fold must leave at most this fraction of the error. A smaller gain is not worth rounding the
 /// producer again.
 const MAX_REMAINING_ERROR: f64 = 0.97;
-/// A fold's scales must also differ from 1 by this much, as an RMS of logarithms. Anything less
-/// would be lost in 4-bit noise, and `diff` could not tell it from a wrong gain.
-const MIN_LOG_SCALE: f32 = 0.1;
 /// No scale is further than this factor from 1, so that the norm's output still fits in f16.
 const MAX_SCALE: f32 = 32.0;
 
@@ -138,11 +135,7 @@ impl Fold {
         };
         let tried: Vec<_> = (0..2 * STRENGTHS).into_par_iter().map(candidate).collect();
         let limit = MAX_REMAINING_ERROR * tried[0].0;
-        let shows = |scales: &[f32]| {
-            scales.iter().map(|s| s.ln().powi(2)).sum::<f32>()
-                >= MIN_LOG_SCALE.powi(2) * scales.len() as f32
-        };
-        let fit = tried.into_iter().filter(|(error, scales)| *error < limit && shows(scales));
+        let fit = tried.into_iter().filter(|(error, _)| *error < limit);
         let best = fit.min_by(|a, b| a.0.total_cmp(&b.0));
         Ok(best.map(|(_, scales)| scales))
     }

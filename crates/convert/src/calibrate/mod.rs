@@ -11,7 +11,7 @@ mod walk;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::{Class, Graph, Role, StageId, Weight, some_of};
+use bloomery_checkpoint::internal::{Graph, Role, StageId, Weight, some_of};
 use bloomery_checkpoint::{Progress, Unit};
 
 use self::awq::Fold;
@@ -31,10 +31,6 @@ pub struct Calibrator<'a> {
     method: Method,
     /// By their first reader.
     folds: HashMap<String, Fold>,
-    /// Whether a norm has been rescaled. `diff` looks for a folded scale within a projection's
-    /// quantization noise only after it has seen a rescaled norm, so no such scale is folded before
-    /// then.
-    has_folded: bool,
     /// The stages of the embedding, of each layer and of the head that are still to run, last first.
     parts: Vec<Range<StageId>>,
     /// The residual stream of the float model and, for GPTQ, of the quantized one.
@@ -119,7 +115,7 @@ impl<'a> Calibrator<'a> {
             ids,
             method: plan.method,
             folds: folds.into_iter().map(|fold| (fold.readers[0].clone(), fold)).collect(),
-            has_folded: false,
+
             parts,
             streams: vec![Vec::new(); 1 + usize::from(plan.method.compensates())],
             tied: plan.settings.tied,
@@ -166,13 +162,8 @@ impl<'a> Calibrator<'a> {
             layer,
             &mut |layer, site| {
                 let Some(samples) = self.found.sample(layer, &site)? else { return Ok(()) };
-                let is_norm =
-                    |fold: &Fold| layer.step(&fold.producer).source.role.class == Class::Norm;
-                if let Some(fold) =
-                    self.folds.get(&site.modules[0]).filter(|fold| self.has_folded || is_norm(fold))
-                {
+                if let Some(fold) = self.folds.get(&site.modules[0]) {
                     chosen.extend(fold.search(layer, &samples)?.map(|scales| (fold, scales)));
-                    self.has_folded |= !chosen.is_empty();
                 }
                 seen.push((site.modules, samples.importance(), samples.peaks));
                 Ok(())
@@ -230,11 +221,10 @@ impl<'a> Calibrator<'a> {
                 };
                 for ((module, weight), pull) in site.modules.iter().zip(&floats).zip(&pulls) {
                     let rounder = layer.rounder(module)?.expect("the others were left out");
-                    // `diff` allows less error in the head's weights than in a projection's.
-                    let pull = Some(pull).filter(|_| module != Role::HEAD);
-                    layer
-                        .rounded
-                        .insert(module.clone(), gptq::quantize(&rounder, weight, &hessian, pull));
+                    layer.rounded.insert(
+                        module.clone(),
+                        gptq::quantize(&rounder, weight, &hessian, Some(pull)),
+                    );
                 }
                 Ok(())
             },

@@ -19,11 +19,9 @@ const DAMPING: f32 = 0.01;
 /// The fewer the tokens, the more of the correlations between columns are chance. So each diagonal
 /// also grows by this share of itself for each column per token.
 const SHRINKAGE: f32 = 0.3;
-/// The largest fraction of a pull that is applied. Applying all of it would overfit the calibration
-/// text.
-const MAX_PULL_FRACTION: f32 = 0.5;
-/// A pull moves the weights by at most about this many times as much as rounding does.
-const MAX_PULL_DISTANCE: f32 = 1.5;
+/// The fraction of a pull that is applied. Applying all of it would overfit the calibration
+/// text. Fitted: SmolLM2's KL on other text is 0.081 with a third, and 0.087 with a half.
+const PULL_FRACTION: f32 = 1.0 / 3.0;
 /// The passes that refit scales and codes afterwards.
 const SWEEPS: usize = 2;
 
@@ -159,7 +157,10 @@ impl Band {
         let mut pulls = blank.clone();
         if let Some(pull) = pull {
             for (k, column) in pulls.iter_mut().enumerate() {
-                column[..rows.len()].copy_from_slice(&pull.row(k)[rows.clone()]);
+                column
+                    .iter_mut()
+                    .zip(&pull.row(k)[rows.clone()])
+                    .for_each(|(own, pull)| *own = PULL_FRACTION * pull);
             }
         }
         let (levels, group) = (Levels::of(start.scheme.code), start.group_size());
@@ -196,41 +197,21 @@ impl Band {
         }
     }
 
-    /// `L⁻¹r`, whose length is how far the pull would move a row's outputs. It is first limited to
-    /// the row's own rounding noise, beyond which `diff` would report a fault.
+    /// `L⁻¹r`, whose length is how far the pull moves a row's outputs.
     #[inline(always)]
-    fn whitened_pull(&mut self, Hessian { order, lower, damped }: &Hessian) -> Vec<Column> {
+    fn whitened_pull(&self, Hessian { order, lower, .. }: &Hessian) -> Vec<Column> {
         let mut terms: Vec<_> = order.iter().map(|&column| self.pull[column]).collect();
-        // Squared lengths, of the outputs and of the weights themselves.
-        let (mut moved, mut noise) = ([[0.0; ROWS]; 2], [[0.0; ROWS]; 2]);
         for block in blocks(order.len(), BLOCK) {
             let (done, own) = terms[..block.end].split_at_mut(block.start);
             let left = View::from(lower).rows(block.clone()).columns(0..block.start);
             add_product(own.as_flattened_mut(), ROWS, -1.0, left, view(done));
             for k in block.clone() {
-                let (l, mut term, column) = (lower.row(k), terms[k], order[k]);
+                let (l, mut term) = (lower.row(k), terms[k]);
                 for earlier in block.start..k {
                     add_times(&mut term, -l[earlier], &terms[earlier]);
                 }
-                let [_, rounded] =
-                    self.grids[column / self.group].round(self.levels, &self.weights[column]);
-                for n in 0..ROWS {
-                    terms[k][n] = term[n] / l[k];
-                    let error = (self.weights[column][n] - rounded[n]).powi(2);
-                    moved[0][n] += terms[k][n].powi(2);
-                    moved[1][n] += (terms[k][n] / l[k]).powi(2);
-                    noise[0][n] += damped.row(column)[column] * error;
-                    noise[1][n] += error;
-                }
+                terms[k] = term.map(|term| term / l[k]);
             }
-        }
-
-        let share: Column = std::array::from_fn(|n| {
-            let [outputs, weights] = [0, 1].map(|of| (noise[of][n] / moved[of][n]).sqrt());
-            MAX_PULL_FRACTION.min(outputs).min(MAX_PULL_DISTANCE * weights)
-        });
-        for column in terms.iter_mut().chain(&mut self.pull) {
-            column.iter_mut().zip(share).for_each(|(x, share)| *x *= share);
         }
         terms
     }
