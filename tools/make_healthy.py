@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Runs real_model/healthy.py."""
+"""Runs real_model/healthy/command.py."""
 
 import sys
 
-from real_model.healthy import main
+from real_model.healthy.command import main
 
 if __name__ == "__main__":
     sys.exit(main())
