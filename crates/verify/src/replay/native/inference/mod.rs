@@ -73,10 +73,10 @@ pub fn infer(replayer: &NativeReplayer, outcomes: &[Outcome]) -> Result<Inferenc
     if replayer.assumed.cache.is_none() {
         let precision =
             shown.operands.map_or(replayer.precision.unit_roundoff(), Narrow::unit_roundoff);
-        shown.cache = values.best(precision).map(|cache| Cache {
-            is_read_as_recorded: reads_recorded_cache(replayer, outcomes),
-            ..cache
-        });
+        shown.cache =
+            values.best(precision).or_else(|| best(|c| c.cache.is_some()).cache).map(|cache| {
+                Cache { is_read_as_recorded: reads_recorded_cache(replayer, outcomes), ..cache }
+            });
     }
     if probe.is_distant() {
         shown = shown.or(stated(replayer));
@@ -135,9 +135,12 @@ fn candidates(replayer: &NativeReplayer, few: bool) -> Vec<Arithmetic> {
     if replayer.precision == FloatType::F16 && assumed.accumulation.is_none() {
         all.push(Arithmetic { accumulation: Some(ASSUMED_ACCUMULATION_RUN), ..none });
     }
-    all.extend(few.then_some(Arithmetic {
-        cache: Some(Cache::new(Rounder::unscaled(Narrow::E4M3))),
-        ..none
+    // The commonest cache is replayed too, which follows its error through the rest of a layer.
+    let pass = replayer.bound.trace.pass();
+    let decode = (!few && pass.prefill < pass.ids.len()).then_some(pass.prefill);
+    all.extend([0].into_iter().chain(decode).map(|first_reader| {
+        let cache = Cache { first_reader, ..Cache::new(Rounder::unscaled(Narrow::E4M3)) };
+        Arithmetic { cache: Some(cache), ..none }
     }));
     all
 }
