@@ -22,7 +22,7 @@ use bloomery_runtime::internal::Matrix;
 
 pub use self::budget::{Budget, Stopwatch};
 use self::case::Case;
-use self::search::Search;
+use self::search::{Plan, Search, Tie};
 use self::thresholds::{MAX_SIMPLE_PARAMS, MAX_TIE_RETRIES};
 use crate::Result;
 use crate::replay::{Outcome, Replayer, Span, StageId};
@@ -155,8 +155,8 @@ pub struct Diagnosed {
     pub diagnoses: BTreeMap<StageId, Diagnosis>,
     /// Whether the budget ran out before every cause had been tried.
     pub cut_short: bool,
-    /// The first causes that tied in a span whose unrecorded values later ones read. The first was applied.
-    tie: Vec<&'static str>,
+    /// The first tie.
+    tie: Option<Tie>,
     /// The first stage after that tie which no known edit explains.
     unexplained: Option<StageId>,
 }
@@ -180,23 +180,24 @@ pub fn diagnose<R: Replayer>(
             outcomes,
             diagnoses: BTreeMap::new(),
             cut_short: false,
-            tie: Vec::new(),
+            tie: None,
             unexplained: None,
         });
     }
     let search =
-        |demoted: &[&'static str], among: &[&'static str], stops_at_tie, task| -> Result<_> {
-            let mut verdicts =
-                Search::start(replayer.stages(), catalog, demoted, among, budget, stops_at_tie);
+        |demoted: &[&'static str], decides: Option<&Tie>, stops_at_tie, task| -> Result<_> {
+            let plan = Plan { demoted, decides, stops_at_tie };
+            let mut verdicts = Search::start(replayer.stages(), catalog, plan, budget);
             replayer.replay(&mut verdicts, task, progress)?;
             Ok(Search::finish(verdicts))
         };
-    let mut best = search(&[], &[], true, "looking for the cause")?;
-    let (tie, mut winner) = (best.tie.clone(), 0);
+    let mut best = search(&[], None, true, "looking for the cause")?;
+    let (open, mut winner) = (best.tie.clone(), 0);
+    let tie = open.as_ref().map_or(&[][..], |tie| &tie.causes);
     let reach = |found: &Diagnosed| found.unexplained.unwrap_or(StageId::MAX);
     let mut reaches = vec![reach(&best)];
     for tried in (1..tie.len().min(1 + MAX_TIE_RETRIES)).take_while(|_| !budget.is_spent()) {
-        let other = search(&tie[..tried], &tie, true, "trying another cause")?;
+        let other = search(&tie[..tried], open.as_ref(), true, "trying another cause")?;
         // With no time to find it again, it shows nothing.
         reaches.extend((!other.cut_short).then(|| reach(&other)));
         if !other.cut_short && reach(&other) > reach(&best) {
@@ -211,7 +212,7 @@ pub fn diagnose<R: Replayer>(
         .collect();
     if let Some(unexplained) = best.unexplained {
         let further = (!budget.is_spent())
-            .then(|| search(&tie[..winner], &[], false, "looking for further causes"))
+            .then(|| search(&tie[..winner], None, false, "looking for further causes"))
             .transpose()?;
         best = further
             .filter(|further| further.diagnoses.contains_key(&unexplained))

@@ -16,10 +16,7 @@ use crate::tolerance::measure::Signature;
 pub struct Search<'a, C: Catalog> {
     stages: &'a [StageInfo],
     catalog: C,
-    /// The causes that lose every tie.
-    demoted: &'a [&'static str],
-    /// If any, the only causes that are tried.
-    among: &'a [&'static str],
+    plan: Plan<'a>,
     /// The edits that were confirmed on earlier spans, latest first.
     confirmed: Vec<Confirmed<C>>,
     /// The kinds that were confirmed or suspected so far.
@@ -27,12 +24,29 @@ pub struct Search<'a, C: Catalog> {
     /// By [`Self::failure_class`], how often every cause was tried in vain.
     failed_searches: HashMap<(Categories, i64), usize>,
     diagnoses: BTreeMap<StageId, Diagnosis>,
-    tie: Vec<&'static str>,
-    /// Whether to try only known edits after that tie, until it is decided.
-    stops_at_tie: bool,
+    tie: Option<Tie>,
     unexplained: Option<StageId>,
     budget: Budget,
     cut_short: bool,
+}
+
+/// How a search treats causes that tie.
+#[derive(Clone, Copy)]
+pub struct Plan<'a> {
+    /// The causes that lose every tie.
+    pub demoted: &'a [&'static str],
+    /// The tie that this search is to decide. Only its causes are tried at its stage.
+    pub decides: Option<&'a Tie>,
+    /// Whether to try only known edits after the first tie, so that no cause is saved by a second one.
+    pub stops_at_tie: bool,
+}
+
+/// Causes that fit alike in a span whose unrecorded values later ones read.
+#[derive(Clone)]
+pub struct Tie {
+    pub stage: StageId,
+    /// The first was applied.
+    pub causes: Vec<&'static str>,
 }
 
 struct Confirmed<C: Catalog> {
@@ -53,6 +67,10 @@ struct Patched<S: Span> {
 /// With the replay that later spans should read, if the causes are confirmed.
 type Reviewed<S> = (Diagnosis, Option<Judged<S>>);
 
+fn stage_of(span: &impl Span) -> StageId {
+    span.stages().pop().expect("a span has a stage")
+}
+
 fn reviewed<S: Span>(causes: Vec<Explanation>, corrected: Option<Judged<S>>) -> Reviewed<S> {
     (Diagnosis { causes, distinct: false }, corrected)
 }
@@ -61,15 +79,16 @@ impl<C: Catalog> Reviewer<C::Span> for Search<'_, C> {
     fn review(&mut self, comparison: &Comparison<C::Span>, fails: bool) -> Option<Judged<C::Span>> {
         let (diagnosis, review) = self.examine(comparison, fails);
         self.cut_short |= fails && review.is_none() && self.budget.is_spent();
-        if comparison.span.info().feeds_later_spans && self.tie.is_empty() {
+        let stage = stage_of(&comparison.span);
+        if comparison.span.info().feeds_later_spans && self.tie.is_none() {
             let mut causes = diagnosis.causes.iter().map(|explanation| &explanation.cause);
-            if let Some(cause) =
-                causes.find(|cause| cause.confirmed && !cause.alternatives.is_empty())
-            {
-                self.tie = [&[cause.id][..], &cause.alternatives].concat();
-            }
+            let tied = causes.find(|cause| cause.confirmed && !cause.alternatives.is_empty());
+            let tie = tied.map(|cause| Tie {
+                stage,
+                causes: [&[cause.id][..], &cause.alternatives].concat(),
+            });
+            self.tie = self.plan.decides.filter(|tie| tie.stage == stage).cloned().or(tie);
         }
-        let stage = comparison.span.stages().pop().expect("a span has a stage");
         if fails && review.is_none() && self.is_paused() {
             self.unexplained.get_or_insert(stage);
         }
@@ -83,27 +102,22 @@ impl<C: Catalog> Reviewer<C::Span> for Search<'_, C> {
 }
 
 impl<'a, C: Catalog> Search<'a, C> {
-    /// Verdicts for a replayer to fill, with a search that follows each. The `demoted` causes lose
-    /// every tie.
+    /// Verdicts for a replayer to fill, with a search that follows each.
     pub fn start(
         stages: &'a [StageInfo],
         catalog: C,
-        demoted: &'a [&'static str],
-        among: &'a [&'static str],
+        plan: Plan<'a>,
         budget: Budget,
-        stops_at_tie: bool,
     ) -> Verdicts<'a, Self> {
         let search = Self {
             stages,
             catalog,
-            demoted,
-            among,
+            plan,
             confirmed: Vec::new(),
             known: BTreeSet::new(),
             failed_searches: HashMap::new(),
             diagnoses: BTreeMap::new(),
-            tie: Vec::new(),
-            stops_at_tie,
+            tie: None,
             unexplained: None,
             budget,
             cut_short: false,
@@ -182,12 +196,13 @@ impl<'a, C: Catalog> Search<'a, C> {
     ) -> (Found<C>, Vec<Explanation>) {
         let on_top = patched.and_then(|Patched { edits, span, judged }| {
             let edited = case.other(span, case.recorded, judged);
-            let found = self.attempt(&edited, &self.all_kinds());
+            let found = self.attempt(&edited, &self.all_kinds(case));
             let known = found.is_confirmed().then(|| self.needed(case, edits, &found.causes))?;
             Some((found, known))
         });
-        let (found, known) = on_top
-            .unwrap_or_else(|| (self.attempt_on_either_side(case, &self.all_kinds()), Vec::new()));
+        let (found, known) = on_top.unwrap_or_else(|| {
+            (self.attempt_on_either_side(case, &self.all_kinds(case)), Vec::new())
+        });
         // An unconfirmed or flexible fit does not outweigh the signs of a fault that is already known.
         let weak =
             !found.is_confirmed() || found.causes.iter().any(|(c, _)| c.hypothesis.is_flexible());
@@ -203,7 +218,7 @@ impl<'a, C: Catalog> Search<'a, C> {
         if !fails || !self.may_search(case) || self.is_paused() {
             return reviewed(Vec::new(), None);
         }
-        let Found { causes, corrected } = self.attempt(case, &self.all_kinds());
+        let Found { causes, corrected } = self.attempt(case, &self.all_kinds(case));
         if corrected.is_none() {
             self.count_failed_search(case);
         }
@@ -211,7 +226,7 @@ impl<'a, C: Catalog> Search<'a, C> {
     }
 
     fn is_paused(&self) -> bool {
-        self.stops_at_tie && !self.tie.is_empty()
+        self.plan.stops_at_tie && self.tie.is_some()
     }
 
     /// The confirmed edit `index` has given `judged` here too. Its rivals are out if they do not.
@@ -227,9 +242,10 @@ impl<'a, C: Catalog> Search<'a, C> {
         explanation.cause.alternatives.retain(|id| rivals.iter().any(|(rival, _)| rival == id));
     }
 
-    fn all_kinds(&self) -> Vec<usize> {
+    fn all_kinds(&self, case: &Case<C>) -> Vec<usize> {
+        let tie = self.plan.decides.filter(|tie| tie.stage == stage_of(case.span));
         let is_tried = |&kind: &usize| {
-            self.among.is_empty() || self.among.contains(&self.catalog.describe(kind).0)
+            tie.is_none_or(|tie| tie.causes.contains(&self.catalog.describe(kind).0))
         };
         (0..self.catalog.count()).filter(is_tried).collect()
     }
@@ -331,7 +347,7 @@ impl<'a, C: Catalog> Search<'a, C> {
     /// Tries `kinds`: their quick proposals, then their thorough ones, then two at once.
     fn attempt(&self, case: &Case<C>, kinds: &[usize]) -> Found<C> {
         let (mut candidates, mut suspicions) = propose(case, kinds, Effort::Quick);
-        let mut found = choose(case, &candidates, self.demoted);
+        let mut found = choose(case, &candidates, self.plan.demoted);
         // A stage that passes is worth only the quick proposals.
         let fails = !case.judged.passes();
         if !found.is_confirmed() && fails {
@@ -340,7 +356,7 @@ impl<'a, C: Catalog> Search<'a, C> {
             if !more.is_empty() {
                 candidates.extend(more);
                 candidates.sort_by(|a, b| a.loss.total_cmp(&b.loss));
-                found = choose(case, &candidates, self.demoted);
+                found = choose(case, &candidates, self.plan.demoted);
             }
         }
         let may_be_two = kinds.len() == self.catalog.count() && case.span.stages().len() > 1;

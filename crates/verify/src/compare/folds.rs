@@ -78,7 +78,7 @@ impl<'a> Folds<'a> {
             [1, _] => column_sums(&reference, &engine).iter().map(ratio).collect(),
             _ => row_ratios(&reference, &engine),
         };
-        let (mut found, mut undoers) = (Vec::new(), 0);
+        let (mut found, mut undoers, mut pooled) = (Vec::new(), 0, Undoing::default());
         for (reader, through) in readers {
             let Some([theirs, ours]) = pair(reader)? else { return Ok(false) };
             let (sums, stage) = (column_sums(&theirs, &ours), &self.graph.stages[*through]);
@@ -102,23 +102,23 @@ impl<'a> Folds<'a> {
             // The rows of v and up may be scaled too, which is found only after this.
             let free = |undo: &[f32]| error_with_free_rows(&theirs, &ours, undo);
             let (with, without) = (error(&|n| undo[n].into()), error(&|_| 1.0));
-            // A slight scale removes little of the quantization error, but far more than chance could.
             let moved: f64 = sums
                 .iter()
                 .zip(&undo)
                 .map(|(sums, &undo)| sums[0] * f64::from(undo - 1.0).powi(2))
                 .sum();
-            let by_chance = 2.0 * (moved * with / (ours.shape()[0] * undo.len()) as f64).sqrt();
-            let is_clear = engine.quantized().is_none()
-                && without - with > (GAIN_DEVIATIONS * by_chance).max(moved / 2.0);
+            let chance_variance = 4.0 * moved * with / (ours.shape()[0] * undo.len()) as f64;
+            let own = Undoing { removed: without - with, moved, chance_variance };
+            pooled.add(&own);
             let undone = with < UNDONE_SCALE_RATIO * without
-                || is_clear
+                || (engine.quantized().is_none() && own.is_clear())
                 || (self.readers.contains_key(reader)
                     && free(&undo) < UNDONE_SCALE_RATIO * free(&vec![1.0; undo.len()]));
             undoers += usize::from(undone);
             found.push((reader.clone(), undo));
         }
-        if 2 * undoers < readers.len() || undoers == 0 {
+        let by_most = undoers > 0 && 2 * undoers >= readers.len();
+        if !by_most && !(engine.quantized().is_none() && pooled.is_clear()) {
             return Ok(false);
         }
         self.found.columns.extend(found);
@@ -169,6 +169,29 @@ impl<'a> Folds<'a> {
                 .collect::<Vec<_>>()
         });
         Some(Weight::from_f32(weight.shape(), &scaled.concat()))
+    }
+}
+
+/// What allowing for a scale does to the squared error of its readers.
+#[derive(Default)]
+struct Undoing {
+    removed: f64,
+    /// What it would remove if they undid the scale.
+    moved: f64,
+    /// The variance that their quantization gives `removed`.
+    chance_variance: f64,
+}
+
+impl Undoing {
+    fn add(&mut self, other: &Self) {
+        self.removed += other.removed;
+        self.moved += other.moved;
+        self.chance_variance += other.chance_variance;
+    }
+
+    /// A slight scale removes little of the quantization error, but far more than chance could.
+    fn is_clear(&self) -> bool {
+        self.removed > (GAIN_DEVIATIONS * self.chance_variance.sqrt()).max(self.moved / 2.0)
     }
 }
 

@@ -75,7 +75,7 @@ pub fn compare(
     progress.start("comparing weights", roles.len() as u64, Unit::Steps);
     let mut folds = Folds::new(reference, engine);
     let models = Models { reference, engine, origin, transcoded: OnceCell::new(), roles: &roles };
-    let (mut tuned_votes, mut floors) = (0, Vec::new());
+    let (mut tuned, mut floors) = (HashMap::new(), Vec::new());
     for &role in &roles {
         let mut difference = models.compare(role, &folds)?;
         // Under quantization a slight scale can pass here, and yet show in the next projection.
@@ -97,14 +97,18 @@ pub fn compare(
             .divergences
             .extend(difference.measure.map(|measure| (role.name.clone(), measure)));
         if difference.allowance.quantization && role.is_projection() {
-            tuned_votes += if difference.moved_codes >= MIN_MOVED_CODES { 1 } else { -1 };
+            // Experts that no calibration token chose are rounded to nearest, so a mixture counts once.
+            *tuned.entry((role.place.layer, role.kind())).or_insert(false) |=
+                difference.moved_codes >= MIN_MOVED_CODES;
             floors.push(difference.noise_floor);
         }
         comparison.identical += usize::from(difference.identical);
         comparison.allowances.insert(role.name.clone(), difference.allowance);
         progress.advance(1);
     }
-    (comparison.folds, comparison.has_tuned_codes) = (folds.found, tuned_votes > 0);
+    comparison.folds = folds.found;
+    comparison.has_tuned_codes =
+        2 * tuned.values().filter(|&&is_tuned| is_tuned).count() > tuned.len();
     comparison.typical_floor = columns::median(floors).unwrap_or(0.0);
     compare_activation_scales(reference, engine, &mut comparison)?;
     comparison.findings.extend(lost_tokens(reference, engine)?);

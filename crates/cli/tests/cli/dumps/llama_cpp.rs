@@ -92,7 +92,7 @@ fn the_next_layer_tells_a_norms_epsilon_from_the_embeddings_scale() {
     // Once the epsilon is too small to matter, a scaled residual in the first sum is the same function.
     for (factor, stage, words, cause) in [
         (2.0, "model.layers.1.self_attn.k_cache", r#""alternatives":["residual"]"#, "none"),
-        (128.0, FIRST_KEYS, "embed_tokens is larger", "scale-factor"),
+        (128.0, FIRST_KEYS, "embed_tokens is 128 times", "scale-factor"),
     ] {
         let scaled = Scratch::copy_of("llama").with_weights(|tensors| {
             tensors.get_mut("model.embed_tokens.weight").unwrap().edit(|_, x| x / factor);

@@ -221,7 +221,11 @@ impl<'a> Noise<'a> {
         else {
             return over(inputs);
         };
-        let [k, v] = [inputs[1], inputs[2]].map(|x| dither(x, &cache.rounder.variance(x), rng));
+        // The arithmetic alone is matched with a trace value by value, so it rounds as an engine would.
+        let [k, v] = [inputs[1], inputs[2]].map(|x| match self.deviation == 0.0 {
+            true => cache.rounder.round(x),
+            false => dither(x, &cache.rounder.variance(x), rng),
+        });
         let (cached, direct) =
             (over(&[inputs[0], &k, &v]), (cache.first_reader > 0).then(|| over(inputs)));
         let Some(direct) = direct else { return cached };
