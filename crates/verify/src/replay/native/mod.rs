@@ -157,10 +157,14 @@ impl<'a> NativeReplayer<'a> {
 
     /// The stages that are coarser than the rest, if they are held to that alone.
     fn stray_precision(&self) -> Option<Allowed> {
+        // The values of an FP8 cache fit bf16 too.
+        let is_quantized = |id: StageId| {
+            self.stages[id].category == Category::Cache
+                && self.inferred.or(self.assumed).cache.is_some()
+        };
         let is_stray = |&id: &StageId| {
-            self.bound
-                .precision_of(id)
-                .is_some_and(|own| precision::coarser(self.precision, own) != self.precision)
+            let is_coarser = |own| precision::coarser(self.precision, own) != self.precision;
+            self.own_precision(id).is_some_and(is_coarser) && !is_quantized(id)
         };
         let strays: Vec<_> = (0..self.stages.len()).filter(is_stray).collect();
         let names: Vec<_> = strays.iter().map(|&id| &self.stages[id].name).collect();
@@ -219,8 +223,11 @@ impl<'a> Replayer for NativeReplayer<'a> {
         progress: &dyn Progress,
     ) -> Result<()> {
         let set_aside = (0..self.stages.len()).filter(|&id| id != last).collect();
-        Self { set_aside, tuned: None, precision: self.bound.precision, ..self.clone() }
-            .replay(verdicts, task, progress)
+        let mut whole =
+            Self { set_aside, tuned: None, precision: self.bound.precision, ..self.clone() };
+        // The recorded caches are set aside too, so attention must round its own.
+        whole.inferred.cache.iter_mut().for_each(|cache| cache.is_read_as_recorded = false);
+        whole.replay(verdicts, task, progress)
     }
 
     fn allowed(&self) -> Vec<Allowed> {

@@ -1,7 +1,7 @@
 //! Finds a stage that was not recorded, and that an engine rounds to a coarser type than the rest.
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::FloatTypeExt;
+use bloomery_checkpoint::internal::{Category, FloatTypeExt};
 
 use super::span::{Edit, NativeSpan};
 use crate::replay::{Comparison, Span, StageId};
@@ -15,8 +15,10 @@ pub fn find(
 ) -> Option<Option<(StageId, FloatType)>> {
     let types = [FloatType::Bf16, FloatType::F16].into_iter();
     let types = types.filter(|dtype| dtype.unit_roundoff() > span.precision.unit_roundoff());
-    let inner =
-        span.steps[..span.steps.len() - 1].iter().filter(|step| !step.stage.op.only_copies());
+    // A cache's type is inferred with the engine's arithmetic.
+    let inner = span.steps[..span.steps.len() - 1]
+        .iter()
+        .filter(|step| step.stage.op.category() != Category::Cache);
     let mut candidates =
         types.flat_map(|dtype| inner.clone().map(move |step| (step.id, dtype))).peekable();
     if judged.passes()

@@ -262,7 +262,7 @@ fn families(head_dim: usize) -> Vec<Vec<Rounder>> {
     families.extend([E4M3, E5M2].map(|to| calibrated(to, FP8_SCALES, 1.0)));
     families.push(calibrated(Int8, INT8_SCALES, MAX_CACHE_HEADROOM.log2()));
     for group in [Group::Token, Group::Columns(head_dim), Group::Columns(GGML_BLOCK)] {
-        families.push(vec![Rounder::by_peak(E4M3, group)]);
+        families.extend([E4M3, E5M2].map(|to| vec![Rounder::by_peak(to, group)]));
         families.push(INT8_HEADROOMS.map(|headroom| scaled(Int8, group, headroom)).into());
         families.push(vec![Rounder { to: Int8, scaling: Scaling::Range(group) }]);
     }
