@@ -188,6 +188,38 @@ def write_quantized_model(root: Path, llama: LlamaCpp) -> None:
     (root / "llama-Q4_K_M.json").write_text(json.dumps({"weights": digests, "ids": ids}) + "\n")
 
 
+def write_mistral3(root: Path, llama: LlamaCpp) -> None:
+    """What llama.cpp heeds for `mistral3` alone, and the tokens that it stops at by their text."""
+    shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    ends = {"<s>": 3, "<eos>": 3, "<end_of_turn>": 3, "<|end|>": 1, "<|user|>": 3, "</s>": 4}
+    tokens = ["<unk>", *ends, *(f"<0x{byte:02X}>" for byte in range(256))]
+    config = LLAMA | shape | {"intermediate_size": 32, "vocab_size": len(tokens)}
+    config |= {"rms_norm_eps": 1e-5, "rope_theta": 1e3}
+    weights = tiny_llama.weights_of(tiny_llama.seeded(config, "f32", seed=4))
+    del weights["lm_head.weight"]
+    path = root / "mistral3.gguf"
+    writer = llama_cpp.llama_writer(path, "mistral3", Checkpoint(config, weights))
+    writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+    writer.add_rope_scaling_factor(16.0)
+    writer.add_rope_scaling_orig_ctx_len(config["max_position_embeddings"])
+    writer.add_rope_scaling_yarn_beta_fast(8.0)
+    writer.add_rope_scaling_yarn_beta_slow(2.0)
+    writer.add_rope_scaling_yarn_log_mul(0.5)
+    writer.add_attn_temperature_scale(0.1)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types([2, *ends.values()] + [6] * 256)
+    writer.add_eos_token_id(2)
+    llama_cpp.save(writer)
+    prompt = "Tea for two<|end|>"
+    ids, logits = llama.logits(path, "Tea for two")
+    path.with_suffix(".results").unlink()
+    trace = {"input_ids": np.array(ids), "lm_head": logits}
+    write_tensors(root / "mistral3.trace.safetensors", trace)
+    expected = {"prompt": prompt, "ids": llama.ids(path, prompt), "stops": llama.stops(path)}
+    (root / "mistral3.json").write_text(json.dumps(expected) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
@@ -196,3 +228,4 @@ def main() -> None:
     write_blocks(fresh(FIXTURES / "gguf"))
     write_quantized_digests(FIXTURES / "gguf")
     write_quantized_model(FIXTURES / "gguf", llama)
+    write_mistral3(FIXTURES / "gguf", llama)

@@ -1,6 +1,7 @@
 """Stock llama.cpp's programs, and GGUF files as the `gguf` package reads them."""
 
 import json
+import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -48,6 +49,13 @@ class LlamaCpp:
             Path(file.name).write_bytes(text.encode())
             options = ("--ids", "--no-escape", "--log-disable")
             return list(json.loads(self.call("tokenize", "-m", model, "-f", file.name, *options)))
+
+    def stops(self, model: Path) -> dict[str, int]:
+        """The tokens at which it ends a reply, which it logs as it loads the vocabulary."""
+        command = [str(self.programs / "llama-tokenize"), "-m", str(model), "-p", "a", "--ids"]
+        log = subprocess.run(command, capture_output=True, text=True, check=True)
+        found = re.findall(r"EOG token += (\d+) '(.*)'", log.stderr)
+        return {text: int(id_) for id_, text in found}
 
     def logits(self, model: Path, prompt: str, context: int = 256) -> tuple[list[int], Array]:
         """The prompt's ids, and the logits at each."""

@@ -1,8 +1,10 @@
 //! Verifies that the written files equal the source, as bloomery reads both. A bug in the reader
 //! would affect both sides and go unnoticed, which is what a reference trace is for.
 
+use std::collections::BTreeSet;
+
 use bloomery_checkpoint::internal::gguf::Description;
-use bloomery_checkpoint::internal::{Code, Encoding, ModelExt, Module, Scheme, Weight};
+use bloomery_checkpoint::internal::{Code, Encoding, ModelExt, Module, Scheme, Tokenizer, Weight};
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::{self, PROBE, Side, Trace, diff};
 use bloomery_verify::{Report, Request, Verdict};
@@ -236,8 +238,7 @@ fn check_tokenizer(
         );
         return Ok(());
     }
-    let same = source.stop_ids(ours.as_ref())? == output.stop_ids(theirs.as_ref())?;
-    proof.claim(same, "end-of-sequence ids are the same", "end-of-sequence ids differ");
+    check_stops(source.stop_ids(ours.as_ref())?, output, theirs.as_ref(), proof)?;
     let Some(ours) = ours else {
         proof.skipped.push("token ids and chat template: the source has no tokenizer".into());
         return Ok(());
@@ -246,27 +247,68 @@ fn check_tokenizer(
         proof.failures.push("the tokenizer is missing".into());
         return Ok(());
     };
-    let mut same = ours.encode(PROBE)? == theirs.encode(PROBE)?;
+    let overruled = gguf.is_some() && ours.stated_around_prompt()? != ours.around_prompt()?;
+    let expected = |text| if overruled { ours.encode_as_stated(text) } else { ours.encode(text) };
+    let mut same = expected(PROBE)? == theirs.encode(PROBE)?;
     let same_when_awkward =
-        ours.encode(AWKWARD)? == theirs.encode(AWKWARD)? && ours.id_limit() == theirs.id_limit();
+        expected(AWKWARD)? == theirs.encode(AWKWARD)? && ours.id_limit() == theirs.id_limit();
     if unusual || same_when_awkward {
         same &= same_when_awkward;
     } else {
         proof.skipped.push("token ids of unusual text: they differ, as the warnings say".into());
     }
-    proof.claim(same, "token ids are the same", "token ids differ");
+    let but =
+        if overruled { ", with BOS and EOS as tokenizer_config.json states them" } else { "" };
+    proof.claim(same, &format!("token ids are the same{but}"), "token ids differ");
+    check_templates(&ours, &theirs, proof);
+    Ok(())
+}
+
+fn check_stops(
+    ours: BTreeSet<u32>,
+    output: &Model,
+    tokenizer: Option<&Tokenizer>,
+    proof: &mut Proof,
+) -> Result<()> {
+    let theirs = output.stop_ids(tokenizer)?;
+    let in_gguf = tokenizer.filter(|_| output.format == Format::Gguf);
+    let gained = &in_gguf.map(Tokenizer::ends_by_text).unwrap_or_default() - &ours;
+    let texts: Vec<_> = gained.iter().filter_map(|&id| in_gguf?.token(id)).collect();
+    let shown = match texts.is_empty() {
+        true => "end-of-sequence ids are the same".into(),
+        false => format!(
+            "end-of-sequence ids are kept, and llama.cpp also stops at {}",
+            bloomery_checkpoint::internal::some_of(&texts, 4)
+        ),
+    };
+    proof.claim(&ours | &gained == theirs, &shown, "end-of-sequence ids differ");
+    Ok(())
+}
+
+fn check_templates(ours: &Tokenizer, theirs: &Tokenizer, proof: &mut Proof) {
+    const DIFFERS: &str = "the chat template differs";
+    if theirs.is_template_hidden() {
+        return proof.failures.push("the chat template lies where no tokenizer finds it".into());
+    }
+    if ours.chat_template() != theirs.chat_template()
+        || ours.named_templates() != theirs.named_templates()
+    {
+        return proof.failures.push(DIFFERS.into());
+    }
     match ours.render_chat(AWKWARD) {
-        Ok(None) => proof.skipped.push("chat template: the source has none".into()),
+        Ok(None) if ours.named_templates().is_empty() => {
+            proof.skipped.push("chat template: the source has none".into())
+        }
+        Ok(None) => proof.shown.push("the chat templates are the same".into()),
         Err(_) => {
             proof.skipped.push("chat template: it was copied, but bloomery cannot render it".into())
         }
         Ok(text) => proof.claim(
-            text == theirs.render_chat(AWKWARD)?,
+            theirs.render_chat(AWKWARD).is_ok_and(|theirs| theirs == text),
             "the chat template renders the same",
-            "the chat template differs",
+            DIFFERS,
         ),
     }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -318,6 +360,20 @@ mod tests {
                     .starts_with("weights read back wrong")
             );
         }
+    }
+
+    #[test]
+    fn a_folder_that_lacks_a_stop_of_its_gguf_source_fails_the_proof() {
+        let gguf = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/gguf/mistral3.gguf");
+        let (source, folder) = (Model::open(&gguf).unwrap(), tempfile::tempdir().unwrap());
+        let options = Options { to: Some(Format::Dense), ..Options::default() };
+        let plan = Plan::new(&source, &options).unwrap();
+        let mut maker = Maker::new(&source, &plan, &Silent);
+        write::weights(&plan, &mut maker, folder.path()).unwrap();
+        source.tokenizer().unwrap().unwrap().complete(folder.path()).unwrap();
+        let (output, request) = (Model::open(folder.path()).unwrap(), request(&source, &options));
+        let proof = prove(&source, &output, &plan, &maker.written, None, request.unwrap(), &Silent);
+        assert_eq!(proof.unwrap().failures, ["end-of-sequence ids differ"]);
     }
 
     #[test]

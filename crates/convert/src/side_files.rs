@@ -5,7 +5,7 @@ use std::path::Path;
 
 use bloomery_checkpoint::internal::container::is_weights_file;
 use bloomery_checkpoint::internal::file::list;
-use bloomery_checkpoint::internal::{ErrorExt, file, json, record};
+use bloomery_checkpoint::internal::{ErrorExt, Tokenizer, file, json, record};
 use bloomery_checkpoint::{self as checkpoint, Format, Model};
 
 use crate::{Action, Plan, Result};
@@ -20,14 +20,17 @@ const QUANTIZATION_FILES: [&str; 4] = [
 /// Files that tell how the source's codes were chosen.
 const QUANTIZER_NOTES: [&str; 2] = ["recipe.yaml", "quant_log.csv"];
 /// Files whose contents go into a GGUF file's metadata.
-const TOKENIZER_FILES: [&str; 7] = [
+const TOKENIZER_FILES: [&str; 10] = [
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
+    "merges.txt",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "vocab.json",
 ];
 /// The one folder that belongs to a tokenizer.
 const TEMPLATES: &str = "additional_chat_templates";
@@ -44,7 +47,7 @@ pub fn read_for_gguf(source: &Model) -> SideFiles {
     let names = list(&source.folder).unwrap_or_default().into_iter();
     let (carried, left) = names
         .filter(|name| is_side_file(source, name))
-        .partition(|name| TOKENIZER_FILES.contains(&name.as_str()));
+        .partition(|name| TOKENIZER_FILES.contains(&name.as_str()) || name == TEMPLATES);
     SideFiles { carried, left, warnings: Vec::new() }
 }
 
@@ -58,20 +61,42 @@ fn is_side_file(source: &Model, name: &str) -> bool {
 }
 
 pub fn carry(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
-    let files =
-        if source.format == Format::Gguf { SideFiles::default() } else { copy(source, plan, out)? };
-    if !out.join("tokenizer.json").exists() {
-        source.tokenizer()?.map(|tokenizer| tokenizer.write_json(out)).transpose()?;
-    }
+    // A tokenizer.json that cannot be read is still copied.
+    let is_copied = source.folder.join("tokenizer.json").exists();
+    let tokenizer =
+        source.tokenizer().or_else(|error| if is_copied { Ok(None) } else { Err(error) })?;
+    let files = if source.format == Format::Gguf {
+        state_stops(source, tokenizer.as_ref(), out)?;
+        SideFiles::default()
+    } else {
+        copy(source, plan, !is_copied && tokenizer.is_some(), out)?
+    };
+    tokenizer.map(|tokenizer| tokenizer.complete(out)).transpose()?;
     Ok(files)
 }
 
-fn copy(source: &Model, plan: &Plan, out: &Path) -> Result<SideFiles> {
+/// llama.cpp knows some of the tokens that end a reply by their text. Other engines must be told.
+fn state_stops(source: &Model, tokenizer: Option<&Tokenizer>, out: &Path) -> Result<()> {
+    let mut ids = source.stated_ids("eos_token_id")?.concat();
+    let mut unstated = source.stop_ids(tokenizer)?;
+    unstated.retain(|id| !ids.contains(id));
+    if unstated.is_empty() {
+        return Ok(());
+    }
+    ids.extend(unstated);
+    let mut config = json::read(&out.join("config.json"))?;
+    config.insert("eos_token_id".into(), ids.into());
+    json::write(&out.join("config.json"), &config)?;
+    config.retain(|key, value| key.ends_with("_token_id") && !value.is_null());
+    Ok(json::write(&out.join("generation_config.json"), &config)?)
+}
+
+/// `gets_tokenizer` says whether a tokenizer.json will be made for the output.
+fn copy(source: &Model, plan: &Plan, gets_tokenizer: bool, out: &Path) -> Result<SideFiles> {
     let same_codes = plan.format == source.format
         && plan.steps.iter().all(|step| step.action != Action::Quantize);
     let relaid = plan.naming.model_type() != source.naming.model_type();
     let has_tokenizer = source.folder.join("tokenizer.json").exists();
-    let gets_tokenizer = !has_tokenizer && source.folder.join("tokenizer.model").exists();
     let mut names = list(&source.folder)?;
     if source.folder.join(TEMPLATES).is_dir() {
         names.retain(|name| name != TEMPLATES);

@@ -6,6 +6,7 @@ pub(crate) mod rope_keys;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -29,6 +30,7 @@ static INERT: LazyLock<Regex> = LazyLock::new(|| {
         | add_cross_attention | chunk_size_feed_forward | pruned_heads | torchscript | tf_legacy_loss
         | do_sample | early_stopping | temperature | top_k | top_p | typical_p | \w+_penalty | \w*no_repeat_ngram_size
         | (min|max)_length | num_beam\w+ | num_return_sequences | remove_invalid_values | tie_word_embeddings
+        | experts_implementation | fusion_config | tie_last_hidden_states | tokenizer_class
     )$";
     Regex::new(pattern).expect("valid pattern")
 });
@@ -38,11 +40,19 @@ pub(crate) struct Config<'a> {
     file: &'a str,
     prefix: String,
     read: RefCell<BTreeSet<&'a str>>,
+    /// Shared with its sections.
+    warnings: Rc<RefCell<Vec<String>>>,
 }
 
 impl<'a> Config<'a> {
     pub fn new(object: &'a Object, file: &'a str) -> Self {
-        Self { object, file, prefix: String::new(), read: RefCell::default() }
+        Self {
+            object,
+            file,
+            prefix: String::new(),
+            read: RefCell::default(),
+            warnings: Rc::default(),
+        }
     }
 
     /// The same, as the section `key` of its file.
@@ -144,7 +154,8 @@ impl<'a> Config<'a> {
     pub fn section(&self, key: &str) -> Result<Option<Config<'a>>> {
         let Some(value) = self.raw(key) else { return Ok(None) };
         let object = value.as_object().ok_or_else(|| self.error(key, "is not an object"))?;
-        Ok(Some(Self { prefix: format!("{}{key}.", self.prefix), ..Self::new(object, self.file) }))
+        let (prefix, warnings) = (format!("{}{key}.", self.prefix), self.warnings.clone());
+        Ok(Some(Self { prefix, warnings, ..Self::new(object, self.file) }))
     }
 
     /// Marks keys that are known not to change the numbers.
@@ -164,6 +175,15 @@ impl<'a> Config<'a> {
     /// The unread keys of a model's config that might matter.
     pub fn unknown(&self) -> Vec<String> {
         self.unread().into_iter().filter(|key| !INERT.is_match(key)).collect()
+    }
+
+    /// Notes that `key` is read as transformers reads it, and not as another engine does.
+    pub fn warn(&self, key: &str, problem: &str) {
+        self.warnings.borrow_mut().push(format!("`{}{key}` {problem}", self.prefix));
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.take()
     }
 
     pub fn error(&self, key: &str, problem: impl Into<String>) -> Error {

@@ -155,6 +155,7 @@ fn read_scaling(
                 _ => growth(1.0),
             };
             amplitude = block.positive("attention_factor")?.unwrap_or(derived);
+            warn_of_sglang_keys(block, amplitude, derived)?;
             RopeScaling::Yarn {
                 factor,
                 beta_fast: block.positive("beta_fast")?.unwrap_or(32.0),
@@ -187,6 +188,29 @@ fn read_scaling(
             "it may change the numbers; remove it if it does not",
         )),
     }
+}
+
+/// SGLang heeds two keys of YaRN's first implementation, which transformers ignores. `derived` is
+/// the amplitude that follows from the factor, which SGLang multiplies by `attn_factor`.
+fn warn_of_sglang_keys(block: &Config, amplitude: f64, derived: f64) -> Result<()> {
+    /// Several steps of the f32 in which engines hold the amplitude.
+    const SAME: f64 = 1e-6;
+    const IGNORED: &str = "is ignored here, as in transformers, and a conversion does not keep it";
+    // This one only tells how the model was trained.
+    block.pass_over(&["finetuned"]);
+    if let Some(theirs) = block.positive("attn_factor")?.map(|factor| factor * derived)
+        && (theirs / amplitude - 1.0).abs() > SAME
+    {
+        let problem = format!(
+            "{IGNORED}. SGLang heeds it, and scales q and k by {theirs:.4}, not {amplitude:.4}; \
+             for that result, set `attention_factor` to {theirs}"
+        );
+        block.warn("attn_factor", &problem);
+    }
+    if block.get::<f64>("extrapolation_factor")?.is_some_and(|factor| factor != 1.0) {
+        block.warn("extrapolation_factor", &format!("{IGNORED}. SGLang heeds it"));
+    }
+    Ok(())
 }
 
 fn longrope_amplitude(stretch: f64, trained: usize) -> f64 {

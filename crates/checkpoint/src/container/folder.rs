@@ -95,7 +95,10 @@ impl Naming {
             shards.iter().try_for_each(|shard| store.merge((self.open)(&folder.join(shard))?))?;
             Ok::<_, Error>((store, shards))
         };
-        if present.contains(self.single) {
+        // mlx-lm writes an index even for one file.
+        let lists_single =
+            || shards(&folder.join(index)).is_ok_and(|all| all.iter().eq([self.single]));
+        if present.contains(self.single) && !(indexed && lists_single()) {
             if indexed {
                 warnings.push(format!("read {}, and not what {index} lists", self.single));
             }

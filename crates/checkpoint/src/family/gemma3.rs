@@ -49,9 +49,6 @@ fn read(config: &Config, store: &Store) -> Result<Settings> {
             return Err(config.unsupported(cap, "Gemma3 models have no soft cap"));
         }
     }
-    if config.get("use_bidirectional_attention")? == Some(true) {
-        return Err(config.unsupported("use_bidirectional_attention", "attention must be causal"));
-    }
     let mut decoder = Decoder::read(config, &DEFAULTS)?;
     // Every `period`-th layer has full attention.
     let period = config

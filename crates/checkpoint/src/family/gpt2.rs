@@ -4,7 +4,7 @@
 use serde_json::json;
 
 use super::shared_keys::Decoder;
-use super::{Family, Output, Storage};
+use super::{Family, Output, Storage, windows};
 use crate::architecture::settings::{MAX_HEADS, MAX_LAYERS};
 use crate::config::Config;
 use crate::json::{self, Object};
@@ -119,6 +119,7 @@ fn read(config: &Config) -> Result<Settings> {
         },
     };
     let mut settings = decoder.stack();
+    windows::refuse(config, &settings)?;
     settings.embedding.learned_positions = true;
     if config.get("scale_attn_by_inverse_layer_idx")? == Some(true) {
         for (count, attention) in

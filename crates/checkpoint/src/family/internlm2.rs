@@ -1,7 +1,7 @@
 //! InternLM2: Llama's arithmetic under other names, with q, k and v interleaved in one tensor.
 
 use super::shared_keys::{Decoder, Defaults};
-use super::{Family, Output, Part, Storage, has_bias, llama};
+use super::{Family, Output, Part, Storage, has_bias, llama, windows};
 use crate::{Layer, Names, SelfAttention, StageKind};
 
 const DEFAULTS: Defaults = Defaults { vocab_size: 103_168, ..llama::DEFAULTS };
@@ -13,7 +13,8 @@ pub static INTERNLM2: Family = Family {
         let bias = has_bias(config, "bias", store, "wqkv.bias")?;
         let mut decoder = Decoder::read(config, &DEFAULTS)?;
         decoder.attention.set_bias(bias);
-        Ok(decoder.stack())
+        let settings = decoder.stack();
+        windows::refuse(config, &settings).map(|()| settings)
     },
     names: &Names::LLAMA,
     storage: Storage {

@@ -106,6 +106,7 @@ pub(crate) fn read(
     config: &Config,
     tower: Tower,
     folder: &Path,
+    decoder: &str,
     unknown: &mut Vec<String>,
 ) -> Result<Vision> {
     let own = config.require("vision_config", config.section("vision_config")?)?;
@@ -160,9 +161,8 @@ pub(crate) fn read(
         column_major: chat
             && config.get::<String>("ps_version")?.is_none_or(|version| version == "v1"),
         image_token: match chat {
-            true => {
-                Tokenizer::open(folder)?.and_then(|tokenizer| tokenizer.token_id(Vision::CONTEXT))
-            }
+            true => Tokenizer::open(folder, decoder)?
+                .and_then(|tokenizer| tokenizer.token_id(Vision::CONTEXT)),
             false => Some(config.get("image_token_id")?.unwrap_or(151_667)),
         },
         tiling: if chat {

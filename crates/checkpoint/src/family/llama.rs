@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::shared_keys::{self, Decoder, Defaults};
-use super::{Family, Output, Storage, has_bias};
+use super::{Family, Output, Storage, has_bias, windows};
 use crate::{Names, json};
 
 pub const DEFAULTS: Defaults = Defaults {
@@ -30,7 +30,8 @@ pub static LLAMA: Family = Family {
         let mut decoder = Decoder::read(config, &DEFAULTS)?;
         decoder.attention.set_bias(bias);
         decoder.mlp.bias = mlp_bias;
-        Ok(decoder.stack())
+        let settings = decoder.stack();
+        windows::refuse(config, &settings).map(|()| settings)
     },
     names: &Names::LLAMA,
     storage: Storage::PLAIN,

@@ -19,7 +19,7 @@ pub static MIXTRAL: Family = Family {
         let Mlp { intermediate_size, activation, .. } = *settings.mlp();
         let moe = Moe { router, intermediate_size, activation };
         settings.vary(|_| true, |layer| layer.ffn.body = Ffn::Experts(moe));
-        windows::read(config, &mut settings, None, true, |_| true)?;
+        windows::read_uniform(config, &mut settings, None, true)?;
         Ok(settings)
     },
     names: &Names::LLAMA,

@@ -3,6 +3,7 @@
 mod canonical;
 mod fused;
 mod gemma3;
+mod generic_keys;
 mod gpt2;
 mod internlm2;
 pub(crate) mod internvl;
@@ -18,10 +19,13 @@ mod shared_keys;
 pub(crate) mod windows;
 mod wrapper;
 
+use std::collections::HashSet;
+
 use serde_json::json;
 
 use crate::config::Config;
 use crate::container::Store;
+use crate::format::is_all_zeros;
 use crate::json::Object;
 use crate::{Error, Names, Result, Router, Settings};
 
@@ -101,6 +105,7 @@ impl Family {
     }
 
     pub(crate) fn settings(&self, config: &Config, store: &Store) -> Result<Settings> {
+        generic_keys::check(config)?;
         Ok(Settings { names: self.names, ..(self.read)(config, store)? })
     }
 
@@ -145,9 +150,21 @@ impl Family {
     }
 }
 
-/// A bias switch. Where the config is silent, a stored tensor that ends in `evidence` decides.
+/// A bias switch. Where the config is silent, the blocks that store a tensor which ends in
+/// `evidence` decide. Zeros are no evidence, as AutoGPTQ stores them for every module.
 fn has_bias(config: &Config, key: &str, store: &Store, evidence: &str) -> Result<bool> {
-    Ok(config.get(key)?.unwrap_or_else(|| store.names().any(|name| name.ends_with(evidence))))
+    if let Some(stated) = config.get(key)? {
+        return Ok(stated);
+    }
+    let block_of = |name| str::rsplitn(name, 3, '.').nth(2);
+    let blocks: HashSet<_> =
+        store.names().filter(|name| name.ends_with(evidence)).map(block_of).collect();
+    for name in store.names().filter(|name| name.ends_with(".bias")) {
+        if blocks.contains(&block_of(name)) && !is_all_zeros(store, name)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// `default` has the family's number of experts, and how many each token takes.

@@ -27,7 +27,7 @@ pub static PHI3: Family = Family {
             "lm_head_bias",
         ]);
         let mut settings = Decoder::read(config, &DEFAULTS)?.stack();
-        windows::read(config, &mut settings, None, true, |_| true)?;
+        windows::read_uniform(config, &mut settings, None, true)?;
         Ok(settings)
     },
     names: &Names::LLAMA,

@@ -42,7 +42,7 @@ fn read(config: &Config, store: &Store) -> Result<Settings> {
         |layer| !dense.contains(&layer) && (layer + 1) % step == 0,
         |layer| layer.ffn.body = Ffn::Experts(moe),
     );
-    windows::read(config, &mut settings, Some(4096), false, |_| true)?;
+    windows::read_uniform(config, &mut settings, Some(4096), false)?;
     Ok(settings)
 }
 

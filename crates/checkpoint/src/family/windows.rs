@@ -25,6 +25,48 @@ pub fn read(
     Ok(())
 }
 
+/// For a family whose window is in every layer or in none.
+pub fn read_uniform(
+    config: &Config,
+    settings: &mut Settings,
+    default: Option<usize>,
+    switched_on: bool,
+) -> Result<()> {
+    read(config, settings, default, switched_on, |_| true)?;
+    let reaches = |window| window < settings.max_position_embeddings;
+    if settings.windows().contains(&None)
+        && size(config, default, switched_on)?.is_some_and(reaches)
+    {
+        let hint = "transformers gives every layer of this family the `sliding_window`, whatever \
+                    this key says; remove one of the two";
+        return Err(config.unsupported("layer_types", hint));
+    }
+    Ok(())
+}
+
+/// For a family with no window. transformers' cache would still drop the older tokens, though its
+/// mask does not, so a prompt and its reply would be computed differently.
+pub fn refuse(config: &Config, settings: &Settings) -> Result<()> {
+    let (window, sliding) = place(config, settings.layers.len(), None, true, |_| true)?;
+    if sliding.contains(&true) && window < Some(settings.max_position_embeddings) {
+        let hint = "this family has no window, but transformers applies it while decoding; remove \
+                    the key for full attention, or use a family that has one, such as `mistral`";
+        return Err(config.unsupported("sliding_window", hint));
+    }
+    Ok(())
+}
+
+/// The window, if it is switched on.
+fn size(config: &Config, default: Option<usize>, switched_on: bool) -> Result<Option<usize>> {
+    // Here null and absent differ: null turns the window off.
+    let default = default.filter(|_| !config.is_null("sliding_window"));
+    config.pass_over(&["sliding_window"]);
+    if !config.get("use_sliding_window")?.unwrap_or(switched_on) {
+        return Ok(None);
+    }
+    Ok(config.size("sliding_window")?.or(default))
+}
+
 /// The window, and for each layer whether it has it. `switched_on` is the default of
 /// `use_sliding_window`, and `slides` says which layers have the window where `layer_types` does not.
 pub fn place(
@@ -34,30 +76,26 @@ pub fn place(
     switched_on: bool,
     slides: impl Fn(usize) -> bool,
 ) -> Result<(Option<usize>, Vec<bool>)> {
-    // Here null and absent differ: null turns the window off.
-    let default = default.filter(|_| !config.is_null("sliding_window"));
-    let types: Option<Vec<String>> = config.get("layer_types")?;
-    config.pass_over(&["sliding_window"]);
-    if !config.get("use_sliding_window")?.unwrap_or(switched_on) {
-        return Ok((None, vec![false; layers]));
-    }
-    let window = config.size("sliding_window")?.or(default);
-    let Some(types) = types else {
+    let window = size(config, default, switched_on)?;
+    let is_on = config.get("use_sliding_window")?.unwrap_or(switched_on);
+    let Some(types) = config.get::<Vec<String>>("layer_types")? else {
         return Ok((window, (0..layers).map(|layer| window.is_some() && slides(layer)).collect()));
     };
-    if types.len() != layers {
+    if is_on && types.len() != layers {
         return Err(
             config.error("layer_types", format!("lists {} layers, expected {layers}", types.len()))
         );
     }
     let of_type =
         |kind: &String| match kind.as_str() {
-            "full_attention" => Ok(false),
+            "full_attention" | "attention" => Ok(false),
+            "sliding_attention" if !is_on => Ok(false),
             "sliding_attention" => config.require("sliding_window", window).map(|_| true),
             _ => Err(config
                 .unsupported("layer_types", "the types are full_attention and sliding_attention")),
         };
-    Ok((window, types.iter().map(of_type).collect::<Result<_>>()?))
+    let sliding = types.iter().map(of_type).collect::<Result<_>>()?;
+    Ok((window, if is_on { sliding } else { vec![false; layers] }))
 }
 
 pub fn layer_types(s: &Settings) -> Vec<&'static str> {

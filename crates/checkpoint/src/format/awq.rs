@@ -57,7 +57,7 @@ impl Settings {
 
 impl Reader for Settings {
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
-        if !self.skipped.check(site, "qweight", ledger) {
+        if !self.skipped.check(site, &super::PACKED_PARTS, ledger) {
             return Ok(Reading::default());
         }
         if !site.role.shape[0].is_multiple_of(8) {

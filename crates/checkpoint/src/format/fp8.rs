@@ -46,6 +46,19 @@ impl Settings {
             granularity.or(block.is_null("weight_block_size").then_some(Granularity::Tensor));
         Ok(Self { granularity, is_static, skipped })
     }
+
+    /// The name of a module's scales. If it lacks them, other modules or the config tell.
+    fn scales_of(&self, site: &Site) -> &'static str {
+        let names = [FINE_GRAINED.scales, PER_TENSOR.scales];
+        let of_others = || {
+            site.spec("weight").filter(|weight| weight.dtype == Dtype::F8_E4M3)?;
+            site.store
+                .names()
+                .find_map(|other| names.into_iter().find(|name| other.ends_with(name)))
+        };
+        let own = names.into_iter().find(|name| site.spec(name).is_some());
+        own.or_else(of_others).unwrap_or(names[usize::from(self.granularity.is_none())])
+    }
 }
 
 fn activations(is_static: bool, scheme: Scheme) -> Activations {
@@ -54,14 +67,14 @@ fn activations(is_static: bool, scheme: Scheme) -> Activations {
 
 impl Reader for Settings {
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
-        let (codec, unstated) = match site.spec(FINE_GRAINED.scales).map(|spec| spec.dtype) {
-            None => (&PER_TENSOR, Granularity::Tensor),
-            Some(Dtype::U8) => (&BYTE_EXPONENTS, Granularity::Block(USUAL_BLOCK, USUAL_BLOCK)),
-            Some(_) => (&FINE_GRAINED, Granularity::Block(USUAL_BLOCK, USUAL_BLOCK)),
-        };
-        if !self.skipped.check(site, codec.scales, ledger) {
+        if !self.skipped.check(site, &[self.scales_of(site)], ledger) {
             return Ok(Reading::default());
         }
+        let (codec, unstated) = match site.spec(FINE_GRAINED.scales).map(|spec| spec.dtype) {
+            None if self.scales_of(site) == PER_TENSOR.scales => (&PER_TENSOR, Granularity::Tensor),
+            Some(Dtype::U8) => (&BYTE_EXPONENTS, Granularity::Block(USUAL_BLOCK, USUAL_BLOCK)),
+            _ => (&FINE_GRAINED, Granularity::Block(USUAL_BLOCK, USUAL_BLOCK)),
+        };
         let scale_type = float_type_of(site.store, &site.key(codec.scales));
         let mut scheme = Scheme::new(Code::Fp8, self.granularity.unwrap_or(unstated), scale_type);
         if site.spec(codec.scales).is_some_and(|spec| spec.dtype == codec.exponents) {

@@ -11,7 +11,7 @@ use crate::json::Object;
 use crate::system::pattern::{compile, matches};
 use crate::weight::restate::is_sequential;
 use crate::weight::tensor::aligned;
-use crate::{Class, Code, Error, Granularity, Ledger, Result, Role, Scheme};
+use crate::{Code, Error, Granularity, Ledger, Result, Role, Scheme};
 
 /// The other widths have a planar layout.
 pub const BITS: [u8; 4] = [2, 3, 4, 8];
@@ -138,7 +138,7 @@ impl Settings {
 impl Reader for Settings {
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
         let (Role { name, shape, .. }, own) = (site.role, self.arguments(site)?);
-        if site.role.class != Class::Linear || site.spec("qweight").is_none() {
+        if !site.is_quantized(&super::PACKED_PARTS) {
             if own.is_some() && site.role.is_projection() && site.spec("weight").is_some() {
                 ledger.unexpectedly_dense.push(name.clone());
             }

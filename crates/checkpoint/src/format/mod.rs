@@ -35,7 +35,7 @@ use crate::config::Config;
 use crate::container::{Spec, Store};
 use crate::json::Object;
 use crate::weight::tensor::aligned;
-use crate::{FloatType, Ledger, Quantized, Result, Role, Scheme, Tensor};
+use crate::{Class, FloatType, Ledger, Quantized, Result, Role, Scheme, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -86,6 +86,9 @@ impl FromStr for Format {
     }
 }
 
+/// The tensors that AWQ and GPTQ store in place of `weight`.
+const PACKED_PARTS: [&str; 3] = ["qweight", "scales", "qzeros"];
+
 /// One layout of a quantized matrix in tensors. Names are relative to the module.
 pub(crate) trait Codec: Sync {
     /// The tensors that hold such a matrix: what a reader expects, and what a writer announces.
@@ -121,6 +124,19 @@ impl Site<'_> {
 
     fn spec(&self, suffix: &str) -> Option<&Spec> {
         self.store.spec(&self.key(suffix))
+    }
+
+    /// Whether the module is a Linear that stores codes, or any of the other `parts` of a quantized
+    /// weight, so that the ledger can name what is missing. Beside floats, only the first counts.
+    fn is_quantized(&self, parts: &[&str]) -> bool {
+        self.role.class == Class::Linear
+            && match self.spec("weight") {
+                Some(weight) if FloatType::of(weight.dtype).is_some() => {
+                    self.spec(parts[0]).is_some()
+                }
+                Some(_) => true,
+                None => parts.iter().any(|part| self.spec(part).is_some()),
+            }
     }
 }
 
@@ -177,6 +193,12 @@ pub(crate) fn reader(
 /// The float type of the stored tensor `name`. If it has none, the ledger's check will say so.
 pub(crate) fn float_type_of(store: &Store, name: &str) -> FloatType {
     store.spec(name).and_then(|spec| FloatType::of(spec.dtype)).unwrap_or(FloatType::F32)
+}
+
+/// Whether the stored tensor `name` holds floats that are all zero.
+pub(crate) fn is_all_zeros(store: &Store, name: &str) -> Result<bool> {
+    let is_float = store.spec(name).is_some_and(|spec| FloatType::of(spec.dtype).is_some());
+    Ok(is_float && floats(&store.load(name)?).iter().all(|&x| x == 0.0))
 }
 
 /// The values of a tensor that a spec has shown to be of a float type.

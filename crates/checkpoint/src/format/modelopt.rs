@@ -99,7 +99,7 @@ impl Settings {
 
 impl Reader for Settings {
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
-        if !self.skipped.check(site, "weight_scale", ledger) {
+        if !self.skipped.check(site, &["weight_scale"], ledger) {
             return Ok(Reading::default());
         }
         let mut scheme = self.algorithm.0;

@@ -7,7 +7,7 @@ use regex::Regex;
 
 use super::Site;
 use crate::config::Config;
-use crate::{Class, Ledger, Result};
+use crate::{Ledger, Result};
 
 pub struct SkipList {
     paths: HashSet<String>,
@@ -37,9 +37,9 @@ impl SkipList {
             || self.globs.iter().any(|glob| glob.is_match(name))
     }
 
-    /// Whether the module is quantized, as a tensor named `evidence` shows.
-    pub(super) fn check(&self, site: &Site, evidence: &str, ledger: &mut Ledger) -> bool {
-        let quantized = site.role.class == Class::Linear && site.spec(evidence).is_some();
+    /// Whether the module is quantized, as its weight or one of the tensors `parts` shows.
+    pub(super) fn check(&self, site: &Site, parts: &[&str], ledger: &mut Ledger) -> bool {
+        let quantized = site.is_quantized(parts);
         let listed = || site.names.iter().any(|name| self.lists(name));
         if quantized && listed() {
             ledger.unexpectedly_quantized.push(site.role.name.clone());

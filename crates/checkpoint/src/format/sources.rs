@@ -64,6 +64,7 @@ pub fn gather(folder: &Path, config: &Object) -> Result<Option<(Object, String)>
         implied = implied.or(Some(method));
         found.push((file, block));
     }
+    found.iter_mut().for_each(|(_, block)| drop_idle_sparsity(block));
     found.retain(|(_, block)| !block.is_empty());
     if found.is_empty() {
         return Ok(None);
@@ -104,6 +105,22 @@ pub fn gather(folder: &Path, config: &Object) -> Result<Option<(Object, String)>
     let mut files: Vec<_> = found.iter().map(|(file, _)| *file).collect();
     files.dedup();
     Ok(Some((merged, files.join(" or "))))
+}
+
+/// Until late 2024, llm-compressor noted the share of zeros in any model. Unless the note has a
+/// sparse format or targets, it says nothing of how weights are stored or run.
+fn drop_idle_sparsity(block: &mut Object) {
+    const KEY: &str = "sparsity_config";
+    let is_idle = |note: &Value| {
+        note["format"] == "dense" && (note["targets"].is_null() || note["targets"] == json!([]))
+    };
+    if block.get(KEY).is_some_and(is_idle) {
+        block.shift_remove(KEY);
+        // A float model has a block for the note alone.
+        if block.keys().all(|key| key == "quant_method" || key == "version") {
+            block.clear();
+        }
+    }
 }
 
 fn same(a: &Value, b: &Value) -> bool {

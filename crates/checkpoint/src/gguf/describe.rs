@@ -140,20 +140,27 @@ impl Description {
         }
 
         // The tokenizer's own comes first, as chat templates print it.
-        let own = tokenizer.and_then(|tokenizer| tokenizer.eos_id());
-        let others = model.stop_ids(None)?.into_iter().filter(|&id| Some(id) != own);
+        let own = tokenizer.as_ref().and_then(|tokenizer| tokenizer.eos_id());
+        let mut others = Vec::from_iter(model.stop_ids(None)?);
+        others.retain(|&id| Some(id) != own);
+        // Those that llama.cpp knows by their text can do without a key.
+        let known = tokenizer.filter(|_| written == Some(Ok(()))).map(|own| own.ends_by_text());
+        let is_known = |id: &u32| known.as_ref().is_some_and(|known| known.contains(id));
+        if own.iter().chain(&others).count() > vocabulary::ENDS.len() {
+            others.sort_by_key(is_known);
+        }
         let mut ends = own.into_iter().chain(others);
         for (key, id) in vocabulary::ENDS.into_iter().zip(&mut ends) {
             self.metadata.insert(key.into(), id.into());
         }
-        let left: Vec<_> = ends.collect();
+        let left: Vec<_> = ends.filter(|id| !is_known(id)).collect();
         if !left.is_empty() {
             gaps.losses
                 .push(format!("GGUF holds three end-of-sequence ids, so {left:?} are left out"));
         }
         self.same_ids = [gaps.losses.is_empty(), gaps.losses.is_empty() && gaps.corners.is_empty()];
         self.losses.extend(gaps.losses);
-        self.warnings.extend(gaps.corners);
+        self.warnings.extend(gaps.corners.into_iter().chain(gaps.disputes));
         Ok(())
     }
 }

@@ -15,12 +15,14 @@ pub(super) enum Architecture {
     Gemma3,
     Phi3,
     Gpt2,
+    Mistral3,
 }
 
 use Architecture::*;
 
-/// Each architecture, its name, and the families that are written as it. It is read as the first.
-pub(super) const ARCHITECTURES: [(Architecture, &str, &[&str]); 8] = [
+/// Each architecture, its name, and the families that it holds. It is read as the first of them,
+/// and a family is written as the first architecture that holds it.
+pub(super) const ARCHITECTURES: [(Architecture, &str, &[&str]); 9] = [
     (Llama, "llama", &["llama", "mistral", "mixtral"]),
     (InternLm2, "internlm2", &["llama"]),
     (Qwen2, "qwen2", &["qwen2"]),
@@ -29,6 +31,7 @@ pub(super) const ARCHITECTURES: [(Architecture, &str, &[&str]); 8] = [
     (Gemma3, "gemma3", &["gemma3_text"]),
     (Phi3, "phi3", &["phi3"]),
     (Gpt2, "gpt2", &["gpt2"]),
+    (Mistral3, "mistral3", &["mistral"]),
 ];
 
 pub(super) const EMBEDDING: &str = "token_embd";
@@ -50,7 +53,7 @@ impl Architecture {
     }
 
     fn pairs_rows(self) -> bool {
-        matches!(self, Llama | InternLm2)
+        matches!(self, Llama | InternLm2 | Mistral3)
     }
 
     /// The full name of one of its metadata keys.

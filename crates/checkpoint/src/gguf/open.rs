@@ -206,7 +206,7 @@ impl Source for Gguf {
     fn tokenizer(&self) -> Result<Option<Tokenizer>> {
         let (keys, path) = (self.file.keys(), &self.file.paths[0]);
         let Some(vocabulary) = vocabulary::read(&keys)? else { return Ok(None) };
-        let chat = ChatTemplate::within(path, keys.get(vocabulary::TEMPLATE)?);
+        let chat = ChatTemplate::within(path, vocabulary::templates(&keys)?);
         Tokenizer::of(vocabulary, chat, path).map(Some)
     }
 }

@@ -21,13 +21,18 @@ const FACTOR: &str = "rope.scaling.factor";
 const TRAINED: &str = "rope.scaling.original_context_length";
 const AMPLITUDE: &str = "rope.scaling.attn_factor";
 
+/// llama.cpp reads these for `mistral3` alone.
+const BETAS: [&str; 2] = ["rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"];
+const LOG_MULTIPLIER: &str = "rope.scaling.yarn_log_multiplier";
+const TEMPERATURE: &str = "attention.temperature_scale";
+
 /// The tensors of factors that a file holds, by name.
 pub type Factors = BTreeMap<&'static str, Vec<f32>>;
 
 /// The tensors of factors that llama.cpp looks for.
 pub fn tensors(architecture: Architecture) -> &'static [&'static str] {
     match architecture {
-        Architecture::Llama => &[FREQS, SHORT, LONG],
+        Architecture::Llama | Architecture::Mistral3 => &[FREQS, SHORT, LONG],
         Architecture::Phi3 => &[SHORT, LONG],
         _ => &[],
     }
@@ -59,6 +64,23 @@ pub fn read(
         rope.rotary_share = rope.rotary_share.next_up();
     }
     keys.pass_over(&[&key("rope.scaling.finetuned")]);
+    let ([mut beta_fast, mut beta_slow], mut mscale_all_dim) = ([32.0, 1.0], 0.0);
+    if architecture == Architecture::Mistral3 {
+        beta_fast = keys.positive(&key(BETAS[0]))?.unwrap_or(beta_fast);
+        beta_slow = keys.positive(&key(BETAS[1]))?.unwrap_or(beta_slow);
+        mscale_all_dim = keys.get(&key(LOG_MULTIPLIER))?.unwrap_or(mscale_all_dim);
+        // Queries are multiplied by 1 + scale · ln(1 + ⌊position / trained⌋).
+        if keys.get::<f64>(&key(TEMPERATURE))?.is_some_and(|scale| scale != 0.0)
+            && trained < context
+        {
+            let hint = format!(
+                "it scales the queries from position {trained} on, which Mistral's blocks do not \
+                 do; the file opens if its `{}` is at most {trained}",
+                key("context_length")
+            );
+            return Err(keys.unsupported(&key(TEMPERATURE), hint));
+        }
+    }
 
     let list = |name| {
         factors
@@ -79,8 +101,9 @@ pub fn read(
             return Err(keys.error(SHORT, format!("and `{LONG}` come together")));
         }
         ("yarn", None) => {
-            rope.amplitude *= yarn_growth(factor);
-            RopeScaling::Yarn { factor, beta_fast: 32.0, beta_slow: 1.0, truncate: true, trained }
+            let growth = yarn_growth(factor);
+            rope.amplitude *= growth / (mscale_all_dim * (growth - 1.0) + 1.0);
+            RopeScaling::Yarn { factor, beta_fast, beta_slow, truncate: true, trained }
         }
         ("none" | "linear" | "longrope", None) if rope.amplitude != 1.0 => {
             return Err(keys.unsupported(&key(AMPLITUDE), "only YaRN and LongRoPE have one"));

@@ -31,7 +31,7 @@ const WINDOW: &str = "attention.sliding_window";
 const PERIOD: &str = "attention.sliding_window_pattern";
 const LOCAL_THETA: &str = "rope.freq_base_swa";
 
-/// Keys that converters write, and that llama.cpp reads for none of these architectures.
+/// Keys that converters write, and that llama.cpp reads for only some architectures, or for none.
 const UNHEEDED: [&str; 5] = [
     WINDOW,
     "rope.scaling.yarn_attn_factor",
@@ -39,6 +39,8 @@ const UNHEEDED: [&str; 5] = [
     "rope.scaling.yarn_beta_slow",
     "rope.scaling.yarn_ext_factor",
 ];
+/// Switches whose usual value is true.
+const ALWAYS_ON: [&str; 2] = ["attention.causal", "rope.scaling.yarn_truncate"];
 /// An unknown key that holds one of these may change the numbers.
 const NUMERIC: [&str; 5] = ["rope.", "attention.", "expert", "scale", "softcapping"];
 /// llama.cpp knows Gemma3 27B, whose scores have another scale, by its number of layers.
@@ -142,13 +144,14 @@ fn llama_like_config(
     let experts = keys.get::<usize>(&key(EXPERTS))?.unwrap_or(0);
     let top_k = || keys.required_size(&key(TOP_K));
     let own = match architecture {
-        Llama if experts > 0 => {
+        Llama | Mistral3 if experts > 0 => {
             json!({"model_type": "mixtral", "num_local_experts": experts, "num_experts_per_tok": top_k()?})
         }
         _ if experts > 0 && architecture != Qwen3Moe => {
-            return Err(
-                keys.unsupported(&key(EXPERTS), "only llama and qwen3moe files have experts")
-            );
+            return Err(keys.unsupported(
+                &key(EXPERTS),
+                "only llama, mistral3 and qwen3moe files have experts",
+            ));
         }
         // Only Qwen2 has biases on q, k and v alone.
         Llama | InternLm2 if evidence.qkv_bias && !evidence.o_bias => {
@@ -157,6 +160,8 @@ fn llama_like_config(
         Llama | InternLm2 => {
             json!({"attention_bias": evidence.qkv_bias, "mlp_bias": evidence.mlp_bias})
         }
+        // llama.cpp has no window here, and Mistral's default is to have one.
+        Mistral3 => json!({"sliding_window": null}),
         Qwen3Moe => json!({
             "num_experts": experts,
             "num_experts_per_tok": top_k()?,
@@ -199,7 +204,7 @@ fn judge_unread(keys: &Config, architecture: Architecture, ledger: &mut Ledger) 
             continue;
         };
         // Zero is how GGUF switches a feature off.
-        if value.as_f64() == Some(0.0) || (name == "attention.causal" && value == true) {
+        if value.as_f64() == Some(0.0) || (ALWAYS_ON.contains(&name) && value == true) {
             continue;
         }
         if UNHEEDED.contains(&name) {

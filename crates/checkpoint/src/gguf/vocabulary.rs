@@ -1,5 +1,7 @@
 //! The `tokenizer.*` keys of a GGUF file, both ways.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::header::float;
@@ -7,11 +9,13 @@ use crate::config::Config;
 use crate::json::Object;
 use crate::tokenizer::splitter::{SPLITTERS, Splitter};
 use crate::tokenizer::vocabulary::{Algorithm, Kind, Token, Vocabulary};
-use crate::tokenizer::{Gaps, Tokenizer};
+use crate::tokenizer::{Gaps, Tokenizer, chat};
 use crate::{Result, some_of};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
-pub const TEMPLATE: &str = "tokenizer.chat_template";
+/// The default template. Each other one has its name after this, and is listed in the next key.
+const TEMPLATE: &str = "tokenizer.chat_template";
+const TEMPLATE_NAMES: &str = "tokenizer.chat_templates";
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
 const SCORES: &str = "tokenizer.ggml.scores";
@@ -63,7 +67,7 @@ pub fn read(keys: &Config) -> Result<Option<Vocabulary>> {
         Some(_) => return Err(keys.unsupported(MODEL, ids_hint)),
     };
     let by_score = matches!(algorithm, Algorithm::Scores);
-    let mut vocabulary = Vocabulary::new(algorithm);
+    let mut vocabulary = Vocabulary { is_gguf: true, ..Vocabulary::new(algorithm) };
     let texts: Vec<String> = keys.required(TOKENS)?;
     let scores = keys.get(SCORES)?.unwrap_or_else(|| vec![0f32; texts.len()]);
     let types = keys.get(TYPES)?.unwrap_or_else(|| vec![Kind::Normal as u64; texts.len()]);
@@ -74,7 +78,11 @@ pub fn read(keys: &Config) -> Result<Option<Vocabulary>> {
     }
     let is_phi3 = keys.get::<String>(NAME)?.is_some_and(|name| names_phi3(&name));
     for ((text, score), code) in texts.into_iter().zip(scores).zip(types) {
-        let token = Token::new(text, Kind::from_code(code).unwrap_or(Kind::Unused));
+        let mut token = Token::new(text, Kind::from_code(code).unwrap_or(Kind::Unused));
+        // llama.cpp makes a special token of each that it stops at, however the file types it.
+        if token.kind == Kind::Normal && token.ends_a_reply() {
+            token.kind = Kind::Control;
+        }
         let strip = if is_phi3 { strips_in_phi3(&token) } else { token.strip };
         vocabulary.tokens.push(Token { score, strip, ..token });
     }
@@ -90,6 +98,21 @@ pub fn read(keys: &Config) -> Result<Option<Vocabulary>> {
     vocabulary.add_eos = keys.get(ADD_EOS)?.unwrap_or(false);
     vocabulary.space_prefix = by_score && keys.get(SPACE_PREFIX)?.unwrap_or(true);
     Ok(Some(vocabulary))
+}
+
+/// The chat templates, by name.
+pub fn templates(keys: &Config) -> Result<BTreeMap<String, String>> {
+    let mut found = BTreeMap::new();
+    for key in keys.keys() {
+        let name = match key.strip_prefix(TEMPLATE) {
+            Some("") => Some(chat::DEFAULT),
+            rest => rest.and_then(|rest| rest.strip_prefix('.')),
+        };
+        if let Some(name) = name {
+            found.insert(name.to_owned(), keys.required(key)?);
+        }
+    }
+    Ok(found)
 }
 
 /// States that there is no vocabulary.
@@ -158,6 +181,13 @@ pub fn write(
     if let Some(template) = tokenizer.chat_template() {
         put(TEMPLATE, template.into());
     }
+    let named = tokenizer.named_templates();
+    for (name, template) in named {
+        put(&format!("{TEMPLATE}.{name}"), template.as_str().into());
+    }
+    if !named.is_empty() {
+        put(TEMPLATE_NAMES, named.keys().map(String::as_str).collect());
+    }
     Ok(())
 }
 
@@ -170,6 +200,12 @@ fn find_corners(vocabulary: &Vocabulary, gaps: &mut Gaps) {
         } else {
             gaps.losses.push(format!("llama.cpp would skip the normalizer {}", step["type"]));
         }
+    }
+    if vocabulary.space_prefix && matches!(vocabulary.algorithm, Algorithm::Merges(..)) {
+        gaps.losses.push("llama.cpp would skip the space that `add_prefix_space` adds".into());
+    }
+    if vocabulary.tokens.iter().any(|token| token.single_word) {
+        gaps.corners.push("llama.cpp finds `single_word` tokens inside words too".into());
     }
     let has = |kind| vocabulary.tokens.iter().any(|token| token.kind == kind);
     if vocabulary.space_prefix && has(Kind::Symbol) {

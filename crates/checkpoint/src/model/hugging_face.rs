@@ -13,6 +13,9 @@ use crate::{
     Scheme, Settings, StageKind, Tensor, Tokenizer, Weight, json,
 };
 
+/// The config key that sends transformers to a weights file of any name.
+const NAMED_WEIGHTS: &str = "transformers_weights";
+
 /// Static scales for quantized activations, beside a Linear's weight.
 const ACTIVATION_SCALES: [&str; 6] = [
     "input_scale",
@@ -46,6 +49,8 @@ struct Location {
 
 struct Folder {
     path: PathBuf,
+    /// The decoder's.
+    model_type: &'static str,
     store: Store,
     locations: HashMap<String, Location>,
     /// Activation and KV-cache scales: role names to stored names.
@@ -69,6 +74,15 @@ pub fn open(path: &Path) -> Result<Model> {
     decoder.shift_remove("compression_config");
     decoder.extend(quantization.map(|(block, _)| ("quantization_config".into(), block.into())));
     let (mut store, weight_files) = container::open_folder(path, &mut ledger.warnings)?;
+    // A conversion names its weights in the usual way.
+    decoder.shift_remove(NAMED_WEIGHTS);
+    if let Some(name) = config.get::<String>(NAMED_WEIGHTS)?
+        && !weight_files.contains(&path.join(name))
+    {
+        let hint = "transformers would load that file, and not the usual one; give it the usual \
+                    name, or remove the key";
+        return Err(config.unsupported(NAMED_WEIGHTS, hint));
+    }
     let naming = naming.in_store(&store);
     naming.family.restore_prefix(&mut store)?;
     store.split_experts(|name| Naming::of(naming.family).spell(name))?;
@@ -80,13 +94,21 @@ pub fn open(path: &Path) -> Result<Model> {
             ledger.warnings.push("only the text decoder is read: images are not supported, and a conversion leaves the vision tower out".into());
         }
         Some(tower) => {
-            settings.vision = Some(internvl::read(&config, tower, path, &mut ledger.unknown_keys)?)
+            let (decoder, unknown) = (naming.family.model_type, &mut ledger.unknown_keys);
+            settings.vision = Some(internvl::read(&config, tower, path, decoder, unknown)?)
         }
     }
     ledger.unknown_keys.extend(config.unknown());
+    ledger.warnings.extend(config.warnings());
+    ledger.warnings.extend(Tokenizer::warning(path, naming.family.model_type));
 
-    let mut folder =
-        Folder { path: path.to_owned(), store, locations: HashMap::new(), scales: BTreeMap::new() };
+    let mut folder = Folder {
+        path: path.to_owned(),
+        model_type: naming.family.model_type,
+        store,
+        locations: HashMap::new(),
+        scales: BTreeMap::new(),
+    };
     let modules = folder.fill_roles(naming, &mut settings, reader.as_ref(), &mut ledger)?;
     let is_plain = |m: &Module| m.encoding.scheme().is_none() && m.activations.is_empty();
     if format != Format::CompressedTensors && modules.iter().all(is_plain) {
@@ -307,6 +329,6 @@ impl Source for Folder {
     }
 
     fn tokenizer(&self) -> Result<Option<Tokenizer>> {
-        Tokenizer::open(&self.path)
+        Tokenizer::open(&self.path, self.model_type)
     }
 }

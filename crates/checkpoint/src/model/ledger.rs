@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::container::{Spec, Store};
 use crate::family::{FAMILIES, Naming};
+use crate::format::is_all_zeros;
 use crate::{Dtype, Error, Result, Role, Settings, some_of};
 
 /// What opening a checkpoint found, beyond its weights.
@@ -79,6 +80,15 @@ impl Ledger {
         false
     }
 
+    /// Whether `name` is a bias of zeros beside a weight that is used.
+    fn is_idle_bias(&self, store: &Store, name: &str) -> Result<bool> {
+        let Some(module) = name.strip_suffix(".bias") else { return Ok(false) };
+        let prefix = format!("{module}.");
+        let is_used =
+            self.used.range(prefix.clone()..).next().is_some_and(|own| own.starts_with(&prefix));
+        Ok(is_used && is_all_zeros(store, name)?)
+    }
+
     /// Fails unless everything is accounted for.
     pub(crate) fn balance(
         &mut self,
@@ -92,6 +102,9 @@ impl Ledger {
                 self.ignored.insert(name.into(), "rope frequencies follow from the config");
             } else if let Some(rule) = naming.ignores(name) {
                 self.ignored.insert(name.into(), rule);
+            } else if self.is_idle_bias(store, name)? {
+                self.ignored
+                    .insert(name.into(), "a bias of zeros, as AutoGPTQ stores, adds nothing");
             } else if !self.ignored.contains_key(name) {
                 unmatched.push(name.to_owned());
             }

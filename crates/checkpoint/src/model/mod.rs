@@ -258,7 +258,7 @@ impl Contents {
     /// Every id that ends a reply, from the config, the generation config and its `tokenizer`.
     pub fn stop_ids(&self, tokenizer: Option<&Tokenizer>) -> Result<BTreeSet<u32>> {
         let stated = self.stated_ids("eos_token_id")?.into_iter().flatten();
-        Ok(stated.chain(tokenizer.and_then(Tokenizer::eos_id)).collect())
+        Ok(stated.chain(tokenizer.into_iter().flat_map(Tokenizer::stop_ids)).collect())
     }
 
     /// The id or ids under `key` in the config, and in the generation config.

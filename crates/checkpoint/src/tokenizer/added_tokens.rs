@@ -16,6 +16,22 @@ struct Added {
     content: String,
 }
 
+/// An added token as tokenizer_config.json lists it.
+#[derive(Clone, Default, Deserialize)]
+pub struct Listed {
+    pub content: String,
+    #[serde(default)]
+    pub special: bool,
+    #[serde(default)]
+    pub lstrip: bool,
+    #[serde(default)]
+    pub rstrip: bool,
+    #[serde(default)]
+    pub single_word: bool,
+    /// By default, only a token that is not special is.
+    pub normalized: Option<bool>,
+}
+
 /// `tokenizer`, which was parsed from `text`, with each added token under its stated id.
 pub fn keep_ids(tokenizer: Tokenizer, text: &str) -> Tokenizer {
     let repaired = || {

@@ -1,16 +1,23 @@
 //! Chat templates, rendered as transformers renders them.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use minijinja::value::{Kwargs, Value};
-use minijinja::{Environment, ErrorKind, context};
+use minijinja::{Value, context};
 use regex::Regex;
 
+use super::jinja::environment;
 use crate::{Error, ErrorExt, Result, file, guard, json};
+
+pub const FILE: &str = "chat_template.jinja";
+/// The folder of the other templates, each as `NAME.jinja`.
+const NAMED: &str = "additional_chat_templates";
+/// Where a multimodal model may keep its only template. Tokenizers do not look there.
+const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "chat_template.json"];
+/// The name of the template that is used unless another is asked for.
+pub const DEFAULT: &str = "default";
 
 /// Real templates take a few thousand instructions for one turn; an endless one stops here.
 const FUEL: u64 = 5_000_000;
@@ -25,10 +32,14 @@ const STACK_PER_BYTE: usize = 2 << 10;
 static GENERATION_TAG: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(\{%-?\s*)(end)?generation(\s*-?%\})").expect("valid pattern"));
 
+#[derive(Default)]
 pub(crate) struct ChatTemplate {
     path: PathBuf,
     source: Option<String>,
+    named: BTreeMap<String, String>,
     special_tokens: BTreeMap<String, String>,
+    /// `add_bos_token` and `add_eos_token`, where tokenizer_config.json states them.
+    adds: [Option<bool>; 2],
 }
 
 impl ChatTemplate {
@@ -46,26 +57,59 @@ impl ChatTemplate {
             })
             .collect();
 
-        let jinja = folder.join("chat_template.jinja");
-        let source = if jinja.symlink_metadata().is_ok() {
-            path = jinja;
-            Some(file::read_text(&path, file::MAX_TEXT_BYTES)?)
-        } else {
-            let template = config.get("chat_template");
-            let named =
-                template.and_then(|t| t.as_array()?.iter().find(|t| t["name"] == "default"));
-            named
-                .map(|named| &named["template"])
-                .or(template)
-                .and_then(|t| t.as_str())
-                .map(String::from)
-        };
-        Ok(Self { path, source, special_tokens })
+        let adds = ["add_bos_token", "add_eos_token"].map(|key| config.get(key)?.as_bool());
+
+        let mut named = BTreeMap::new();
+        if folder.join(NAMED).is_dir() {
+            for file in file::list(&folder.join(NAMED))? {
+                if let Some(name) = file.strip_suffix(".jinja").filter(|_| !file.starts_with('.')) {
+                    let text =
+                        file::read_text(&folder.join(NAMED).join(&file), file::MAX_TEXT_BYTES)?;
+                    named.insert(name.to_owned(), text);
+                }
+            }
+        }
+        if folder.join(FILE).symlink_metadata().is_ok() {
+            path = folder.join(FILE);
+            named.insert(DEFAULT.into(), file::read_text(&path, file::MAX_TEXT_BYTES)?);
+        }
+        if !named.contains_key(DEFAULT) {
+            named.extend(templates_in(&config));
+        }
+        for file in PROCESSOR_FILES.map(|name| folder.join(name)) {
+            if named.is_empty() {
+                named = templates_in(&json::read_if_present(&file)?.unwrap_or_default());
+                path = if named.is_empty() { path } else { file };
+            }
+        }
+        Ok(Self { special_tokens, adds, ..Self::within(&path, named) })
     }
 
-    /// The template that the file at `path` holds among other things.
-    pub fn within(path: &Path, source: Option<String>) -> Self {
-        Self { path: path.to_owned(), source, special_tokens: BTreeMap::new() }
+    /// The templates, by name, that the file at `path` holds among other things.
+    pub fn within(path: &Path, mut named: BTreeMap<String, String>) -> Self {
+        Self { path: path.to_owned(), source: named.remove(DEFAULT), named, ..Self::default() }
+    }
+
+    pub fn named(&self) -> &BTreeMap<String, String> {
+        &self.named
+    }
+
+    /// `chat_template` as tokenizer_config.json holds it: one template, or a list of named ones.
+    pub fn to_json(&self) -> Option<serde_json::Value> {
+        if self.named.is_empty() {
+            return self.source().map(Into::into);
+        }
+        let others = self.named.iter().map(|(name, text)| (name.as_str(), text.as_str()));
+        let all = self.source().map(|text| (DEFAULT, text)).into_iter().chain(others);
+        Some(all.map(|(name, text)| serde_json::json!({"name": name, "template": text})).collect())
+    }
+
+    pub fn is_the_processors(&self) -> bool {
+        PROCESSOR_FILES.iter().any(|name| self.path.ends_with(name))
+    }
+
+    pub fn adds(&self) -> [Option<bool>; 2] {
+        self.adds
     }
 
     pub fn source(&self) -> Option<&str> {
@@ -107,7 +151,7 @@ impl ChatTemplate {
             return Err(refuse(format!("it is over {} KiB", MAX_BYTES >> 10)));
         }
         // Jinja reads every line ending as a line feed.
-        let source = source.replace("\r\n", "\n");
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
         let source = GENERATION_TAG.replace_all(&source, "${1}${2}with${3}").into_owned();
         let values = context! {
             messages => turns.iter().map(|(role, content)| context! { role, content }).collect::<Vec<_>>(),
@@ -117,43 +161,27 @@ impl ChatTemplate {
             ..Value::from_serialize(&self.special_tokens)
         };
         let limits = (TIME_LIMIT, (8 << 20) + STACK_PER_BYTE * source.len());
-        let render = move || environment().render_str(&source, values);
+        let render = move || {
+            let mut environment = environment();
+            environment.set_fuel(Some(FUEL));
+            environment.render_str(&source, values)
+        };
         guard::in_time(&self.path, limits, render).map(Some).map_err(refuse)
     }
 }
 
-fn environment() -> Environment<'static> {
-    let failure = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
-    let mut env = Environment::new();
-    env.set_trim_blocks(true);
-    env.set_lstrip_blocks(true);
-    env.set_fuel(Some(FUEL));
-    env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    env.add_function("raise_exception", move |message: String| Err::<(), _>(failure(message)));
-    env.add_function("strftime_now", move |format: String| {
-        let mut text = String::new();
-        write!(text, "{}", chrono::Local::now().format(&format))
-            .map(|()| text)
-            .map_err(|_| failure(format!("bad date format `{format}`")))
-    });
-    env.add_filter("tojson", move |value: Value, options: Kwargs| {
-        python_json(&value, options.get("indent")?).map_err(|cause| failure(cause.to_string()))
-    });
-    env
-}
-
-/// `json.dumps(value, ensure_ascii=False)`: no HTML escapes, and a space after each separator.
-fn python_json(value: &Value, indent: Option<u8>) -> serde_json::Result<String> {
-    let spaces = vec![b' '; indent.unwrap_or(0).into()];
-    let mut bytes = Vec::new();
-    let formatter = serde_json::ser::PrettyFormatter::with_indent(&spaces);
-    serde::Serialize::serialize(
-        value,
-        &mut serde_json::Serializer::with_formatter(&mut bytes, formatter),
-    )?;
-    let text = String::from_utf8(bytes).expect("serde_json writes UTF-8");
-    // Strings hold only escaped line feeds, so each real one is the formatter's.
-    Ok(if indent.is_some() { text } else { text.replace(",\n", ", ").replace('\n', "") })
+/// The templates under the key `chat_template`, by name.
+fn templates_in(file: &json::Object) -> BTreeMap<String, String> {
+    use serde_json::Value::{Array, Object, String as Text};
+    let entry = |name: &str, text: &serde_json::Value| Some((name.into(), text.as_str()?.into()));
+    match file.get("chat_template") {
+        Some(Text(only)) => [(DEFAULT.into(), only.clone())].into(),
+        Some(Array(all)) => {
+            all.iter().filter_map(|t| entry(t["name"].as_str()?, &t["template"])).collect()
+        }
+        Some(Object(all)) => all.iter().filter_map(|(name, text)| entry(name, text)).collect(),
+        _ => BTreeMap::new(),
+    }
 }
 
 #[cfg(test)]
@@ -162,7 +190,7 @@ mod tests {
 
     fn render(source: &str) -> Result<Option<String>> {
         let special_tokens = [("bos_token".into(), "<s>".into())].into();
-        ChatTemplate { path: PathBuf::new(), source: Some(source.into()), special_tokens }
+        ChatTemplate { source: Some(source.into()), special_tokens, ..Default::default() }
             .render("a<b\né")
     }
 

@@ -14,6 +14,8 @@ pub struct Gaps {
     pub losses: Vec<String>,
     /// Only unusual text does.
     pub corners: Vec<String>,
+    /// The source's files disagree, and llama.cpp's converter follows another than transformers.
+    pub disputes: Vec<String>,
 }
 
 /// The steps of a normalizer or a pre-tokenizer, with sequences flattened.
@@ -81,7 +83,10 @@ impl Vocabulary {
             let kind = if added["special"] == true { Kind::Control } else { Kind::Added };
             let token = Token::new(added["content"].as_str().unwrap_or_default(), kind);
             let strip = ["lstrip", "rstrip"].map(|side| added[side] == true);
-            this.place(id(&added["id"]), Token { strip, ..token })?;
+            this.place(
+                id(&added["id"]),
+                Token { strip, single_word: added["single_word"] == true, ..token },
+            )?;
         }
         this.hide_duplicates();
         Ok(this)

@@ -1,14 +1,20 @@
-//! Text to ids and back, from a tokenizer.json, a SentencePiece model or a GGUF vocabulary.
+//! Text to ids and back, from a tokenizer.json, a SentencePiece model, a vocab.json with its
+//! merges, or a GGUF vocabulary.
 
 mod added_tokens;
 pub(crate) mod chat;
+mod ends;
 mod from_json;
+mod jinja;
+mod python_text;
 mod sentencepiece;
 pub(crate) mod splitter;
 mod to_json;
 mod tokens;
+mod vocab_files;
 pub(crate) mod vocabulary;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -39,17 +45,27 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(crate) fn open(folder: &Path) -> Result<Option<Self>> {
-        let mut files = [FILE, sentencepiece::FILE].into_iter().map(|name| folder.join(name));
-        let Some(path) = files.find(|path| path.symlink_metadata().is_ok()) else {
-            return Ok(None);
-        };
+    /// `model_type` is the decoder's, which has a tokenizer class for where the files name none.
+    pub(crate) fn open(folder: &Path, model_type: &str) -> Result<Option<Self>> {
+        let Some(path) = main_file(folder) else { return Ok(None) };
         let chat = ChatTemplate::open(folder)?;
+        if path.ends_with(vocab_files::FILE) {
+            let vocabulary = vocab_files::read(folder, model_type)?;
+            return vocabulary.map(|vocabulary| Self::of(vocabulary, chat, &path)).transpose();
+        }
         if !path.ends_with(FILE) {
             return Self::of(sentencepiece::read(folder, &chat)?, chat, &path).map(Some);
         }
         let inner = parse(&json::read_text(&path)?, &path)?;
         Ok(Some(Self { path, inner, chat, vocabulary: None }))
+    }
+
+    /// Why the tokenizer files in `folder` are passed over, if they are.
+    pub(crate) fn warning(folder: &Path, model_type: &str) -> Option<String> {
+        main_file(folder).filter(|path| path.ends_with(vocab_files::FILE))?;
+        // A damaged file is reported when the tokenizer is opened.
+        let why = vocab_files::class(folder, model_type).ok()?.err()?;
+        Some(format!("vocab.json is not read, so only token ids work: {why}"))
     }
 
     pub(crate) fn of(vocabulary: Vocabulary, mut chat: ChatTemplate, path: &Path) -> Result<Self> {
@@ -66,7 +82,8 @@ impl Tokenizer {
         let file = serde_json::to_value(&self.inner).map_err(|cause| cause.to_string())?;
         let mut vocabulary = Vocabulary::from_json(&file, gaps)?;
         vocabulary.name_special_tokens(&self.chat);
-        let [before, after] = self.around_prompt().map_err(|cause| cause.to_string())?;
+        let [before, after] = self.stated_around_prompt().map_err(|cause| cause.to_string())?;
+        gaps.disputes = self.disputes().map_err(|cause| cause.to_string())?;
         (vocabulary.add_bos, vocabulary.add_eos) = (!before.is_empty(), !after.is_empty());
         for (name, ids) in [("bos", before), ("eos", after)] {
             vocabulary.special.extend(ids.first().map(|&id| (name, id as usize)));
@@ -77,34 +94,50 @@ impl Tokenizer {
         Ok(vocabulary)
     }
 
-    /// If this tokenizer did not come from a tokenizer.json, writes one into `folder`, and makes
-    /// the tokenizer_config.json there load it with no remote code.
-    pub fn write_json(&self, folder: &Path) -> Result<()> {
+    /// Adds what transformers needs to load this tokenizer from `folder`, which holds copies of its
+    /// files: a tokenizer.json that needs no remote code, and a chat template that it can find.
+    pub fn complete(&self, folder: &Path) -> Result<()> {
+        if let Some(template) = self.chat.source().filter(|_| self.is_template_hidden()) {
+            let path = folder.join(chat::FILE);
+            fs::write(&path, template).map_err(Error::io("write", &path))?;
+        }
         let Some(vocabulary) = &self.vocabulary else { return Ok(()) };
         let path = folder.join(FILE);
         fs::write(&path, vocabulary.to_json().to_string()).map_err(Error::io("write", &path))?;
 
         let mut config = json::read_if_present(&folder.join(CONFIG))?.unwrap_or_default();
-        // These would make transformers rebuild steps that tokenizer.json already states.
-        let rebuilt = ["auto_map", "add_prefix_space", "legacy", "sp_model_kwargs"];
-        config.retain(|key, _| !rebuilt.contains(&key.as_str()));
-        config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+        config.shift_remove("auto_map");
+        // The classes that read a vocab.json are transformers' own, and build the same steps.
+        if !self.path.ends_with(vocab_files::FILE) {
+            // These would make transformers rebuild steps that tokenizer.json already states.
+            let rebuilt = ["add_prefix_space", "legacy", "sp_model_kwargs"];
+            config.retain(|key, _| !rebuilt.contains(&key.as_str()));
+            config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+        }
         config.insert("add_bos_token".into(), vocabulary.add_bos.into());
         config.insert("add_eos_token".into(), vocabulary.add_eos.into());
         config.entry("clean_up_tokenization_spaces").or_insert(false.into());
         for (key, text) in vocabulary.special_tokens() {
             config.insert(key, text.into());
         }
-        if let (Some(template), false) =
-            (self.chat.source(), folder.join("chat_template.jinja").exists())
-        {
-            config.entry("chat_template").or_insert(template.into());
+        if let (Some(templates), false) = (self.chat.to_json(), folder.join(chat::FILE).exists()) {
+            config.entry("chat_template").or_insert(templates);
         }
         json::write(&folder.join(CONFIG), &config)
     }
 
-    pub(crate) fn chat_template(&self) -> Option<&str> {
+    pub fn chat_template(&self) -> Option<&str> {
         self.chat.source()
+    }
+
+    /// The chat templates other than the default, such as `tool_use`, by name.
+    pub fn named_templates(&self) -> &BTreeMap<String, String> {
+        self.chat.named()
+    }
+
+    /// Whether the chat template lies in a file that only a multimodal processor reads.
+    pub fn is_template_hidden(&self) -> bool {
+        self.chat.is_the_processors()
     }
 
     /// The ids of a plain prompt, with the special tokens that the tokenizer adds.
@@ -189,6 +222,12 @@ impl Tokenizer {
             )
         })
     }
+}
+
+/// The file that the tokenizer of `folder` is read from.
+fn main_file(folder: &Path) -> Option<PathBuf> {
+    let files = [FILE, sentencepiece::FILE, vocab_files::FILE].map(|name| folder.join(name));
+    files.into_iter().find(|path| path.symlink_metadata().is_ok())
 }
 
 fn parse(text: &str, path: &Path) -> Result<tokenizers::Tokenizer> {

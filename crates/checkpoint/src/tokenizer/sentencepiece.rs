@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::added_tokens::Listed;
 use super::vocabulary::{Algorithm, Kind, Token, Vocabulary};
 use crate::config::Config;
 use crate::tokenizer::chat::ChatTemplate;
@@ -28,16 +28,6 @@ pub fn read(folder: &Path, chat: &ChatTemplate) -> Result<Vocabulary> {
 
     let object = json::read_if_present(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
     let config = Config::new(&object, "tokenizer_config.json");
-    #[derive(Deserialize)]
-    struct Added {
-        content: String,
-        #[serde(default)]
-        special: bool,
-        #[serde(default)]
-        lstrip: bool,
-        #[serde(default)]
-        rstrip: bool,
-    }
     let older = json::read_if_present(&folder.join("added_tokens.json"))?.unwrap_or_default();
     let older = Config::new(&older, "added_tokens.json");
     for text in older.keys() {
@@ -45,7 +35,7 @@ pub fn read(folder: &Path, chat: &ChatTemplate) -> Result<Vocabulary> {
         placed.map_err(|problem| older.error(text, problem))?;
     }
     let key = "added_tokens_decoder";
-    for (id, added) in config.get::<BTreeMap<usize, Added>>(key)?.unwrap_or_default() {
+    for (id, added) in config.get::<BTreeMap<usize, Listed>>(key)?.unwrap_or_default() {
         let kind = if added.special { Kind::Control } else { Kind::Added };
         let token =
             Token { strip: [added.lstrip, added.rstrip], ..Token::new(added.content, kind) };

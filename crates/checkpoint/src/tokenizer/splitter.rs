@@ -64,10 +64,12 @@ impl Splitter {
     }
 
     /// Its `pre_tokenizer` in a tokenizer.json.
-    pub fn to_json(&self) -> Value {
+    pub fn to_json(&self, space_prefix: bool) -> Value {
         let splits = self.patterns.iter().filter(|&&pattern| pattern != GPT2);
         let mut steps: Vec<_> = splits.map(|pattern| isolate(pattern)).collect();
-        steps.push(byte_level(self.patterns.contains(&GPT2)));
+        let mut bytes = byte_level(self.patterns.contains(&GPT2));
+        bytes["add_prefix_space"] = space_prefix.into();
+        steps.push(bytes);
         json!({"type": "Sequence", "pretokenizers": steps})
     }
 }

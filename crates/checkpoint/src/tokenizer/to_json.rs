@@ -25,7 +25,10 @@ impl Vocabulary {
         });
         if let Algorithm::Merges(splitter, merges) = &self.algorithm {
             let merges = merges.iter().filter_map(|merge| merge.split_once(' '));
-            file["pre_tokenizer"] = splitter.to_json();
+            if !self.normalizers.is_empty() {
+                file["normalizer"] = json!({"type": "Sequence", "normalizers": self.normalizers});
+            }
+            file["pre_tokenizer"] = splitter.to_json(self.space_prefix);
             file["decoder"] = byte_level(true);
             file["model"] = self.bpe(merges.collect(), splitter.ignore_merges);
             return file;
@@ -82,10 +85,10 @@ impl Vocabulary {
             json!({
                 "id": id,
                 "content": token.text,
-                "single_word": false,
+                "single_word": token.single_word,
                 "lstrip": token.strip[0],
                 "rstrip": token.strip[1],
-                "normalized": token.kind == Kind::Symbol,
+                "normalized": token.normalized || token.kind == Kind::Symbol,
                 "special": matches!(token.kind, Kind::Control | Kind::Unknown),
             })
         };

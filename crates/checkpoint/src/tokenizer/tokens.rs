@@ -35,6 +35,43 @@ impl Tokenizer {
         Ok([ids[..before].to_vec(), ids[ids.len() - after..].to_vec()])
     }
 
+    /// The same once `add_bos_token` and `add_eos_token` in tokenizer_config.json have overruled
+    /// tokenizer.json. llama.cpp's converter lets them, and transformers 5 does not.
+    pub fn stated_around_prompt(&self) -> Result<[Vec<u32>; 2]> {
+        let mut around = self.around_prompt()?;
+        let ids = [self.bos_id(), self.eos_id()];
+        for ((own, stated), id) in around.iter_mut().zip(self.chat.adds()).zip(ids) {
+            match stated {
+                Some(false) => own.clear(),
+                Some(true) if own.is_empty() => own.extend(id),
+                _ => {}
+            }
+        }
+        Ok(around)
+    }
+
+    /// The ids of a plain prompt, between those of [`Self::stated_around_prompt`].
+    pub fn encode_as_stated(&self, text: &str) -> Result<Vec<u32>> {
+        let [before, after] = self.stated_around_prompt()?;
+        Ok([before, self.encode_bare(text)?, after].concat())
+    }
+
+    /// A warning for each end of a prompt at which the two files disagree.
+    pub(super) fn disputes(&self) -> Result<Vec<String>> {
+        let ends = self.stated_around_prompt()?.into_iter().zip(self.around_prompt()?);
+        let disputed = ends.zip(["bos", "eos"]).filter(|((stated, own), _)| stated != own);
+        let warn = |((stated, _), name): ((Vec<u32>, _), &str)| {
+            let (adds, token) = (!stated.is_empty(), name.to_uppercase());
+            let (ours, theirs) = if adds { ("adds", "do not") } else { ("adds no", "do") };
+            format!(
+                "`add_{name}_token` is {adds} in tokenizer_config.json, and tokenizer.json says \
+                 otherwise: the file {ours} {token} to a plain prompt, as one from llama.cpp's \
+                 converter would, while transformers 5 and the engines that use its tokenizers {theirs}"
+            )
+        };
+        Ok(disputed.map(warn).collect())
+    }
+
     /// The text of `ids`, with their special tokens.
     pub fn spell(&self, ids: &[u32]) -> Result<String> {
         self.attempt(|inner| inner.decode(ids, false))

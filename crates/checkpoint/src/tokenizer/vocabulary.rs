@@ -10,7 +10,7 @@ use crate::tokenizer::chat::ChatTemplate;
 /// Four times the largest real vocabulary.
 pub const MAX_TOKENS: usize = 1 << 20;
 /// The special tokens that have a role, by the names in tokenizer_config.json less `_token`.
-const SPECIAL: [&str; 4] = ["bos", "eos", "unk", "pad"];
+pub const SPECIAL: [&str; 4] = ["bos", "eos", "unk", "pad"];
 
 #[derive(Clone)]
 pub struct Vocabulary {
@@ -24,6 +24,8 @@ pub struct Vocabulary {
     pub space_prefix: bool,
     /// Steps, in tokenizer.json's terms, that come before spaces are marked.
     pub normalizers: Vec<Value>,
+    /// Whether it was read from a GGUF file.
+    pub is_gguf: bool,
 }
 
 #[derive(Clone)]
@@ -42,6 +44,10 @@ pub struct Token {
     pub score: f32,
     /// Whether an added token swallows the whitespace to its left, and to its right.
     pub strip: [bool; 2],
+    /// Whether an added token is matched only as a whole word.
+    pub single_word: bool,
+    /// Whether an added token is looked for after the normalizers have run.
+    pub normalized: bool,
 }
 
 /// SentencePiece and GGUF number the first six alike.
@@ -72,7 +78,14 @@ impl Kind {
 
 impl Token {
     pub fn new(text: impl Into<String>, kind: Kind) -> Self {
-        Self { text: text.into(), kind, score: 0.0, strip: [false; 2] }
+        Self {
+            text: text.into(),
+            kind,
+            score: 0.0,
+            strip: [false; 2],
+            single_word: false,
+            normalized: false,
+        }
     }
 
     /// What stands at an id that no text has.
@@ -91,6 +104,7 @@ impl Vocabulary {
             add_eos: false,
             space_prefix: false,
             normalizers: Vec::new(),
+            is_gguf: false,
         }
     }
 

@@ -3,8 +3,12 @@
 
 mod configs;
 mod files;
+mod mistral3;
+mod published;
 mod quantization;
+mod templates;
 mod tokenizers;
+mod vocab_files;
 
 use std::ffi::OsStr;
 use std::mem;

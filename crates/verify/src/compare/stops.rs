@@ -9,28 +9,6 @@ use crate::Result;
 
 pub const QUESTION: (&str, &str) = ("user", "Hello");
 
-/// llama.cpp ends a reply at these tokens, whatever the file's keys say (`llama-vocab.cpp`).
-const LLAMA_CPP_STOPS: [&str; 18] = [
-    "</s>",
-    "<eos>",
-    "[EOS]",
-    "<EOT>",
-    "_<EOT>",
-    "[EOT]",
-    "<turn|>",
-    "<|end|>",
-    "<|call|>",
-    "<|return|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<end_of_utterance>",
-    "<｜end▁of▁sentence｜>",
-];
-
 /// The ids at which a model's replies end.
 pub struct Stops<'a> {
     /// The generation config's, which transformers uses, or else the config's.
@@ -54,10 +32,10 @@ impl<'a> Stops<'a> {
 
     /// Whether at least some of the model's usual engines stop at `id`.
     pub fn ends_at(&self, id: u32) -> bool {
-        let token = self.tokenizer.filter(|_| self.gguf).and_then(|tokenizer| tokenizer.token(id));
+        let in_gguf = self.tokenizer.filter(|_| self.gguf);
         self.stated.contains(&id)
             || self.named == Some(id)
-            || token.is_some_and(|token| LLAMA_CPP_STOPS.contains(&token.as_str()))
+            || in_gguf.is_some_and(|tokenizer| tokenizer.ends_by_text().contains(&id))
     }
 }
 

@@ -100,8 +100,12 @@ impl Comparison {
             let ids = sides.map(|side| side.encode_bare(text).unwrap_or_default());
             self.list_ids(name, &ids, sides);
         }
-        let ids = sides.map(|side| side.encode(USUAL).unwrap_or_default());
-        self.blame("a plain prompt", &ids, sides[0]);
+        // A GGUF file may follow either of a folder's two files, where they disagree about BOS.
+        let stated = sides.map(|side| side.encode_as_stated(USUAL).ok());
+        if !(sides.iter().any(|side| side.is_gguf()) && stated[0] == stated[1]) {
+            let ids = sides.map(|side| side.encode(USUAL).unwrap_or_default());
+            self.blame("a plain prompt", &ids, sides[0]);
+        }
     }
 
     /// Finds tokens whose id differs, which a sample text would rarely contain.
