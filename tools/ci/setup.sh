@@ -12,6 +12,17 @@ python_env() {
     fi
 }
 
+# Installs just what the requirements file $2 names into $packages/$1, and sets `packages`. With that
+# folder on its path, `python_bin` has them beside its own.
+python_packages() {
+    packages=${BLOOMERY_ENVS:-$PWD/target}/packages
+    if ! cmp -s "$2" "$packages/$1/installed"; then
+        rm -rf "${packages:?}/$1"
+        "$python_bin/pip" install --quiet --no-deps --no-compile --target "$packages/$1" -r "$2"
+        cp "$2" "$packages/$1/installed"
+    fi
+}
+
 # Builds the programs and the tests, with the settings of the README's test command.
 build() {
     cargo test --release --locked --no-run

@@ -2,6 +2,7 @@
 
 pub use crate::architecture::*;
 pub use crate::config::json;
+pub use crate::config::rope_keys::longrope_amplitude;
 pub use crate::error::{ErrorExt, some_of};
 pub use crate::format::targets::Targets;
 pub use crate::model::{Contents, Hold, Imbalance, Ledger, ModelExt, Module, record};

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bloomery_checkpoint::internal::some_of;
 use bloomery_checkpoint::{FloatType, Format, Model};
-use bloomery_convert::internal::Plan;
-use bloomery_convert::{Calibration, Method, ModuleRecord, Options, Preset, Record, convert};
+use bloomery_convert::internal::{Plan, modelfile_path};
+use bloomery_convert::{
+    Calibration, Engine, Method, ModuleRecord, Options, Preset, Record, convert,
+};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -23,7 +25,8 @@ use crate::{Outcome, Subcommand};
 #[command(after_help = "Examples:
   bloomery convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize W4A16_ASYM --group-size 64
   bloomery convert model out --quantize W4A16 --method awq+gptq --calibration text.txt
-  bloomery convert model model.gguf --quantize Q4_K_M
+  bloomery convert model model.gguf --quantize Q4_K_M --for ollama
+  bloomery convert model-gptq out --for vllm
   bloomery convert internlm2-awq out --to compressed-tensors")]
 pub struct Args {
     /// A model folder, a GGUF file or a hub id
@@ -37,6 +40,11 @@ pub struct Args {
     /// [default: the source's, or compressed-tensors when quantizing floats]
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,
+
+    /// The engine that must load OUT: vllm, sglang, transformers, llama.cpp or ollama. Picks the
+    /// best exact format for it, or refuses a `--to` that it would not load
+    #[arg(long = "for", value_name = "ENGINE")]
+    engine: Option<Engine>,
 
     /// Store float tensors as f32, f16 or bf16 [default: as they are, or f32 when dequantizing]
     #[arg(long)]
@@ -124,6 +132,7 @@ impl Subcommand for Args {
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let mut options = Options::default();
     (options.to, options.dtype, options.allow_lossy) = (args.to, args.dtype, args.allow_lossy);
+    options.engine = args.engine;
     (options.quantize, options.group_size, options.method) =
         (args.quantize, args.group_size as usize, args.method);
     (options.calibration, options.samples, options.window) =
@@ -211,6 +220,9 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
 
     let (family, format) = (record.output.family, record.output.format);
     writeln!(text, "wrote {}: {family}, {format}, {}", out.display(), size(&record.modules))?;
+    if record.options.engine == Some(Engine::Ollama) {
+        writeln!(text, "  and {}, for `ollama create NAME -f`", modelfile_path(out).display())?;
+    }
     let mut kinds: Vec<(&ModuleRecord, usize)> = Vec::new();
     for module in &record.modules {
         match kinds.iter_mut().find(|(kind, _)| {

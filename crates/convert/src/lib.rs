@@ -9,6 +9,7 @@
 
 mod calibrate;
 mod calibration;
+mod engine;
 mod error;
 mod gguf;
 #[doc(hidden)]
@@ -36,6 +37,7 @@ use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::Trace;
 
 pub use calibration::Calibration;
+pub use engine::Engine;
 pub use error::{Error, Result};
 pub use options::{Method, Options};
 pub use plan::Action;
@@ -43,6 +45,7 @@ pub use preset::Preset;
 pub use proof::Proof;
 pub use record::{Checkpoint, ModuleRecord, Record, Source};
 
+use engine::modelfile;
 use make::Maker;
 use plan::{Plan, Step};
 use staging::Staging;
@@ -56,12 +59,14 @@ pub fn convert(
     progress: &dyn Progress,
 ) -> Result<Record> {
     let mut plan = internal::plan(source, out, options)?;
+    let for_ollama = options.engine == Some(Engine::Ollama);
     let reference = options.reference.as_deref().map(Trace::open).transpose()?;
     let request = proof::request(source, options)?;
     let staging = match plan.format {
         Format::Gguf => Staging::for_file(source, out, options.force)?,
         _ => Staging::new(&source.folder, out, options.force)?,
     };
+    let staging = if for_ollama { staging.replacing(&modelfile::path(out)) } else { staging };
     staging.check_room(plan.bytes())?;
     let hint = if plan.calibration.is_some() {
         "use fewer `--samples`, or `--method rtn`"
@@ -95,6 +100,10 @@ pub fn convert(
     let source_hashes = source_hashes.unwrap_or_else(hash_source);
     let output_hashes = Hashing::start(&staging.files()?);
     let mut record = Record::new(source, options, &plan, &written, files);
+    if for_ollama {
+        // It has no hash in the record, as it is the user's to edit.
+        record.warnings.extend(modelfile::write(source, &staging.model())?);
+    }
     let prove = || {
         let mut output = Model::open(&staging.model())?;
         output.name = out.display().to_string();

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use bloomery_checkpoint::{FloatType, Format};
 use serde::Serialize;
 
-use crate::Preset;
+use crate::{Engine, Preset};
 
 /// How codes are chosen. See docs/quantization.md.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -56,6 +56,9 @@ impl FromStr for Method {
 pub struct Options {
     /// The default is the source's format, or compressed-tensors for a float source to quantize.
     pub to: Option<Format>,
+    /// The engine that must load the output. With no `to`, the best exact format for it is taken.
+    #[serde(rename = "for", skip_serializing_if = "Option::is_none")]
+    pub engine: Option<Engine>,
     /// The type of the tensors that stay floats.
     pub dtype: Option<FloatType>,
     pub quantize: Option<Preset>,
@@ -96,6 +99,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             to: None,
+            engine: None,
             dtype: None,
             quantize: None,
             group_size: 128,

@@ -15,7 +15,7 @@ use bloomery_checkpoint::{Format, Model};
 use serde::Serialize;
 
 use crate::quantize::Rounder;
-use crate::{Calibration, Error, Method, Options, Result};
+use crate::{Calibration, Engine, Error, Method, Options, Result, engine};
 
 /// The shard size that the hub's tools have long used.
 pub const SHARD_BYTES: usize = 5_000_000_000;
@@ -90,13 +90,18 @@ pub struct Plan {
     pub(crate) proved: bool,
     pub(crate) method: Method,
     pub(crate) calibration: Option<Calibration>,
+    pub(crate) engine: Option<Engine>,
 }
 
 impl Plan {
     pub fn new(source: &Model, options: &Options) -> Result<Self> {
-        let mut plan = match options.to {
-            Some(Format::Gguf) => crate::gguf::plan(source, options)?,
-            _ => Self::draft(source, options, false)?,
+        let mut plan = match options.engine {
+            Some(engine) => engine::plan(engine, source, options)?,
+            None => {
+                let mut plan = Self::draft(source, options, false)?;
+                plan.warnings.extend(engine::warnings(&plan));
+                plan
+            }
         };
         if !plan.losses.is_empty() && !options.allow_lossy {
             return Err(plan.refusal(source));
@@ -109,6 +114,15 @@ impl Plan {
         }
         plan.prepare_calibration(source, options)?;
         Ok(plan)
+    }
+
+    /// The plan, even if it is lossy or the engine would not load it. With `first_only`, its losses
+    /// may not all be counted.
+    pub(crate) fn draft(source: &Model, options: &Options, first_only: bool) -> Result<Self> {
+        match options.to {
+            Some(Format::Gguf) => crate::gguf::plan(source, options),
+            _ => Self::for_folder(source, options, first_only),
+        }
     }
 
     /// The size of the output's weights.
@@ -140,28 +154,35 @@ impl Plan {
         let losses: Vec<_> = self.losses.iter().map(|loss| format!("\n  {loss}")).collect();
         let losses = losses.concat().replace(" weights change", " weights would change");
         let problem = format!("converting to {} would not be exact:{losses}", self.format);
-        Error::refused(problem, exact_targets(source, self.format))
+        Error::refused(problem, exact_targets(source, self.format, self.engine))
     }
 }
 
 const ACCEPT: &str = "; `--allow-lossy` accepts the loss";
 
-/// A hint that names each format other than `refused` that holds `source` with no loss.
-pub(crate) fn exact_targets(source: &Model, refused: Format) -> String {
-    let is_exact = |&format: &Format| {
-        let options = Options { to: Some(format), ..Options::default() };
-        format != refused
-            && match format {
-                Format::Gguf => crate::gguf::is_exact(source),
-                _ => Plan::draft(source, &options, true).is_ok_and(|plan| plan.losses.is_empty()),
-            }
+/// A hint that names each format other than `refused` that holds `source` with no loss. It leaves
+/// out those that `engine` would not load or, with no engine, says which would not.
+pub(crate) fn exact_targets(source: &Model, refused: Format, engine: Option<Engine>) -> String {
+    let describe = |format: Format| {
+        let flag = format!("`--to {format}`");
+        if format == Format::Gguf {
+            let loaded = engine.is_none_or(Engine::runs_gguf);
+            return (loaded && crate::gguf::is_exact(source)).then_some(flag);
+        }
+        let options = Options { to: Some(format), engine, ..Options::default() };
+        let plan =
+            Plan::draft(source, &options, true).ok().filter(|plan| plan.losses.is_empty())?;
+        match &engine::rejecters(&plan, engine)[..] {
+            [] => Some(flag),
+            names => engine.is_none().then(|| format!("{flag} (not for {})", names.join(" or "))),
+        }
     };
-    let exact: Vec<_> = bloomery_checkpoint::internal::format::FORMATS
-        .into_iter()
-        .filter(is_exact)
-        .map(|to| format!("`--to {to}`"))
-        .collect();
+    let others = bloomery_checkpoint::internal::format::FORMATS.into_iter();
+    let exact: Vec<_> = others.filter(|&format| format != refused).filter_map(describe).collect();
     match exact.len() {
+        0 if engine.is_some() => {
+            format!("this engine loads no format that holds it exactly{ACCEPT}")
+        }
         0 => format!("no other format holds it exactly{ACCEPT}"),
         1 => format!("{} is exact{ACCEPT}", exact[0]),
         _ => format!("these are exact: {}{ACCEPT}", exact.join(", ")),

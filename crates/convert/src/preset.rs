@@ -131,9 +131,9 @@ impl Preset {
                 format!("this format needs groups that are multiples of {smallest}, not {size}")
             }
         };
-        let fitting = [128, 64, 32, 16]
-            .into_iter()
-            .filter(|&size| size >= smallest && misfit(size).is_none());
+        // vLLM and SGLang have kernels for these.
+        let fitting =
+            [128, 64, 32].into_iter().filter(|&size| size >= smallest && misfit(size).is_none());
         let fitting: Vec<_> = fitting.map(|size| size.to_string()).collect();
         let advice = match &fitting[..] {
             [] => "no usual group size fits; leave such modules in floats with `--ignore`".into(),

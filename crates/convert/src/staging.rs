@@ -93,6 +93,13 @@ impl Staging {
         Ok(staging)
     }
 
+    /// Also replaces the file `beside` the model, if there is one.
+    pub fn replacing(mut self, beside: &Path) -> Self {
+        let name = beside.file_name().filter(|_| beside.symlink_metadata().is_ok());
+        self.old.extend(name.map(|name| name.to_string_lossy().into_owned()));
+        self
+    }
+
     /// Also finishes or undoes what a killed conversion to the same place left.
     fn claim(out: PathBuf, file: Option<String>) -> Result<Self> {
         let target = file.iter().fold(out.clone(), |folder, name| folder.join(name));

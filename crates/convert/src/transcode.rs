@@ -1,6 +1,6 @@
 //! Decides how each module gets into the output's format, and measures what that costs.
 
-use bloomery_checkpoint::internal::format::{Activations, Candidate, Fit, Output};
+use bloomery_checkpoint::internal::format::{Activations, Candidate, Fit, Loader, Output};
 use bloomery_checkpoint::internal::{Class, Encoding, Granularity, Module, Scaling, Scheme};
 use bloomery_checkpoint::{FloatType, Format, Model};
 
@@ -32,6 +32,7 @@ pub fn transcode(
     format: Format,
     chosen: &[Option<Wish>],
     dtype: Option<FloatType>,
+    loader: Option<Loader>,
 ) -> Result<Transcoding> {
     let mut candidates = Vec::new();
     for (module, chosen) in source.modules().iter().zip(chosen) {
@@ -48,7 +49,8 @@ pub fn transcode(
     let schemes: Vec<_> = candidates.iter().map(|c| c.as_ref().map(|c| c.scheme)).collect();
     let previous = source.config.get("quantization_config").filter(|_| source.format == format);
     let candidates: Vec<_> = candidates.into_iter().flatten().collect();
-    let output = Output::new(format, &candidates, previous.and_then(|block| block.as_object()));
+    let output =
+        Output::new(format, &candidates, previous.and_then(|block| block.as_object()), loader);
 
     let (mut steps, mut risks) = (Vec::new(), Vec::new());
     for ((module, scheme), chosen) in source.modules().iter().zip(schemes).zip(chosen) {

@@ -213,7 +213,7 @@ fn warn_of_sglang_keys(block: &Config, amplitude: f64, derived: f64) -> Result<(
     Ok(())
 }
 
-fn longrope_amplitude(stretch: f64, trained: usize) -> f64 {
+pub fn longrope_amplitude(stretch: f64, trained: usize) -> f64 {
     (1.0 + stretch.max(1.0).ln() / (trained as f64).ln()).sqrt()
 }
 
@@ -230,15 +230,19 @@ pub(crate) fn write(rope: &Rope, max_positions: usize, config: &mut Object) {
             "high_freq_factor": high_freq_factor,
             TRAINED: trained,
         }),
-        RopeScaling::Yarn { factor, beta_fast, beta_slow, truncate, trained } => json!({
-            "rope_type": "yarn",
-            "factor": factor,
-            "beta_fast": beta_fast,
-            "beta_slow": beta_slow,
-            "truncate": truncate,
-            "attention_factor": rope.amplitude,
-            TRAINED: trained,
-        }),
+        RopeScaling::Yarn { factor, beta_fast, beta_slow, truncate, trained } => with_attn_factor(
+            rope.amplitude,
+            *factor,
+            json!({
+                "rope_type": "yarn",
+                "factor": factor,
+                "beta_fast": beta_fast,
+                "beta_slow": beta_slow,
+                "truncate": truncate,
+                "attention_factor": rope.amplitude,
+                TRAINED: trained,
+            }),
+        ),
         RopeScaling::Factors { short, long, trained } => {
             config.insert(TRAINED.into(), json!(trained));
             // transformers 4 refuses a Phi3 block with any key beyond these three.
@@ -258,4 +262,15 @@ pub(crate) fn write(rope: &Rope, max_positions: usize, config: &mut Object) {
     if rope.rotary_share != 1.0 {
         config.insert(SHARE.into(), rope.rotary_share.into());
     }
+}
+
+/// SGLang ignores `attention_factor`, and multiplies the amplitude that follows from `factor` by
+/// `attn_factor`. transformers warns of that key, so it is written only where it matters.
+fn with_attn_factor(amplitude: f64, factor: f64, mut block: Value) -> Value {
+    let ratio = amplitude / (0.1 * factor.max(1.0).ln() + 1.0);
+    // An amplitude that comes from GGUF was rounded to f32.
+    if (ratio - 1.0).abs() > f32::EPSILON.into() {
+        block["attn_factor"] = ratio.into();
+    }
+    block
 }

@@ -10,8 +10,8 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::output::{
-    NO_GROUP_INDEX, Writer, asymmetric, caveat, float_linears, gcd, gptqmodel_caveat, group_size,
-    integer_obstacle, whole_group,
+    NO_GROUP_INDEX, Writer, asymmetric, float_linears, gcd, group_size, integer_obstacle,
+    whole_group,
 };
 use super::skip_list::SkipList;
 use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object};
@@ -119,12 +119,6 @@ impl Writer for Shared {
             skipped.map(|m| (format!("-:^{}$", regex::escape(&m.role.name)), json!({}))).collect();
         block.extend((!rules.is_empty()).then(|| ("dynamic".into(), rules.into())));
         block
-    }
-
-    fn caveats(&self, modules: &[Module]) -> Vec<String> {
-        let usual = group_size(self.0).is_none_or(|size| [16, 32, 64, 128].contains(&size));
-        let size = caveat(!usual, "AWQ's loaders take only groups of 16, 32, 64 or 128");
-        size.into_iter().chain(gptqmodel_caveat(modules)).collect()
     }
 }
 

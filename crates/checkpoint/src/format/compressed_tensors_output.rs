@@ -6,9 +6,9 @@ use super::compressed_tensors::choose;
 use super::output::{
     Writer, asymmetric, caveat, commonest, integer_obstacle, quantized, whole_group,
 };
-use super::{Activations, Codec, Fit, object};
+use super::{Activations, Codec, Fit, FusedModule, object};
 use crate::json::Object;
-use crate::{Class, Code, Granularity, Module, Role, Scaling, Scheme};
+use crate::{Class, Code, Granularity, Module, Role, Scaling, Scheme, StageKind};
 
 pub struct Groups;
 
@@ -41,9 +41,10 @@ impl Writer for Groups {
     }
 
     /// The commonest scheme of each class is targeted by class, as consumers expect, and the
-    /// others by exact name, which takes precedence.
+    /// others by exact name, which takes precedence. So is the head, which is no Linear in an engine.
     fn config(&self, modules: &[Module], kv_cache: Option<&Value>) -> Object {
         let described: Vec<_> = modules.iter().map(|module| (module, describe(module))).collect();
+        let fused = FusedModule::all(modules);
         let mut groups: Vec<(&Object, Vec<&str>)> = Vec::new();
         let mut ignore = Vec::new();
         for (class, class_name) in [(Class::Linear, "Linear"), (Class::Embedding, "Embedding")] {
@@ -56,15 +57,24 @@ impl Writer for Groups {
                     ignore.extend([&module.role.name, &module.stored_as]);
                     continue;
                 };
-                let target = if group == usual { class_name } else { &module.role.name };
+                let by_class = group == usual && module.role.kind() != StageKind::Head;
+                let target = if by_class { class_name } else { &module.role.name };
                 match groups.iter_mut().find(|(known, _)| *known == group) {
-                    Some((_, targets)) if group == usual && targets.contains(&target) => {}
+                    Some((_, targets)) if by_class && targets.contains(&target) => {}
                     Some((_, targets)) => targets.push(target),
                     None => groups.push((group, vec![target])),
                 }
             }
         }
         ignore.dedup();
+        // SGLang tries the class before the names of a fused Linear's parts.
+        for whole in fused.iter().filter(|whole| !whole.holds_experts()) {
+            let Some(Some(shared)) = whole.shared(describe) else { continue };
+            let group = groups.iter_mut().find(|(known, _)| **known == shared);
+            if let Some((_, targets)) = group.filter(|(_, targets)| !targets.contains(&"Linear")) {
+                targets.push(&whole.name);
+            }
+        }
 
         let mut formats: Vec<_> =
             groups.iter().filter_map(|(group, _)| group["format"].as_str()).collect();
@@ -90,31 +100,10 @@ impl Writer for Groups {
     }
 
     fn caveats(&self, modules: &[Module]) -> Vec<String> {
-        let any = |test: fn(&Role, Scheme) -> bool| quantized(modules).any(|(r, s)| test(r, s));
-        let all = [
-            caveat(
-                any(|_, scheme| scheme.group_index),
-                "compressed-tensors 0.20 refuses `actorder: group`, which 0.12 reads; `--to gptq` \
-                 keeps the group index too",
-            ),
-            caveat(
-                any(|role, _| role.class == Class::Embedding),
-                "transformers 5.21 cannot load a quantized embedding",
-            ),
-            caveat(
-                any(|_, scheme| !scheme.code.bits().is_power_of_two()),
-                "codes of 3, 5, 6 or 7 bits straddle words, which compressed-tensors 0.12 and \
-                 earlier do not expect",
-            ),
-            caveat(
-                any(|role, scheme| match scheme.granularity {
-                    Granularity::Group(size) => !role.shape[1].is_multiple_of(size),
-                    _ => false,
-                }),
-                "compressed-tensors refuses a short last group",
-            ),
-        ];
-        all.into_iter().flatten().collect()
+        let odd = quantized(modules).any(|(_, scheme)| !scheme.code.bits().is_power_of_two());
+        let text = "codes of 3, 5, 6 or 7 bits straddle words, which compressed-tensors 0.12 and \
+                    earlier do not expect";
+        caveat(odd, text).into_iter().collect()
     }
 }
 

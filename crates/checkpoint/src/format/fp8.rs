@@ -6,7 +6,9 @@
 //! activation_scale  F32 []                                  with `activation_scheme: static`
 //! ```
 //!
-//! AutoFP8 has one scale for each tensor, and says `weight_scale` and `input_scale`.
+//! AutoFP8 has one scale for each tensor, and says `weight_scale` and `input_scale`. vLLM
+//! loads such scales only under those names, and transformers only under the names above, with
+//! `weight_block_size: null`.
 
 use serde_json::{Value, json};
 
@@ -14,7 +16,9 @@ use super::activations::is_static_fp8;
 use super::floats::Fp8;
 use super::output::{NO_GROUP_INDEX, Writer, caveat, float_linears, gcd, group_size};
 use super::skip_list::SkipList;
-use super::{Activations, Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, object};
+use super::{
+    Activations, Candidate, Codec, Fit, Loader, Reader, Reading, Site, float_type_of, object,
+};
 use crate::config::Config;
 use crate::json::Object;
 use crate::{
@@ -88,14 +92,14 @@ impl Reader for Settings {
 pub struct Shared {
     scheme: Scheme,
     is_static: bool,
-    /// Whether the source is AutoFP8's, whose loaders know only its names.
+    /// Whether the scales have AutoFP8's names.
     auto_fp8: bool,
     /// `ue8m0` rounds the activations' scales too, so it is kept even over F32 scales.
     ue8m0: bool,
 }
 
 impl Shared {
-    pub fn of(all: &[Candidate], previous: Option<&Object>) -> Self {
+    pub fn of(all: &[Candidate], previous: Option<&Object>, loader: Option<Loader>) -> Self {
         let movable = || all.iter().map(|c| c.scheme).filter(|scheme| scheme.code == Code::Fp8);
         let sides = movable().map(|scheme| match scheme.granularity {
             Granularity::Tensor => (0, 0),
@@ -104,8 +108,10 @@ impl Shared {
             Granularity::Block(height, width) => (height, width),
         });
         let side = |side| if side == 0 { USUAL_BLOCK } else { side };
+        let is_static = all.iter().all(|c| c.activations.agrees_with(&Activations::static_fp8()));
         let granularity = match sides.fold((0, 0), |a, b| (gcd(a.0, b.0), gcd(a.1, b.1))) {
-            (0, 0) if previous.is_some() => Granularity::Tensor,
+            // Every loader takes blocks under one set of names, but not with static activations.
+            (0, 0) if previous.is_some() || is_static => Granularity::Tensor,
             (height, width) => Granularity::Block(side(height), side(width)),
         };
         let mut scheme = Scheme::new(Code::Fp8, granularity, FloatType::F32);
@@ -114,10 +120,11 @@ impl Shared {
             scheme.scaling = Scaling::PowerOfTwo;
         }
         let stated = |key| previous.and_then(|block| block.get(key));
+        let loader = loader.or(stated("weight_block_size").map(|_| Loader::Transformers));
         Self {
             scheme,
-            is_static: all.iter().all(|c| c.activations.agrees_with(&Activations::static_fp8())),
-            auto_fp8: granularity == Granularity::Tensor && stated("weight_block_size").is_none(),
+            is_static,
+            auto_fp8: granularity == Granularity::Tensor && loader != Some(Loader::Transformers),
             ue8m0: scheme.scaling == Scaling::PowerOfTwo
                 || stated("scale_fmt") == Some(&json!("ue8m0")),
         }

@@ -5,18 +5,15 @@ use serde_json::{Value, json};
 use super::gptq::{Gptq, Version};
 use super::gptq_config::{Arguments, BITS, version_of};
 use super::output::{
-    Writer, asymmetric, caveat, commonest, gptqmodel_caveat, group_size, integer_obstacle,
-    quantized, whole_group,
+    Writer, asymmetric, caveat, commonest, group_size, integer_obstacle, quantized, whole_group,
 };
-use super::{Candidate, Codec, Fit, object};
+use super::{Candidate, Codec, Fit, FusedModule, object};
 use crate::config::Config;
 use crate::json::Object;
 use crate::{Class, FloatType, Granularity, Module, Role, Scheme};
 
 pub struct Shared {
     version: Version,
-    /// Whether the source's notes, which are carried along, name GPTQModel as its producer.
-    by_gptqmodel: bool,
 }
 
 impl Shared {
@@ -30,11 +27,7 @@ impl Shared {
             Fit::Requantize(..) => false,
             Fit::Floats => true,
         };
-        let producer = previous.and_then(|block| block.get("meta")?.get("quantizer"));
-        Self {
-            version: if all.iter().all(v1_holds) { Version::V1 } else { Version::V2 },
-            by_gptqmodel: producer.is_some_and(|name| name.to_string().contains("gptqmodel")),
-        }
+        Self { version: if all.iter().all(v1_holds) { Version::V1 } else { Version::V2 } }
     }
 }
 
@@ -70,14 +63,18 @@ impl Writer for Shared {
     fn config(&self, modules: &[Module], _: Option<&Value>) -> Object {
         let all = quantized(modules).map(|(_, scheme)| Arguments::of(scheme));
         let base = commonest(all).unwrap_or(Arguments::DEFAULT);
-        let rule = |module: &Module| {
-            let pattern = format!("^{}$", regex::escape(&module.role.name));
-            match module.encoding.scheme().map(Arguments::of) {
+        let arguments = |module: &Module| module.encoding.scheme().map(Arguments::of);
+        let rule = |name: &str, module: &Module| {
+            let pattern = format!("^{}$", regex::escape(name));
+            match arguments(module) {
                 Some(own) => (own != base).then(|| (format!("+:{pattern}"), own.write().into())),
                 None => module.role.is_projection().then(|| (format!("-:{pattern}"), json!({}))),
             }
         };
-        let dynamic: Object = modules.iter().filter_map(rule).collect();
+        let mut dynamic: Object = modules.iter().filter_map(|m| rule(&m.role.name, m)).collect();
+        // vLLM matches the rules against the fused name alone.
+        let alike = FusedModule::all(modules).into_iter().filter(|f| f.shared(arguments).is_some());
+        dynamic.extend(alike.filter_map(|fused| rule(&fused.name, fused.parts[0])));
         let mut block = object(json!({
             "quant_method": "gptq",
             "checkpoint_format": self.version.name(),
@@ -94,28 +91,17 @@ impl Writer for Shared {
         Some(("quantize_config.json", block.clone()))
     }
 
-    fn loads_as_conv1d(&self) -> bool {
-        true
-    }
-
     fn caveats(&self, modules: &[Module]) -> Vec<String> {
         let ragged = |(role, scheme): (&Role, Scheme)| {
             role.shape
                 .iter()
                 .any(|side| !(side * usize::from(scheme.code.bits())).is_multiple_of(32))
         };
-        let asymmetric = quantized(modules).any(|(_, scheme)| scheme.zero_point);
         let all = [
-            gptqmodel_caveat(modules),
             caveat(
                 self.version == Version::V2,
                 "the zero points call for GPTQ v2; a loader that ignores `checkpoint_format` reads \
                  them off by one",
-            ),
-            caveat(
-                self.version == Version::V1 && asymmetric && !self.by_gptqmodel,
-                "GPTQModel refuses an asymmetric v1 checkpoint that it did not write, as it does \
-                 the source",
             ),
             caveat(
                 quantized(modules).any(ragged),

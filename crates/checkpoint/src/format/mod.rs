@@ -8,6 +8,7 @@ mod compressed_tensors_config;
 mod compressed_tensors_output;
 mod floats;
 mod fp8;
+mod fused_modules;
 mod gptq;
 mod gptq_config;
 mod gptq_output;
@@ -28,7 +29,8 @@ use serde_json::Value;
 
 pub use self::activations::Activations;
 pub(crate) use self::activations::STATIC_FP8;
-pub use self::output::{Candidate, Fit, Output};
+pub use self::fused_modules::FusedModule;
+pub use self::output::{Candidate, Fit, Loader, Output};
 pub(crate) use self::sources::gather;
 use crate::FloatTypeExt;
 use crate::config::Config;

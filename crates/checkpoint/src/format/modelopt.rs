@@ -238,15 +238,8 @@ impl Writer for Shared {
     }
 
     fn caveats(&self, _: &[Module]) -> Vec<String> {
-        let code = self.algorithm.0.code;
-        let uncalibrated = "ModelOpt's FP8 needs a calibrated `input_scale` for each module, and \
-                            the source has none: engines will not run this output correctly";
         let unread = "neither transformers nor ModelOpt itself reads the W4A16_AWQ layout back";
-        let all = [
-            caveat(code == Code::Fp8 && !self.calibrated, uncalibrated),
-            caveat(code == Code::Int(4), unread),
-        ];
-        all.into_iter().flatten().collect()
+        caveat(self.algorithm.0.code == Code::Int(4), unread).into_iter().collect()
     }
 }
 

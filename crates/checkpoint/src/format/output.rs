@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::{
-    Activations, Codec, Format, awq, compressed_tensors_output, fp8, gptq_output, modelopt,
+    Activations, Codec, Format, FusedModule, awq, compressed_tensors_output, fp8, gptq_output,
+    modelopt,
 };
 use crate::container::Spec;
 use crate::json::Object;
@@ -36,21 +37,27 @@ pub struct Candidate<'a> {
     pub lowest_zero_point: u8,
 }
 
+/// Whose names to write, where loaders disagree about a format.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loader {
+    Transformers,
+    /// vLLM or SGLang.
+    Serving,
+}
+
 /// One format, with the settings that all modules of an output share.
 pub(super) trait Writer {
     fn fit(&self, role: &Role, scheme: Scheme) -> Fit;
     fn codec(&self, module: &Module, scheme: Scheme) -> &'static dyn Codec;
     fn config(&self, modules: &[Module], kv_cache: Option<&Value>) -> Object;
-    /// What current loaders will not take.
-    fn caveats(&self, modules: &[Module]) -> Vec<String>;
 
+    /// What the format's own tools will not take.
+    fn caveats(&self, _modules: &[Module]) -> Vec<String> {
+        Vec::new()
+    }
     /// What a reader will say of the activations of `module`.
     fn activations(&self, _module: &Module) -> Activations {
         Activations::default()
-    }
-    /// Whether loaders put its weights in the place of a `Conv1D` module, and not only of a Linear.
-    fn loads_as_conv1d(&self) -> bool {
-        false
     }
     fn holds_kv_cache(&self, _scheme: Option<&Value>) -> bool {
         false
@@ -70,13 +77,18 @@ pub struct Output(Option<Box<dyn Writer>>);
 
 impl Output {
     /// `previous` is the source's quantization config, if it has this format too.
-    pub fn new(format: Format, all: &[Candidate], previous: Option<&Object>) -> Self {
+    pub fn new(
+        format: Format,
+        all: &[Candidate],
+        previous: Option<&Object>,
+        loader: Option<Loader>,
+    ) -> Self {
         Self(match format {
             Format::Awq => Some(Box::new(awq::Shared::of(all))),
             Format::Gptq => Some(Box::new(gptq_output::Shared::of(all, previous))),
             Format::CompressedTensors => Some(Box::new(compressed_tensors_output::Groups)),
             Format::ModelOpt => Some(Box::new(modelopt::Shared::of(all))),
-            Format::Fp8 => Some(Box::new(fp8::Shared::of(all, previous))),
+            Format::Fp8 => Some(Box::new(fp8::Shared::of(all, previous, loader))),
             _ => None,
         })
     }
@@ -142,15 +154,9 @@ impl Output {
         self.0.as_ref()?.side_file(block)
     }
 
-    /// What current loaders will not take of `modules`.
+    /// What the format's own tools will not take of `modules`.
     pub fn caveats(&self, modules: &[Module]) -> Vec<String> {
-        let Some(writer) = &self.0 else { return Vec::new() };
-        let conv1d = caveat(
-            !writer.loads_as_conv1d() && quantized(modules).any(|(role, _)| role.transposed),
-            "this model's projections are `Conv1D` modules, which transformers 5.21 does not load in \
-             this format; GPTQModel loads `--to gptq` and `--to awq`, and llama.cpp `--to gguf`",
-        );
-        writer.caveats(modules).into_iter().chain(conv1d).collect()
+        self.0.as_ref().map(|writer| writer.caveats(modules)).unwrap_or_default()
     }
 }
 
@@ -207,22 +213,16 @@ pub(super) fn quantized(modules: &[Module]) -> impl Iterator<Item = (&Role, Sche
 }
 
 /// The names by which a loader might know the Linear modules that stay in floats.
-pub(super) fn float_linears(modules: &[Module]) -> Vec<&str> {
+pub(super) fn float_linears(modules: &[Module]) -> Vec<String> {
     let is_float =
         |m: &&Module| m.role.class == crate::Class::Linear && m.encoding.scheme().is_none();
     let names = modules.iter().filter(is_float).flat_map(|m| [&*m.role.name, &*m.stored_as]);
-    let mut names: Vec<_> = names.collect();
+    let mut names: Vec<_> = names.map(String::from).collect();
     names.dedup();
+    // Engines look for the parts of a fused Linear in the list, but not for each expert.
+    let fused = FusedModule::all(modules).into_iter().filter(FusedModule::holds_experts);
+    names.extend(fused.filter(|fused| fused.parts.iter().all(is_float)).map(|fused| fused.name));
     names
-}
-
-/// AWQ and GPTQ keep a family's usual names, which GPTQModel 7.7 does not always look for.
-pub(super) fn gptqmodel_caveat(modules: &[Module]) -> Option<String> {
-    let differs = |name: &str| name.ends_with("gate_up_proj") || name.contains("block_sparse_moe");
-    let text = "GPTQModel 7.7 looks for Phi3's and Mixtral's MLPs under names of its own: it \
-                refuses this as GPTQ, and runs it with unloaded weights as AWQ; transformers loads \
-                `--to compressed-tensors`";
-    caveat(quantized(modules).any(|(role, _)| differs(&role.name)), text)
 }
 
 /// `text`, if `applies`.

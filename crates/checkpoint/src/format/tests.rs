@@ -61,7 +61,7 @@ fn through(format: Format, weight: &Quantized, activations: &Activations) -> Opt
         Role::new("proj".into(), Place::in_layer(0, StageKind::Up), Class::Linear, weight.shape);
     let (scheme, lowest_zero_point) = (weight.plainest_scheme(), weight.lowest_zero_point());
     let candidate = Candidate { role: &role, scheme, activations, lowest_zero_point };
-    let output = Output::new(format, &[candidate], Some(&Object::new()));
+    let output = Output::new(format, &[candidate], Some(&Object::new()), None);
     let Fit::Codes(scheme) = output.fit(&role, scheme) else { return None };
     let (encoding, activations) = (Encoding::Quantized(scheme), activations.clone());
     let module =

@@ -262,8 +262,8 @@ fn a_dry_run_lists_each_role_and_writes_nothing() {
 #[test]
 fn a_layout_that_no_current_loader_takes_earns_a_warning() {
     for (name, format, warning) in [
-        ("gptq-v2-act-order", "compressed-tensors", "refuses `actorder: group`"),
-        ("ct-mixed", "compressed-tensors", "cannot load a quantized embedding"),
+        ("gptq-v2-act-order", "compressed-tensors", "`actorder: group`"),
+        ("ct-mixed", "compressed-tensors", "a quantized embedding"),
         ("gptq-v1-sym", "modelopt", "W4A16_AWQ"),
     ] {
         let run = bloomery!("convert", fixture(name), Scratch::new(), "--to", format).exits(0);

@@ -8,6 +8,7 @@ mod convert;
 mod cuda;
 mod diff;
 mod dumps;
+mod engines;
 mod eval;
 mod expectations;
 mod formats;

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use bloomery_checkpoint::{Format, Model};
 
-use crate::{Error, Options, Preset, Result};
+use crate::{Engine, Error, Options, Preset, Result};
 
 pub use codes::moved;
 pub use plan::{is_exact, plan};
@@ -27,7 +27,8 @@ pub fn settle(source: &Model, out: &Path, options: &Options) -> Result<Options> 
                 "leave one of them out",
             ));
         }
-        None if implied => Some(Format::Gguf),
+        None if implied || options.engine.is_some_and(Engine::runs_gguf) => Some(Format::Gguf),
+        None if options.engine.is_some() => None,
         None if source.format != Format::Gguf => None,
         None if options.quantize.is_some() => Some(Format::CompressedTensors),
         None if source.is_quantized() => {

@@ -74,13 +74,14 @@ pub fn plan(source: &Model, options: &Options) -> Result<Plan> {
         naming: Naming::of(source.naming.family.written_as()),
         settings,
         config: metadata,
-        output: Output::new(Format::Gguf, &[], None),
+        output: Output::new(Format::Gguf, &[], None, None),
         stored: Vec::new(),
         activation_scales: BTreeMap::new(),
         shard_bytes: usize::MAX,
         proved: options.verify,
         method: Method::Rtn,
         calibration: None,
+        engine: options.engine,
     })
 }
 

@@ -8,14 +8,22 @@ use bloomery_checkpoint::internal::{
     Encoding, FloatTypeExt, ModelExt, Module, Role, StageKind, Targets, some_of,
 };
 use bloomery_checkpoint::{FloatType, Format, Model};
+use serde_json::Value;
 
 use super::{ACCEPT, Plan, SHARD_BYTES, Step, Stored, exact_targets};
 use crate::transcode::{Loss, Transcoding, Wish, measure, transcode};
-use crate::{Error, Method, Options, Preset, Result};
+use crate::{Engine, Error, Method, Options, Preset, Result};
+
+/// Where a config has no version, transformers takes its tokenizer for Mistral's, and advises
+/// `fix_mistral_regex`, which changes other models' ids.
+const VERSION_KEY: &str = "transformers_version";
+/// The last release whose spelling our configs have. Under a version of 5 or later, a real Mistral
+/// tokenizer would lose that advice too.
+const SPELLING: &str = "4.57.0";
 
 impl Plan {
     /// The plan, even if it is lossy. With `first_only`, its losses are not all counted.
-    pub(super) fn draft(source: &Model, options: &Options, first_only: bool) -> Result<Self> {
+    pub(super) fn for_folder(source: &Model, options: &Options, first_only: bool) -> Result<Self> {
         let format = match (options.to, options.quantize, source.format) {
             (Some(Format::Dense), Some(_), _) => {
                 return Err(Error::refused(
@@ -29,7 +37,12 @@ impl Plan {
         };
         if format != Format::Dense && source.format == Format::Dense && options.quantize.is_none() {
             let problem = format!("`--to {format}` stores quantized weights, and these are floats");
-            return Err(Error::refused(problem, "add `--quantize W4A16`"));
+            let scheme = match format {
+                Format::Fp8 => Preset::FP8_BLOCK,
+                Format::ModelOpt => Preset::NVFP4,
+                _ => Preset::W4A16,
+            };
+            return Err(Error::refused(problem, format!("add `--quantize {scheme}`")));
         }
         // Dequantized weights are f32, and a checkpoint is loaded in one type.
         let dequantizing = format == Format::Dense && source.is_quantized();
@@ -42,7 +55,9 @@ impl Plan {
         let mut warnings = Vec::new();
         let chosen = Self::choose(source, options, &mut warnings)?;
         let chosen: Vec<_> = chosen.into_iter().map(|preset| preset.map(wish)).collect();
-        let Transcoding { output, mut steps, risks } = transcode(source, format, &chosen, dtype)?;
+        let loader = options.engine.map(Engine::loader);
+        let Transcoding { output, mut steps, risks } =
+            transcode(source, format, &chosen, dtype, loader)?;
         let losses = measure(source, format, &mut steps, risks, first_only)?;
         let describe = |Loss { reason, modules, changed, total }| {
             format!("{changed} of {total} weights change in {}: {reason}", some_of(&modules, 1))
@@ -63,6 +78,7 @@ impl Plan {
             proved: options.verify,
             method: Method::Rtn,
             calibration: None,
+            engine: options.engine,
         };
         plan.note_growth(source, first_only)?;
         plan.tie();
@@ -88,7 +104,8 @@ impl Plan {
         if !floats.is_empty() && self.steps.iter().all(|step| bits(&step.target).is_none()) {
             let problem =
                 format!("{format} has none of the quantized modules but in floats: {some}");
-            let hint = if is_probe { String::new() } else { exact_targets(source, format) };
+            let hint =
+                if is_probe { String::new() } else { exact_targets(source, format, self.engine) };
             return Err(Error::refused(problem, hint.replace(ACCEPT, "")));
         }
         let floats = (!floats.is_empty()).then(|| {
@@ -233,6 +250,10 @@ impl Plan {
         self.config =
             source.naming.write_config(&self.settings, std::mem::take(&mut self.config))?;
         state_dtype(&mut self.config);
+        if !self.config.get(VERSION_KEY).is_some_and(Value::is_string) {
+            let stated = source.config.get(VERSION_KEY).filter(|version| version.is_string());
+            self.config.insert(VERSION_KEY.into(), stated.cloned().unwrap_or(SPELLING.into()));
+        }
         // Loaders match a config against their own module names, which may not be the stored ones.
         let loaded = |stored: &Stored| {
             let role = &self.steps[stored.steps.start].target.role;
@@ -242,7 +263,9 @@ impl Plan {
             }
         };
         let modules: Vec<_> = self.stored.iter().map(loaded).collect();
-        self.warnings.extend(self.output.caveats(&modules));
+        if self.engine.is_none() {
+            self.warnings.extend(self.output.caveats(&modules));
+        }
         let old = self.config.shift_remove("quantization_config");
         let kv_cache =
             source.kv_cache_scheme().filter(|&own| self.output.holds_kv_cache(Some(own)));

@@ -1,0 +1,122 @@
+//! SGLang on an NVIDIA GPU, from `srt/layers/quantization` and `srt/models`. `tools/serving` tests it.
+
+use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gguf, Gptq, ModelOpt};
+use bloomery_checkpoint::internal::{Class, Scaling, StageKind};
+
+use super::rules::*;
+use crate::Plan;
+
+/// The two sides of the tiles that Marlin multiplies.
+const NARROW: usize = 64;
+const WIDE: usize = 128;
+/// The families that it loads with Llama's code.
+const AS_LLAMA: [&str; 3] = ["llama", "mistral", "phi3"];
+
+pub static SGLANG: Table = Table {
+    name: "SGLang",
+    version: "1.0.1",
+    formats: &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
+    unchecked: &[Gguf],
+    rules: &[
+        FUSED_PARTS,
+        GPTQ_ZERO_POINTS,
+        GPTQ_BITS,
+        GPTQ_GROUPS,
+        SHORT_GROUP,
+        STATIC_BLOCKS,
+        FP8_GROUPS,
+        MODELOPT_INT4,
+        MODELOPT_UNCALIBRATED,
+        LONGROPE_AMPLITUDE,
+        Rule::module(
+            &[Gptq],
+            |m| {
+                !m.is_expert()
+                    && !(m.role.shape[1].is_multiple_of(WIDE) && m.outputs.is_multiple_of(NARROW))
+            },
+            "GPTQ whose inputs are no multiple of 128, or outputs of 64",
+        ),
+        Rule::module(
+            &[CompressedTensors],
+            |m| is_packed(m) && !m.is_expert() && !fits_padded_tiles(m),
+            "packed integers with neither inputs nor outputs in multiples of 128",
+        ),
+        Rule::module(
+            &[CompressedTensors],
+            |m| is_packed(m) && (m.group_is_not(MARLIN_GROUPS) || !has_marlin_type(m)),
+            "packed integers other than 4 bits or symmetric 8, in groups of 32, 64 or 128",
+        )
+        .or(USUAL_GROUPS),
+        // Without Marlin it has a kernel for f16 alone, and none for experts.
+        Rule::module(
+            &[Awq],
+            |m| m.group_is_not(MARLIN_GROUPS) && (m.is_expert() || !is_f16(m.plan)),
+            "AWQ groups other than 32, 64 or 128, in experts or beside bf16",
+        )
+        .or(USUAL_GROUPS),
+        // That code renames `weight_scale_inv` to `weight_scale`, and then drops it as unknown.
+        Rule::module(
+            &[Fp8],
+            |m| m.is_block() && AS_LLAMA.contains(&m.family()),
+            "FP8 blocks in Llama, Mistral or Phi3, whose scales it skips",
+        ),
+        Rule::module(
+            &[Fp8],
+            |m| {
+                let renamed = m.is_block() || AS_LLAMA.contains(&m.family());
+                !renamed && m.stated("weight_block_size").is_some()
+            },
+            "per-tensor FP8 scales named `weight_scale_inv`",
+        ),
+        Rule::module(&[Fp8], |m| m.role.kind() == StageKind::Head, "a quantized head")
+            .or(LEAVE_OUT),
+        Rule::module(QUANTIZED, |m| m.role.kind() == StageKind::Router, "a quantized router")
+            .or(LEAVE_OUT),
+        Rule::module(QUANTIZED, |m| m.role.class == Class::Embedding, "a quantized embedding")
+            .or(LEAVE_OUT),
+        Rule::module(
+            &[CompressedTensors],
+            |m| {
+                let mxfp4 = m.scheme.scaling == Scaling::PowerOfTwo;
+                m.is_expert() && (mxfp4 || m.scheme.zero_point || m.is_int() && m.input.is_some())
+            },
+            "experts in MXFP4, in W8A8 or with zero points",
+        ),
+        // It looks for Mixtral's experts under Llama's names, and for GPTQ's not at all.
+        Rule::model(
+            |plan| {
+                let mixtral = plan.naming.family.model_type == "mixtral";
+                (plan.format == Gptq || plan.format == CompressedTensors && mixtral)
+                    && names_an_expert(plan)
+            },
+            "experts that depart from the model's usual scheme",
+        )
+        .or("quantize the experts as the other projections"),
+        Rule::module(QUANTIZED, |m| m.role.transposed, "a quantized GPT-2"),
+    ],
+};
+
+/// Whether compressed-tensors packs its codes for Marlin.
+fn is_packed(module: &Quantized) -> bool {
+    module.is_int() && module.input.is_none()
+}
+
+fn has_marlin_type(module: &Quantized) -> bool {
+    matches!((module.scheme.code.bits(), module.scheme.zero_point), (4, _) | (8, false))
+}
+
+fn fits_padded_tiles(module: &Quantized) -> bool {
+    let (inputs, outputs) = (module.role.shape[1], module.outputs.next_multiple_of(NARROW));
+    inputs.is_multiple_of(NARROW) && (inputs.is_multiple_of(WIDE) || outputs.is_multiple_of(WIDE))
+}
+
+/// It runs an f32 checkpoint in f16.
+fn is_f16(plan: &Plan) -> bool {
+    plan.config.get("dtype").is_none_or(|dtype| dtype != "bfloat16")
+}
+
+/// Whether the config makes an exception of an expert, which it does by name.
+fn names_an_expert(plan: &Plan) -> bool {
+    let block = plan.config.get("quantization_config");
+    block.is_some_and(|block| block.to_string().contains(".experts"))
+}

@@ -1,0 +1,58 @@
+//! vLLM on an NVIDIA GPU, from `model_executor/layers/quantization`. `tools/serving` tests it.
+
+use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gptq, ModelOpt};
+use bloomery_checkpoint::internal::{Class, Code, Granularity, StageKind};
+
+use super::rules::*;
+
+pub static VLLM: Table = Table {
+    name: "vLLM",
+    version: "0.36",
+    formats: &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
+    unchecked: &[],
+    rules: &[
+        FUSED_PARTS,
+        GPTQ_ZERO_POINTS,
+        GPTQ_BITS,
+        GPTQ_GROUPS,
+        SHORT_GROUP,
+        STATIC_BLOCKS,
+        FP8_GROUPS,
+        MODELOPT_INT4,
+        MODELOPT_UNCALIBRATED,
+        LONGROPE_AMPLITUDE,
+        Rule::module(&[Gptq, CompressedTensors], |m| m.scheme.group_index, "act-order's `g_idx`"),
+        // It takes the size of the activations' groups from the blocks' height.
+        Rule::module(
+            &[Fp8],
+            |m| matches!(m.scheme.granularity, Granularity::Block(rows, inputs) if rows != inputs),
+            "FP8 blocks that are not square",
+        ),
+        Rule::module(
+            &[Fp8],
+            |m| !m.is_block() && m.stated("weight_block_size").is_some(),
+            "per-tensor FP8 scales named `weight_scale_inv`",
+        ),
+        Rule::module(&[Fp8], |m| m.role.kind() == StageKind::Head, "a quantized head")
+            .or(LEAVE_OUT),
+        Rule::module(
+            QUANTIZED,
+            |m| m.role.kind() == StageKind::Router && m.family() == "mixtral",
+            "a quantized router",
+        )
+        .or(LEAVE_OUT),
+        Rule::module(
+            &[CompressedTensors],
+            |m| m.role.class == Class::Embedding && !m.is_int(),
+            "an embedding in FP8 or FP4",
+        )
+        .or(LEAVE_OUT),
+        // Its GPT-2 transposes every tensor that is named `weight`.
+        Rule::module(
+            &[CompressedTensors, Fp8, ModelOpt],
+            |m| m.role.transposed && (m.scheme.code == Code::Fp8 || m.input.is_some()),
+            "GPT-2 in FP8 or W8A8",
+        )
+        .or("quantize to W4A16 or W8A16"),
+    ],
+};

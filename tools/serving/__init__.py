@@ -1,0 +1,1 @@
+"""Holds the rules of `convert --for` against the engines' own loaders."""
