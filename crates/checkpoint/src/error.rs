@@ -3,46 +3,51 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::Imbalance;
+use crate::{Imbalance, one_line};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Its fields may hold a file's own text, so messages spell out their control characters.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("cannot {action} {}: {cause}", path.display())]
+    #[error("cannot {action} {}: {}", one_line(path.display()), one_line(cause))]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
 
-    #[error("{} {problem}\n\nhint: {hint}", path.display())]
+    #[error("{} {}\n\nhint: {}", one_line(path.display()), one_line(problem), one_line(hint))]
     File { path: PathBuf, problem: String, hint: String },
 
-    #[error("`{key}` in {file} {problem}")]
+    #[error("`{}` in {} {}", one_line(key), one_line(file), one_line(problem))]
     Setting { file: String, key: String, problem: String },
 
-    #[error("{what} is not supported\n\nhint: {hint}")]
+    #[error("{} is not supported\n\nhint: {}", one_line(what), one_line(hint))]
     Unsupported { what: String, hint: String },
 
-    #[error("`{name}` in {file} is {found}, expected {expected}\n\nhint: {hint}")]
+    #[error(
+        "`{}` in {} is {found}, expected {expected}\n\nhint: {hint}",
+        one_line(name),
+        one_line(file)
+    )]
     Shape { name: String, file: String, found: String, expected: String, hint: &'static str },
 
-    #[error("`{name}` {problem}")]
+    #[error("`{}` {}", one_line(name), one_line(problem))]
     Tensor { name: String, problem: String },
 
     /// Symmetric zero points that contradict the stated version of their format.
-    #[error("`{name}` {problem}\n\nhint: {hint}")]
+    #[error("`{}` {problem}\n\nhint: {hint}", one_line(name))]
     ZeroPoints { name: String, problem: String, hint: String },
 
     #[error(transparent)]
     Ledger(Box<Imbalance>),
 
     /// An error that does not itself say which file it is about.
-    #[error("{}: {cause}", path.display())]
+    #[error("{}: {cause}", one_line(path.display()))]
     Within { path: PathBuf, cause: Box<Self> },
 
     #[error("{problem}\n\nhint: {hint}")]
     Memory { problem: String, hint: String },
 
-    #[error("cannot get `{id}`: {problem}\n\nhint: {hint}")]
+    #[error("cannot get `{id}`: {}\n\nhint: {hint}", one_line(problem))]
     Hub { id: String, problem: String, hint: String },
 }
 
@@ -86,7 +91,7 @@ impl Error {
 
 /// Joins the first few of `names` for a message, and counts the rest.
 pub fn some_of<S: AsRef<str>>(names: &[S], shown: usize) -> String {
-    let first: Vec<_> = names.iter().take(shown).map(S::as_ref).collect();
+    let first: Vec<_> = names.iter().take(shown).map(|name| one_line(name.as_ref())).collect();
     match names.len().saturating_sub(shown) {
         0 => first.join(", "),
         more => format!("{} and {more} more", first.join(", ")),

@@ -6,7 +6,8 @@ pub use crate::config::rope_keys::longrope_amplitude;
 pub use crate::error::{ErrorExt, some_of};
 pub use crate::format::targets::Targets;
 pub use crate::model::{Contents, Hold, Imbalance, Ledger, ModelExt, Module, record};
-pub use crate::system::{file, guard, hashing, partial, room, vectorized};
+pub use crate::system::text::{self, one_line};
+pub use crate::system::{file, guard, hashing, mapped, partial, room, stamp, vectorized};
 pub use crate::tokenizer::Tokenizer;
 pub use crate::weight::scheme::{
     Code, E2M1_MAX, E4M3_MAX, Encoding, Granularity, Scaling, Scheme, e4m3_to_f32,

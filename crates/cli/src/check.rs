@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bloomery_verify::internal::bisect::{Draft, Prints};
 use bloomery_verify::internal::check::{CaseReport, Grade, check, record};
-use bloomery_verify::internal::write_whole;
+use bloomery_verify::internal::{OutputKind, check_outputs};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::common::Common;
@@ -99,6 +99,10 @@ impl Subcommand for Args {
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    check_outputs(
+        &[(OutputKind::Junit, &args.junit), (OutputKind::Markdown, &args.markdown)],
+        &[Some(&args.dir), args.recording.model.as_ref(), args.recording.reference.as_ref()],
+    )?;
     let show = |case: &CaseReport| {
         if !console.json {
             // If stdout is broken, the error is reported when the totals are printed.
@@ -116,10 +120,10 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         console.say("nothing was recorded, as the case does not pass");
     }
     if let Some(path) = &args.junit {
-        write_whole(path, &summary.to_junit())?;
+        OutputKind::Junit.write(path, &summary.to_junit())?;
     }
     if let Some(path) = &args.markdown {
-        write_whole(path, &summary.to_markdown())?;
+        OutputKind::Markdown.write(path, &summary.to_markdown())?;
     }
     console.result(&summary, &summary)?;
     Ok(match summary.status {

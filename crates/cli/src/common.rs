@@ -4,12 +4,18 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bloomery_checkpoint::internal::{Tiling, file, hub};
+use bloomery_checkpoint::internal::{Tiling, file, hub, one_line};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::{Decisions, Image, OptionsExt};
 use bloomery_runtime::{Device, Options};
+use image::{DynamicImage, ImageDecoder, ImageReader, Limits};
 
 use crate::console::Console;
+
+/// Above the 108 million of a phone's camera, and 384 MiB once decoded.
+const MAX_PIXELS: u64 = 1 << 27;
+/// JPEG's own limit. Resizing takes memory for each column and each row, however thin the picture.
+const MAX_SIDE: u32 = 65_535;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Running")]
@@ -103,7 +109,7 @@ pub struct Input {
     /// A PNG, JPEG or WebP image for an InternVL model. It replaces <image> in the prompt, or else
     /// comes before the prompt
     #[arg(long, value_name = "FILE")]
-    image: Option<PathBuf>,
+    pub image: Option<PathBuf>,
 }
 
 /// The input of a model.
@@ -147,8 +153,18 @@ impl Input {
 }
 
 fn read_image(path: &Path, tiling: &Tiling) -> Result<Image> {
-    let reader = image::ImageReader::new(BufReader::new(file::open(path)?));
-    let decode = || anyhow::Ok(reader.with_guessed_format()?.decode()?.into_rgb8());
-    let rgb = decode().with_context(|| format!("cannot read the picture {}", path.display()))?;
+    let reader = ImageReader::new(BufReader::new(file::open(path)?));
+    let decode = || {
+        let decoder = reader.with_guessed_format()?.into_decoder()?;
+        let (width, height) = decoder.dimensions();
+        ensure!(
+            width.max(height) <= MAX_SIDE && u64::from(width) * u64::from(height) <= MAX_PIXELS,
+            "it has {width} × {height} pixels, and the limit is {MAX_PIXELS}, with {MAX_SIDE} on a side\n\nhint: scale it down"
+        );
+        Limits::default().reserve(decoder.total_bytes())?;
+        Ok(DynamicImage::from_decoder(decoder)?.into_rgb8())
+    };
+    let rgb = decode()
+        .with_context(|| format!("cannot read the picture {}", one_line(path.display())))?;
     Ok(Image::from_rgb(&rgb, rgb.width() as usize, rgb.height() as usize, tiling))
 }

@@ -1,4 +1,5 @@
-//! Results go to stdout, and progress, warnings and errors to stderr.
+//! Results go to stdout, and progress, warnings and errors to stderr. Files supply much of the
+//! text, so control characters are spelled out on the way.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bloomery_checkpoint::internal::some_of;
+use bloomery_checkpoint::internal::text::{is_control, one_line, printable};
 use bloomery_checkpoint::{self as checkpoint, Model, Progress, Unit};
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
@@ -40,13 +42,31 @@ impl Console {
 
     /// Prints a result, as text or as JSON.
     pub fn result(&self, text: impl Display, value: &impl Serialize) -> Result<()> {
-        let text =
-            if self.json { serde_json::to_string_pretty(value)? + "\n" } else { text.to_string() };
-        self.print(&text).map(drop)
+        if !self.json {
+            return self.print(&text.to_string()).map(drop);
+        }
+        // JSON requires only the codes below the space to be escaped.
+        let mut json = String::new();
+        for c in serde_json::to_string_pretty(value)?.chars() {
+            match c > ' ' && is_control(c) {
+                true => json += &format!("\\u{:04x}", u32::from(c)),
+                false => json.push(c),
+            }
+        }
+        self.write(&(json + "\n")).map(drop)
     }
 
     /// Prints to stdout. Returns false if the reader has closed the pipe.
     pub fn print(&self, text: &str) -> Result<bool> {
+        self.write(&printable(text))
+    }
+
+    /// The same for a model's own text, which a pipe or a file gets exactly.
+    pub fn generated(&self, text: &str) -> Result<bool> {
+        if io::stdout().is_terminal() { self.print(text) } else { self.write(text) }
+    }
+
+    fn write(&self, text: &str) -> Result<bool> {
         self.bar().finish_and_clear();
         let mut stdout = io::stdout().lock();
         match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
@@ -55,11 +75,15 @@ impl Console {
         }
     }
 
-    /// Prints a line to stderr.
+    /// Prints one line to stderr.
     pub fn say(&self, text: impl Display) {
+        self.say_lines(one_line(text));
+    }
+
+    pub fn say_lines(&self, text: impl Display) {
         self.bar().finish_and_clear();
         // With stderr closed there is nowhere left to complain.
-        let _ = writeln!(io::stderr(), "{text}");
+        let _ = writeln!(io::stderr(), "{}", printable(text));
     }
 
     /// Prints the warnings and notes from opening `model`.
@@ -83,7 +107,7 @@ impl Console {
     }
 
     pub fn error(&self, error: &anyhow::Error) {
-        self.say(format_args!("error: {error:#}"));
+        self.say_lines(format_args!("error: {error:#}"));
         if self.json {
             let opening = match error.downcast_ref() {
                 Some(bloomery_verify::Error::Checkpoint(error)) => Some(error),
@@ -128,7 +152,7 @@ impl Progress for Console {
             ProgressStyle::with_template(template).expect("valid template").progress_chars("=> ");
         let mut bar = self.bar();
         bar.finish_and_clear();
-        *bar = ProgressBar::new(total).with_style(style).with_message(task.to_owned());
+        *bar = ProgressBar::new(total).with_style(style).with_message(one_line(task));
         bar.enable_steady_tick(Duration::from_millis(200));
     }
 

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bloomery_checkpoint::internal::some_of;
+use bloomery_checkpoint::internal::{one_line, some_of};
 use bloomery_checkpoint::{FloatType, Format, Model};
 use bloomery_convert::internal::{Plan, modelfile_path};
 use bloomery_convert::{
@@ -115,7 +115,7 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
 
-    /// Replace the model in OUT, once the new one is verified
+    /// Replace the model in OUT, once the new one is verified. Other files there are kept
     #[arg(long)]
     force: bool,
 
@@ -184,7 +184,7 @@ fn describe_plan(plan: &Plan, modules: &[ModuleRecord]) -> Result<String> {
         let exact = if m.exact { "exact" } else { "rounded" };
         [
             m.name.clone(),
-            m.source.clone(),
+            one_line(&m.source),
             m.from.clone(),
             m.to.clone(),
             HumanBytes(m.bytes as u64).to_string(),
@@ -201,7 +201,7 @@ fn describe_plan(plan: &Plan, modules: &[ModuleRecord]) -> Result<String> {
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         writeln!(text, "{}", cells.join("  ").trim_end())?;
     }
-    plan.losses.iter().try_for_each(|loss| writeln!(text, "loss: {loss}"))?;
+    plan.losses.iter().try_for_each(|loss| writeln!(text, "loss: {}", one_line(loss)))?;
     writeln!(text, "would write {} as {}", size(modules), plan.format)?;
     Ok(text)
 }
@@ -210,7 +210,7 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
     let mut text = String::new();
     if let Some(proof) = record.proof.as_ref().filter(|proof| !proof.passed) {
         writeln!(text, "verification failed, so {} was not written", out.display())?;
-        proof.failures.iter().try_for_each(|failure| writeln!(text, "  {failure}"))?;
+        proof.failures.iter().try_for_each(|failure| writeln!(text, "  {}", one_line(failure)))?;
         let reports = [&proof.probe, &proof.reference].into_iter().flatten();
         reports
             .filter(|report| !report.findings.is_empty())
@@ -249,7 +249,7 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
             record.options.method
         )?;
     }
-    record.losses.iter().try_for_each(|loss| writeln!(text, "  loss: {loss}"))?;
+    record.losses.iter().try_for_each(|loss| writeln!(text, "  loss: {}", one_line(loss)))?;
     if !record.source.left_files.is_empty() {
         writeln!(text, "  not copied: {}", some_of(&record.source.left_files, 6))?;
     }
@@ -260,7 +260,10 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
         text,
         "verified by reading the written files back and comparing them with the source:"
     )?;
-    proof.shown.iter().try_for_each(|shown| writeln!(text, "  {shown}"))?;
-    proof.skipped.iter().try_for_each(|skipped| writeln!(text, "  skipped {skipped}"))?;
+    proof.shown.iter().try_for_each(|shown| writeln!(text, "  {}", one_line(shown)))?;
+    proof
+        .skipped
+        .iter()
+        .try_for_each(|skipped| writeln!(text, "  skipped {}", one_line(skipped)))?;
     Ok(text)
 }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bloomery_checkpoint::FloatType;
-use bloomery_verify::internal::{self, Arithmetic, Policy, write_whole};
+use bloomery_checkpoint::internal::mapped;
+use bloomery_verify::internal::{self, Arithmetic, OutputKind, Policy, check_outputs};
 use bloomery_verify::{Extras, Request, Sides, Verdict};
 
 use crate::common::{Common, Input};
@@ -89,6 +90,11 @@ impl Subcommand for Args {
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    let [reference, engine] = [&args.reference, &args.engine].map(Some);
+    check_outputs(
+        &[(OutputKind::Html, &args.html), (OutputKind::Junit, &args.junit)],
+        &[reference, engine, args.model.as_ref(), args.map.as_ref(), args.input.image.as_ref()],
+    )?;
     let mut request = Request::default();
     request.options = args.common.options(args.dtype)?;
     let policy = Policy {
@@ -110,11 +116,12 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         internal::set_image(&mut request, prompt.image);
     }
     let report = sides.diff(&request, console)?;
+    mapped::check_all()?;
     if let Some(path) = &args.html {
-        write_whole(path, &report.to_html())?;
+        OutputKind::Html.write(path, &report.to_html())?;
     }
     if let Some(path) = &args.junit {
-        write_whole(path, &report.to_junit())?;
+        OutputKind::Junit.write(path, &report.to_junit())?;
     }
     console.result(&report, &report)?;
     Ok(if report.verdict == Verdict::Agree { Outcome::Passed } else { Outcome::Failed })

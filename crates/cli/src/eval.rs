@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::mapped;
 use bloomery_runtime::internal::OptionsExt;
 use bloomery_verify::internal::eval::{Request, eval};
 use bytesize::ByteSize;
@@ -84,6 +85,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     console.opened(&reference);
     console.opened(&engine);
     let evaluation = eval(&reference, &engine, &args.text, &request, console)?;
+    mapped::check_all()?;
     console.result(&evaluation, &evaluation)?;
     Ok(if evaluation.passed { Outcome::Passed } else { Outcome::Failed })
 }

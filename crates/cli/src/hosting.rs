@@ -43,7 +43,7 @@ impl CaseInput {
         work: impl FnOnce(&Host) -> T,
     ) -> Result<T> {
         let program = std::env::current_exe().context("cannot find bloomery's own program")?;
-        let say = |line: &str| console.say(line);
+        let say = |line: &str| console.say_lines(line);
         Ok(work(&Host::new(program, common.options(self.dtype)?, console, &say, &INTERRUPTED)))
     }
 }

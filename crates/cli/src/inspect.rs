@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bloomery_checkpoint::internal::mapped;
 use bloomery_verify::internal::inspect::inspect;
 
 use crate::common::Common;
@@ -34,6 +35,7 @@ impl Subcommand for Args {
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let inspection = inspect(&args.subject, console)?;
+    mapped::check_all()?;
     console.result(&inspection, &inspection)?;
     Ok(if inspection.passed() { Outcome::Passed } else { Outcome::Failed })
 }

@@ -23,6 +23,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
+use bloomery_checkpoint::internal::mapped;
 use clap::{Command, CommandFactory, FromArgMatches, Parser};
 
 use crate::common::Common;
@@ -122,7 +123,13 @@ fn execute<V: Subcommand>(mut args: V, run: fn(&V, &Console) -> Result<Outcome>)
     };
     // Whatever goes wrong, the status must not be mistaken for a verdict.
     let bug = |_| Err(anyhow!("bloomery hit an internal error; please report the message above"));
-    conclude(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug), &console)
+    let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug);
+    // A file that changed under us explains whatever failed next. Engines rightly rewrite theirs.
+    let explain = |error| match mapped::check_all() {
+        Err(changed) if !V::STARTS_ENGINES => changed.into(),
+        _ => error,
+    };
+    conclude(outcome.map_err(explain), &console)
 }
 
 fn conclude(outcome: Result<Outcome>, console: &Console) -> ExitCode {

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use bloomery_checkpoint::internal::Tokenizer;
+use bloomery_checkpoint::internal::{Tokenizer, mapped};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::{Pass, Session};
-use bloomery_verify::internal::Trace;
+use bloomery_verify::internal::{OutputKind, Trace, check_outputs};
 use serde::Serialize;
 
 use crate::common::{Common, Input, Prompt};
@@ -64,6 +64,10 @@ impl Subcommand for Args {
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    check_outputs(
+        &[(OutputKind::Trace, &args.trace)],
+        &[Some(&args.model), args.input.image.as_ref()],
+    )?;
     let (model, options) = args.common.open_to_run(&args.model, args.dtype, console)?;
     let Prompt { ids: prompt_ids, image } = args
         .input
@@ -109,6 +113,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
             generated,
         )
     };
+    mapped::check_all()?;
     if let (Some(path), Some(trace)) = (&args.trace, trace) {
         let [stages, tokens] = trace.size();
         trace.save(path)?;
@@ -132,7 +137,7 @@ fn generate(
     let limit = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::id_limit);
     let prompt = generation.prompt_ids.clone();
     let mut stream = Stream::new(tokenizer.as_ref(), &prompt);
-    let show = |text: &str| if console.json { Ok(true) } else { console.print(text) };
+    let show = |text: &str| if console.json { Ok(true) } else { console.generated(text) };
 
     let started = Instant::now();
     let mut next = session.feed(&prompt, limit)?;

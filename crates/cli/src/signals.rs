@@ -1,12 +1,13 @@
-//! Ends the program without leaving half an output, on Ctrl-C and when memory runs out.
+//! Ends the program without leaving half an output, on Ctrl-C, when memory runs out, and when a
+//! mapped file is cut short.
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bloomery_checkpoint::internal::{guard, partial};
-use signal_hook::consts::{SIGABRT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
+use bloomery_checkpoint::internal::{guard, mapped, one_line, partial};
+use signal_hook::consts::{SIGABRT, SIGBUS, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level;
 
@@ -14,6 +15,8 @@ use crate::EXIT_ERROR;
 
 /// How long to wait before exiting: longer than it takes to end an engine, or to remove an output.
 const GRACE: Duration = Duration::from_secs(10);
+
+const FAULTS: [i32; 2] = [SIGABRT, SIGBUS];
 
 /// An engine runs in a process group of its own, which Ctrl-C does not reach, so this flag tells
 /// the code that started it to end it.
@@ -23,28 +26,35 @@ pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 pub fn watch(starts_engines: bool) -> Result<()> {
     // Under `nohup`, a hang-up must stay ignored.
     let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
-    let watched = [SIGINT, SIGTERM, SIGQUIT, SIGABRT, SIGXFSZ].into_iter().chain(hang_up);
+    // Rust's own handler would run first, and let the next SIGBUS kill the process.
+    // SAFETY: it only restores the default action, and no other thread has started.
+    unsafe { libc::signal(SIGBUS, libc::SIG_DFL) };
+    let watched = [SIGINT, SIGTERM, SIGQUIT, SIGABRT, SIGBUS, SIGXFSZ].into_iter().chain(hang_up);
     let mut signals = Signals::new(watched).context("cannot watch for Ctrl-C")?;
-    // Rust aborts when an allocation fails or a stack overflows. That would end the process as
-    // soon as its handlers return, so the last of them waits for the thread below.
+    // Rust aborts when an allocation fails or a stack overflows, and reading a map past the end of
+    // its file raises SIGBUS. Neither thread can go on, so its last handler waits for the one below.
     let wait = || {
         std::thread::sleep(GRACE);
         low_level::exit(EXIT_ERROR.into())
     };
-    // SAFETY: `nanosleep` and `_exit` take no lock and allocate nothing.
-    unsafe { low_level::register(SIGABRT, wait) }.context("cannot watch for Ctrl-C")?;
+    for signal in FAULTS {
+        // SAFETY: `nanosleep` and `_exit` take no lock and allocate nothing.
+        unsafe { low_level::register(signal, wait) }.context("cannot watch for Ctrl-C")?;
+    }
     let end = move || {
         // Once SIGXFSZ is caught, the write that caused it fails with an error.
         let Some(signal) = signals.forever().find(|&signal| signal != SIGXFSZ) else { return };
         if signal == SIGABRT {
             explain_abort();
+        } else if signal == SIGBUS {
+            explain_bus_error();
         } else if starts_engines {
             INTERRUPTED.store(true, Ordering::Relaxed);
             std::thread::sleep(GRACE);
         }
         partial::abandon_all();
         // A shell ends its loop only if the program died of the signal.
-        if signal != SIGABRT && !starts_engines {
+        if !FAULTS.contains(&signal) && !starts_engines {
             let _ = low_level::emulate_default_handler(signal);
         }
         low_level::exit(EXIT_ERROR.into())
@@ -54,10 +64,19 @@ pub fn watch(starts_engines: bool) -> Result<()> {
 
 fn explain_abort() {
     let (place, hint) = match guard::suspect() {
-        Some(file) => (format!(" on {}", file.display()), "that file is damaged; fetch it again"),
+        Some(file) => {
+            (format!(" on {}", one_line(file.display())), "that file is damaged; fetch it again")
+        }
         None => (String::new(), "use fewer tokens or threads, or raise the limit on memory"),
     };
     let _ = writeln!(std::io::stderr(), "error: bloomery ran out of memory{place}\n\nhint: {hint}");
+}
+
+fn explain_bus_error() {
+    let unknown = "a file was cut short, or its disk failed, while it was being read\n\n\
+        hint: check the files, and run the command again";
+    let message = mapped::check_all().err().map_or(unknown.into(), |error| error.to_string());
+    let _ = writeln!(std::io::stderr(), "error: {message}");
 }
 
 fn is_ignored(signal: i32) -> bool {

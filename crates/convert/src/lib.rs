@@ -15,6 +15,7 @@ mod gguf;
 #[doc(hidden)]
 pub mod internal;
 mod make;
+mod old_model;
 mod options;
 mod plan;
 mod preset;
@@ -64,7 +65,7 @@ pub fn convert(
     let request = proof::request(source, options)?;
     let staging = match plan.format {
         Format::Gguf => Staging::for_file(source, out, options.force)?,
-        _ => Staging::new(&source.folder, out, options.force)?,
+        _ => Staging::new(source, out, options)?,
     };
     let staging = if for_ollama { staging.replacing(&modelfile::path(out)) } else { staging };
     staging.check_room(plan.bytes())?;
@@ -78,10 +79,10 @@ pub fn convert(
     // the source's hash, the two are best made side by side.
     let side_by_side = plan.bytes() <= plan::SHARD_BYTES
         && plan.steps.iter().all(|step| step.action == Action::Copy);
-    let hash_source = || Hashing::start(&source.weight_files);
+    let hash_source = || Hashing::start_with(&source.weight_files, &source.open_files());
     let source_hashes = (!side_by_side).then(hash_source);
     let mut maker = Maker::new(source, &plan, progress);
-    let files = if plan.format == Format::Gguf {
+    let mut files = if plan.format == Format::Gguf {
         gguf::write(source, &plan, &mut maker, &staging.model())?;
         side_files::read_for_gguf(source)
     } else {
@@ -97,6 +98,7 @@ pub fn convert(
         .iter()
         .try_for_each(|vision| processor::write(vision, &staging.model()))?;
 
+    staging.give_way(&mut files)?;
     let source_hashes = source_hashes.unwrap_or_else(hash_source);
     let output_hashes = Hashing::start(&staging.files()?);
     let mut record = Record::new(source, options, &plan, &written, files);
@@ -116,6 +118,8 @@ pub fn convert(
         progress.start("hashing and syncing", 0, Unit::Steps);
         (syncing.join().expect("syncing does not panic"), proof)
     });
+    // A source that changed meanwhile explains any failure of the proof.
+    record.check_source(source)?;
     record.proof = synced.and(proof)?;
     if record.proof.as_ref().is_some_and(|proof| !proof.passed) {
         return Ok(record);

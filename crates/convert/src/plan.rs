@@ -10,6 +10,7 @@ use bloomery_checkpoint::internal::container::Spec;
 use bloomery_checkpoint::internal::family::Naming;
 use bloomery_checkpoint::internal::format::Output;
 use bloomery_checkpoint::internal::json::Object;
+use bloomery_checkpoint::internal::one_line;
 use bloomery_checkpoint::internal::{Module, Settings, Tensor};
 use bloomery_checkpoint::{Format, Model};
 use serde::Serialize;
@@ -151,7 +152,8 @@ impl Plan {
 
     /// The error to return for this plan's losses without `allow_lossy`.
     pub fn refusal(&self, source: &Model) -> Error {
-        let losses: Vec<_> = self.losses.iter().map(|loss| format!("\n  {loss}")).collect();
+        let losses: Vec<_> =
+            self.losses.iter().map(|loss| format!("\n  {}", one_line(loss))).collect();
         let losses = losses.concat().replace(" weights change", " weights would change");
         let problem = format!("converting to {} would not be exact:{losses}", self.format);
         Error::refused(problem, exact_targets(source, self.format, self.engine))

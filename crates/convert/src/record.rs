@@ -139,6 +139,21 @@ impl Record {
         }
     }
 
+    fn side_files(&self, source: &Model) -> Vec<PathBuf> {
+        let names = self.source.carried.iter().map(String::as_str).chain(["config.json"]);
+        names.map(|name| source.folder.join(name)).collect()
+    }
+
+    /// Fails if what was read of `source` may be a mix of two versions. The weights stay open, so
+    /// only writing to them counts. The other files are read by name, more than once.
+    pub(crate) fn check_source(&self, source: &Model) -> Result<()> {
+        let open = source.open_files();
+        open.iter().try_for_each(|file| file.check())?;
+        let mut named = [self.side_files(source), source.weight_files.clone()].concat();
+        named.retain(|path| open.iter().all(|file| file.path != *path));
+        Ok(named.iter().try_for_each(|path| source.stamps.check(path))?)
+    }
+
     /// Records the hashes of the source's weights and of the `outputs`, and writes the record at
     /// `path`, beside them.
     pub(crate) fn write(
@@ -154,9 +169,8 @@ impl Record {
             .parent()
             .filter(|_| source.format == Format::Gguf)
             .unwrap_or(&source.folder);
-        let small = self.source.carried.iter().map(String::as_str).chain(["config.json"]);
-        let small: Vec<_> =
-            small.map(|name| source.folder.join(name)).filter(|path| path.is_file()).collect();
+        let mut small = self.side_files(source);
+        small.retain(|path| path.is_file());
         let named = |folder: &Path, hashes: Hashes| {
             let name = |path: PathBuf| {
                 path.strip_prefix(folder).unwrap_or(&path).to_string_lossy().into_owned()
@@ -164,6 +178,13 @@ impl Record {
             hashes.into_iter().map(|(path, hash)| (name(path), hash)).collect()
         };
         let sources = [Hashing::start(&small).finish()?, weights.finish()?].concat();
+        self.check_source(source)?;
+        for file in source.open_files().iter().filter(|file| file.is_replaced()) {
+            self.warnings.push(format!(
+                "{} was replaced or removed during the conversion; the output and its record are of the file as it was",
+                file.path.display()
+            ));
+        }
         self.source.checkpoint.files = named(source_folder, sources);
         self.output.files = named(folder, outputs.finish()?);
 

@@ -5,11 +5,12 @@ use std::path::{Component, Path, PathBuf};
 
 use bloomery_checkpoint::internal::file::list;
 use bloomery_checkpoint::internal::partial::{PREFIX, Partial};
-use bloomery_checkpoint::internal::{ErrorExt, gguf, record, room};
+use bloomery_checkpoint::internal::{ErrorExt, gguf, hashing, record, room};
 use bloomery_checkpoint::{self as checkpoint, Model};
 
+use crate::side_files::SideFiles;
 use crate::swap::{self, NEW};
-use crate::{Error, Result};
+use crate::{Error, Options, Result, old_model};
 
 /// A hidden folder on the output's filesystem, removed unless it is committed.
 pub struct Staging {
@@ -24,9 +25,9 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub fn new(source: &Path, out: &Path, force: bool) -> Result<Self> {
+    pub fn new(model: &Model, out: &Path, options: &Options) -> Result<Self> {
         let out = resolve(out)?;
-        let source = resolve(source)?;
+        let source = resolve(&model.folder)?;
         let refuse =
             |problem: &str, hint| Error::refused(format!("{} {problem}", out.display()), hint);
         if out.starts_with(&source) || source.starts_with(&out) {
@@ -47,16 +48,32 @@ impl Staging {
                     "choose a new or empty folder; even `--force` replaces only a model",
                 ));
             }
-            if !force {
+            if !options.force {
                 return Err(refuse(
                     "already holds a model",
                     "choose another folder, or replace it with `--force`",
                 ));
             }
         }
-        // A repository's history is not part of the model.
-        names.retain(|name| !name.starts_with(".git"));
-        staging.old = names;
+        staging.old = old_model::files(&out, &names);
+        // The source may be made of links.
+        let linked = list(&source).unwrap_or_default().into_iter().map(|name| source.join(name));
+        let given = [&options.calibration, &options.reference].into_iter().flatten().cloned();
+        for input in linked.chain(given) {
+            let real = input.canonicalize().unwrap_or_default();
+            let named =
+                resolve(&input.with_file_name("."))?.join(input.file_name().unwrap_or_default());
+            let is_input =
+                |name: &String| real.starts_with(out.join(name)) || named == out.join(name);
+            if let Some(name) = staging.old.iter().find(|name| is_input(name))
+                && old_model::is_model_file(name)
+            {
+                let problem =
+                    format!("holds {name}, which this conversion reads as {}", input.display());
+                return Err(refuse(&problem, "write to a folder of its own"));
+            }
+            staging.old.retain(|name| !is_input(name));
+        }
         Ok(staging)
     }
 
@@ -85,6 +102,11 @@ impl Staging {
                 "already holds a model",
                 "choose another name, or replace it with `--force`",
             ));
+        }
+        let record = record::path(out);
+        if !old_model::is_record(&record) {
+            let problem = format!("{} exists, and is not a record of bloomery's", record.display());
+            return Err(Error::refused(problem, "move it away, or choose another name"));
         }
         staging.old = vec![name.to_owned(), format!("{name}.{}", record::NAME)];
         staging.old.retain(|name| {
@@ -125,6 +147,34 @@ impl Staging {
     /// Where to write its record.
     pub fn record(&self) -> PathBuf {
         record::path(&self.model())
+    }
+
+    /// Takes back each copied file whose name one of the user's has. Fails if the model needs it.
+    pub fn give_way(&self, files: &mut SideFiles) -> Result<()> {
+        for name in list(&self.new)?.into_iter().filter(|name| !self.old.contains(name)) {
+            let (ours, theirs) = (self.new.join(&name), self.out.join(&name));
+            if theirs.symlink_metadata().is_err() {
+                continue;
+            }
+            if old_model::is_model_file(&name) || !files.carried.contains(&name) {
+                let problem = format!("{} is in the way", theirs.display());
+                return Err(Error::refused(
+                    problem,
+                    "move it away, as the new model needs that name",
+                ));
+            }
+            let hash = |path| hashing::hash(path, |_| true).ok();
+            if hash(&ours) != hash(&theirs) {
+                files.warnings.push(format!(
+                    "{} is kept, as it may be yours, and the source's {name} is not copied",
+                    theirs.display()
+                ));
+            }
+            fs::remove_file(&ours).map_err(checkpoint::Error::io("remove", &ours))?;
+            files.carried.retain(|carried| *carried != name);
+            files.left.push(name);
+        }
+        Ok(())
     }
 
     /// Every file that has been written.

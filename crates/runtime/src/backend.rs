@@ -50,11 +50,17 @@ pub trait Backend {
         if state::is_cache(&graph.stages[id]) { self.cache(id) } else { Ok(rows) }
     }
 
-    /// Runs `pass`, and returns the logits of each of its tokens. `graph` is the backend's own.
-    fn logits(&mut self, pass: Pass, graph: &Graph) -> Result<Matrix> {
+    /// Runs `pass`, and returns a row for each token that [`Self::head`] turns into its logits. A
+    /// backend that cannot stop before the head gives the logits. `graph` is the backend's own.
+    fn before_head(&mut self, pass: Pass, graph: &Graph) -> Result<Matrix> {
         let mut recorded = empty_outputs(graph);
         self.pass(pass, 1, Some(&mut recorded))?;
         Ok(recorded.pop().expect("a graph ends in its logits"))
+    }
+
+    /// The logits for some rows of [`Self::before_head`].
+    fn head(&mut self, rows: Matrix) -> Result<Matrix> {
+        Ok(rows)
     }
 
     /// Resets every stage's state. The weights stay loaded.

@@ -18,7 +18,8 @@ enum Loaded {
 /// What a walk is for.
 enum Goal<'a> {
     LastLogits,
-    AllLogits,
+    /// The input of the head, which does not run.
+    HeadInput,
     /// Every named stage, and with it all the logits.
     Record(&'a mut Recorded),
 }
@@ -44,11 +45,14 @@ impl<'a> Host<'a> {
         Self { loader, graph: graph.clone(), last_uses, device, dtype, loaded, states }
     }
 
-    /// Runs every stage, and returns the logits.
+    /// Runs every stage, and returns the logits, or else what `goal` asks for.
     fn walk(&mut self, pass: Pass, mut goal: Goal) -> Result<Matrix> {
         let head = self.graph.stages.len() - 1;
         let mut live: Vec<Vec<Matrix>> = vec![Vec::new(); head + 1];
         for id in 0..=head {
+            if id == head && matches!(goal, Goal::HeadInput) {
+                return Ok(live[self.graph.stages[id].inputs[0]].pop().expect("there is a pass"));
+            }
             if id == head && matches!(goal, Goal::LastLogits) {
                 for x in &mut live[self.graph.stages[id].inputs[0]] {
                     *x = Matrix::new(x.width(), x.row(x.tokens() - 1).to_vec());
@@ -144,8 +148,17 @@ impl Backend for Host<'_> {
         Ok(rows)
     }
 
-    fn logits(&mut self, pass: Pass, _: &Graph) -> Result<Matrix> {
-        cpu::awake(|| self.walk(pass, Goal::AllLogits))
+    fn before_head(&mut self, pass: Pass, _: &Graph) -> Result<Matrix> {
+        cpu::awake(|| self.walk(pass, Goal::HeadInput))
+    }
+
+    fn head(&mut self, rows: Matrix) -> Result<Matrix> {
+        let head = self.graph.stages.len() - 1;
+        let mut live = vec![Vec::new(); head + 1];
+        live[self.graph.stages[head].inputs[0]].push(rows);
+        // A product reads neither ids nor positions.
+        self.step(head, &[Pass::together(&[], 0)], &mut live)?;
+        Ok(live[head].pop().expect("there is a pass"))
     }
 
     fn restart(&mut self) {

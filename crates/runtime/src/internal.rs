@@ -6,6 +6,7 @@ pub use crate::image::Image;
 pub use crate::matrix::Matrix;
 pub use crate::operands::{Loader, Operands, Pass};
 pub use crate::options::{Activations, Decisions, OptionsExt};
+pub use crate::pieces::logit_pieces;
 pub use crate::quantizer::{Quantizer, Scale};
 pub use crate::session::{Recording, Session, Stream, check_ids};
 

@@ -15,6 +15,7 @@ pub mod internal;
 mod matrix;
 mod operands;
 mod options;
+mod pieces;
 mod quantizer;
 mod reference;
 mod session;

@@ -45,6 +45,14 @@ impl Matrix {
         self.values.chunks_exact(self.width)
     }
 
+    /// A copy of the rows of `tokens`.
+    pub fn piece(&self, tokens: Range<usize>) -> Self {
+        Self::new(
+            self.width,
+            self.values[tokens.start * self.width..tokens.end * self.width].to_vec(),
+        )
+    }
+
     pub fn rows_mut(&mut self) -> ChunksExactMut<'_, f32> {
         self.values.chunks_exact_mut(self.width)
     }

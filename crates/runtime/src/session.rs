@@ -8,7 +8,7 @@ use crate::cuda::Cuda;
 use crate::host::Host;
 use crate::{
     Activations, Device, Error, Graph, Image, Loader, Matrix, Options, OptionsExt, Pass, Result,
-    StageId, fusion,
+    StageId, fusion, logit_pieces,
 };
 
 /// Every named stage of a run.
@@ -92,7 +92,8 @@ impl<'a> Session<'a> {
         let steps = (session.prefill..ids.len()).map(|at| Pass::together(&ids[at..=at], at));
         let first = Pass { image, ..Pass::together(&ids[..session.prefill], 0) };
         let live = vec![Vec::new(); session.graph.stages.len()];
-        Ok(Stream { session, passes: [first].into_iter().chain(steps).collect(), next: 0, live })
+        let passes = [first].into_iter().chain(steps).collect();
+        Ok(Stream { session, passes, next: 0, live, head_inputs: None })
     }
 
     /// Prepares to give [`Self::logits`] for texts of up to `capacity` tokens.
@@ -103,9 +104,20 @@ impl<'a> Session<'a> {
 
     /// Runs `ids` as a new sequence, and returns the logits of every token.
     pub fn logits(&mut self, ids: &[u32]) -> Result<Matrix> {
+        let rows = self.before_head(ids)?;
+        self.head(rows)
+    }
+
+    /// Runs `ids` as a new sequence, and returns a row for each token. [`Self::head`] turns any of
+    /// them into logits, so that those need not be held all at once.
+    pub fn before_head(&mut self, ids: &[u32]) -> Result<Matrix> {
         self.restart();
         self.admit(ids, ids.len())?;
-        self.backend.logits(Pass::together(ids, 0), &self.graph)
+        self.backend.before_head(Pass::together(ids, 0), &self.graph)
+    }
+
+    pub fn head(&mut self, rows: Matrix) -> Result<Matrix> {
+        self.backend.head(rows)
     }
 
     /// The options in force, with the activations' type filled in.
@@ -176,9 +188,16 @@ pub struct Stream<'a> {
     passes: Vec<Pass<'a>>,
     next: StageId,
     live: Vec<Vec<Matrix>>,
+    /// If the logits come in pieces, the inputs of those that are still to come, the next one last.
+    head_inputs: Option<Vec<Matrix>>,
 }
 
 impl Stream<'_> {
+    /// Yields the logits in pieces, each under their name, unless the device holds them all anyway.
+    pub fn split_logits(&mut self) {
+        self.head_inputs = (self.session.options.device != Device::Cuda).then(Vec::new);
+    }
+
     /// The graph that runs, with its fusions.
     pub fn graph(&self) -> &Graph {
         &self.session.graph
@@ -196,7 +215,19 @@ impl Iterator for Stream<'_> {
     fn next(&mut self) -> Option<Self::Item> {
         let Session { backend, graph, .. } = &mut self.session;
         loop {
-            let name = graph.stages.get(self.next)?.name.clone();
+            let stage = graph.stages.get(self.next)?;
+            let name = stage.name.clone();
+            if let Some(inputs) =
+                self.head_inputs.as_mut().filter(|_| self.next + 1 == graph.stages.len())
+            {
+                for x in self.live[stage.inputs[0]].drain(..).rev() {
+                    let pieces = logit_pieces(x.tokens(), stage.width).into_iter().rev();
+                    inputs.extend(pieces.map(|tokens| x.piece(tokens)));
+                }
+                return Some(
+                    backend.head(inputs.pop()?).map(|rows| (name.unwrap_or_default(), rows)),
+                );
+            }
             let rows = backend.record(self.next, &self.passes, graph, &mut self.live);
             self.next = if rows.is_ok() { self.next + 1 } else { graph.stages.len() };
             if name.is_some() || rows.is_err() {

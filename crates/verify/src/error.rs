@@ -1,5 +1,7 @@
 //! Why no verdict can be given.
 
+use bloomery_checkpoint::internal::one_line;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -11,9 +13,9 @@ pub enum Error {
     #[error(transparent)]
     Runtime(#[from] bloomery_runtime::Error),
 
-    #[error("{trace} {problem}\n\nhint: {hint}")]
+    #[error("{} {}\n\nhint: {hint}", one_line(trace), one_line(problem))]
     Trace { trace: String, problem: String, hint: &'static str },
 
-    #[error("{problem}\n\nhint: {hint}")]
+    #[error("{}\n\nhint: {hint}", one_line(problem))]
     Incomparable { problem: String, hint: &'static str },
 }

@@ -6,7 +6,7 @@ use bloomery_runtime::internal::Image;
 pub use crate::diff::probe::PROBE;
 pub use crate::diff::{Policy, Side, Subject, diff};
 pub use crate::eval::Windows;
-pub use crate::output::write_whole;
+pub use crate::output::{OutputKind, check_outputs, write_whole};
 pub use crate::replay::native::arithmetic::Arithmetic;
 pub use crate::trace::Trace;
 use crate::{Report, Request, Sides};

@@ -9,21 +9,19 @@ mod scratch;
 mod torch;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use memmap2::{Mmap, MmapOptions};
 
-pub use self::folder::is_weights_file;
-pub(crate) use self::folder::{NAMINGS, open_folder, shards};
+pub(crate) use self::folder::{NAMINGS, open_folder};
+pub use self::folder::{is_weights_file, shards};
 pub(crate) use self::output::Output;
 pub use self::safetensors::{Metadata, Writer};
 pub use self::scratch::Scratch;
 use crate::ErrorExt;
-use crate::{Dtype, Error, Result, Tensor, file};
+use crate::mapped::MappedFile;
+pub use crate::mapped::map_file;
+use crate::{Dtype, Error, Result, Tensor};
 
 /// A tensor's name, type and shape.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,51 +41,17 @@ impl Spec {
     }
 }
 
-pub(crate) struct Source {
-    path: PathBuf,
-    file: File,
-}
-
-impl Source {
-    pub fn open(path: &Path) -> Result<Arc<Self>> {
-        file::refuse_lfs_pointer(path, &file::head(path, 64)?)?;
-        Ok(Arc::new(Self { path: path.to_owned(), file: file::open(path)? }))
-    }
-
-    pub fn size(&self) -> Result<usize> {
-        Ok(self.file.metadata().map_err(Error::io("read", &self.path))?.len() as usize)
-    }
-
-    /// Maps as much of `range` as the file has. A whole file might not fit under `ulimit -v`.
-    pub fn map_part(&self, range: Range<usize>) -> Result<Mmap> {
-        let end = range.end.min(self.size()?);
-        let start = range.start.min(end);
-        self.map(MmapOptions::new().offset(start as u64).len(end - start))
-    }
-
-    pub fn map(&self, options: &MmapOptions) -> Result<Mmap> {
-        // SAFETY: the map is read-only and its bytes are only ever read as plain numbers. As with
-        // every loader that maps weights, the file must not be rewritten while it is in use.
-        unsafe { options.map(&self.file) }.map_err(Error::io("read", &self.path))
-    }
-}
-
-/// Maps a whole file. The file itself is closed again, so that thousands can be held.
-pub fn map_file(path: &Path) -> Result<Bytes> {
-    Ok(Bytes::from_owner(Source::open(path)?.map(&MmapOptions::new())?))
-}
-
 #[derive(Clone)]
 struct Entry {
     spec: Spec,
-    source: Arc<Source>,
+    source: Arc<MappedFile>,
     offset: u64,
     /// The elements from one index of each axis to the next.
     strides: Vec<usize>,
 }
 
 impl Entry {
-    fn new(spec: Spec, source: &Arc<Source>, offset: u64) -> Self {
+    fn new(spec: Spec, source: &Arc<MappedFile>, offset: u64) -> Self {
         Self { strides: row_major(&spec.shape), spec, source: source.clone(), offset }
     }
 
@@ -97,12 +61,12 @@ impl Entry {
 
     fn load(&self) -> Result<Bytes> {
         let Spec { dtype, shape, .. } = &self.spec;
-        let map = |len| self.source.map(MmapOptions::new().offset(self.offset).len(len));
+        let map = |len| self.source.map(self.offset as usize, len);
         if self.spec.bytes() == 0 {
             return Ok(Bytes::new());
         }
         if self.strides == row_major(shape) {
-            return Ok(Bytes::from_owner(map(self.spec.bytes())?));
+            return map(self.spec.bytes());
         }
         let axes: Vec<_> = shape.iter().copied().zip(self.strides.iter().copied()).collect();
         let last: usize = axes.iter().map(|(len, stride)| (len - 1) * stride).sum();
@@ -153,7 +117,12 @@ impl Store {
         file.unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Maps one tensor. Each has a map of its own, so dropping it gives its pages back.
+    /// The files that the tensors are read from.
+    pub(crate) fn open_files(&self) -> Vec<Arc<MappedFile>> {
+        distinct(self.entries.values().map(|entry| &entry.source))
+    }
+
+    /// Maps one tensor. Dropping it gives its pages back.
     pub fn load(&self, name: &str) -> Result<Tensor> {
         let entry = self.entries.get(name).ok_or_else(|| Error::tensor(name, "is not stored"))?;
         Ok(Tensor::new(entry.spec.dtype, &entry.spec.shape, entry.load()?))
@@ -171,4 +140,12 @@ impl Store {
         }
         Ok(())
     }
+}
+
+/// Each of `files` once.
+pub(crate) fn distinct<'a>(
+    files: impl Iterator<Item = &'a Arc<MappedFile>>,
+) -> Vec<Arc<MappedFile>> {
+    let by_address: BTreeMap<_, _> = files.map(|file| (Arc::as_ptr(file), file)).collect();
+    by_address.into_values().cloned().collect()
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{Entry, Output, Source, Spec, Store};
+use super::{Entry, MappedFile, Output, Spec, Store};
 use crate::json::{self, Object};
 use crate::{Error, ErrorExt, Result, Tensor};
 
@@ -17,7 +17,7 @@ pub type Metadata = BTreeMap<String, String>;
 
 impl Store {
     pub fn open_safetensors(path: &Path) -> Result<(Self, Metadata)> {
-        let source = Source::open(path)?;
+        let source = MappedFile::open(path)?;
         let size = source.size()?;
         let cut_off = || {
             let problem =

@@ -9,7 +9,7 @@ use std::path::Path;
 use rawzip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{self, View};
-use super::{Entry, Source, Spec, Store};
+use super::{Entry, MappedFile, Spec, Store};
 use crate::{Error, ErrorExt, Result};
 
 const RESAVE: &str = "if you trust the file, load it with torch and save it as safetensors";
@@ -20,8 +20,8 @@ const MAX_SHARING: usize = 16;
 impl Store {
     /// Opens a saved dict of tensors. Those in a short list are named `KEY.0`, `KEY.1` and so on.
     pub fn open_torch(path: &Path) -> Result<Self> {
-        let source = Source::open(path)?;
-        let file = crate::file::open(path)?;
+        let source = MappedFile::open(path)?;
+        let file = source.file.try_clone().map_err(Error::io("read", path))?;
         let refuse = |problem: &str| Error::file(path, problem, RESAVE);
         if source.map_part(0..1)?[..] == [0x80] {
             return Err(refuse("is a bare pickle, as torch wrote before 1.6, and not a zip"));

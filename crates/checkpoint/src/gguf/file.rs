@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use memmap2::MmapOptions;
 
 use super::choices::{split_name, split_of};
 use super::header::{Header, MAX_BYTES, TensorInfo};
 use crate::config::Config;
-use crate::container::Source;
+use crate::container::distinct;
 use crate::json::Object;
+use crate::mapped::MappedFile;
 use crate::{Error, ErrorExt, Result};
 
 pub struct File {
@@ -21,7 +21,7 @@ pub struct File {
     /// The first split's file name, for messages.
     pub name: String,
     pub metadata: Object,
-    tensors: BTreeMap<String, (TensorInfo, Arc<Source>, usize)>,
+    tensors: BTreeMap<String, (TensorInfo, Arc<MappedFile>, usize)>,
 }
 
 impl File {
@@ -65,7 +65,7 @@ impl File {
         Ok(file)
     }
 
-    fn add(&mut self, path: &Path, source: &Arc<Source>, header: Header) -> Result<()> {
+    fn add(&mut self, path: &Path, source: &Arc<MappedFile>, header: Header) -> Result<()> {
         if self.paths.is_empty() {
             self.metadata = header.metadata;
         }
@@ -77,6 +77,10 @@ impl File {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn open_files(&self) -> Vec<Arc<MappedFile>> {
+        distinct(self.tensors.values().map(|(_, source, _)| source))
     }
 
     pub fn keys(&self) -> Config<'_> {
@@ -97,12 +101,12 @@ impl File {
         let (info, source, offset) = found.ok_or_else(|| Error::tensor(name, "is not stored"))?;
         let (start, length) =
             (offset + rows.start * info.row_bytes(), rows.len() * info.row_bytes());
-        Ok(Bytes::from_owner(source.map(MmapOptions::new().offset(start as u64).len(length))?))
+        source.map(start, length)
     }
 }
 
-fn read(path: &Path) -> Result<(Arc<Source>, Header)> {
-    let source = Source::open(path)?;
+fn read(path: &Path) -> Result<(Arc<MappedFile>, Header)> {
+    let source = MappedFile::open(path)?;
     let header = Header::parse(&source.map_part(0..MAX_BYTES)?, source.size()?, path)?;
     Ok((source, header))
 }

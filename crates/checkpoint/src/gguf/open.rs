@@ -12,6 +12,7 @@ use super::{Type, codec, rope, vocabulary};
 use crate::family::Naming;
 use crate::format::{Activations, Format};
 use crate::json::Object;
+use crate::mapped::MappedFile;
 use crate::model::Source;
 use crate::tokenizer::chat::ChatTemplate;
 use crate::{
@@ -86,6 +87,7 @@ pub fn open(path: &Path) -> Result<Model> {
         modules: modules.into(),
         source: std::sync::Arc::new(Gguf { file, slots }),
         held: Default::default(),
+        stamps: Default::default(),
     };
     Ok(Model { name: path.display().to_string(), format: Format::Gguf, contents })
 }
@@ -183,6 +185,10 @@ impl Claims<'_> {
 }
 
 impl Source for Gguf {
+    fn open_files(&self) -> Vec<std::sync::Arc<MappedFile>> {
+        self.file.open_files()
+    }
+
     fn weight(&self, role: &str) -> Result<Weight> {
         let slot = &self.slots[role];
         let name = format!("{}.weight", slot.stem);

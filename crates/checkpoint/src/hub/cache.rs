@@ -9,15 +9,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Id, is_hex, variable};
+use super::stated::is_web_page;
+use super::{Id, is_hex};
 use crate::gguf::choices;
 use crate::{Error, ErrorExt, Result};
 
 pub struct Cache(PathBuf);
 
 impl Cache {
-    pub fn new(home: &Path, repository: &str) -> Self {
-        let all = variable("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from);
+    /// `all` is the folder that holds every repository.
+    pub fn new(all: &Path, repository: &str) -> Self {
         Self(all.join(format!("models--{}", repository.replace('/', "--"))))
     }
 
@@ -27,6 +28,12 @@ impl Cache {
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.0.join("snapshots").join(commit)
+    }
+
+    /// Whether any commit's snapshot has the file `name`.
+    pub fn has_a_version_of(&self, name: &str) -> bool {
+        let mut snapshots = fs::read_dir(self.0.join("snapshots")).into_iter().flatten().flatten();
+        snapshots.any(|snapshot| snapshot.path().join(name).exists())
     }
 
     /// The place of the blob `name`, in a folder that exists.
@@ -66,7 +73,8 @@ impl Cache {
     pub fn find(&self, id: &Id, revision: &str) -> Option<PathBuf> {
         let folder = self.snapshot(&self.commit(revision)?);
         if id.tag.is_none() {
-            return folder.join("config.json").exists().then_some(folder);
+            let config = folder.join("config.json");
+            return (config.exists() && !is_web_page("config.json", &config)).then_some(folder);
         }
         // Repositories keep a large model's splits in a folder of their own.
         let list = |inner: &str| -> Vec<String> {

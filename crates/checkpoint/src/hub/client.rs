@@ -1,7 +1,5 @@
 //! Requests to the hub. The token goes to the endpoint's own scheme, host and port, and nowhere else.
 
-use std::fs;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -9,14 +7,11 @@ use serde::Deserialize;
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::{failure, is_hex, variable};
-use crate::{Error, Result};
+use super::retry::{Failure, asked_wait, retrying};
+use super::stated::Stated;
+use super::{environment, failure, is_hex};
+use crate::{Error, Progress, Result};
 
-/// After this many failures in a row, with no byte gained, it gives up.
-const ATTEMPTS: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// The most that a server's `Retry-After` is heeded for.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 10;
 const MAX_LISTING_BYTES: u64 = 64 << 20;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -40,48 +35,17 @@ impl Listing {
 
 pub struct Answer {
     pub response: Response<ureq::Body>,
-    /// What the hub says that a large file's SHA-256 is, before it redirects to it.
-    pub sha256: Option<String>,
+    pub stated: Stated,
 }
 
-pub enum Failure {
-    Final(Error),
-    /// Another attempt may work, after at least this many seconds.
-    Passing(Error, u64),
-    /// No connection was made.
-    Unreachable(Error),
-    /// It broke off after it had got further than before.
-    Advanced,
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
-
-/// Repeats `attempt` while its failures may pass.
-pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-    let mut failures = 0;
-    loop {
-        let (error, asked) = match attempt() {
-            Ok(done) => return Ok(done),
-            Err(Failure::Final(error)) => return Err(error),
-            Err(Failure::Passing(error, asked)) => (error, asked),
-            Err(Failure::Unreachable(error)) => (error, 0),
-            Err(Failure::Advanced) => {
-                failures = 0;
-                continue;
-            }
-        };
-        if failures + 1 == ATTEMPTS {
-            return Err(error);
-        }
-        std::thread::sleep(
-            Duration::from_secs(asked).clamp(FIRST_PAUSE * (1 << failures), LONGEST_PAUSE),
-        );
-        failures += 1;
-    }
+/// What is asked of the server.
+#[derive(Clone, Copy)]
+pub enum Ask<'a> {
+    /// Only what the hub states of a file.
+    Headers,
+    /// The body from this byte on, though the server may send all of it. A redirect is not followed
+    /// if the function finds that what is stated by then is enough.
+    Body(u64, &'a dyn Fn(&Stated) -> bool),
 }
 
 pub struct Client<'a> {
@@ -89,15 +53,11 @@ pub struct Client<'a> {
     endpoint: String,
     token: Option<String>,
     agent: ureq::Agent,
+    pub progress: &'a dyn Progress,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(home: &Path, repository: &'a str) -> Self {
-        let token_file =
-            variable("HF_TOKEN_PATH").map_or_else(|| home.join("token"), PathBuf::from);
-        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file).ok());
-        let token = token.map(|token| token.trim_start_matches('\u{feff}').trim().to_owned());
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+    pub fn new(repository: &'a str, progress: &'a dyn Progress) -> Self {
         let agent = ureq::Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .max_redirects(0)
@@ -108,8 +68,9 @@ impl<'a> Client<'a> {
             .build();
         Self {
             repository,
-            endpoint: endpoint.trim_end_matches('/').into(),
-            token: token.filter(|token| !token.is_empty()),
+            endpoint: environment::endpoint(),
+            token: environment::token(),
+            progress,
             agent: agent.into(),
         }
     }
@@ -118,12 +79,20 @@ impl<'a> Client<'a> {
         failure(self.repository, problem, hint)
     }
 
-    pub fn listing(&self, revision: &str) -> Result<Listing> {
-        let is_on =
-            |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-        if variable("HF_HUB_OFFLINE").is_some_and(is_on) {
-            let hint = "check the path, or unset HF_HUB_OFFLINE to download it";
-            return Err(self.failure("there is no such folder, and it is not in the cache", hint));
+    /// The error for a file that the hub has, and that plain HTTP did not get.
+    pub fn needs_xet(&self, problem: &str) -> Error {
+        let hint = format!(
+            "fetch it with `hf download {}` and the package hf_xet; bloomery then finds it in the cache",
+            self.repository
+        );
+        self.failure(format!("{problem}; the file needs Xet, which bloomery does not speak"), &hint)
+    }
+
+    /// It waits at most `longest` seconds at a time for a busy hub.
+    pub fn listing(&self, revision: &str, longest: u64) -> Result<Listing> {
+        if let Some(variable) = environment::offline() {
+            let hint = format!("check the path, or unset {variable} to download it");
+            return Err(self.failure("there is no such folder, and it is not in the cache", &hint));
         }
         let path = format!(
             "api/models/{}/revision/{}",
@@ -131,13 +100,14 @@ impl<'a> Client<'a> {
             utf8_percent_encode(revision, ESCAPED)
         );
         let odd = || self.failure("the server's answer is not a file list", "check HF_ENDPOINT");
-        retrying(|| {
-            let mut answer =
-                self.get(&path, 0, "there is no such folder").map_err(|failure| match failure {
-                    // With no network, the cache should answer at once.
-                    Failure::Unreachable(error) => Failure::Final(error),
-                    other => other,
-                })?;
+        retrying(longest, self.progress, || {
+            let mut answer = self
+                .get(&path, Ask::Body(0, &|_| false), "there is no such folder")
+                .map_err(|failure| match failure {
+                // With no network, the cache should answer at once.
+                Failure::Unreachable(error) => Failure::Final(error),
+                other => other,
+            })?;
             let body =
                 answer.response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
             let body = body.map_err(|_| Failure::Passing(odd(), 0))?;
@@ -146,28 +116,30 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Asks for a file from byte `from` on. The server may send all of it instead.
-    pub fn file(&self, commit: &str, name: &str, from: u64) -> Result<Answer, Failure> {
+    pub fn file(&self, commit: &str, name: &str, ask: Ask) -> Result<Answer, Failure> {
         let parts: Vec<_> =
             name.split('/').map(|part| utf8_percent_encode(part, ESCAPED).to_string()).collect();
         let path = format!("{}/resolve/{commit}/{}", self.repository, parts.join("/"));
-        self.get(&path, from, &format!("{name} was not fetched"))
+        self.get(&path, ask, &format!("{name} was not fetched"))
     }
 
     /// No message holds a URL, as one that the hub redirects to is signed.
-    fn get(&self, path: &str, from: u64, context: &str) -> Result<Answer, Failure> {
-        let error =
-            |problem: String, hint| self.failure(format!("{context}, and the hub {problem}"), hint);
-        let (mut url, mut sha256) = (format!("{}/{path}", self.endpoint), None);
+    fn get(&self, path: &str, ask: Ask, context: &str) -> Result<Answer, Failure> {
+        let error = |problem: String, hint: &str| {
+            self.failure(format!("{context}, and the hub {problem}"), hint)
+        };
+        let (mut url, mut stated) = (format!("{}/{path}", self.endpoint), Stated::default());
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = self.agent.get(&url);
-            if let Some(token) =
-                self.token.as_ref().filter(|_| origin(&url) == origin(&self.endpoint))
-            {
+            let is_hub = origin(&url) == origin(&self.endpoint);
+            let mut request = match ask {
+                Ask::Headers => self.agent.head(&url),
+                Ask::Body(0, _) => self.agent.get(&url),
+                Ask::Body(from, _) => {
+                    self.agent.get(&url).header("Range", format!("bytes={from}-"))
+                }
+            };
+            if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
                 request = request.header("Authorization", format!("Bearer {token}"));
-            }
-            if from > 0 {
-                request = request.header("Range", format!("bytes={from}-"));
             }
             let response = request.call().map_err(|cause| {
                 use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
@@ -190,21 +162,33 @@ impl<'a> Client<'a> {
                     _ => Failure::Unreachable(error),
                 }
             })?;
-            let linked =
-                header(&response, "x-linked-etag").filter(|hash| hash.len() == 64 && is_hex(hash));
-            sha256 = sha256.or(linked.map(str::to_ascii_lowercase));
+            stated.note(&response, is_hub);
+            let is_enough = || match ask {
+                Ask::Headers => stated.hash.is_some(),
+                Ask::Body(_, is_enough) => is_enough(&stated),
+            };
             let status = response.status().as_u16();
-            let answers = |hint| error(format!("answers {status}"), hint);
+            let answers = |hint: &str| error(format!("answers {status}"), hint);
             url = match (status, header(&response, "location")) {
-                (200 | 206 | 416, _) => return Ok(Answer { response, sha256 }),
+                (200 | 206 | 416, _) => return Ok(Answer { response, stated }),
+                (300..400, _) if is_enough() => return Ok(Answer { response, stated }),
                 (300..400, Some(to)) if to.starts_with('/') => {
                     origin(&url).unwrap_or_default() + to
                 }
                 (300..400, Some(to)) => to.into(),
                 (408 | 429 | 500.., _) => {
-                    let asked =
-                        header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
-                    return Err(Failure::Passing(answers("try again later"), asked.unwrap_or(0)));
+                    let limit = header(&response, "ratelimit").filter(|_| status == 429);
+                    let asked = asked_wait(limit, header(&response, "retry-after"));
+                    let hint = match asked {
+                        0 => "try again later".into(),
+                        _ => format!("try again in {asked} seconds, as it asks"),
+                    };
+                    return Err(Failure::Passing(answers(&hint), asked));
+                }
+                // The hub states these only to those who may read the file.
+                _ if stated.is_too_large_for_http() || (stated.is_in_xet && status != 404) => {
+                    let problem = format!("{context}, as the hub answers {status} over plain HTTP");
+                    return Err(self.needs_xet(&problem).into());
                 }
                 _ => return Err(answers(self.advice(header(&response, "x-error-code"))).into()),
             };
@@ -216,6 +200,9 @@ impl<'a> Client<'a> {
         match (error_code, &self.token) {
             (Some("RevisionNotFound"), _) => {
                 "it has no such revision; give a branch, a tag or a commit"
+            }
+            _ if environment::withholds_token() => {
+                "check the spelling; HF_HUB_DISABLE_IMPLICIT_TOKEN is set, so no token was sent"
             }
             (Some("GatedRepo"), None) => {
                 "the model is gated: accept its terms on its page, and set HF_TOKEN"

@@ -5,28 +5,33 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::sync::mpsc;
-use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
 use super::cache::Cache;
-use super::client::{Answer, Client, Failure, header, retrying};
-use super::{is_hex, variable};
-use crate::{Error, ErrorExt, Progress, Result, Unit, file, hashing, room};
+use super::client::{Answer, Ask, Client, header};
+use super::environment;
+use super::retry::{Failure, LONGEST_WAIT, retrying};
+use super::stated::{Stated, is_web_page};
+use crate::{Error, ErrorExt, Result, Unit, file, room};
 
-/// The seconds without a byte after which a connection counts as broken.
-const PATIENCE: u64 = 60;
+const AGAIN: &str = "run the command again, and it goes on from there";
 
-pub fn fetch(
-    client: &Client,
-    cache: &Cache,
-    commit: &str,
-    name: &str,
-    progress: &dyn Progress,
-) -> Result<()> {
+pub fn fetch(client: &Client, cache: &Cache, commit: &str, name: &str) -> Result<()> {
     let link = cache.snapshot(commit).join(name);
+    // Other clients, and earlier versions, cache whatever a proxy sends.
+    if is_web_page(name, &link) {
+        fs::remove_file(&link).map_err(Error::io("remove", &link))?;
+    }
     if link.exists() {
         return Ok(());
+    }
+    // A new commit keeps most files. If a server has no answer to this, the download tells too.
+    if cache.has_a_version_of(name)
+        && let Ok(answer) = client.file(commit, name, Ask::Headers)
+        && let Some(blob) = cached_blob(cache, name, &answer.stated)
+    {
+        return cache.link(commit, name, &blob);
     }
     let key = hex::encode(Sha256::digest(format!("{commit}/{name}")));
     let path = cache.blob(&format!("{key}.incomplete"))?;
@@ -36,25 +41,36 @@ pub fn fetch(
     drop(file.lock());
     if !file::is_at(&file, &path) {
         drop(file);
-        return fetch(client, cache, commit, name, progress);
+        return fetch(client, cache, commit, name);
     }
     if link.exists() {
         drop(fs::remove_file(&path));
         return Ok(());
     }
 
-    let mut download = Download { client, name, path: &path, file, furthest: 0, progress };
-    let (etag, expected) = retrying(|| download.attempt(commit))?;
-    progress.start("checking its hash", 0, Unit::Steps);
-    let found = hashing::hash(&path, |_| true)?;
-    if expected.is_some_and(|expected| expected != found) {
-        fs::remove_file(&path).map_err(Error::io("remove", &path))?;
-        let problem =
-            format!("{name} arrived damaged: its SHA-256 is not the one that the hub states");
-        return Err(client.failure(problem, "run the command again"));
-    }
-    // The cache names a small file by its git hash, and a large one by its SHA-256.
-    let blob = etag.filter(|etag| etag.len() == 40 && is_hex(etag)).unwrap_or(found);
+    let mut download = Download { client, cache, name, path: &path, file, furthest: 0 };
+    let discard = || fs::remove_file(&path).map_err(Error::io("remove", &path));
+    let (stated, is_html) = match retrying(LONGEST_WAIT, client.progress, || {
+        download.attempt(commit)
+    })? {
+        Arrival::Cached(blob) => return discard().and_then(|()| cache.link(commit, name, &blob)),
+        Arrival::Whole { stated, is_html } => (stated, is_html),
+    };
+    client.progress.start("checking its hash", 0, Unit::Steps);
+    let is_page = is_web_page(name, &path) || (is_html && stated.hash.is_none());
+    let Some(blob) = stated.name_for(&path)?.filter(|_| !is_page) else {
+        discard()?;
+        return Err(match is_page {
+            true => client.failure(
+                format!("a web page arrived in place of {name}"),
+                "a proxy or a login portal may be in the way; check the network and HF_ENDPOINT",
+            ),
+            false => client.failure(
+                format!("{name} arrived damaged: its hash is not the one that the hub states"),
+                "run the command again",
+            ),
+        });
+    };
     let place = cache.blob(&blob)?;
     download
         .file
@@ -64,73 +80,98 @@ pub fn fetch(
     cache.link(commit, name, &blob)
 }
 
+/// The blob that holds the file already, if one does.
+fn cached_blob(cache: &Cache, name: &str, stated: &Stated) -> Option<String> {
+    let holds = |blob: &Path| stated.is_cached_as(blob) && !is_web_page(name, blob);
+    stated.hash.clone().filter(|hash| cache.blob(hash).is_ok_and(|blob| holds(&blob)))
+}
+
 struct Download<'a> {
     client: &'a Client<'a>,
+    cache: &'a Cache,
     name: &'a str,
     path: &'a Path,
     file: File,
     /// The most bytes that it has held.
     furthest: u64,
-    progress: &'a dyn Progress,
+}
+
+enum Arrival {
+    /// Nothing was fetched, as this blob holds the file.
+    Cached(String),
+    /// With `is_html`, the server called it a web page, and it starts like one.
+    Whole { stated: Stated, is_html: bool },
 }
 
 impl Download<'_> {
-    /// Appends the rest. Returns the file's ETag, and the SHA-256 that it should have.
-    fn attempt(&mut self, commit: &str) -> Result<(Option<String>, Option<String>), Failure> {
-        let Self { client, name, path, progress, .. } = *self;
+    /// Appends the rest.
+    fn attempt(&mut self, commit: &str) -> Result<Arrival, Failure> {
+        let Self { client, cache, name, path, .. } = *self;
         let unwritable = || Error::io("write", path);
         let broke_off = |cause: &dyn ToString| {
-            let problem = format!("the download of {name} broke off: {}", cause.to_string());
-            Failure::Passing(
-                client.failure(problem, "run the command again, and it goes on from there"),
-                0,
-            )
+            format!("the download of {name} broke off: {}", cause.to_string())
         };
-        let mut held = self.file.metadata().map_err(unwritable())?.len();
+        let before = self.file.metadata().map_err(unwritable())?.len();
+        let mut held = before;
         self.furthest = self.furthest.max(held);
-        let Answer { response, sha256 } = client.file(commit, name, held)?;
+        let is_cached = |stated: &Stated| cached_blob(cache, name, stated).is_some();
+        let Answer { response, stated } = client.file(commit, name, Ask::Body(held, &is_cached))?;
+        if let Some(blob) = cached_blob(cache, name, &stated) {
+            return Ok(Arrival::Cached(blob));
+        }
         if header(&response, "content-range") == Some(&format!("bytes */{held}")) {
-            return Ok((None, sha256));
+            return Ok(Arrival::Whole { stated, is_html: false });
         }
         let from_held = |range: &str| range.starts_with(&format!("bytes {held}-"));
         if response.status() != 206 || !header(&response, "content-range").is_some_and(from_held) {
             self.file.set_len(0).map_err(unwritable())?;
             held = 0;
             if response.status() != 200 {
-                return Err(broke_off(&"the server cannot resume it"));
+                let problem = broke_off(&"the server cannot resume it");
+                return Err(Failure::Passing(client.failure(problem, AGAIN), 0));
             }
         }
 
-        let (etag, rest) =
-            (header(&response, "etag").map(String::from), response.body().content_length());
-        let folder = path.parent().unwrap_or(path);
+        let (is_resumed, rest) = (held == before, response.body().content_length());
+        let is_called_html = response.body().mime_type() == Some("text/html");
         room::check_disk(
-            folder,
+            path.parent().unwrap_or(path),
             rest.unwrap_or(0),
             "free some space, or set HF_HOME to another disk",
         )?;
-        progress.start(name, rest.unwrap_or(0), Unit::Bytes);
+        client.progress.start(name, rest.unwrap_or(0), Unit::Bytes);
         for piece in pieces(response.into_body().into_reader()) {
             let piece = match piece {
                 Ok(piece) => piece,
-                Err(_) if held > self.furthest => {
-                    self.furthest = held;
-                    return Err(Failure::Advanced);
+                // Starting again from the first byte is no progress, however far it gets.
+                Err(cause) if !is_resumed => {
+                    let hint = "the server does not resume downloads; try a steadier connection";
+                    return Err(Failure::Passing(client.failure(broke_off(&cause), hint), 0));
                 }
-                Err(cause) => return Err(broke_off(&cause)),
+                Err(cause) => {
+                    let error = client.failure(broke_off(&cause), AGAIN);
+                    return Err(match held.saturating_sub(self.furthest) {
+                        0 => Failure::Passing(error, 0),
+                        gain => Failure::Advanced(error, gain),
+                    });
+                }
             };
             self.file.write_all(&piece).map_err(unwritable())?;
             held += piece.len() as u64;
-            progress.advance(piece.len() as u64);
+            client.progress.advance(piece.len() as u64);
         }
-        Ok((etag, sha256))
+        if stated.is_too_large_for_http() && stated.size != Some(held) {
+            return Err(client.needs_xet(&format!("only {held} bytes of {name} arrived")).into());
+        }
+        let starts_with_tag =
+            || file::head(path, 256).is_ok_and(|head| head.trim_ascii_start().starts_with(b"<"));
+        Ok(Arrival::Whole { stated, is_html: is_called_html && starts_with_tag() })
     }
 }
 
 /// The bytes of `body`, read on a thread of their own so that a stalled connection can be left.
 fn pieces(mut body: impl Read + Send + 'static) -> impl Iterator<Item = io::Result<Vec<u8>>> {
-    let stated = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
-    let patience = Duration::from_secs(stated.unwrap_or(PATIENCE));
+    let patience = environment::patience();
     let (sender, receiver) = mpsc::sync_channel(16);
     std::thread::spawn(move || {
         let mut buffer = vec![0; 1 << 18];

@@ -3,8 +3,10 @@
 mod cache;
 mod client;
 mod download;
+mod environment;
+mod retry;
+mod stated;
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -15,6 +17,9 @@ use self::client::Client;
 use crate::container::{NAMINGS, is_weights_file, shards};
 use crate::gguf::choices;
 use crate::{Error, ErrorExt, Progress, Result, file};
+
+/// In seconds. A model that is in the cache is not worth waiting longer for a newer commit.
+const LONGEST_WAIT_IF_CACHED: u64 = 10;
 
 static HUB_ID: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^([A-Za-z0-9](?-u:[\w.-])*/[A-Za-z0-9](?-u:[\w.-])*)(?::([^@]+))?(?:@(.+))?$")
@@ -63,30 +68,26 @@ pub fn resolve(name: &Path, progress: &dyn Progress) -> Result<PathBuf> {
             "give a branch, a tag or a commit",
         ));
     }
-    let home = home().ok_or_else(|| {
+    let all = environment::cache().ok_or_else(|| {
         failure(repository, "there is no home folder to cache it in", "set HF_HOME")
     })?;
-    let cache = Cache::new(&home, repository);
-    snapshot(&id, revision, &Client::new(&home, repository), &cache, progress).map_err(|error| {
+    let cache = Cache::new(&all, repository);
+    snapshot(&id, revision, &Client::new(repository, progress), &cache).map_err(|error| {
         // `models/lama` beside a folder `models` is a typo, whatever the network says.
         let local = name.parent().is_some_and(Path::is_dir);
         if local && !cache.exists() { missing() } else { error }
     })
 }
 
-fn snapshot(
-    id: &Id,
-    revision: &str,
-    client: &Client,
-    cache: &Cache,
-    progress: &dyn Progress,
-) -> Result<PathBuf> {
-    let listing = match client.listing(revision) {
+fn snapshot(id: &Id, revision: &str, client: &Client, cache: &Cache) -> Result<PathBuf> {
+    let cached = cache.find(id, revision);
+    let longest = if cached.is_some() { LONGEST_WAIT_IF_CACHED } else { retry::LONGEST_WAIT };
+    let listing = match client.listing(revision, longest) {
         Ok(listing) => listing,
-        Err(error) => return cache.find(id, revision).ok_or(error),
+        Err(error) => return cached.ok_or(error),
     };
     let (names, folder) = (listing.names(), cache.snapshot(&listing.sha));
-    let fetch = |name: &str| download::fetch(client, cache, &listing.sha, name, progress);
+    let fetch = |name: &str| download::fetch(client, cache, &listing.sha, name);
     let mut wanted = NAMINGS.iter().flat_map(|naming| [naming.single, naming.index]);
     let model = match wanted.find(|name| names.contains(name)).filter(|_| id.tag.is_none()) {
         Some(weights) => {
@@ -115,16 +116,6 @@ fn is_side_file(name: &str) -> bool {
     let wanted = ENDINGS.iter().any(|ending| name.ends_with(ending))
         || ["LICENSE", "NOTICE", "tokenization_"].iter().any(|start| name.starts_with(start));
     wanted && !is_weights_file(name) && !name.contains(['/', '\\'])
-}
-
-fn home() -> Option<PathBuf> {
-    let path = |name| variable(name).map(PathBuf::from);
-    let user_cache = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    path("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
-}
-
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn is_hex(text: &str) -> bool {

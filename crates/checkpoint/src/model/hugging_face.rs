@@ -7,6 +7,7 @@ use crate::config::Config;
 use crate::container::{self, Spec, Store};
 use crate::family::{Levels, Naming, Part, Tower, internvl};
 use crate::format::{self, Codec, Format, Reader, Reading, Site, float_type_of};
+use crate::mapped::MappedFile;
 use crate::model::Source;
 use crate::{
     Contents, Dense, Encoding, Error, ErrorExt, FloatTypeExt, Ledger, Model, Module, Result, Role,
@@ -124,6 +125,7 @@ pub fn open(path: &Path) -> Result<Model> {
         modules: modules.into(),
         source: std::sync::Arc::new(folder),
         held: Default::default(),
+        stamps: Default::default(),
     };
     Ok(Model { name: path.display().to_string(), format, contents })
 }
@@ -283,6 +285,10 @@ impl Location {
 }
 
 impl Source for Folder {
+    fn open_files(&self) -> Vec<std::sync::Arc<MappedFile>> {
+        self.store.open_files()
+    }
+
     fn weight(&self, role: &str) -> Result<Weight> {
         let location @ Location { stored, quantized, tensors, .. } = &self.locations[role];
         Ok(location.own_rows(match quantized {

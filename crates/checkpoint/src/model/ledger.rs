@@ -173,7 +173,7 @@ impl fmt::Display for Imbalance {
             f,
             "the tensors do not fit the `{}` model that {} describes",
             self.family,
-            self.gguf.as_deref().unwrap_or("config.json")
+            crate::one_line(self.gguf.as_deref().unwrap_or("config.json"))
         )?;
         list(f, "unexpected tensors (stored, but not used by the model)", &self.unmatched)?;
         list(f, "missing weights (needed, but not stored)", &self.empty)?;
@@ -208,6 +208,7 @@ fn list(f: &mut fmt::Formatter, title: &str, names: &[String]) -> fmt::Result {
     }
     writeln!(f, "\n{} {title}:", names.len())?;
     for (first, count) in kinds.values().take(SHOWN) {
+        let first = crate::one_line(first);
         match count - 1 {
             0 => writeln!(f, "  {first}")?,
             more => writeln!(f, "  {first} (and {more} more like it)")?,

@@ -21,6 +21,8 @@ use crate::config::Config;
 use crate::family::Naming;
 use crate::format::{Activations, Format, STATIC_FP8};
 use crate::json::{self, Object};
+use crate::mapped::MappedFile;
+use crate::stamp::Stamps;
 use crate::{
     Encoding, Error, FloatType, Place, Progress, Result, Role, Settings, StageKind, Tensor,
     Tokenizer, Vision, Weight, hub, partial,
@@ -48,6 +50,11 @@ pub(crate) trait Source: Send + Sync {
 
     fn zero_points(&self, _role: &str) -> Result<Option<Vec<u8>>> {
         Ok(None)
+    }
+
+    /// The files that the weights are read from, if they are read as they are stored.
+    fn open_files(&self) -> Vec<Arc<MappedFile>> {
+        Vec::new()
     }
 }
 
@@ -84,6 +91,8 @@ pub struct Contents {
     pub(crate) modules: Modules,
     pub(crate) source: Arc<dyn Source>,
     pub(crate) held: Held,
+    /// Of the files in its folder, from before any was read.
+    pub stamps: Stamps,
 }
 
 impl Model {
@@ -98,7 +107,10 @@ impl Model {
     pub fn open(path: &Path) -> Result<Self> {
         record::refuse_newer(path)?;
         let open = if path.is_file() { crate::gguf::open } else { hugging_face::open };
-        open(path).map_err(|error| error.within(path))
+        let stamps = Stamps::of_folder(path, "additional_chat_templates");
+        let mut model = open(path).map_err(|error| error.within(path))?;
+        model.contents.stamps = stamps;
+        Ok(model)
     }
 
     /// The decoder alone, without a vision tower.
@@ -148,6 +160,7 @@ impl ModelExt for Model {
             modules: self.modules().iter().filter(kept).cloned().collect::<Vec<_>>().into(),
             source: self.source.clone(),
             held: Held::default(),
+            stamps: self.stamps.clone(),
             settings,
         };
         Self { name: self.name.clone(), format: self.format, contents }
@@ -192,6 +205,11 @@ impl Contents {
     /// The module at `place`, if there is one.
     pub fn module_at(&self, place: Place) -> Option<&Module> {
         self.modules().iter().find(|module| module.role.place == place)
+    }
+
+    /// Those of [`Self::weight_files`] that hold tensors, as they were opened.
+    pub fn open_files(&self) -> Vec<Arc<MappedFile>> {
+        self.source.open_files()
     }
 
     /// The embedding of the tokens.

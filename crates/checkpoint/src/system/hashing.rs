@@ -1,6 +1,8 @@
 //! Hashes files on threads of their own, while other work goes on.
 
-use std::io::{ErrorKind, Read};
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,6 +10,7 @@ use std::thread::{self, JoinHandle};
 
 use sha2::{Digest, Sha256};
 
+use crate::mapped::MappedFile;
 use crate::{Error, ErrorExt, Result, file};
 
 /// Small enough to stay in cache between the read and the hash.
@@ -24,11 +27,21 @@ pub struct Hashing {
 
 impl Hashing {
     pub fn start(paths: &[PathBuf]) -> Self {
+        Self::start_with(paths, &[])
+    }
+
+    /// The same, but a file that is among `open` is read from there, whatever its path leads to now.
+    pub fn start_with(paths: &[PathBuf], open: &[Arc<MappedFile>]) -> Self {
         let abandoned = Arc::new(AtomicBool::new(false));
         let spawn = |paths: &[PathBuf]| {
-            let (paths, abandoned) = (paths.to_vec(), abandoned.clone());
+            let (paths, open, abandoned) = (paths.to_vec(), open.to_vec(), abandoned.clone());
             let entry = move |path: PathBuf| {
-                hash(&path, |_| !abandoned.load(Ordering::Relaxed)).map(|hash| (path, hash))
+                let go_on = |_| !abandoned.load(Ordering::Relaxed);
+                let found = match open.iter().find(|open| open.path == path) {
+                    Some(open) => digest(Sha256::new(), &open.file, &path, go_on),
+                    None => hash(&path, go_on),
+                };
+                found.map(|hash| (path, hash))
             };
             thread::spawn(|| paths.into_iter().map(entry).collect())
         };
@@ -51,8 +64,19 @@ impl Drop for Hashing {
 
 /// The SHA-256 of a file. `go_on` is told how many more bytes are done, and may stop it.
 pub fn hash(path: &Path, go_on: impl Fn(u64) -> bool) -> Result<String> {
-    let (mut file, mut hash, mut buffer) = (file::open(path)?, Sha256::new(), vec![0; BUFFER]);
-    while let count @ 1.. = file.read(&mut buffer).map_err(Error::io("read", path))? {
+    digest(Sha256::new(), &file::open(path)?, path, go_on)
+}
+
+/// Adds all of `file` to `hash`, and finishes it.
+pub(crate) fn digest(
+    mut hash: impl Digest,
+    file: &File,
+    path: &Path,
+    go_on: impl Fn(u64) -> bool,
+) -> Result<String> {
+    let (mut buffer, mut done) = (vec![0; BUFFER], 0);
+    while let count @ 1.. = file.read_at(&mut buffer, done).map_err(Error::io("read", path))? {
+        done += count as u64;
         if !go_on(count as u64) {
             return Err(Error::io("read", path)(ErrorKind::Interrupted.into()));
         }

@@ -4,9 +4,12 @@
 pub mod file;
 pub mod guard;
 pub mod hashing;
+pub mod mapped;
 pub mod partial;
 pub(crate) mod pattern;
 pub mod room;
+pub mod stamp;
+pub mod text;
 
 /// Runs `work` with the widest SIMD that the CPU has. Only code that is inlined into it gains, so
 /// pass an `#[inline(always)]` closure.

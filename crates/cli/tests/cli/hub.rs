@@ -1,6 +1,8 @@
 //! Hub ids, against servers on the loopback interface.
 
+mod cache;
 mod server;
+mod trouble;
 
 use std::fs;
 use std::process::Command;
@@ -12,6 +14,18 @@ use self::server::{COMMIT, Reply, Request, Server};
 use crate::support::{Run, Scratch, command, fixture, run};
 
 const TOKEN: &str = "hf_NotToBeSeen";
+
+const VARIABLES: [&str; 9] = [
+    "HF_HUB_CACHE",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+    "HF_HUB_OFFLINE",
+    "HF_TOKEN",
+    "HF_TOKEN_PATH",
+    "HUGGINGFACE_HUB_CACHE",
+    "HUGGING_FACE_HUB_TOKEN",
+    "TRANSFORMERS_OFFLINE",
+    "XDG_CACHE_HOME",
+];
 
 struct Hub {
     server: Server,
@@ -25,7 +39,7 @@ impl Hub {
 
     fn command(&self, arguments: &[&str]) -> Command {
         let mut command = command(&[]);
-        for name in ["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"] {
+        for name in VARIABLES {
             command.env_remove(name);
         }
         command

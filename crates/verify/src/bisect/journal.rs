@@ -1,7 +1,7 @@
 //! The runs of an unfinished search, kept in a file so that it can resume.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use bloomery_checkpoint as checkpoint;
@@ -79,15 +79,19 @@ impl Journal {
 
     /// Removes the file. The engine is about to be changed in ways that the digest would miss.
     pub fn close(&self) -> Result<()> {
-        match fs::remove_file(&self.path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => Ok(removed.map_err(checkpoint::Error::io("remove", &self.path))?),
-        }
+        // A link stays, and so does a device such as `/dev/null`.
+        let file =
+            self.path.canonicalize().ok().filter(|file| read(file).is_ok_and(|own| own.is_some()));
+        let removed = file.map_or(Ok(()), fs::remove_file);
+        Ok(removed.map_err(checkpoint::Error::io("remove", &self.path))?)
     }
 }
 
 fn read(path: &Path) -> Result<Option<Contents>> {
-    if !path.exists() {
+    let is_blank = |found: fs::Metadata| {
+        found.file_type().is_char_device() || (found.is_file() && found.len() == 0)
+    };
+    if path.metadata().ok().is_none_or(is_blank) {
         return Ok(None);
     }
     let file = std::io::BufReader::new(checkpoint::internal::file::open(path)?);

@@ -96,6 +96,10 @@ impl<C: Catalog> Reviewer<C::Span> for Search<'_, C> {
         review
     }
 
+    fn reviews_passing_logits(&self, have_outlier: bool) -> bool {
+        have_outlier
+    }
+
     fn is_done(&self) -> bool {
         self.unexplained.is_some() || (self.cut_short && self.confirmed.is_empty())
     }

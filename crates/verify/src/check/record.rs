@@ -12,7 +12,7 @@ use bloomery_runtime::{Device, Options};
 use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
 use crate::bisect::harness::{Build, CaseRunner, Inputs, Minimum, Spec, locate, scratch};
 use crate::bisect::{Case, Draft, Error, Host, Proofs, Result};
-use crate::output::write_whole;
+use crate::output::{OutputKind, write_whole};
 use crate::phrase::coverage;
 use crate::trace::Trace;
 
@@ -42,6 +42,15 @@ pub fn record(
         )
         .into());
     }
+
+    // `--force` replaces a case, however damaged, but not some other file that a link leads to.
+    if path.is_symlink() && path.is_file() && Case::open(&path).is_err() {
+        let problem = "is a link to a file that is not a case";
+        return Err(
+            checkpoint::Error::file(&path, problem, "choose another name, or remove it").into()
+        );
+    }
+    trace_path.iter().try_for_each(|path| OutputKind::Trace.check(path))?;
 
     let (started, here, kept) = (Instant::now(), Path::new("."), scratch()?);
     let mut spec = Spec::from(draft);

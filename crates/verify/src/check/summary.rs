@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use bloomery_checkpoint::internal::one_line;
 use serde::Serialize;
 
 use crate::bisect::harness::counted;
@@ -115,12 +116,6 @@ impl Summary {
         }
         page
     }
-}
-
-/// `text`, with its line breaks and terminal codes spelled out.
-fn one_line(text: &str) -> String {
-    let shown = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
-    text.chars().map(shown).collect()
 }
 
 /// More backticks than any run of them in `text`.

@@ -27,17 +27,23 @@ pub fn add(
     for id in
         (0..=engine.head()).filter(|&id| reference.has(id) && engine.has(id) && is_comparable(id))
     {
-        let Some(mut both) =
-            pair(reference, engine, id)?.filter(|_| !builder.is_in_other_basis(id))
-        else {
-            continue;
+        let (mut sums, mut agreement) = (Vec::new(), Agreement::default());
+        let add = |mut both: [Matrix; 2]| {
+            if reference.has_log_probabilities(id) || engine.has_log_probabilities(id) {
+                both = both.map(columns::log_softmax);
+            }
+            sums.extend(measure::plain_sums(&both[0], &both[1]));
+            if id == engine.head() {
+                agreement.add(&both[0], &both[1]);
+            }
         };
-        if reference.has_log_probabilities(id) || engine.has_log_probabilities(id) {
-            both = both.map(columns::log_softmax);
+        for_each_piece(reference, engine, id, add)?;
+        if sums.is_empty() || builder.is_in_other_basis(id) {
+            continue;
         }
-        builder.add_drift(id, measure::distance(&both[0], &both[1]));
+        builder.add_drift(id, measure::distance_of(&sums));
         if id == engine.head() {
-            builder.report.logits = Some(logits(&both[0], &both[1]));
+            builder.report.logits = Some(agreement.finish());
         }
     }
     Ok(())
@@ -132,49 +138,94 @@ impl<S: Span> Reviewer<S> for Divergences {
     }
 }
 
-/// Stage `id` of both runs, for the tokens that both have.
-fn pair(reference: &BoundTrace, engine: &BoundTrace, id: StageId) -> Result<Option<[Matrix; 2]>> {
-    let Some(first) = reference.read(id, None)? else { return Ok(None) };
-    let Some(theirs) = engine.read(id, Some(&first))? else { return Ok(None) };
-
-    let square = reference.has_square_heads(id);
-    let ours =
-        square.then(|| reference.read(id, Some(&theirs))).transpose()?.flatten().unwrap_or(first);
+/// Gives `take` stage `id` of both runs, for the tokens that both have. Large logits come in pieces.
+fn for_each_piece(
+    reference: &BoundTrace,
+    engine: &BoundTrace,
+    id: StageId,
+    mut take: impl FnMut([Matrix; 2]),
+) -> Result<()> {
     let tokens = [reference, engine].map(|bound| bound.rows(id));
-    if tokens == [None, None] {
-        return Ok(Some([ours, theirs]));
-    }
     let row = |side: usize, token: usize| {
         tokens[side].map_or(Some(token), |rows| rows.iter().position(|&row| row == token))
     };
-    let shared = (0..engine.trace.ids.len()).filter_map(|token| row(0, token).zip(row(1, token)));
+    let both_have = engine.trace.ids.len().min(reference.trace.ids.len());
+    let shared = (0..both_have).filter_map(|token| row(0, token).zip(row(1, token)));
     let (our_rows, their_rows): (Vec<_>, Vec<_>) = shared.unzip();
-    Ok((!our_rows.is_empty()).then(|| {
-        [columns::gather_rows(&ours, &our_rows), columns::gather_rows(&theirs, &their_rows)]
-    }))
+    let are_named_alike = reference.tensor(id) == engine.tensor(id);
+    if let Some(pieces) = reference.pieces(id)?.or(engine.pieces(id)?).filter(|_| are_named_alike) {
+        let step = pieces[0].len();
+        for (ours, theirs) in our_rows.chunks(step).zip(their_rows.chunks(step)) {
+            take([reference.read_logits(ours.to_vec())?, engine.read_logits(theirs.to_vec())?]);
+        }
+        return Ok(());
+    }
+
+    let Some(first) = reference.read(id, None)? else { return Ok(()) };
+    let Some(theirs) = engine.read(id, Some(&first))? else { return Ok(()) };
+    let square = reference.has_square_heads(id);
+    let ours =
+        square.then(|| reference.read(id, Some(&theirs))).transpose()?.flatten().unwrap_or(first);
+    if tokens == [None, None] {
+        take([ours, theirs]);
+    } else if !our_rows.is_empty() {
+        take([columns::gather_rows(&ours, &our_rows), columns::gather_rows(&theirs, &their_rows)]);
+    }
+    Ok(())
+}
+
+/// [`logits`] of two runs that both recorded them.
+pub fn logits_of(reference: &BoundTrace, engine: &BoundTrace) -> Result<Logits> {
+    let mut agreement = Agreement::default();
+    for_each_piece(reference, engine, engine.head(), |[ours, theirs]| {
+        agreement.add(&ours, &theirs)
+    })?;
+    Ok(agreement.finish())
 }
 
 /// The mean KL divergence of the engine's next-token distribution from the reference's, and the
 /// share of tokens for which both pick the same.
-pub fn logits(reference: &Matrix, engine: &Matrix) -> Logits {
-    let width = reference.width().min(engine.width());
-    let log_softmax = |row: &[f32]| {
-        let row = &row[..width];
-        let best = (0..width).fold(0, |best, id| if row[id] > row[best] { id } else { best });
-        let shifted = row.iter().map(|&x| f64::from(x) - f64::from(row[best]));
-        let total = shifted.clone().map(f64::exp).sum::<f64>().ln();
-        (best, shifted.map(|x| x - total).collect::<Vec<_>>())
-    };
-    let rows = measure::by_row(reference, engine, |_, ours, theirs| {
-        let ((a, p), (b, q)) = (log_softmax(ours), log_softmax(theirs));
-        // A masked token has no probability, and so no term.
-        let terms = p.iter().zip(&q).filter(|(p, _)| **p != f64::NEG_INFINITY);
-        let kl = terms.map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
-        (kl, usize::from(a == b && !kl.is_nan()))
-    });
-    let (kl, same) = rows.iter().fold((0.0, 0), |sums, row| (sums.0 + row.0, sums.1 + row.1));
-    let tokens = reference.tokens() as f64;
-    Logits { kl: kl / tokens, top1: same as f64 / tokens }
+fn logits(reference: &Matrix, engine: &Matrix) -> Logits {
+    let mut agreement = Agreement::default();
+    agreement.add(reference, engine);
+    agreement.finish()
+}
+
+/// The sums behind [`logits`], over the tokens so far.
+#[derive(Default)]
+pub struct Agreement {
+    kl: f64,
+    same: usize,
+    tokens: usize,
+}
+
+impl Agreement {
+    pub fn add(&mut self, reference: &Matrix, engine: &Matrix) {
+        let width = reference.width().min(engine.width());
+        let log_softmax = |row: &[f32]| {
+            let row = &row[..width];
+            let best = (0..width).fold(0, |best, id| if row[id] > row[best] { id } else { best });
+            let shifted = row.iter().map(|&x| f64::from(x) - f64::from(row[best]));
+            let total = shifted.clone().map(f64::exp).sum::<f64>().ln();
+            (best, shifted.map(|x| x - total).collect::<Vec<_>>())
+        };
+        let rows = measure::by_row(reference, engine, |_, ours, theirs| {
+            let ((a, p), (b, q)) = (log_softmax(ours), log_softmax(theirs));
+            // A masked token has no probability, and so no term.
+            let terms = p.iter().zip(&q).filter(|(p, _)| **p != f64::NEG_INFINITY);
+            let kl = terms.map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+            (kl, usize::from(a == b && !kl.is_nan()))
+        });
+        for (kl, same) in rows {
+            (self.kl, self.same) = (self.kl + kl, self.same + same);
+        }
+        self.tokens += reference.tokens();
+    }
+
+    pub fn finish(self) -> Logits {
+        let tokens = self.tokens as f64;
+        Logits { kl: self.kl / tokens, top1: self.same as f64 / tokens }
+    }
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ mod policy;
 pub mod probe;
 mod subject;
 
-use bloomery_checkpoint::internal::{ModelExt, room};
+use bloomery_checkpoint::internal::ModelExt;
 use bloomery_checkpoint::{Model, Progress};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::{Activations, Image, OptionsExt};
@@ -23,9 +23,6 @@ use crate::report::wording::label_model;
 use crate::schema::{Report, Verdict};
 use crate::trace::Trace;
 use crate::{Error, Result};
-
-/// The logits are the widest stage, and judging them holds at least this many copies.
-const LOGIT_COPIES: usize = 3;
 
 /// One side of a diff.
 #[derive(Clone, Copy)]
@@ -81,16 +78,6 @@ pub fn diff(
                 "save them in the trace, or pass `--prompt` or `--ids`",
             ));
         }
-    }
-    let tokens = [reference, engine].into_iter().filter_map(|side| Some(side.trace()?.ids.len()));
-    let tokens = tokens.chain(request.ids.as_ref().map(Vec::len)).max().unwrap_or(0);
-    if let Some(model) = engine.model().or(reference.model()) {
-        let bytes = LOGIT_COPIES * tokens * model.settings.vocab_size * size_of::<f32>();
-        room::check_memory(
-            &format!("a diff of {tokens} tokens"),
-            bytes as u64,
-            "use fewer tokens",
-        )?;
     }
     let pairings = Pairings { request, progress, stopwatch: Stopwatch::start() };
     let mut report = match (reference, engine) {

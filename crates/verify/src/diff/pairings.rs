@@ -307,12 +307,7 @@ impl Pairings<'_> {
         if aligned.is_centred {
             let trace =
                 self.run(source.original, &Options::new(Device::Reference), bound.trace.pass())?;
-            let logits = |bound: &BoundTrace| {
-                bound.read(bound.head(), None).map(|x| x.expect("a run has logits"))
-            };
-            let kl =
-                drift::logits(&logits(&BoundTrace::new(&trace, graph, model)?)?, &logits(bound)?)
-                    .kl;
+            let kl = drift::logits_of(&BoundTrace::new(&trace, graph, model)?, bound)?.kl;
             let centring = format!(
                 "each row of the embedding has its mean subtracted, which by itself gives the logits a KL of {kl:.1e}"
             );

@@ -12,7 +12,7 @@ pub struct Token {
     pub losses: [f64; 2],
 }
 
-/// The reference's distributions over one window.
+/// The reference's distributions for some tokens.
 pub struct Distributions {
     logits: Matrix,
     /// By token: its likeliest id, the log of its partition sum, and its probabilities.
@@ -27,11 +27,11 @@ impl Distributions {
             let (best, total) = partition(row);
             (best, total, row.iter().map(|&x| ((f64::from(x) - total) as f32).exp()).collect())
         };
-        Self { rows: (0..logits.tokens() - 1).into_par_iter().map(row).collect(), logits }
+        Self { rows: (0..logits.tokens()).into_par_iter().map(row).collect(), logits }
     }
 
-    /// Compares each position of `ids` except the last.
-    pub fn compare(&self, logits: &Matrix, ids: &[u32]) -> Vec<Token> {
+    /// Compares each token that has a real `next` one.
+    pub fn compare(&self, logits: &Matrix, next: &[u32]) -> Vec<Token> {
         let token = |(token, (best, total, probabilities)): (usize, &(usize, f64, Vec<f32>))| {
             let (ours, theirs) =
                 (self.logits.row(token), &logits.row(token)[..probabilities.len()]);
@@ -39,7 +39,7 @@ impl Distributions {
             let shift = their_total - total;
             let terms = probabilities.iter().zip(ours.iter().zip(theirs));
             let kl: f64 = terms.map(|(&p, (a, b))| f64::from(p) * (f64::from(a - b) + shift)).sum();
-            let next = ids[token + 1] as usize;
+            let next = next[token] as usize;
             Token {
                 // Rounding can leave it slightly below zero.
                 kl: if kl < 0.0 { 0.0 } else { kl },
@@ -47,7 +47,7 @@ impl Distributions {
                 losses: [total - f64::from(ours[next]), their_total - f64::from(theirs[next])],
             }
         };
-        self.rows.par_iter().enumerate().map(token).collect()
+        self.rows.par_iter().take(next.len()).enumerate().map(token).collect()
     }
 }
 

@@ -8,9 +8,9 @@ mod windows;
 use std::fmt;
 use std::path::Path;
 
-use bloomery_checkpoint::internal::ModelExt;
+use bloomery_checkpoint::internal::{ModelExt, one_line};
 use bloomery_checkpoint::{Model, Progress, Unit};
-use bloomery_runtime::internal::{Activations, OptionsExt, Session};
+use bloomery_runtime::internal::{Activations, OptionsExt, Session, logit_pieces};
 use bloomery_runtime::{Device, Options};
 use serde::Serialize;
 
@@ -137,8 +137,14 @@ pub fn eval(
     progress.start("evaluating", windows.len() as u64, Unit::SlowSteps);
     let mut by_window = Vec::new();
     for ids in &windows {
-        let expected = Distributions::new(ours.logits(ids)?, smaller.settings.vocab_size);
-        by_window.push(expected.compare(&theirs.logits(ids)?, ids));
+        let (width, mut tokens) = (smaller.settings.vocab_size, Vec::new());
+        let rows = [ours.before_head(ids)?, theirs.before_head(ids)?];
+        for piece in logit_pieces(ids.len(), width) {
+            let expected = Distributions::new(ours.head(rows[0].piece(piece.clone()))?, width);
+            let next = &ids[piece.start + 1..];
+            tokens.extend(expected.compare(&theirs.head(rows[1].piece(piece))?, next));
+        }
+        by_window.push(tokens);
         progress.advance(1);
     }
 
@@ -196,7 +202,8 @@ fn digits(x: f64) -> String {
 
 impl fmt::Display for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { reference, engine, tokens, windows, execution, .. } = self;
+        let Self { tokens, windows, execution, .. } = self;
+        let [reference, engine] = [&self.reference, &self.engine].map(one_line);
         let [kl, error, p99] = [self.kl, self.kl_standard_error, self.kl_p99].map(digits);
         let plural = if *windows == 1 { "" } else { "s" };
         writeln!(

@@ -7,7 +7,9 @@ use std::ops::Range;
 
 use bloomery_checkpoint::internal::{Category, Graph, Module, Place, Role, StageId};
 use bloomery_checkpoint::{Model, Progress, Unit};
-use bloomery_runtime::internal::{Activations, Kernel, Loader, Matrix, OptionsExt, Pass};
+use bloomery_runtime::internal::{
+    Activations, Kernel, Loader, Matrix, OptionsExt, Pass, logit_pieces,
+};
 use bytesize::ByteSize;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -20,6 +22,9 @@ use crate::{Error, Result, columns};
 
 /// The number of modules in the text report. The JSON has all of them.
 const SHOWN: usize = 12;
+/// Up to this many of the reference's logits are kept for all trials, in 256 MiB with their
+/// probabilities. The rest are computed again for each.
+const MAX_KEPT_LOGITS: usize = 1 << 25;
 
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
@@ -94,7 +99,21 @@ pub fn measure(
 
     let (count, ends) = (float.graph.stages.len(), float.graph.layer_ends());
     let width = reference.settings.vocab_size.min(engine.settings.vocab_size);
-    let expect = |ids: &Vec<u32>| Distributions::new(float.run(0..count, None, None, ids), width);
+    let head = count - 1;
+    let logits = |x: &Matrix, piece: &Range<usize>, swap: Option<&Swap>| {
+        float.run(head..count, Some(x.piece(piece.clone())), swap, &[])
+    };
+    let kept_tokens = MAX_KEPT_LOGITS / width / windows.len();
+    let expect = |ids: &Vec<u32>| {
+        let x = float.run(0..head, None, None, ids);
+        let keep = |piece: Range<usize>| {
+            let kept = (piece.end <= kept_tokens)
+                .then(|| Distributions::new(logits(&x, &piece, None), width));
+            (piece, kept)
+        };
+        let pieces: Vec<_> = logit_pieces(ids.len(), width).into_iter().map(keep).collect();
+        (x, pieces)
+    };
     let expected: Vec<_> = windows.par_iter().map(expect).collect();
     let tokens = windows.iter().map(|ids| ids.len() - 1).sum();
     // What lies before a module's layer is the same for every trial, and is run only once.
@@ -120,11 +139,21 @@ pub fn measure(
             into: inverse(columns.get(&stage.op.modules()[0])),
             back: inverse(rows.get(stage.label())),
         };
-        let trial = |((x, ids), expected): ((&Option<Matrix>, &Vec<u32>), &Distributions)| {
-            let logits = float.run(start..count, x.clone(), Some(&swap), ids);
-            expected.compare(&logits, ids).iter().map(|token| token.kl).sum::<f64>()
+        let trial = |window: usize| {
+            let (ids, (own, pieces)) = (&windows[window], &expected[window]);
+            let x = float.run(start..head, residuals[window].clone(), Some(&swap), ids);
+            let compare = |(piece, kept): &(Range<usize>, Option<Distributions>)| {
+                let (theirs, next) = (logits(&x, piece, Some(&swap)), &ids[piece.start + 1..]);
+                match kept {
+                    Some(kept) => kept.compare(&theirs, next),
+                    None => {
+                        Distributions::new(logits(own, piece, None), width).compare(&theirs, next)
+                    }
+                }
+            };
+            pieces.iter().flat_map(compare).map(|token| token.kl).sum::<f64>()
         };
-        let sums: Vec<_> = residuals.par_iter().zip(windows).zip(&expected).map(trial).collect();
+        let sums: Vec<_> = (0..windows.len()).into_par_iter().map(trial).collect();
         let name = stage.label().to_owned();
         let own = stage.op.modules().iter().filter_map(|name| engine.module(name));
         let shared = engine.settings.tied && name == Role::HEAD;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
 
 use bloomery_checkpoint::internal::family::known_names::InLayer;
-use bloomery_checkpoint::internal::some_of;
+use bloomery_checkpoint::internal::{one_line, some_of};
 
 use super::report::{Inspection, ModelSummary, Problem, Stage, TensorUsage, TraceSummary};
 
@@ -17,7 +17,7 @@ impl fmt::Display for Inspection {
         let [findings, warnings] = [self.findings.len(), self.warnings.len()];
         writeln!(f, "{}, {}", count(findings, "finding"), count(warnings, "warning"))?;
         let label = if self.trace.is_some() { "trace" } else { "model" };
-        writeln!(f, "  {label:10} {}", self.name)?;
+        writeln!(f, "  {label:10} {}", one_line(&self.name))?;
         self.model.iter().try_for_each(|model| model.fmt(f))?;
         let tied = self.model.as_ref().is_some_and(|model| model.tied);
         self.ledger.iter().try_for_each(|ledger| ledger.headline(f, tied))?;
@@ -28,7 +28,9 @@ impl fmt::Display for Inspection {
                 count(files, "file")
             )?;
         }
-        self.tokenizer.iter().try_for_each(|it| writeln!(f, "  tokenizer  {}", it.in_words))?;
+        self.tokenizer
+            .iter()
+            .try_for_each(|it| writeln!(f, "  tokenizer  {}", one_line(&it.in_words)))?;
         self.trace.iter().try_for_each(|trace| trace.fmt(f))?;
 
         for (index, finding) in self.findings.iter().enumerate() {
@@ -41,17 +43,17 @@ impl fmt::Display for Inspection {
         if let Some(trace) = &self.trace {
             list(f, "Tensors that match no known stage", &trace.unknown_tensors)?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(f, "\nnote: {note}"))
+        self.notes.iter().try_for_each(|note| writeln!(f, "\nnote: {}", one_line(note)))
     }
 }
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        writeln!(f, "{} ({})\n   {}", self.at.escape_debug(), self.id, self.detail)?;
+        writeln!(f, "{} ({})\n   {}", self.at.escape_debug(), self.id, one_line(&self.detail))?;
         if !self.also.is_empty() {
             writeln!(f, "   also in {}", some_of(&self.also, 2))?;
         }
-        self.fix.iter().try_for_each(|fix| writeln!(f, "   fix: {fix}"))
+        self.fix.iter().try_for_each(|fix| writeln!(f, "   fix: {}", one_line(fix)))
     }
 }
 
@@ -203,6 +205,7 @@ fn table<const N: usize>(
     if rows.is_empty() {
         return Ok(());
     }
+    rows.iter_mut().flatten().for_each(|cell| *cell = one_line(&cell));
     rows.insert(0, head.map(String::from));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));

@@ -4,7 +4,7 @@ use bloomery_checkpoint::FloatType;
 use bloomery_runtime::internal::Matrix;
 
 use super::StageId;
-use crate::tolerance::measure::{self, Test};
+use crate::tolerance::measure::{self, Measure, Test};
 use crate::tolerance::thresholds::{MAX_FINE_NOISE, NOTABLE_IN_DOUBT};
 use crate::tolerance::{self, Assessment, NoiseFloor, Pair};
 
@@ -80,6 +80,18 @@ pub struct SpanInfo {
 }
 
 impl SpanInfo {
+    /// Whether a stage that passes with this `measure` is worth testing for a small fault.
+    pub fn may_hide_small_fault(self, measure: &Measure, quantized: bool) -> bool {
+        let worth_testing = match self.floor_is_in_doubt {
+            true => measure.error > NOTABLE_IN_DOUBT * measure.noise_floor,
+            false => !measure.is_clearly_noise(),
+        };
+        // Noise that is simulated closely leaves no slack for a fault, and may have a gain of its own.
+        let has_coarse_noise =
+            quantized && !(self.floor_is_in_doubt && measure.noise_floor <= MAX_FINE_NOISE);
+        worth_testing && !has_coarse_noise
+    }
+
     pub fn pair<'a>(self, recorded: &'a Matrix, expected: &'a Matrix) -> Pair<'a> {
         let Self { trace_is_reference, head_dim, .. } = self;
         Pair { recorded, expected, trace_is_reference, head_dim }
@@ -123,14 +135,7 @@ impl<S: Span> Comparison<S> {
     pub fn small_fault(&self) -> Option<Test> {
         let Self { span, recorded, judged } = self;
         let (info, measure, expected) = (span.info(), &judged.measure, judged.expected());
-        let worth_testing = match info.floor_is_in_doubt {
-            true => measure.error > NOTABLE_IN_DOUBT * measure.noise_floor,
-            false => !measure.is_clearly_noise(),
-        };
-        // Noise that is simulated closely leaves no slack for a fault, and may have a gain of its own.
-        let has_coarse_noise =
-            judged.quantized && !(info.floor_is_in_doubt && measure.noise_floor <= MAX_FINE_NOISE);
-        if !judged.passes() || !worth_testing || has_coarse_noise {
+        if !judged.passes() || !info.may_hide_small_fault(measure, judged.quantized) {
             return None;
         }
         let outputs = span

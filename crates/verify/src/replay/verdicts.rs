@@ -60,6 +60,11 @@ pub trait Reviewer<S: Span> {
     /// values, and so are judged for their own faults.
     fn review(&mut self, comparison: &Comparison<S>, fails: bool) -> Option<Judged<S>>;
 
+    /// Whether it has any use for logits that pass.
+    fn reviews_passing_logits(&self, _have_outlier: bool) -> bool {
+        true
+    }
+
     fn is_done(&self) -> bool {
         false
     }
@@ -68,6 +73,10 @@ pub trait Reviewer<S: Span> {
 impl<S: Span> Reviewer<S> for () {
     fn review(&mut self, _: &Comparison<S>, _: bool) -> Option<Judged<S>> {
         None
+    }
+
+    fn reviews_passing_logits(&self, _: bool) -> bool {
+        false
     }
 }
 
@@ -117,6 +126,24 @@ impl<'a, R> Verdicts<'a, R> {
         if failed && !comparison.recorded.is_finite() {
             self.non_finite.insert(id);
         }
+    }
+
+    /// Enters logits that `judge` finds to pass without holding them whole. Returns false if it does
+    /// not, or if the reviewer must see them.
+    pub fn enter_passing_logits<S: Span, E>(
+        &mut self,
+        judge: impl FnOnce() -> Result<Option<Judgement>, E>,
+    ) -> Result<bool, E>
+    where
+        R: Reviewer<S>,
+    {
+        let is_wanted = |have_outlier| self.reviewer.reviews_passing_logits(have_outlier);
+        let found = (!is_wanted(false)).then(judge).transpose()?.flatten();
+        let found = found
+            .filter(|found| !is_wanted(found.worst_element.is_some_and(|test| !test.passes())));
+        let Some(judgement) = found else { return Ok(false) };
+        self.outcomes[self.stages.len() - 1] = Outcome::Judged(Box::new(judgement));
+        Ok(true)
     }
 
     /// Replaces the verdict on stage `id`, where a change of basis turned out to be a fault.

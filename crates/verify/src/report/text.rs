@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bloomery_checkpoint::internal::some_of;
+use bloomery_checkpoint::internal::{one_line, some_of};
 
 use super::wording::headline;
 use crate::phrase::{self, percent};
@@ -46,14 +46,14 @@ impl Report {
         let noun = self.engine_noun();
         match (self.verdict, self.findings.len()) {
             (Verdict::Agree, _) => match self.reservation() {
-                Some(reservation) => writeln!(f, "AGREE in part: {reservation}")?,
+                Some(reservation) => writeln!(f, "AGREE in part: {}", one_line(reservation))?,
                 None => writeln!(f, "AGREE")?,
             },
             (Verdict::Diverge, 1) => writeln!(f, "DIVERGE: 1 finding")?,
             (Verdict::Diverge, count) => writeln!(f, "DIVERGE: {count} findings")?,
         }
-        writeln!(f, "  reference  {}", self.reference)?;
-        writeln!(f, "  {noun:10} {}", self.engine)?;
+        writeln!(f, "  reference  {}", one_line(&self.reference))?;
+        writeln!(f, "  {noun:10} {}", one_line(&self.engine))?;
         if let Some(run) = &self.execution {
             writeln!(f, "  run        {}", phrase::execution(run))?;
         }
@@ -79,17 +79,18 @@ impl Report {
             None => writeln!(f, "  logits     not compared")?,
         }
         for change in &self.settings {
-            let (name, reference, engine) = (change.name, &change.reference, &change.engine);
+            let (name, reference, engine) =
+                (change.name, one_line(&change.reference), one_line(&change.engine));
             writeln!(
                 f,
                 "  setting    {name}: {reference} in the reference, {engine} in the {noun}"
             )?;
         }
         for healthy in &self.healthy {
-            writeln!(f, "  healthy    {}", healthy.detail)?;
+            writeln!(f, "  healthy    {}", one_line(&healthy.detail))?;
         }
         for untested in &self.untested {
-            writeln!(f, "  untested   {}", untested.detail)?;
+            writeln!(f, "  untested   {}", one_line(&untested.detail))?;
         }
 
         for (index, finding) in self.findings.iter().enumerate() {
@@ -102,7 +103,7 @@ impl Report {
             writeln!(f)?;
         }
         for note in &self.notes {
-            writeln!(f, "note: {note}")?;
+            writeln!(f, "note: {}", one_line(note))?;
         }
         if !self.unknown_tensors.is_empty() {
             writeln!(
@@ -129,23 +130,23 @@ impl Finding {
     }
 
     fn write(&self, f: &mut impl fmt::Write, engine_is_checkpoint: bool) -> fmt::Result {
-        writeln!(f, "{}: {}", self.stage, headline(self.check, engine_is_checkpoint))?;
+        writeln!(f, "{}: {}", one_line(&self.stage), headline(self.check, engine_is_checkpoint))?;
         if let Some(cause) = &self.cause {
             let certainty = if cause.confirmed { "cause" } else { "suspected cause" };
-            writeln!(f, "   {certainty} ({}): {}", cause.id, cause.detail)?;
+            writeln!(f, "   {certainty} ({}): {}", cause.id, one_line(&cause.detail))?;
             if !cause.alternatives.is_empty() {
                 writeln!(f, "   other causes that fit: {}", cause.alternatives.join(", "))?;
             }
             writeln!(f, "   fix: {}", cause.fix)?;
         }
-        writeln!(f, "   {}", self.evidence)?;
+        writeln!(f, "   {}", one_line(&self.evidence))?;
         if let [first, .., _] = &self.span[..] {
             writeln!(f, "   the fault is in the {} stages from {first} to here", self.span.len())?;
         }
         if !self.also.is_empty() {
             writeln!(f, "   also in {}", some_of(&self.also, 2))?;
         }
-        self.hint.iter().try_for_each(|hint| writeln!(f, "   hint: {hint}"))
+        self.hint.iter().try_for_each(|hint| writeln!(f, "   hint: {}", one_line(hint)))
     }
 }
 
@@ -161,6 +162,7 @@ impl Report {
         for StageReport { name, status, error, limit, drift, .. } in shown {
             let [error, limit, drift] =
                 [error, limit, drift].map(|x| x.map_or("-".into(), percent));
+            let name = one_line(name);
             let (mark, status) = match status {
                 Status::Ok => (' ', "ok"),
                 Status::Diverged => ('>', "diverged"),

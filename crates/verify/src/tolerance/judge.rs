@@ -88,19 +88,8 @@ pub fn judge(pair: Pair, noise: NoiseFloor, perturbed: impl Iterator<Item = Matr
     let NoiseFloor { mut variance, quantization, near_tied, tuned_floor } = noise;
     let test = |variance: &Matrix| apply_tests(pair, variance, quantization, &near_tied);
     let (mut measure, mut worst_element) = test(&variance);
-    let settled = match quantization {
-        Quantization::None => measure.is_clearly_noise(),
-        Quantization::Predicted { .. } => {
-            measure.test.passes() && worst_element.is_none_or(|test| test.passes())
-        }
-        Quantization::Simulated | Quantization::Inherited => false,
-    };
-    if !settled {
-        for output in perturbed.take(PERTURBED_REPLAYS) {
-            let spread =
-                output.zip(pair.expected, |a, b| (a - b).powi(2) / PERTURBED_REPLAYS as f32);
-            variance = variance.zip(&spread, |a, b| a + b);
-        }
+    if !is_settled(&measure, worst_element, quantization) {
+        variance = with_spread(variance, pair.expected, perturbed);
         (measure, worst_element) = test(&variance);
     }
 
@@ -113,6 +102,34 @@ pub fn judge(pair: Pair, noise: NoiseFloor, perturbed: impl Iterator<Item = Matr
     measure.test = moderate.unwrap_or(measure.test);
     let worst_element = worst_element.filter(|_| tuned_floor.is_none());
     Assessment { measure, worst_element, variance, quantized, compensated }
+}
+
+/// Whether the verdict stands without perturbed replays.
+pub(super) fn is_settled(
+    measure: &Measure,
+    worst_element: Option<Test>,
+    quantization: Quantization,
+) -> bool {
+    match quantization {
+        Quantization::None => measure.is_clearly_noise(),
+        Quantization::Predicted { .. } => {
+            measure.test.passes() && worst_element.is_none_or(|test| test.passes())
+        }
+        Quantization::Simulated | Quantization::Inherited => false,
+    }
+}
+
+/// Adds to `variance` that of the `perturbed` outputs.
+pub(super) fn with_spread(
+    mut variance: Matrix,
+    expected: &Matrix,
+    perturbed: impl Iterator<Item = Matrix>,
+) -> Matrix {
+    for output in perturbed.take(PERTURBED_REPLAYS) {
+        let spread = output.zip(expected, |a, b| (a - b).powi(2) / PERTURBED_REPLAYS as f32);
+        variance = variance.zip(&spread, |a, b| a + b);
+    }
+    variance
 }
 
 /// The stage's measure, and the test of its worst element where that applies.

@@ -144,8 +144,17 @@ fn mean(rows: &[Sums], f: impl Fn(&Sums) -> f64) -> f64 {
 
 /// The error and the cosine of two stages, with no judgement. Extra columns are left out.
 pub fn distance(reference: &Matrix, engine: &Matrix) -> (f64, f64) {
-    let rows = by_row(reference, engine, |_, r, e| Sums::of(r, e, std::iter::repeat(0.0)));
-    (mean(&rows, |row| row.error / row.norm()).sqrt(), mean(&rows, Sums::cosine))
+    distance_of(&plain_sums(reference, engine))
+}
+
+/// The same from the [`plain_sums`] of their rows.
+pub fn distance_of(rows: &[Sums]) -> (f64, f64) {
+    (mean(rows, |row| row.error / row.norm()).sqrt(), mean(rows, Sums::cosine))
+}
+
+/// The sums of each row, with no variance.
+pub fn plain_sums(reference: &Matrix, engine: &Matrix) -> Vec<Sums> {
+    by_row(reference, engine, |_, r, e| Sums::of(r, e, std::iter::repeat(0.0)))
 }
 
 /// The error of `recorded` that is left after the best multiple of the move from `expected` to `moved`.
@@ -189,16 +198,7 @@ impl Measure {
         near_tied: &BTreeSet<usize>,
     ) -> Self {
         let rows = row_sums(reference, engine, variance);
-        let mut measure = Self::of_rows(&rows, Scope::Token);
-        let plain: Vec<_> = (0..rows.len()).filter(|token| !near_tied.contains(token)).collect();
-        if !near_tied.is_empty() && !plain.is_empty() && measure.error.is_finite() {
-            let all = measure.test;
-            measure =
-                Self::of_rows(&plain.iter().map(|&token| rows[token]).collect::<Vec<_>>(), |at| {
-                    Scope::Token(plain[at])
-                });
-            measure.also(Some(all));
-        }
+        let mut measure = Self::of_tokens(&rows, near_tied);
         if let (Some(d), true) = (head_dim, measure.test.passes()) {
             let head = |head: usize| {
                 let [r, e, v] = [reference, engine, variance].map(|x| x.slice(head * d, d));
@@ -213,6 +213,21 @@ impl Measure {
             };
             let worst = Test::worst((0..reference.width() / d).map(head));
             measure.also(worst);
+        }
+        measure
+    }
+
+    /// The same for a stage that has no heads, from the sums of each token.
+    pub fn of_tokens(rows: &[Sums], near_tied: &BTreeSet<usize>) -> Self {
+        let mut measure = Self::of_rows(rows, Scope::Token);
+        let plain: Vec<_> = (0..rows.len()).filter(|token| !near_tied.contains(token)).collect();
+        if !near_tied.is_empty() && !plain.is_empty() && measure.error.is_finite() {
+            let all = measure.test;
+            measure =
+                Self::of_rows(&plain.iter().map(|&token| rows[token]).collect::<Vec<_>>(), |at| {
+                    Scope::Token(plain[at])
+                });
+            measure.also(Some(all));
         }
         measure
     }
@@ -320,7 +335,7 @@ impl Measure {
     }
 }
 
-fn row_sums(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Vec<Sums> {
+pub fn row_sums(reference: &Matrix, engine: &Matrix, variance: &Matrix) -> Vec<Sums> {
     by_row(reference, engine, |token, r, e| Sums::of(r, e, variance.row(token).iter().copied()))
 }
 

@@ -7,11 +7,13 @@ mod judge;
 pub mod measure;
 pub mod pattern;
 pub mod precision;
+mod tally;
 pub mod thresholds;
 
 use bloomery_checkpoint::FloatType;
 
 pub use self::judge::{Assessment, NoiseFloor, Pair, Quantization, judge};
+pub use self::tally::Tally;
 
 /// How a module's weights may differ from those that the trace was made with.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -1,6 +1,7 @@
 //! Binds a trace to a graph: which tensor, or which columns of a fused one, records each stage.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use bloomery_checkpoint::internal::family::{Part, fused_parts};
 use bloomery_checkpoint::internal::{Graph, Role, Stage, StageId};
@@ -47,9 +48,15 @@ impl LogitForm {
         if trace.is_own_run() || !trace.has(Role::HEAD) {
             return Ok(Self::default());
         }
-        let (rows, vocabulary) =
-            (trace.readings(Role::HEAD)?.swap_remove(0), model.settings.vocab_size);
-        let (stored, unmasked) = (rows.width(), logits::unmasked_width(&rows));
+        let (pieces, vocabulary) = (trace.logit_pieces()?, model.settings.vocab_size);
+        let rows = trace.logit_rows(pieces[0].clone())?;
+        let (stored, mut unmasked, mut is_filled) = (rows.width(), 0, true);
+        for piece in pieces {
+            let piece = trace.logit_rows(piece)?;
+            unmasked = unmasked.max(logits::unmasked_width(&piece));
+            let mut padding = piece.rows().flat_map(|row| row.iter().skip(vocabulary));
+            is_filled &= padding.all(|&x| x == rows.row(0)[vocabulary]);
+        }
         let mut compared = stored.min(vocabulary);
         // An engine may mask the model's own padding, but none of its tokens.
         if unmasked < compared {
@@ -57,9 +64,8 @@ impl LogitForm {
                 model.tokenizer().ok().flatten().map_or(compared, |tokenizer| tokenizer.id_limit());
             compared = compared.min(tokens.max(unmasked).max(1));
         }
-        let is_filled = || columns::is_constant(&rows.slice(vocabulary, stored - vocabulary));
         let is_padded = measure::is_padding(stored, vocabulary)
-            || (stored > vocabulary && (unmasked <= vocabulary || is_filled()));
+            || (stored > vocabulary && (unmasked <= vocabulary || is_filled));
         let log_probabilities = logits::are_log_probabilities(&rows);
         Ok(Self {
             widths: Some([stored, compared])
@@ -190,8 +196,31 @@ impl<'a> BoundTrace<'a> {
     /// The recorded output of `stage`. If its shape can be read in two ways, the one nearer to
     /// `expected` is taken. Logits come without any padding, and so may be narrower than the model's.
     pub fn read(&self, stage: StageId, expected: Option<&Matrix>) -> Result<Option<Matrix>> {
-        let Some(Source { tensor, part }) = &self.taps[stage] else { return Ok(None) };
-        let mut readings = self.trace.readings(tensor)?;
+        let read = |tap: &Source| self.fit(stage, tap, self.trace.readings(&tap.tensor)?, expected);
+        self.taps[stage].as_ref().map(read).transpose()
+    }
+
+    /// The rows of each piece of the logits, if `stage` is the logits and they are in several.
+    pub fn pieces(&self, stage: StageId) -> Result<Option<Vec<Range<usize>>>> {
+        let are_logits = stage == self.head() && self.tensor(stage) == Some(Role::HEAD);
+        let pieces = are_logits.then(|| self.trace.logit_pieces()).transpose()?;
+        Ok(pieces.filter(|pieces| pieces.len() > 1))
+    }
+
+    /// Some of the rows that [`Self::read`] gives for logits that are in [pieces](Self::pieces).
+    pub fn read_logits(&self, rows: impl IntoIterator<Item = usize>) -> Result<Matrix> {
+        let tap = self.taps[self.head()].as_ref().expect("the logits are recorded");
+        self.fit(self.head(), tap, vec![self.trace.logit_rows(rows)?], None)
+    }
+
+    /// Checks the shape of a tensor's `readings`, and takes the stage's own columns from one.
+    fn fit(
+        &self,
+        stage: StageId,
+        Source { tensor, part }: &Source,
+        mut readings: Vec<Matrix>,
+        expected: Option<&Matrix>,
+    ) -> Result<Matrix> {
         let found = readings[0].width();
         let width = part.as_ref().map_or(self.graph.stages[stage].width, |part| part.width);
         let is_head = stage == self.head();
@@ -224,13 +253,13 @@ impl<'a> BoundTrace<'a> {
             readings = readings.iter().map(|whole| whole.columns(&part.ranges)).collect();
         }
         let rows = measure::nearest(readings, expected);
-        Ok(Some(match unpadded {
+        Ok(match unpadded {
             // The padding may have had a share of the probability.
             Some(width) if self.logits.log_probabilities => {
                 columns::log_softmax(rows.slice(0, width))
             }
             Some(width) => rows.slice(0, width),
             None => rows,
-        }))
+        })
     }
 }

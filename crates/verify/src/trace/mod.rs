@@ -4,6 +4,7 @@ mod bound;
 pub mod dump;
 pub mod input;
 pub mod logits;
+mod pieces;
 mod precision;
 mod readings;
 mod recorded;

@@ -21,10 +21,18 @@ impl Trace {
         if is_lookup || stored == FloatType::Bf16 || narrow_roundoff(tensor.dtype) > 0.0 {
             return Ok(stored);
         }
-        let mut values = tensor.to_f32().unwrap_or_default();
-        if name == Role::HEAD {
-            values.retain(|&x| x > MASKED_LOGIT);
+        let of = |mut values: Vec<f32>| {
+            values.retain(|&x| name != Role::HEAD || x > MASKED_LOGIT);
+            coarser(stored, of_values(&values, stored))
+        };
+        let pieces = if name == Role::HEAD { self.logit_pieces()? } else { Vec::new() };
+        if pieces.len() > 1 {
+            let of_piece = |rows| Ok(of(self.logit_rows(rows)?.values().to_vec()));
+            let found: Vec<_> = pieces.into_iter().map(of_piece).collect::<Result<_>>()?;
+            if found.iter().all(|&dtype| dtype == found[0]) {
+                return Ok(found[0]);
+            }
         }
-        Ok(coarser(stored, of_values(&values, stored)))
+        Ok(of(tensor.to_f32().unwrap_or_default()))
     }
 }

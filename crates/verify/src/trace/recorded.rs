@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bloomery_checkpoint::internal::container::Scratch;
-use bloomery_checkpoint::internal::{FloatTypeExt, Tensor};
+use bloomery_checkpoint::internal::{FloatTypeExt, Role, Tensor};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::{
@@ -65,7 +65,7 @@ pub(crate) struct Run<'a> {
 impl<'a> Run<'a> {
     /// The trace has every stage's name at once, and the values of those that have been reached.
     pub fn start(model: &'a Model, options: &Options, sequence: Pass<'a>) -> Result<(Self, Trace)> {
-        let stream = Session::stream(model, options, sequence)?;
+        let mut stream = Session::stream(model, options, sequence)?;
         let (dtype, tiles) =
             (options.dtype_for(model), sequence.image.map_or(0, |image| image.tiles));
         let named = || stream.graph().stages.iter().filter(|stage| stage.name.is_some());
@@ -76,6 +76,7 @@ impl<'a> Run<'a> {
             ..=MAX_BYTES_IN_MEMORY => Place::Memory(BTreeMap::new()),
             bytes => Place::Disk(Scratch::new(bytes as u64)?),
         };
+        let is_on_disk = matches!(place, Place::Disk(_));
         let trace = Trace {
             names: named().map(|stage| (stage.label().into(), stage.label().into())).collect(),
             tensors: Tensors::Recorded(Kept(Mutex::new(place))),
@@ -83,6 +84,9 @@ impl<'a> Run<'a> {
             stored_logits: Some((0..sequence.ids.len()).collect()),
             ..stream.recording().into()
         };
+        if is_on_disk {
+            stream.split_logits();
+        }
         Ok((Self { stream, dtype }, trace))
     }
 
@@ -91,6 +95,8 @@ impl<'a> Run<'a> {
         let Tensors::Recorded(kept) = &trace.tensors else {
             unreachable!("a run has its own trace")
         };
+        // The logits come last, and may come in pieces.
+        let stage = stage.filter(|&stage| stage != Role::HEAD);
         while !stage.is_some_and(|stage| kept.has(stage)) {
             let Some((name, rows)) = self.stream.next().transpose()? else { break };
             kept.push(name, tensor(self.dtype, &rows))?;

@@ -2,26 +2,19 @@
 
 use std::path::Path;
 
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::Tensor;
 use bloomery_checkpoint::internal::container::{Metadata, Spec, Writer};
-use bloomery_checkpoint::internal::{ErrorExt, Tensor};
-use bloomery_checkpoint::{self as checkpoint, FloatType};
 use bloomery_runtime::internal::Image;
 
 use super::{ACTIVATIONS, FORMAT, IDS, ORDER, PIXELS, Trace};
-use crate::{Result, output};
+use crate::Result;
+use crate::output::{self, OutputKind};
 
 impl Trace {
     /// Writes the trace, whole or not at all. It replaces only another trace, or an empty file.
     pub fn save(&self, path: &Path) -> Result<()> {
-        let is_trace = || Self::open(path).is_ok_and(|old| !old.ids.is_empty());
-        if path.metadata().is_ok_and(|old| !old.is_file() || (old.len() > 0 && !is_trace())) {
-            return Err(checkpoint::Error::file(
-                path,
-                "exists and is not a trace",
-                "choose another path, or remove it",
-            )
-            .into());
-        }
+        OutputKind::Trace.check(path)?;
         let ids = Tensor::from_i64(&self.ids.iter().map(|&id| id.into()).collect::<Vec<_>>());
         let pixels = |image: &Image| {
             (

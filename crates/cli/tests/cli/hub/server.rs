@@ -14,6 +14,7 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 #[derive(Clone, Debug)]
 pub struct Request {
+    pub is_head: bool,
     pub path: String,
     /// By lower-case name.
     pub headers: HashMap<String, String>,
@@ -99,6 +100,7 @@ impl Server {
                 let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
                 let headers = head.iter().filter_map(|line| line.split_once(": "));
                 let request = Request {
+                    is_head: head[0].starts_with("HEAD"),
                     path: head[0].split(' ').nth(1).unwrap().into(),
                     headers: headers
                         .map(|(name, value)| (name.to_lowercase(), value.into()))
@@ -112,6 +114,7 @@ impl Server {
                     "HTTP/1.1 {status} X\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n",
                     body.len()
                 );
+                let cut = if request.is_head { Some(0) } else { cut };
                 let sent = &body[..cut.unwrap_or(usize::MAX).min(body.len())];
                 // The client may hang up first.
                 drop(stream.write_all(&[head.as_bytes(), sent].concat()));

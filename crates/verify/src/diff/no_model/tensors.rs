@@ -1,6 +1,7 @@
 //! Measures how far apart two traces are in each tensor that both have, under whatever name.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::family::known_names;
@@ -8,7 +9,7 @@ use bloomery_checkpoint::internal::{Role, Tensor};
 use bloomery_runtime::internal::Matrix;
 
 use super::order::{Position, is_lookup};
-use crate::diff::drift;
+use crate::diff::drift::Agreement;
 use crate::schema::Logits;
 use crate::tolerance::measure::{self, Sums};
 use crate::trace::{Trace, logits};
@@ -37,60 +38,83 @@ pub fn compare(reference: &Trace, engine: &Trace) -> Result<(Vec<Compared>, Vec<
     let (mut compared, mut left_out) = (Vec::new(), Vec::new());
     for name in reference.stages().chain(engine.stages()).collect::<BTreeSet<_>>() {
         let is_shared = reference.has(name) && engine.has(name);
-        let Some((mut both, tokens)) =
-            is_shared.then(|| read(reference, engine, name)).transpose()?.flatten()
-        else {
-            left_out.push(name.to_owned());
-            continue;
+        match is_shared.then(|| compare_one(reference, engine, name)).transpose()?.flatten() {
+            Some(one) => compared.push(one),
+            None => left_out.push(name.to_owned()),
+        }
+    }
+    Ok((compared, left_out))
+}
+
+fn compare_one(reference: &Trace, engine: &Trace, name: &str) -> Result<Option<Compared>> {
+    let are_logits = name == Role::HEAD;
+    let mut pieces = vec![None];
+    if are_logits && reference.rows(name)? == engine.rows(name)? {
+        let [ours, theirs] = [reference.logit_pieces()?, engine.logit_pieces()?];
+        if ours.len() > 1 && theirs.len() > 1 {
+            pieces = ours.into_iter().map(Some).collect();
+        }
+    }
+    let (mut rows, mut tokens, mut agreement) = (Vec::new(), Vec::new(), Agreement::default());
+    // The first piece shows the form of the logits, and the value that a constant tensor has.
+    let (mut form, mut constants, mut is_constant) = (None, None, true);
+    for piece in pieces {
+        let Some((mut both, own_tokens)) = read(reference, engine, name, piece)? else {
+            return Ok(None);
         };
-        let mut precisions =
-            [reference.precision(name, is_lookup(name))?, engine.precision(name, is_lookup(name))?];
-        if name == Role::HEAD && both.iter().any(logits::are_log_probabilities) {
-            for (precision, rows) in precisions
-                .iter_mut()
-                .zip(&both)
-                .filter(|(_, rows)| logits::are_log_probabilities(rows))
-            {
-                *precision = logits::type_before_softmax(rows).unwrap_or(*precision);
-            }
+        let form = form.get_or_insert_with(|| {
+            let is_log = |rows| are_logits && logits::are_log_probabilities(rows);
+            both.each_ref().map(|rows| is_log(rows).then(|| logits::type_before_softmax(rows)))
+        });
+        if form.iter().any(Option::is_some) {
             both = both.map(columns::log_softmax);
         }
-        let found_logits = (name == Role::HEAD).then(|| drift::logits(&both[0], &both[1]));
+        if are_logits {
+            agreement.add(&both[0], &both[1]);
+        }
         // Each type masks with a number of its own.
         let unmasked = |x: &Matrix| {
             let masked =
                 |token, column| both.iter().all(|side| side.row(token)[column] <= LEAST_VALUE);
             columns::edit(x.clone(), |token, column, x| if masked(token, column) { 0.0 } else { x })
         };
-        let [ours, theirs] = both.each_ref().map(unmasked);
-        let rows =
-            measure::by_row(&ours, &theirs, |_, r, e| Sums::of(r, e, std::iter::repeat(0.0)));
-        let errors = || rows.iter().map(|row| (row.error / row.norm()).sqrt());
-        let (drift, cosine) = measure::distance(&ours, &theirs);
-        compared.push(Compared {
-            name: name.into(),
-            position: Position::of(name),
-            precisions,
-            by_token: tokens.into_iter().zip(errors()).collect(),
-            median: columns::median(errors()).unwrap_or(0.0),
-            gain: columns::median(
-                rows.iter().map(|row| if row.error == 0.0 { 1.0 } else { row.cross / row.norm() }),
-            )
-            .unwrap_or(1.0),
-            drift,
-            cosine,
-            is_constant: columns::is_constant(&ours) && columns::is_constant(&theirs),
-            logits: found_logits,
-        });
+        let both = both.each_ref().map(unmasked);
+        rows.extend(measure::plain_sums(&both[0], &both[1]));
+        tokens.extend(own_tokens);
+        let firsts = both.each_ref().map(|x| x.values().first().copied());
+        is_constant &=
+            firsts == *constants.get_or_insert(firsts) && both.iter().all(columns::is_constant);
     }
-    Ok((compared, left_out))
+
+    let mut precisions =
+        [reference.precision(name, is_lookup(name))?, engine.precision(name, is_lookup(name))?];
+    for (precision, before_softmax) in precisions.iter_mut().zip(form.into_iter().flatten()) {
+        *precision = before_softmax.flatten().unwrap_or(*precision);
+    }
+    let errors = || rows.iter().map(|row| (row.error / row.norm()).sqrt());
+    let gain = |row: &Sums| if row.error == 0.0 { 1.0 } else { row.cross / row.norm() };
+    let (drift, cosine) = measure::distance_of(&rows);
+    Ok(Some(Compared {
+        name: name.into(),
+        position: Position::of(name),
+        precisions,
+        by_token: tokens.into_iter().zip(errors()).collect(),
+        median: columns::median(errors()).unwrap_or(0.0),
+        gain: columns::median(rows.iter().map(gain)).unwrap_or(1.0),
+        drift,
+        cosine,
+        is_constant,
+        logits: are_logits.then(|| agreement.finish()),
+    }))
 }
 
-/// Both sides of one tensor, and the token of each row. `None` if they cannot be paired.
+/// Both sides of one tensor, or of a `piece` of the logits, and the token of each row. `None` if they
+/// cannot be paired.
 fn read(
     reference: &Trace,
     engine: &Trace,
     name: &str,
+    piece: Option<Range<usize>>,
 ) -> Result<Option<([Matrix; 2], Vec<usize>)>> {
     if known_names::kind(name).is_none() {
         return Ok(read_unknown(
@@ -100,7 +124,11 @@ fn read(
         ));
     }
     // Other architectures use a known name for a tensor of another shape.
-    let readings = match [reference, engine].map(|trace| trace.readings(name)) {
+    let readings = |trace: &Trace| match piece.clone() {
+        Some(rows) => Ok(vec![trace.logit_rows(rows)?]),
+        None => trace.readings(name),
+    };
+    let readings = match [reference, engine].map(readings) {
         [Ok(ours), Ok(theirs)] => [ours, theirs],
         [Err(error), _] | [_, Err(error)] => {
             let tensors = [reference.tensor(name)?, engine.tensor(name)?];
@@ -124,7 +152,9 @@ fn read(
             hint: "the traces must come from models of the same shape",
         });
     }
-    let tokens = Some(reference.rows(name)?).filter(|tokens| tokens.len() == ours.tokens());
+    let all = reference.rows(name)?;
+    let tokens = Some(piece.map_or(&all[..], |rows| &all[rows]).to_vec())
+        .filter(|tokens| tokens.len() == ours.tokens());
     Ok(Some(([ours, theirs].map(|x| x.slice(0, width)), tokens.unwrap_or_default())))
 }
 

@@ -188,6 +188,11 @@ impl<'a> BasisTracker<'a> {
         }
     }
 
+    /// Whether any input of `span` was recorded in another basis.
+    pub fn is_read_by(&self, span: &NativeSpan) -> bool {
+        span.inputs.keys().any(|input| self.rebased.contains_key(input))
+    }
+
     fn has_harmless(&self, kind: BasisChange) -> bool {
         (self.expects_folds && kind == BasisChange::Scaled)
             || self.harmless.values().any(|&seen| seen == kind)

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use bloomery_checkpoint::{Progress, Unit};
-use bloomery_runtime::internal::Matrix;
+use bloomery_runtime::internal::{Matrix, logit_pieces};
 
 use super::observed::Observed;
 use super::sweep::{Sweep, tasks};
@@ -83,7 +83,9 @@ fn batch(spans: &mut [NativeSpan]) {
         };
         let input = &ours.stage.inputs[0];
         let Some((a, b)) = first.inputs.get(input).zip(second.inputs.get(input)) else { continue };
-        if a.clean.tokens() > MAX_BATCHED_TOKENS || ours.has_hooks() || theirs.has_hooks() {
+        let is_large = a.clean.tokens() > MAX_BATCHED_TOKENS
+            || logit_pieces(a.clean.tokens(), ours.stage.width).len() > 1;
+        if is_large || ours.has_hooks() || theirs.has_hooks() {
             continue;
         }
         let mut both = a.clean.clone();

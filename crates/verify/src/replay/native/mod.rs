@@ -11,6 +11,7 @@ pub mod narrow;
 mod noise;
 mod nudges;
 mod observed;
+mod pieces;
 mod refine;
 mod routing;
 pub mod scales;

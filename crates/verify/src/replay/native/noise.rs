@@ -122,7 +122,8 @@ impl<'a> Noise<'a> {
     pub fn quantization_variance(&self, inputs: &[&Matrix], output: &Matrix) -> Option<Matrix> {
         let weight = self.single_quantized().filter(|_| self.predicts_quantization())?;
         let gain = self.gain();
-        let squares = inputs.first().map(|x| x.map(|x| x * x));
+        let rows = |x: &Matrix| self.step.piece.clone().unwrap_or(0..x.tokens());
+        let squares = inputs.first().map(|x| x.piece(rows(x)).map(|x| x * x));
         let variance = self.apply(weight, squares.as_ref(), |row, out| {
             weight.row_steps(row, out);
             out.iter_mut().for_each(|step| *step *= *step * gain * gain / 12.0);

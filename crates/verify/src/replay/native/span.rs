@@ -123,16 +123,7 @@ impl<'a> Span for NativeSpan<'a> {
     }
 
     fn replay(&self, recorded: &Matrix) -> Replayed {
-        let last = self.steps.len() - 1;
-        let earlier = &self.steps[..last];
-        let perturb = self.feeds_later_spans
-            || self.inputs.values().any(|input| input.quantized)
-            || earlier.iter().any(Step::is_quantized)
-            || earlier.iter().any(|step| !step.stage.op.only_copies());
-        let mut values = self.inputs.clone();
-        (0..last).for_each(|at| drop(self.advance(at, &mut values, Some(recorded), perturb)));
-        let routes = self.advance(last, &mut values, Some(recorded), false);
-        Replayed { values, last: self.last().id, routes }
+        self.replay_last(self.replay_earlier(Some(recorded)), recorded)
     }
 
     fn noise_floor(&self, replayed: &Replayed) -> NoiseFloor {
@@ -214,6 +205,25 @@ impl<'a> Span for NativeSpan<'a> {
 impl NativeSpan<'_> {
     pub fn last(&self) -> &Step {
         &self.steps[self.steps.len() - 1]
+    }
+
+    /// The inputs, and the output of each step but the last.
+    pub fn replay_earlier(&self, recorded: Option<&Matrix>) -> Values {
+        let last = self.steps.len() - 1;
+        let earlier = &self.steps[..last];
+        let perturb = self.feeds_later_spans
+            || self.inputs.values().any(|input| input.quantized)
+            || earlier.iter().any(Step::is_quantized)
+            || earlier.iter().any(|step| !step.stage.op.only_copies());
+        let mut values = self.inputs.clone();
+        (0..last).for_each(|at| drop(self.advance(at, &mut values, recorded, perturb)));
+        values
+    }
+
+    /// Completes a replay from the `values` of [`Self::replay_earlier`].
+    pub fn replay_last(&self, mut values: Values, recorded: &Matrix) -> Replayed {
+        let routes = self.advance(self.steps.len() - 1, &mut values, Some(recorded), false);
+        Replayed { values, last: self.last().id, routes }
     }
 
     /// Every step's output, clean and perturbed, for a span whose last stage was not recorded.

@@ -33,6 +33,8 @@ pub struct Step {
     pub log_softmax: bool,
     /// If set, only these tokens take this step. The rest take the other.
     pub split: Option<(Range<usize>, Arc<Step>)>,
+    /// If set, it is a product that gives only these rows of its output.
+    pub piece: Option<Range<usize>>,
     /// The operands before any edit, or the quantized weights that are assumed in their place.
     stored: Arc<Operands>,
     before: Vec<Before>,
@@ -64,6 +66,7 @@ impl Step {
             arithmetic: Arithmetic::default(),
             log_softmax: false,
             split: None,
+            piece: None,
             before: Vec::new(),
             after: Vec::new(),
             score: Vec::new(),
@@ -190,6 +193,9 @@ impl Step {
         }
         let changed: Vec<_> = changed.iter().collect();
         let inputs = if changed.is_empty() { inputs } else { &changed };
+        let piece = self.piece.clone().map(|rows| inputs[0].piece(rows));
+        let piece: Vec<_> = piece.iter().collect();
+        let inputs = if piece.is_empty() { inputs } else { &piece };
         let y = self.after.iter().fold(operate(inputs), |y, change| change(y, inputs));
         if self.log_softmax { columns::log_softmax(y) } else { y }
     }

@@ -8,7 +8,7 @@ use super::basis_tracker::{BasisTracker, Resolution};
 use super::observed::Observed;
 use super::scales::StoredScales;
 use super::span::{NativeSpan, Value, Values};
-use super::{NativeReplayer, StepLoader};
+use super::{NativeReplayer, StepLoader, pieces};
 use crate::Result;
 use crate::replay::{Reviewer, StageId, Verdicts};
 
@@ -94,6 +94,21 @@ impl<'r, 'a> Sweep<'r, 'a> {
             return Ok(());
         };
         let (id, bound) = (task.due, self.replayer.bound);
+        if let Some(pieces) = bound.pieces(id)? {
+            if pieces::can_split(&span) && !self.bases.is_read_by(&span) {
+                let mut values = Values::new();
+                let judge = || {
+                    values = span.replay_earlier(None);
+                    pieces::judge(&span, ids, &values, bound, &pieces)
+                };
+                if verdicts.enter_passing_logits(judge)? {
+                    self.observed.see(&span, &values, &self.scales);
+                    self.settle(values, verdicts);
+                    return Ok(());
+                }
+            }
+            pieces::check_room(&span)?;
+        }
         // With as many heads as tokens, only the replay tells a tensor's axes apart.
         let expected = bound.has_square_heads(id).then(|| span.run()[&id].clean.clone());
         let recorded = bound.read(id, expected.as_ref())?.expect("a span ends in a recorded stage");
@@ -104,6 +119,12 @@ impl<'r, 'a> Sweep<'r, 'a> {
 
         let mut values = comparison.judged.replayed.values;
         values.insert(id, Rc::new(Value::from(comparison.recorded)));
+        self.settle(values, verdicts);
+        Ok(())
+    }
+
+    /// Keeps the `values` of a judged span, and resolves each change of basis that ends with it.
+    fn settle(&mut self, values: Values, verdicts: &mut Verdicts<impl Reviewer<NativeSpan<'a>>>) {
         self.keep(values);
         for resolution in self.bases.resolve(|id| self.values.contains_key(&id)) {
             match resolution {
@@ -111,7 +132,6 @@ impl<'r, 'a> Sweep<'r, 'a> {
                 Resolution::Unconfirmed(id) => verdicts.withdraw(id),
             }
         }
-        Ok(())
     }
 
     pub fn span(&mut self, ids: &[StageId]) -> Result<NativeSpan<'a>> {
@@ -145,7 +165,7 @@ impl<'r, 'a> Sweep<'r, 'a> {
 
 /// An engine may leave out the padding of a vocabulary, so logits are replayed as wide as they were
 /// recorded.
-fn fit_width<'a>(mut span: NativeSpan<'a>, recorded: &Matrix) -> NativeSpan<'a> {
+pub fn fit_width<'a>(mut span: NativeSpan<'a>, recorded: &Matrix) -> NativeSpan<'a> {
     let (step, width) = (span.steps.last_mut().expect("a span has a stage"), recorded.width());
     if width != step.stage.width {
         step.after(move |y, _| y.slice(0, width));
