@@ -116,6 +116,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     mapped::check_all()?;
     if let (Some(path), Some(trace)) = (&args.trace, trace) {
         let [stages, tokens] = trace.size();
+        OutputKind::Trace.check(path)?;
         trace.save(path)?;
         console.say(format_args!("wrote {stages} stages of {tokens} tokens to {}", path.display()));
     }

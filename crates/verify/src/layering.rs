@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// Each module may import only those before it.
-const ORDER: [&str; 18] = [
+const ORDER: [&str; 19] = [
     "error",
     "phrase",
     "columns",
@@ -15,6 +15,7 @@ const ORDER: [&str; 18] = [
     "schema",
     "tolerance",
     "trace",
+    "overwrite",
     "replay",
     "compare",
     "cause",

@@ -24,6 +24,7 @@ pub mod internal;
 mod layering;
 mod linalg;
 mod output;
+mod overwrite;
 mod phrase;
 mod replay;
 mod report;

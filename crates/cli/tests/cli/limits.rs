@@ -57,7 +57,9 @@ fn two_models_with_more_tensors_than_linux_has_maps_are_evaluated() {
             }
         });
     fs::copy(fixture("llama/tokenizer.json"), model.file("tokenizer.json")).unwrap();
-    let text = fixture("eval/text.txt");
+    // Single characters are the tokens that so small a vocabulary has.
+    let text = model.file("text.txt");
+    fs::write(&text, "1+2*3-4/5").unwrap();
     let run =
         bloomery!("eval", model, model, "--text", text, "--samples=1", "--window=4", "--json");
     assert_eq!(run.exits(0).json()["kl"], 0.0);

@@ -12,7 +12,8 @@ use bloomery_runtime::{Device, Options};
 use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
 use crate::bisect::harness::{Build, CaseRunner, Inputs, Minimum, Spec, locate, scratch};
 use crate::bisect::{Case, Draft, Error, Host, Proofs, Result};
-use crate::output::{OutputKind, write_whole};
+use crate::output::write_whole;
+use crate::overwrite::OutputKind;
 use crate::phrase::coverage;
 use crate::trace::Trace;
 

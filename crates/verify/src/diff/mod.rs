@@ -32,10 +32,6 @@ pub enum Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    fn trace(self) -> Option<&'a Trace> {
-        if let Self::Trace(trace) = self { Some(trace) } else { None }
-    }
-
     pub fn model(self) -> Option<&'a Model> {
         match self {
             Self::Model(model) => Some(model),

@@ -9,12 +9,11 @@ use bloomery_runtime::internal::Image;
 
 use super::{ACTIVATIONS, FORMAT, IDS, ORDER, PIXELS, Trace};
 use crate::Result;
-use crate::output::{self, OutputKind};
+use crate::output;
 
 impl Trace {
-    /// Writes the trace, whole or not at all. It replaces only another trace, or an empty file.
+    /// Writes the trace, whole or not at all.
     pub fn save(&self, path: &Path) -> Result<()> {
-        OutputKind::Trace.check(path)?;
         let ids = Tensor::from_i64(&self.ids.iter().map(|&id| id.into()).collect::<Vec<_>>());
         let pixels = |image: &Image| {
             (
