@@ -4,6 +4,7 @@ Prints one line per check, and exits 1 if any fails.
 """
 
 import argparse
+import itertools
 import re
 import shutil
 import subprocess
@@ -36,6 +37,8 @@ GROUP_SIZE = "64"
 FLOAT_LIMIT = 1e-4
 # compressed-tensors may round decoded weights to a 16-bit type, and GPTQModel computes in f16.
 QUANTIZED_LIMIT = 1e-2
+# Between rounding to bf16, and the error of about 1 that experts with the wrong weights give.
+LOADED_LIMIT = 0.1
 
 
 class Failed(Exception):
@@ -301,15 +304,42 @@ CHAINS = (
     ),
 )
 
+EXPERT_FLAGS = (
+    *(f"--quantize {name}" for name in ("W8A8", "FP8_DYNAMIC", "NVFP4A16", "MXFP4A16")),
+    *(f"--quantize {name} --group-size 32" for name in ("W4A16_ASYM", "W8A16", "FP8_BLOCK")),
+    *(f"{SYMMETRIC} --ignore re:.*{name}" for name in ("experts", "experts.0", "o_proj")),
+    f"{SYMMETRIC} --targets Linear",
+)
+
+
+def random_model(family: str, folder: Path) -> Path:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **FAMILY_SIZES, **FAMILIES[family])
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    model.save_pretrained(folder)
+    return folder
+
+
+def check_experts(family: str, flags: str, bloomery: Bloomery) -> str:
+    """`convert` must warn of exactly the experts that transformers does not load."""
+    source = random_model(family, bloomery.scratch / "source")
+    out = bloomery.convert(source, "out", "--to", "compressed-tensors", *flags.split())
+    said = read_json(out / "bloomery.json")["warnings"]
+    warned = any("transformers" in text.partition(" will not load")[0] for text in said)
+    ours = bloomery.logits(out, CHAIN_IDS)
+    try:
+        error = close("logits", logits(through_transformers(out), CHAIN_IDS), ours, LOADED_LIMIT)
+    except Exception as refusal:
+        require(warned, f"convert does not warn, and yet: {refusal}")
+        return "convert warns, and it does not load"
+    require(not warned, "convert warns, and yet it loads")
+    return error
+
 
 def check_chain(source: str, steps: list[str], bloomery: Bloomery) -> str:
     out, ids = FIXTURES / source, CHAIN_IDS
     if source in FAMILIES:
-        out = bloomery.scratch / "source"
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(source, **FAMILY_SIZES, **FAMILIES[source])
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
-        model.save_pretrained(out)
+        out = random_model(source, bloomery.scratch / "source")
     for number, step in enumerate(steps):
         words = [str(FIXTURES / "eval/text.txt") if w == "TEXT" else w for w in step.split()]
         out = bloomery.convert(out, f"step-{number}", "--to", *words)
@@ -354,6 +384,8 @@ def checks(model: Path) -> Iterator[tuple[str, Callable[[Bloomery], str]]]:
         consumer = CONSUMERS[steps[-1].split()[0]][0]
         name = f"{consumer}: {fixture} --to {', then --to '.join(steps)}"
         yield name, partial(check_chain, fixture, steps)
+    for family, flags in itertools.product(("mixtral", "qwen3_moe"), EXPERT_FLAGS):
+        yield f"transformers: experts of {family}, {flags}", partial(check_experts, family, flags)
 
 
 def run(

@@ -105,6 +105,12 @@ pub fn convert(
     if for_ollama {
         // It has no hash in the record, as it is the user's to edit.
         record.warnings.extend(modelfile::write(source, &staging.model())?);
+    } else if plan.format == Format::Gguf && modelfile::path(out).exists() {
+        let old = modelfile::path(out);
+        record.warnings.push(format!(
+            "{} was not written for this model; `--for ollama` writes it anew",
+            old.display()
+        ));
     }
     let prove = || {
         let mut output = Model::open(&staging.model())?;

@@ -4,14 +4,17 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use bloomery_checkpoint::internal::container::shards;
-use bloomery_checkpoint::internal::{file, hashing, record};
+use bloomery_checkpoint::internal::{file, hashing, json, record};
 use regex::Regex;
 
 /// The one folder that belongs to a model.
 const TEMPLATES: &str = "additional_chat_templates";
 
+/// Whatever a record says, these are the model in their folder.
+const ALWAYS: [&str; 3] = ["config.json", "model.safetensors", record::NAME];
+
 /// The files that engines read as part of a model, and the notes that quantizers leave. One that
-/// stayed would be taken for the new model's.
+/// stays may be taken for the new model's.
 static MODEL_FILE: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?x) ^ (
         (model | pytorch_model | tf_model | flax_model | consolidated)
@@ -33,25 +36,49 @@ pub fn is_model_file(name: &str) -> bool {
     MODEL_FILE.is_match(name)
 }
 
-/// Those of `names` in `folder` that are its model's: by their names, by its index, or because its
-/// record shows that a conversion wrote them and that they have not been edited.
+/// Those of `names` in `folder` that are its model's. A record lists them, though an edited licence
+/// or card has become the user's. Without one, they go by their names.
 pub fn files(folder: &Path, names: &[String]) -> Vec<String> {
-    let indexes = names.iter().filter(|name| is_model_file(name) && name.ends_with(".index.json"));
+    let is_index = |name: &&String| is_model_file(name) && name.ends_with(".index.json");
     // The model may be damaged, which is a reason to replace it.
-    let indexed: Vec<_> = indexes.flat_map(|name| shards(&folder.join(name))).flatten().collect();
-    let recorded = record::hashes(folder).ok().flatten().unwrap_or_default();
+    let indexed: Vec<_> = names
+        .iter()
+        .filter(is_index)
+        .flat_map(|name| shards(&folder.join(name)))
+        .flatten()
+        .collect();
+    let (recorded, scripts) = (record::hashes(folder).ok().flatten(), named_scripts(folder));
     let is_own = |name: &&String| {
         let path = folder.join(name);
         if path.is_dir() {
             let are_templates = |all: Vec<String>| all.iter().all(|name| name.ends_with(".jinja"));
             return *name == TEMPLATES && file::list(&path).is_ok_and(are_templates);
         }
+        if ALWAYS.contains(&name.as_str()) || is_index(name) || indexed.contains(name) {
+            return true;
+        }
         let is_as_written = |hash| hashing::hash(&path, |_| true).is_ok_and(|now| &now == hash);
-        is_model_file(name)
-            || indexed.contains(name)
-            || recorded.get(*name).is_some_and(is_as_written)
+        match &recorded {
+            Some(all) => {
+                all.get(*name).is_some_and(|hash| is_model_file(name) || is_as_written(hash))
+            }
+            None if name.ends_with(".py") => scripts.contains(name),
+            None => is_model_file(name),
+        }
     };
     names.iter().filter(is_own).cloned().collect()
+}
+
+/// The files of the classes in the model's `auto_map`s. No other script is ever loaded by itself.
+fn named_scripts(folder: &Path) -> Vec<String> {
+    let configs = ["config.json", "tokenizer_config.json", "preprocessor_config.json"];
+    let maps = configs.map(|name| json::read(&folder.join(name)).ok()?.remove("auto_map"));
+    let classes = maps.into_iter().flatten().flat_map(|map| {
+        let text = map.to_string();
+        let modules = text.split('"').filter_map(|class| class.split_once('.'));
+        modules.map(|(module, _)| format!("{module}.py")).collect::<Vec<_>>()
+    });
+    classes.collect()
 }
 
 /// Whether `path` holds the record of a conversion, or nothing.

@@ -15,6 +15,21 @@ impl Plan {
         let keeps_cache = same_format || self.output.holds_kv_cache(source.kv_cache_scheme());
         let steps: HashMap<_, _> =
             self.steps.iter().map(|s| (s.source.role.name.as_str(), s)).collect();
+        for name in source.missing_scales()? {
+            let step = name.rsplit_once('.').and_then(|(owner, _)| steps.get(owner));
+            let is_kept = |step: &&&Step| {
+                step.quantizer.is_none()
+                    && step.source.activations.agrees_with(&step.target.activations)
+            };
+            if step.filter(is_kept).is_some() {
+                let problem =
+                    format!("`{name}` is missing, and the config asks for static activations");
+                return Err(Error::refused(
+                    problem,
+                    "calibrate the source again, or keep only its weights with `--to dense`",
+                ));
+            }
+        }
         let (mut carried, mut dropped, mut inverted) = (BTreeMap::new(), Vec::new(), 0);
         for (name, tensor) in source.activation_scales()? {
             let values = tensor.to_f32();

@@ -81,7 +81,8 @@ impl Staging {
     pub fn for_file(source: &Model, out: &Path, force: bool) -> Result<Self> {
         let refuse =
             |problem: &str, hint| Error::refused(format!("{} {problem}", out.display()), hint);
-        let name = out.file_name().and_then(|name| name.to_str()).filter(|_| !out.is_dir());
+        let is_folder = out.is_dir() || out.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let name = out.file_name().and_then(|name| name.to_str()).filter(|_| !is_folder);
         let name = name.ok_or_else(|| {
             refuse("is not a file's name", "GGUF is one file; name it, such as model.gguf")
         })?;
@@ -150,6 +151,7 @@ impl Staging {
     }
 
     /// Takes back each copied file whose name one of the user's has. Fails if the model needs it.
+    /// Warns of the user's files that look like a model's.
     pub fn give_way(&self, files: &mut SideFiles) -> Result<()> {
         for name in list(&self.new)?.into_iter().filter(|name| !self.old.contains(name)) {
             let (ours, theirs) = (self.new.join(&name), self.out.join(&name));
@@ -174,6 +176,18 @@ impl Staging {
             files.carried.retain(|carried| *carried != name);
             files.left.push(name);
         }
+        let present =
+            if self.file.is_none() && self.out.exists() { list(&self.out)? } else { vec![] };
+        let is_stray = |name: &String| {
+            old_model::is_model_file(name) && !name.ends_with(".py") && !self.old.contains(name)
+        };
+        files.warnings.extend(present.into_iter().filter(is_stray).map(|name| {
+            let path = self.out.join(name);
+            format!(
+                "{} is kept, as it may be yours, but engines may read it as part of the new model",
+                path.display()
+            )
+        }));
         Ok(())
     }
 

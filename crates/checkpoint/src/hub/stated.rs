@@ -72,14 +72,16 @@ impl Stated {
     }
 }
 
-/// Whether `path`, which should be the repository's file `name`, holds a page such as a proxy or a
-/// login portal answers with. Of a model's files, only its card and licence may be one.
+/// Whether `path`, which should be the repository's file `name`, holds a page or an error such as a
+/// proxy or a login portal answers with. Of a model's files, only its card and licence may be one.
 pub fn is_web_page(name: &str, path: &Path) -> bool {
     let head = file::head(path, 256).unwrap_or_default();
     let head = String::from_utf8_lossy(&head).to_lowercase();
     let head = head.trim_start_matches('\u{feff}').trim_start();
     let is_prose =
         name.ends_with(".md") || name.starts_with("LICENSE") || name.starts_with("NOTICE");
-    let tags: &[_] = if name.ends_with(".json") { &["<"] } else { &["<!doctype html", "<html"] };
-    !is_prose && tags.iter().any(|tag| head.starts_with(tag))
+    let is_no_json = head.starts_with(|first: char| first == '<' || first.is_ascii_alphabetic());
+    let starts = ["<!doctype html", "<html", "{\"error\":"];
+    (is_no_json && name.ends_with(".json"))
+        || (!is_prose && starts.iter().any(|start| head.starts_with(start)))
 }

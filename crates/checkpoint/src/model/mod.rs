@@ -258,6 +258,20 @@ impl Contents {
         Ok(scales)
     }
 
+    /// The `input_scale` of each module that has static activations, and no scale for them.
+    pub fn missing_scales(&self) -> Result<Vec<String>> {
+        let stored = self.activation_scales()?;
+        let is_static = |module: &&Module| {
+            module.activations.input.as_ref().is_some_and(|input| input["dynamic"] != true)
+        };
+        let names = self.modules().iter().filter(is_static).filter_map(|module| {
+            let names = ["input_scale", "input_global_scale"]
+                .map(|suffix| format!("{}.{suffix}", module.role.name));
+            names.iter().all(|name| !stored.contains_key(name)).then(|| names[0].clone())
+        });
+        Ok(names.collect())
+    }
+
     pub fn is_quantized(&self) -> bool {
         self.modules().iter().any(|module| module.encoding.scheme().is_some())
     }

@@ -118,7 +118,10 @@ impl Tokenizer {
         config.insert("add_eos_token".into(), vocabulary.add_eos.into());
         config.entry("clean_up_tokenization_spaces").or_insert(false.into());
         for (key, text) in vocabulary.special_tokens() {
-            config.insert(key, text.into());
+            // An object also says which spaces the token takes with it.
+            if config.get(&key).is_none_or(|stated| stated["content"] != text) {
+                config.insert(key, text.into());
+            }
         }
         if let (Some(templates), false) = (self.chat.to_json(), folder.join(chat::FILE).exists()) {
             config.entry("chat_template").or_insert(templates);

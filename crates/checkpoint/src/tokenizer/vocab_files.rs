@@ -22,6 +22,8 @@ const DECODER: &str = "added_tokens_decoder";
 const END_OF_TEXT: &str = "<|endoftext|>";
 /// Four times those of the largest real tokenizer.
 const MAX_MERGES: usize = 1 << 21;
+/// The words that may have been put into a vocabulary by hand. GPT-2's and Qwen2's have none.
+const MAX_UNMERGED: usize = 1024;
 /// In the order in which transformers numbers those that the vocabulary lacks.
 const ROLES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
@@ -170,6 +172,13 @@ fn read_merges(path: &Path, ids: &HashMap<String, usize>) -> Result<Vec<String>>
             return Err(Error::file(path, problem, "check that this is the right file"));
         }
         merges.push(line.to_owned());
+    }
+    // Each token of several characters comes from a merge, apart from markers such as `<s>`.
+    let is_merged = |text: &&String| text.chars().nth(1).is_some() && !text.starts_with(['<', '[']);
+    let needed = ids.keys().filter(is_merged).count();
+    if needed.saturating_sub(merges.len()) > MAX_UNMERGED.min(needed / 2) {
+        let problem = format!("has {} merges, and {FILE} has {needed} merged tokens", merges.len());
+        return Err(Error::file(path, problem, "it may be cut short; fetch it again"));
     }
     Ok(merges)
 }

@@ -65,11 +65,18 @@ fn asymmetric_gptq_moves_to_a_format_that_vllm_loads() {
 #[test]
 fn a_refusal_names_the_engine_the_rule_and_what_works() {
     let split = "--quantize W4A16 --group-size 32 --ignore re:.*v_proj";
+    let for_experts = "--for transformers --to compressed-tensors --group-size 32 --quantize";
     for (name, flags, words) in [
         ("awq-llama", "--for vllm --to gptq", &["vLLM 0.36", "asymmetric", "`--to awq`"][..]),
         ("gptq-v2-act-order", "--for vllm --to gptq", &["act-order", "`--to awq --allow-lossy`"]),
         ("fp8-ue8m0", "--for sglang --to fp8", &["skips", "`--to compressed-tensors`"]),
         ("modelopt-nvfp4", "--for transformers --to modelopt", &["does not run"]),
+        ("mixtral", &format!("{for_experts} W4A16_ASYM"), &["experts", "zero points"]),
+        (
+            "mixtral",
+            &format!("{for_experts} W4A16 --ignore re:.*experts"),
+            &["experts that depart"],
+        ),
         ("llama", &format!("--for vllm {split}"), &["q, k and v", "all the parts"]),
         ("llama", &format!("--for sglang --to awq {split}"), &["q, k and v", "all the parts"]),
         ("llama", "--for vllm --quantize Q8_0", &["as gguf", "another `--quantize`"]),

@@ -93,10 +93,21 @@ fn a_journal_may_be_an_empty_file_or_a_device() {
 
 #[test]
 fn force_replaces_the_old_models_files_and_keeps_the_rest() {
-    let (source, out) = (Scratch::copy_of("llama"), Scratch::copy_of("llama-tied-rope3"));
+    let source = Scratch::copy_of("llama");
+    let out = Scratch::copy_of("llama-tied-rope3").with_config(|config| {
+        config["auto_map"] = serde_json::json!({"AutoModel": "modeling_llama.LlamaModel"});
+    });
     let text = fs::read_to_string(fixture("eval/text.txt")).unwrap();
     fs::create_dir(out.file("runs")).unwrap();
-    let mine = ["calibration.txt", "README.md", "runs/log", ".env", "m.gguf", "ref.safetensors"];
+    let mine = [
+        "calibration.txt",
+        "README.md",
+        "runs/log",
+        ".env",
+        "m.gguf",
+        "ref.safetensors",
+        "processing_data.py",
+    ];
     let stale = ["chat_template.jinja", "quantize_config.json", "modeling_llama.py"];
     mine.iter().chain(&stale).for_each(|name| fs::write(out.file(name), &text).unwrap());
     fs::write(source.file("README.md"), "the source's").unwrap();
@@ -125,6 +136,17 @@ fn force_removes_what_a_conversion_copied_unless_it_was_edited_or_is_an_input() 
     bloomery!("convert", llama, out, "--force", "--quantize=FP8", "--calibration", text).exits(0);
     assert!(!out.file("LICENSE").exists() && text.exists());
     assert_eq!(fs::read_to_string(out.file("README.md")).unwrap(), "edited");
+}
+
+#[test]
+fn force_keeps_what_the_record_does_not_list_whatever_its_name() {
+    let (source, out) = (fixture("llama"), Scratch::new());
+    bloomery!("convert", source, out).exits(0);
+    let mine = ["params.json", "vocab.txt", "model.pth", "modeling_notes.py"];
+    mine.iter().for_each(|name| fs::write(out.file(name), "mine").unwrap());
+    let run = bloomery!("convert", source, out, "--force", "--dtype=f32").exits(0);
+    assert!(run.stderr.contains("vocab.txt is kept"), "{}", run.stderr);
+    assert!(mine.iter().all(|name| fs::read_to_string(out.file(name)).unwrap() == "mine"));
 }
 
 #[test]

@@ -2,9 +2,11 @@
 //! `tools/check_consumers.py` loads outputs in them.
 
 use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gguf, Gptq};
-use bloomery_checkpoint::internal::Class;
+use bloomery_checkpoint::internal::{Class, Code, Granularity, Scaling, StageKind};
+use serde_json::Value;
 
 use super::rules::*;
+use crate::Plan;
 
 pub static TRANSFORMERS: Table = Table {
     name: "transformers",
@@ -20,6 +22,19 @@ pub static TRANSFORMERS: Table = Table {
         Rule::module(&[CompressedTensors], |m| m.has_short_group(), "a short last group"),
         Rule::module(QUANTIZED, |m| m.role.class == Class::Embedding, "a quantized embedding")
             .or(LEAVE_OUT),
+        Rule::module(QUANTIZED, |m| m.role.kind() == StageKind::Router, "a quantized router")
+            .or(LEAVE_OUT),
+        Rule::module(
+            &[CompressedTensors],
+            |m| m.is_expert() && !is_decoded_as_expert(m),
+            "experts in NVFP4, in W8A8, in FP8 blocks or with zero points",
+        )
+        .or("quantize to W4A16, W8A16 or FP8_DYNAMIC"),
+        Rule::model(
+            |plan| plan.format == CompressedTensors && !experts_share_a_scheme(plan),
+            "experts that depart from the model's usual scheme",
+        )
+        .or("quantize the experts as the other projections"),
         Rule::module(
             &[CompressedTensors, Fp8, Awq],
             |m| m.role.transposed,
@@ -40,7 +55,7 @@ pub static TRANSFORMERS: Table = Table {
             &[Gptq],
             |m| {
                 let by_gptqmodel =
-                    |meta: &serde_json::Value| meta["quantizer"].to_string().contains("gptqmodel");
+                    |meta: &Value| meta["quantizer"].to_string().contains("gptqmodel");
                 m.scheme.zero_point
                     && m.stated("checkpoint_format").is_some_and(|version| version == "gptq")
                     && !m.stated("meta").is_some_and(by_gptqmodel)
@@ -55,3 +70,42 @@ pub static TRANSFORMERS: Table = Table {
         .or(USUAL_GROUPS),
     ],
 };
+
+/// It decodes experts as it stacks them, from packed codes and one scale, or from FP8 times a scale
+/// that broadcasts.
+fn is_decoded_as_expert(module: &Quantized) -> bool {
+    let scheme = module.scheme;
+    match scheme.code {
+        Code::Int(_) => !scheme.zero_point && module.input.is_none(),
+        Code::Fp8 => {
+            let (shape, block) = (module.role.shape, scheme.block(module.role.shape));
+            block[1] >= shape[1] && (block[0] == 1 || block[0] >= shape[0])
+        }
+        _ => scheme.scaling == Scaling::PowerOfTwo,
+    }
+}
+
+/// It reads every expert by one group of the config: the first with a pattern for experts, or else
+/// the first with a plain target.
+fn experts_share_a_scheme(plan: &Plan) -> bool {
+    let block = plan.config.get("quantization_config");
+    let groups = block.and_then(|block| block["config_groups"].as_object());
+    let first_with = |test: fn(&str) -> bool| {
+        let has = |group: &&Value| {
+            group["targets"].as_array().into_iter().flatten().filter_map(Value::as_str).any(test)
+        };
+        groups?.values().find(has)
+    };
+    let group = first_with(|target| target.starts_with("re:") && target.contains("experts"))
+        .or(first_with(|target| !target.starts_with("re:")))
+        .or(first_with(|_| true));
+    let Some(weights) = group.map(|group| &group["weights"]) else { return true };
+    let modules = plan.stored.iter().map(|stored| &stored.module);
+    modules.filter(|module| module.role.place.expert.is_some()).all(|expert| {
+        expert.encoding.scheme().is_some_and(|scheme| {
+            weights["num_bits"] == scheme.code.bits()
+                && (weights["type"] == "int") == matches!(scheme.code, Code::Int(_))
+                && !matches!(scheme.granularity, Granularity::Group(size) if weights["group_size"] != size)
+        })
+    })
+}

@@ -168,6 +168,11 @@ pub const LOW_RANK_NOISE_LEFT: f64 = 1.25;
 /// Chosen.
 pub const MIN_SPREAD: f64 = 0.75;
 
+/// `low-rank-update`: the share of its squared size that may lie in the means of its groups.
+///
+/// Derived: halfway between an adapter's, which is one part in the group size, and the 1 of wrong zero points.
+pub const MAX_GROUP_SHIFT: f64 = 0.5;
+
 /// `misread-type`: the share of the finite values that must match, and within how many of bf16's unit roundoffs.
 ///
 /// Chosen. Two roundings of the written value move the misread one by two steps, and unrelated values

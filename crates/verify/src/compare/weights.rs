@@ -17,9 +17,6 @@ use crate::tolerance::thresholds::{MIN_MOVED_CODES, WEIGHT_ROUNDINGS};
 use crate::tolerance::{Allowance, precision};
 use crate::{Error, Result, columns};
 
-/// The number of values sampled to find the float type that a weight was really rounded to.
-const SAMPLE: usize = 1 << 14;
-
 #[derive(Default)]
 pub struct Comparison {
     /// The modules that differ by more than is allowed.
@@ -170,7 +167,7 @@ impl Models<'_> {
             let offset = if is_gain { 1.0 } else { 0.0 };
             let folded = folds.apply(name, reference, offset);
             let reference = folded.as_ref().unwrap_or(reference);
-            let types = [reference, engine].map(precision_of);
+            let types = [reference, engine].map(precision::of_weight);
             let is_fitted = folded.is_some() || self.origin.rotated;
             let rounding = match is_fitted {
                 true => Some(self.engine.float_type()),
@@ -347,20 +344,6 @@ fn as_row(bias: Option<Weight>, width: usize) -> Weight {
     let dtype = bias.as_ref().map_or(FloatType::F32, |bias| bias.encoding().float_type());
     let values = bias.map_or_else(|| vec![0.0; width], |bias| bias.to_f32());
     Weight::Dense(Dense::from_f32(dtype, [1, width], &values))
-}
-
-/// The type that a weight's values were last rounded to.
-fn precision_of(weight: &Weight) -> FloatType {
-    match weight {
-        Weight::Dense(dense) => {
-            let [rows, cols] = dense.shape;
-            let mut sample = vec![0.0; rows.min(SAMPLE.div_ceil(cols)) * cols];
-            sample.chunks_mut(cols).enumerate().for_each(|(row, out)| weight.decode_row(row, out));
-            precision::of_values(&sample, dense.dtype)
-        }
-        // A code times its scale is exact in f32.
-        Weight::Quantized(_) => FloatType::F32,
-    }
 }
 
 /// Measures the difference of two weights, and the share of the engine's codes that are not the nearest.

@@ -49,6 +49,11 @@ pub fn add(
     Ok(())
 }
 
+/// The most KL that healthy runs with the noise floors of these stages usually have.
+pub fn usual_kl(builder: &ReportBuilder) -> f64 {
+    NEGLIGIBLE_KL.max(KL_PER_SQUARED_FLOOR * builder.worst_noise_floor().powi(2))
+}
+
 /// Errors that each pass can still add up. Where the runs end further apart than the noise floors
 /// of their stages explain, each trace is replayed as one span, from the ids to its last stage.
 pub fn check(
@@ -57,7 +62,7 @@ pub fn check(
     progress: &dyn Progress,
 ) -> Result<()> {
     builder.report.checks.push(Check::Drift);
-    let usual_kl = NEGLIGIBLE_KL.max(KL_PER_SQUARED_FLOOR * builder.worst_noise_floor().powi(2));
+    let usual_kl = usual_kl(builder);
     let mut unexplained_kl = builder.report.logits.map_or(0.0, |logits| logits.kl);
     for replayer in replayers {
         if builder.has_findings() || !(builder.has_unexplained_drift() || unexplained_kl > usual_kl)

@@ -1,6 +1,7 @@
 //! Runs a diff: chooses the checks for each pairing of traces and models, and takes them from
 //! the traces to the report.
 
+mod adapter;
 mod drift;
 mod evidence;
 mod no_model;

@@ -7,9 +7,9 @@ use bloomery_runtime::internal::{OptionsExt, Pass, check_ids};
 use bloomery_runtime::{Device, Options};
 
 use super::probe::{probe_ids, probe_image};
-use super::{Request, drift, evidence, no_model};
+use super::{Request, adapter, drift, evidence, no_model};
 use crate::Result;
-use crate::cause::native::{NativeCatalog, low_rank_update};
+use crate::cause::native::NativeCatalog;
 use crate::cause::signs::Clamp;
 use crate::cause::{self, Diagnosed, Stopwatch};
 use crate::compare::rotation::{self, Aligned};
@@ -140,7 +140,7 @@ impl Pairings<'_> {
             &[&export.replayer, &self.replay_engine(engine, graph, &bound)],
             progress,
         )?;
-        explain_drift(&mut builder, &export.replayer)?;
+        adapter::look_for(&mut builder, &export.replayer)?;
         Ok(builder.finish(false))
     }
 
@@ -194,7 +194,7 @@ impl Pairings<'_> {
         let replayers: Vec<_> =
             export.iter().chain([&execution]).map(|replay| &replay.replayer).collect();
         drift::check(&mut builder, &replayers, progress)?;
-        explain_drift(&mut builder, replayers[0])?;
+        adapter::look_for(&mut builder, replayers[0])?;
         builder.report.healthy.extend(healthy);
         Ok(builder.finish(request.model.is_none()))
     }
@@ -347,15 +347,6 @@ impl Pairings<'_> {
 fn add_replay(builder: &mut ReportBuilder, check: Check, found: Diagnosed, replay: &Replay) {
     builder.add_replay(check, found, &replay.replayer);
     replay.notes.iter().for_each(|note| builder.note(note.clone()));
-}
-
-/// Looks in the two models' weights for the cause of a drift that no stage shows.
-fn explain_drift(builder: &mut ReportBuilder, export: &NativeReplayer) -> Result<()> {
-    let drift = builder.report.findings.iter_mut().find(|finding| finding.check == Check::Drift);
-    if let Some((finding, source)) = drift.zip(export.source) {
-        finding.cause = low_rank_update::across_the_model(source, export.model)?;
-    }
-    Ok(())
 }
 
 /// `sides` says what the reference and the engine are.

@@ -11,7 +11,7 @@ use super::groups;
 use super::report::{Inspection, Problem};
 use crate::Result;
 use crate::cause::signs::{Clamp, Draw, Shift, looks_initialised};
-use crate::replay::native::scales::implausible;
+use crate::replay::native::scales::{MISSING, implausible};
 
 /// Models no wider than this are made for tests, and are often random on purpose.
 const TOY_WIDTH: usize = 256;
@@ -54,6 +54,8 @@ pub fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progre
             survey.implausible_scales.push((name, evidence));
         }
     }
+    let missing = model.missing_scales()?.into_iter();
+    survey.implausible_scales.extend(missing.map(|name| (name, MISSING.into())));
 
     let again =
         "quantize again, from finite weights and with calibration data that reaches every module";

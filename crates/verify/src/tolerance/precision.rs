@@ -4,9 +4,12 @@
 use std::collections::HashSet;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{Dtype, FloatTypeExt};
+use bloomery_checkpoint::internal::{Dtype, FloatTypeExt, Weight};
 
 use super::thresholds::{F32_ROUNDOFF, MIN_DISTINCT_VALUES};
+
+/// The number of values sampled to find the float type that a weight was really rounded to.
+const SAMPLE: usize = 1 << 14;
 
 /// The largest relative error of one correct operation in `dtype`.
 pub fn roundoff(dtype: FloatType) -> f32 {
@@ -42,6 +45,20 @@ pub fn of_values(values: &[f32], stored: FloatType) -> FloatType {
         .into_iter()
         .find(|dtype| varied && fits(dtype))
         .unwrap_or(stored)
+}
+
+/// The type that a weight's values were last rounded to.
+pub fn of_weight(weight: &Weight) -> FloatType {
+    match weight {
+        Weight::Dense(dense) => {
+            let [rows, cols] = dense.shape;
+            let mut sample = vec![0.0; rows.min(SAMPLE.div_ceil(cols)) * cols];
+            sample.chunks_mut(cols).enumerate().for_each(|(row, out)| weight.decode_row(row, out));
+            of_values(&sample, dense.dtype)
+        }
+        // A code times its scale is exact in f32.
+        Weight::Quantized(_) => FloatType::F32,
+    }
 }
 
 #[cfg(test)]

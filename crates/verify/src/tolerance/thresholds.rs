@@ -342,7 +342,7 @@ pub const END_TO_END_MARGIN: f64 = 3.0;
 pub const NEGLIGIBLE_KL: f64 = 0.01;
 
 /// The whole model's noise is simulated if the KL is above this times the square of the worst stage's
-/// noise floor. It only saves time.
+/// noise floor, and two models' weights are searched for an adapter. It only saves time.
 ///
 /// Fitted: healthy FP8 and INT4 forms of SmolLM2 reach 3 to 10.
 pub const KL_PER_SQUARED_FLOOR: f64 = 10.0;

@@ -203,3 +203,35 @@ fn a_float_model_s_trace_gets_no_allowance_for_8_bit_activations() {
             .contains_key("quantize.activations")
     );
 }
+
+#[test]
+fn static_activations_without_their_scale_pass_nowhere() {
+    let scale = format!("{FIRST_PROJECTION}.input_scale");
+    let broken = Scratch::copy_of("ct-fp8-static").with_weights(|t| drop(t.remove(&scale)));
+    assert_eq!(findings(trace_of("llama"), &broken), [scale.as_str()]);
+    assert!(bloomery!("inspect", broken).exits(1).stdout.contains(&scale));
+    bloomery!("convert", broken, broken.path("out")).refuses(&[&scale, "is missing"]);
+    bloomery!("convert", broken, broken.path("out"), "--to=dense", "--allow-lossy").exits(0);
+}
+
+#[test]
+fn lost_zero_points_are_not_taken_for_an_adapter() {
+    let (float, out) = (fixture("llama"), Scratch::new());
+    bloomery!("convert", float, out, "--quantize=W4A16_ASYM", "--group-size=32", "--to=awq")
+        .exits(0);
+    let out = out.with_weights(|tensors| {
+        let zeros = tensors.iter_mut().filter(|(name, _)| name.ends_with("qzeros"));
+        zeros.for_each(|(_, zeros)| zeros.data.fill(0x88));
+    });
+    let report = bloomery!("diff", float, out, "--json").exits(1).json();
+    assert_eq!(report["findings"][0]["cause"]["id"], "zero-point-offset");
+}
+
+#[test]
+fn weights_that_passed_through_bf16_may_be_stored_in_f32() {
+    let (name, scratch) = ("llama-bias-linear", Scratch::new());
+    let (narrow, wide) = (scratch.path("narrow"), scratch.path("wide"));
+    bloomery!("convert", fixture(name), narrow, "--dtype=bf16", "--allow-lossy").exits(0);
+    bloomery!("convert", narrow, wide, "--dtype=f32").exits(0);
+    assert_eq!(findings(trace_of(name), &wide), NONE);
+}

@@ -67,3 +67,12 @@ fn an_edited_modelfile_is_never_replaced() {
     assert_eq!(modelfile(&source), edited);
     bloomery!("inspect", source.path("a b.gguf")).exits(0);
 }
+
+#[test]
+fn a_modelfile_that_outlives_its_model_is_pointed_out() {
+    let source = with_template(CHATML);
+    write(&source, "").exits(0);
+    let again = convert(source.file(""), &source.path("a b.gguf"), "--force").exits(0);
+    assert!(again.stderr.contains("Modelfile was not written for this model"), "{}", again.stderr);
+    convert(source.file(""), &source.path("new/"), "--for ollama").refuses(&["not a file's name"]);
+}

@@ -78,12 +78,14 @@ fn a_small_file_must_have_its_git_hash() {
 
 #[test]
 fn a_proxys_page_is_not_cached_and_one_that_was_is_fetched_again() {
-    let mut pages = vec![PAGE];
+    let mut pages = vec![PAGE, "Access denied by policy", r#"{"error":"blocked"}"#];
     let hub = Hub::start(move |request| {
         let page = request.path.ends_with("/config.json").then(|| pages.pop()).flatten();
         page.map_or_else(|| request.answer(), body)
     });
-    hub.run("tiny/llama").refuses(&["a web page arrived in place of config.json", "proxy"]);
+    for _ in 0..3 {
+        hub.run("tiny/llama").refuses(&["a web page arrived in place of config.json", "proxy"]);
+    }
     hub.run("tiny/llama").exits(0);
     let cached = format!("hub/models--tiny--llama/snapshots/{COMMIT}/config.json");
     fs::write(hub.home.file(&cached), PAGE).unwrap();

@@ -84,6 +84,7 @@ fn another_class_is_never_guessed_at() {
 fn files_that_do_not_belong_together_are_refused() {
     for (file, content, words) in [
         ("merges.txt", "h e\nno such\n", "line 2"),
+        ("merges.txt", "", "has 0 merges"),
         ("vocab.json", "{}", "no tokens"),
         ("vocab.json", r#"{"a": 4000000000}"#, "4000000000"),
         ("added_tokens.json", r#"{"<new>": 5}"#, "the id 5"),

@@ -4,12 +4,13 @@ use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::Weight;
 use bloomery_runtime::internal::Matrix;
 
+use super::codes::Parts;
 use super::sites::is_linear;
 use super::{Case, Hypothesis, Kind, at};
 use crate::cause::fit::whiten;
 use crate::cause::thresholds::{
-    LOW_RANK_GAP, LOW_RANK_NOISE_LEFT, LOW_RANK_SPIKE, MAX_SIMPLE_PARAMS, MIN_SPREAD,
-    VALUES_PER_PARAM,
+    LOW_RANK_GAP, LOW_RANK_NOISE_LEFT, LOW_RANK_SPIKE, MAX_GROUP_SHIFT, MAX_SIMPLE_PARAMS,
+    MIN_SPREAD, VALUES_PER_PARAM,
 };
 use crate::linalg::{LowRank, of_weight, squared_norm};
 use crate::phrase::percent;
@@ -27,6 +28,8 @@ pub(super) const KIND: Kind = Kind {
 
 /// The largest rank that is sought. Adapters seldom have more.
 const MAX_RANK: usize = 64;
+/// The groups of every format are multiples of this, so it serves where weights were dequantized.
+const SMALLEST_GROUP: usize = 16;
 /// The projections that are looked at for an update that no stage shows.
 const SAMPLED_PROJECTIONS: usize = 28;
 
@@ -73,6 +76,22 @@ fn is_spread(x: &Matrix) -> bool {
     })
 }
 
+/// Wrong zero points have a low rank too, but move each group of a row as one.
+fn shifts_groups(update: &Matrix, step: &Step) -> bool {
+    let group_of = match step.weight().quantized() {
+        Some(codes) => Parts::of(codes).g_idx,
+        None => (0..update.width()).map(|column| column / SMALLEST_GROUP).collect(),
+    };
+    let shifted = |row: &[f32]| {
+        let mut groups = vec![(0f64, 0f64); row.len()];
+        for (&x, &group) in row.iter().zip(&group_of) {
+            groups[group] = (groups[group].0 + f64::from(x), groups[group].1 + 1.0);
+        }
+        groups.iter().map(|(sum, count)| sum * sum / count.max(1.0)).sum::<f64>()
+    };
+    update.rows().map(shifted).sum::<f64>() > MAX_GROUP_SHIFT * squared_norm(update)
+}
+
 /// With both models at hand, the update is the leading terms of their difference.
 fn in_weights<'a>(case: &Case<'a, '_>, source: &Model) -> Option<Hypothesis<'a>> {
     let step = Some(case.span.last()).filter(|step| is_linear(step) && case.undoing())?;
@@ -83,7 +102,7 @@ fn in_weights<'a>(case: &Case<'a, '_>, source: &Model) -> Option<Hypothesis<'a>>
     let (ours, theirs) = (of_weight(step.weight()), of_weight(&theirs));
     let difference = theirs.zip(&ours, |a, b| a - b);
     let (rank, terms) = spikes(&difference, MAX_RANK.min(ours.tokens().min(ours.width()) / 4))?;
-    let update = Some(terms.truncated(rank)).filter(is_spread)?;
+    let update = Some(terms.truncated(rank)).filter(|x| is_spread(x) && !shifts_groups(x, step))?;
     // Wrong codes have leading terms too, but leave more than rounding does.
     if let Some(codes) = step.noisy_codes(0) {
         let mut steps = ours.clone();

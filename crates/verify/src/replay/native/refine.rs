@@ -3,16 +3,17 @@
 //! The first replay takes the engine to be a plain one. Each step here reads its outcomes, changes one
 //! assumption if they call for that, and replays again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use bloomery_checkpoint::Progress;
 use bloomery_checkpoint::internal::{Module, Role, StageKind, some_of};
 
+use super::arithmetic::Arithmetic;
 use super::observed::Observed;
 use super::{NativeReplayer, inference, lockstep};
 use crate::Result;
 use crate::replay::{BasisChange, Judgement, Outcome, Replayer, StageId, Verdicts};
-use crate::tolerance::precision::roundoff;
+use crate::tolerance::precision::{self, roundoff};
 use crate::tolerance::thresholds::{SAME_CODES_ERROR, STAGE_MARGIN};
 use crate::trace::{BoundTrace, Run};
 
@@ -99,6 +100,7 @@ impl<'a> Replay<'a> {
         if self.replayer.bound.trace.is_own_run() {
             return Ok(());
         }
+        self.look_past_a_cast(progress)?;
         for rotated in &ROTATIONS {
             self.look_past(rotated, progress)?;
         }
@@ -141,6 +143,40 @@ impl<'a> Replay<'a> {
             if with_folds.first_divergence().is_none() {
                 *self = with_folds;
             }
+        }
+        Ok(())
+    }
+
+    /// Tools such as auto-round cast a model to bf16, and save it in a finer type. Most weights that fit
+    /// bf16 were trained in it, so the cast is allowed for only if it shows from the first of them on.
+    fn look_past_a_cast(&mut self, progress: &dyn Progress) -> Result<()> {
+        let model = self.replayer.model;
+        let Some(first) = self.first_divergence().filter(|_| self.replayer.source.is_none()) else {
+            return Ok(());
+        };
+        let (mut replayer, mut cast) = (self.replayer.clone(), HashSet::new());
+        let floats = model.modules().iter().filter(|module| module.encoding.scheme().is_none());
+        for name in floats.map(|module| &module.role.name) {
+            let allowed = replayer.allowances.get_mut(name).and_then(|a| a.rounding.as_mut());
+            let Some(allowed) = allowed else { continue };
+            let own = precision::coarser(*allowed, precision::of_weight(&model.weight(name)?));
+            if std::mem::replace(allowed, own) != own {
+                cast.insert(name);
+            }
+        }
+        let reads_one = |judgement: &&Judgement| {
+            let mut modules = judgement.span.iter().flat_map(|&id| self.replayer.modules(id));
+            modules.any(|module| cast.contains(&module.role.name))
+        };
+        if self.judgements().find(reads_one).is_none_or(|j| j.span.last() != Some(&first)) {
+            return Ok(());
+        }
+        let with_cast = self.again(replayer, "replaying with coarser weights", progress)?;
+        if with_cast.first_divergence().is_none_or(|later| later > first) {
+            *self = with_cast;
+            let note =
+                "the checkpoint's floats were rounded to a coarser type than they are stored in";
+            self.notes.push(note.into());
         }
         Ok(())
     }
@@ -204,11 +240,19 @@ impl<'a> Replay<'a> {
             }));
             return Ok(());
         }
-        let replayer = NativeReplayer { inferred: inference.shown, ..self.replayer.clone() };
-        let allowed = self.again(replayer, "replaying with the engine's arithmetic", progress)?;
-        if inference::is_consistent(&self.outcomes, &allowed.outcomes) {
-            *self = allowed;
-        } else if self.first_divergence().is_some() {
+        // A bias in the products, as from truncation, can look like a cache's rounding too.
+        let without_cache = Some(Arithmetic { cache: None, ..inference.shown })
+            .filter(|&rest| rest != inference.shown && rest != Arithmetic::default());
+        for inferred in [inference.shown].into_iter().chain(without_cache) {
+            let replayer = NativeReplayer { inferred, ..self.replayer.clone() };
+            let allowed =
+                self.again(replayer, "replaying with the engine's arithmetic", progress)?;
+            if inference::is_consistent(&self.outcomes, &allowed.outcomes) {
+                *self = allowed;
+                return Ok(());
+            }
+        }
+        if self.first_divergence().is_some() {
             self.notes.push(format!(
                 "not allowed for, as many like stages lack it: {}",
                 some_of(&parts, 2)

@@ -13,6 +13,8 @@ use crate::phrase::{self, percent};
 use crate::tolerance::thresholds::{MAX_CLIPPED, MAX_UNUSED_RANGE, PLAUSIBLE_PEAKS};
 use crate::{Result, columns};
 
+pub const MISSING: &str = "this scale is missing, and the config asks for static activations";
+
 /// The type of the cache that `model`'s scales are for. Engines take those of no stated type for FP8.
 pub fn cache_type(model: &Model) -> Option<Narrow> {
     let Some(scheme) = model.kv_cache_scheme() else { return Some(Narrow::E4M3) };
@@ -34,6 +36,7 @@ pub fn implausible(name: &str, scale: f32) -> Option<String> {
 pub struct StoredScales<'a> {
     loader: Loader<'a>,
     scales: BTreeMap<String, Tensor>,
+    missing: Vec<String>,
 }
 
 impl<'a> StoredScales<'a> {
@@ -41,13 +44,16 @@ impl<'a> StoredScales<'a> {
         Ok(Self {
             loader: Loader::new(model, Activations::AsStated)?,
             scales: model.activation_scales()?,
+            missing: model.missing_scales()?,
         })
     }
 
     /// The scales that no values could fit, each with the reason.
     pub fn unusable(&self) -> impl Iterator<Item = (String, String)> {
-        self.scales.iter().filter(|(name, _)| name.ends_with("scale")).filter_map(
-            |(name, tensor)| {
+        self.scales
+            .iter()
+            .filter(|(name, _)| name.ends_with("scale"))
+            .filter_map(|(name, tensor)| {
                 let broken = |scale: f32| {
                     (!scale.is_finite() || scale == 0.0).then(|| format!("this scale is {scale}"))
                 };
@@ -56,8 +62,8 @@ impl<'a> StoredScales<'a> {
                     .into_iter()
                     .find_map(|scale| implausible(name, scale).or(broken(scale)))?;
                 Some((name.clone(), why))
-            },
-        )
+            })
+            .chain(self.missing.iter().map(|name| (name.clone(), MISSING.into())))
     }
 
     /// The name of `step`'s scale and what it does to `input`, if it loses those values.
