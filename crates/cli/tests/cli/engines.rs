@@ -65,7 +65,7 @@ fn asymmetric_gptq_moves_to_a_format_that_vllm_loads() {
 #[test]
 fn a_refusal_names_the_engine_the_rule_and_what_works() {
     let split = "--quantize W4A16 --group-size 32 --ignore re:.*v_proj";
-    let for_experts = "--for transformers --to compressed-tensors --group-size 32 --quantize";
+    let for_experts = "--for transformers --to compressed-tensors --group-size 8 --quantize";
     for (name, flags, words) in [
         ("awq-llama", "--for vllm --to gptq", &["vLLM 0.36", "asymmetric", "`--to awq`"][..]),
         ("gptq-v2-act-order", "--for vllm --to gptq", &["act-order", "`--to awq --allow-lossy`"]),

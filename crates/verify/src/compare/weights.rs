@@ -355,13 +355,13 @@ fn judge(
     folded: bool,
 ) -> (Measure, f64) {
     let ([rows, cols], other_rows) = (reference.shape(), engine.shape()[0]);
-    let types = [reference, engine].map(|weight| weight.encoding().float_type());
     let scales = narrowed_scales(reference, engine);
     let dtype =
         [allowance.rounding, scales].into_iter().flatten().fold(FloatType::F32, precision::coarser);
     let roundoff =
         WEIGHT_ROUNDINGS * precision::roundoff(dtype) * if folded { WEIGHT_ROUNDINGS } else { 1.0 };
-    let underflow = types.into_iter().chain([dtype]).map(precision::underflow).fold(0.0, f32::max);
+    // Weights that passed through f16 keep its underflow in any later type.
+    let underflow = precision::underflow(FloatType::F16);
     let quantized = engine.quantized().filter(|_| allowance.quantization);
 
     let scratch = || [(); 3].map(|()| vec![0.0; cols]);

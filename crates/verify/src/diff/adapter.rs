@@ -25,9 +25,10 @@ pub fn look_for(builder: &mut ReportBuilder, export: &NativeReplayer) -> Result<
     }
     let unusual = builder.report.logits.filter(|logits| logits.kl > drift::usual_kl(builder));
     let Some(logits) = unusual.filter(|_| !builder.has_findings()) else { return Ok(()) };
-    // Coarser codes, and any change of basis, can give their errors leading terms of their own.
+    // Coarser codes, codes made from codes, and any change of basis can give their errors leading terms of their own.
     let mut schemes = export.model.modules().iter().filter_map(|module| module.encoding.scheme());
-    let is_plain = schemes.all(|scheme| scheme.code == Code::Fp8)
+    let is_plain = !source.is_quantized()
+        && schemes.all(|scheme| scheme.code == Code::Fp8)
         && builder.report.healthy.iter().all(|healthy| PLAIN.contains(&healthy.id));
     if let Some(cause) = is_plain.then(search).transpose()?.flatten() {
         let evidence = format!(

@@ -10,7 +10,7 @@ use crate::compare::stages::{Differences, StageDifference};
 use crate::replay::{
     Allowed, BasisChange, Judgement, Outcome, Replayer, StageId, StageInfo, TraceInfo, categories,
 };
-use crate::schema::{Check, Finding, Healthy, Report, StageReport, Status, Verdict};
+use crate::schema::{Check, Finding, Healthy, Report, StageReport, Status, Untested, Verdict};
 
 const FOLDED: &str = "scales are folded into norms or projections, as AWQ and SmoothQuant do, and the next projections undo them";
 
@@ -154,6 +154,13 @@ impl ReportBuilder {
             let note =
                 "with no projection recorded, a fault as small as the quantization noise can pass";
             self.note(note.into());
+            // An assumed grid is the coarsest in use, so its noise leaves room for a large fault.
+            if self.report.healthy.iter().any(|healthy| healthy.id == "quantized-weights") {
+                let detail =
+                    "the projections, as none was recorded and their quantization is not known"
+                        .into();
+                self.report.untested.push(Untested { id: "projections", detail });
+            }
         }
     }
 

@@ -235,3 +235,14 @@ fn weights_that_passed_through_bf16_may_be_stored_in_f32() {
     bloomery!("convert", narrow, wide, "--dtype=f32").exits(0);
     assert_eq!(findings(trace_of(name), &wide), NONE);
 }
+
+#[test]
+fn weights_that_underflowed_in_f16_may_be_stored_in_bf16() {
+    let name = format!("{FIRST_PROJECTION}.weight");
+    let with = |first: f32| {
+        let edit = |at, x| if at == 0 { first } else { x };
+        Scratch::copy_of("llama").with_weights(|t| t.get_mut(&name).unwrap().edit(edit))
+    };
+    // f16's smallest step is 2⁻²⁴.
+    assert_eq!(findings(with(1.25 * 2f32.powi(-24)), with(2f32.powi(-24))), NONE);
+}

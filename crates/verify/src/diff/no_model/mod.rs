@@ -59,7 +59,8 @@ pub fn diff(reference: &Trace, engine: &Trace, policy: Policy) -> Result<Report>
     let [ours, theirs] = [(reference, 0), (engine, 1)]
         .map(|(trace, side)| format!("{} ({} trace)", trace.name, precisions[side]));
     let mut report = Report::new(ours, theirs, reference.ids.len());
-    judge(&compared, roundoff(coarser(precisions[0], precisions[1])).into(), &mut report);
+    let roundoff = roundoff(coarser(precisions[0], precisions[1])).into();
+    judge(&compared, roundoff, TokenRule::of(&compared, &left_out), &mut report);
 
     let mut computed = compared.iter().filter(|tensor| !is_lookup(&tensor.name)).peekable();
     if report.findings.is_empty() && computed.peek().is_none() {
@@ -88,8 +89,7 @@ pub fn diff(reference: &Trace, engine: &Trace, policy: Policy) -> Result<Report>
 }
 
 /// Enters each of `compared`, which are in order, and the first that fails.
-fn judge(compared: &[Compared], roundoff: f64, report: &mut Report) {
-    let tokens = TokenRule::of(compared);
+fn judge(compared: &[Compared], roundoff: f64, tokens: TokenRule, report: &mut Report) {
     let last_layer = compared.iter().filter_map(|tensor| tensor.position.layer()).max();
     let (mut worst, mut known_depth, mut stray_tokens) = (0f64, 0, None);
     for layer in compared.chunk_by(|a, b| a.position == b.position) {
@@ -157,8 +157,10 @@ enum TokenRule {
 }
 
 impl TokenRule {
-    fn of(compared: &[Compared]) -> Self {
-        let names = || compared.iter().map(|tensor| tensor.name.as_str());
+    /// The names that one trace alone has tell of the model too.
+    fn of(compared: &[Compared], left_out: &[String]) -> Self {
+        let names =
+            || compared.iter().map(|tensor| &tensor.name).chain(left_out).map(String::as_str);
         let is_choice = |name: &str| {
             ["expert", "router", "moe", "indexer"].iter().any(|word| name.contains(word))
                 || known_names::kind(name) == Some(StageKind::Router)
@@ -166,9 +168,8 @@ impl TokenRule {
         let is_known = |name: &str| known_names::order(name).is_some() || name == Role::HEAD;
         let has_mlp = names()
             .any(|name| matches!(known_names::kind(name), Some(StageKind::Up | StageKind::Down)));
-        let is_transformer = compared
-            .iter()
-            .all(|tensor| tensor.position.layer().is_none() || is_known(&tensor.name));
+        let is_transformer =
+            names().all(|name| Position::of(name).layer().is_none() || is_known(name));
         match (names().any(is_choice), is_transformer, has_mlp) {
             (true, ..) => Self::Chooses,
             (_, true, true) => Self::Dense,

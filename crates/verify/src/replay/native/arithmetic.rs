@@ -201,7 +201,9 @@ impl Step {
     /// The variance that summing in f16 adds to `y`, the product with weight `index`.
     ///
     /// The running sum is a random walk from 0 to `y`. Its mean square is a third of `y²`, plus a
-    /// sixth of the sum of the terms' squares, for which the row's mean square stands.
+    /// sixth of the sum of the terms' squares, for which the row's mean square stands. A value that holds
+    /// most of its row is a massive activation. It comes from a few terms, so the sum may have that
+    /// size throughout.
     pub fn accumulation_variance(&self, index: usize, y: &Matrix) -> Option<Matrix> {
         let roundings =
             self.operands.weights[index].shape()[1] as f32 / self.arithmetic.accumulation?;
@@ -210,7 +212,11 @@ impl Step {
         let mut variance = y.map(|y| y * y);
         for row in variance.rows_mut() {
             let mean = row.iter().sum::<f32>() / row.len() as f32;
-            row.iter_mut().for_each(|square| *square = relative * (*square / 3.0 + mean / 6.0));
+            let half = mean * row.len() as f32 / 2.0;
+            for square in row {
+                let running = if *square > half { *square } else { *square / 3.0 };
+                *square = relative * (running + mean / 6.0);
+            }
         }
         Some(variance)
     }

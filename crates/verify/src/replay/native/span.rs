@@ -212,7 +212,7 @@ impl NativeSpan<'_> {
         let last = self.steps.len() - 1;
         let earlier = &self.steps[..last];
         let perturb = self.feeds_later_spans
-            || self.inputs.values().any(|input| input.quantized)
+            || self.inputs.values().any(|input| input.quantized || !input.perturbed.is_empty())
             || earlier.iter().any(Step::is_quantized)
             || earlier.iter().any(|step| !step.stage.op.only_copies());
         let mut values = self.inputs.clone();

@@ -6,7 +6,7 @@ pub mod state;
 mod weights;
 
 use bloomery_checkpoint::internal::gguf::Type;
-use bloomery_checkpoint::internal::{Class, Code, Encoding, Module};
+use bloomery_checkpoint::internal::{Code, Encoding, Module};
 use bloomery_checkpoint::{FloatType, Format, Model};
 use bloomery_runtime::internal::{Quantizer, Scale};
 
@@ -21,7 +21,8 @@ const NAME_THE_GGUF: &str = "the GGUF that llama.cpp ran may differ from these w
 /// Before a matmul with quantized weights, llama.cpp rounds the input to 8 bits, in blocks as long
 /// as those of the weights.
 pub fn input_quantizer(module: &Module) -> Option<Quantizer> {
-    let is_quantized = module.encoding.scheme().is_some() && module.role.class == Class::Linear;
+    // An embedding counts too, as it may serve as the head.
+    let is_quantized = module.encoding.scheme().is_some();
     let kind = Type::of(module.encoding).filter(|_| is_quantized)?;
     Some(Quantizer { code: Code::Int(8), group: kind.block_len(), scale: Scale::Symmetric })
 }
