@@ -71,9 +71,9 @@ fn a_refusal_names_the_engine_the_rule_and_what_works() {
         ("gptq-v2-act-order", "--for vllm --to gptq", &["act-order", "`--to awq --allow-lossy`"]),
         ("fp8-ue8m0", "--for sglang --to fp8", &["skips", "`--to compressed-tensors`"]),
         ("modelopt-nvfp4", "--for transformers --to modelopt", &["does not run"]),
-        ("mixtral", &format!("{for_experts} W4A16_ASYM"), &["experts", "zero points"]),
+        ("mixtral-stacked", &format!("{for_experts} W4A16_ASYM"), &["experts", "zero points"]),
         (
-            "mixtral",
+            "mixtral-stacked",
             &format!("{for_experts} W4A16 --ignore re:.*experts"),
             &["experts that depart"],
         ),

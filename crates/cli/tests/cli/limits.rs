@@ -57,7 +57,8 @@ fn two_models_with_more_tensors_than_linux_has_maps_are_evaluated() {
             }
         });
     fs::copy(fixture("llama/tokenizer.json"), model.file("tokenizer.json")).unwrap();
-    // Single characters are the tokens that so small a vocabulary has.
+    // So small a vocabulary has only single characters, and no BOS token.
+    let model = model.with_json("tokenizer.json", |file| file["post_processor"] = Value::Null);
     let text = model.file("text.txt");
     fs::write(&text, "1+2*3-4/5").unwrap();
     let run =

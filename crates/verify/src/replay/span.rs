@@ -1,5 +1,7 @@
 //! What a replayer gives for one recorded stage.
 
+use std::borrow::Cow;
+
 use bloomery_checkpoint::FloatType;
 use bloomery_runtime::internal::Matrix;
 
@@ -52,10 +54,11 @@ pub trait Span: Sized {
     /// Replays the span, and holds `recorded` to the result.
     fn judge(&self, recorded: &Matrix) -> Judged<Self> {
         let replayed = self.replay(recorded);
+        let (info, expected) = (self.info(), replayed.as_ref());
         let assessment = tolerance::judge(
-            self.info().pair(recorded, replayed.as_ref()),
+            info.pair(&info.levelled(Cow::Borrowed(recorded), expected), expected),
             self.noise_floor(&replayed),
-            self.perturbed(&replayed),
+            self.perturbed(&replayed).map(|x| info.levelled(Cow::Owned(x), expected).into_owned()),
         );
         Judged { replayed, assessment }
     }
@@ -77,9 +80,25 @@ pub struct SpanInfo {
     pub feeds_later_spans: bool,
     /// Whether the noise floor allows for a rounding that the trace may well not have.
     pub floor_is_in_doubt: bool,
+    /// Whether the output is the logits of a few tokens, after unrecorded layers.
+    pub has_lone_logits: bool,
 }
 
 impl SpanInfo {
+    /// Lone logits with each token's mean moved to that of `expected`, and any other `x` as it is.
+    /// That mean changes no probability, yet holds most of their noise. It is one number a token, so
+    /// only many tokens let the perturbed replays estimate its spread.
+    pub fn levelled<'a>(self, mut x: Cow<'a, Matrix>, expected: &Matrix) -> Cow<'a, Matrix> {
+        if self.has_lone_logits && x.width() == expected.width() && x.is_finite() {
+            for (row, expected) in x.to_mut().rows_mut().zip(expected.rows()) {
+                let sum: f64 = row.iter().zip(expected).map(|(x, e)| f64::from(x - e)).sum();
+                let offset = (sum / row.len() as f64) as f32;
+                row.iter_mut().for_each(|x| *x -= offset);
+            }
+        }
+        x
+    }
+
     /// Whether a stage that passes with this `measure` is worth testing for a small fault.
     pub fn may_hide_small_fault(self, measure: &Measure, quantized: bool) -> bool {
         let worth_testing = match self.floor_is_in_doubt {

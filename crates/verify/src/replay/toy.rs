@@ -161,6 +161,7 @@ impl Span for ToySpan {
             prefill: Some(TOKENS),
             feeds_later_spans: false,
             floor_is_in_doubt: false,
+            has_lone_logits: false,
         }
     }
 

@@ -114,6 +114,11 @@ pub const MIN_OUTLIER_SHARE: f64 = 0.5;
 /// Derived: an output of all zeros has an error of 1, so a larger one keeps nothing of the signal.
 pub const MAX_INHERITED_ERROR: f64 = 1.0;
 
+/// The tokens that logits after unrecorded layers need for their mean to be compared too.
+///
+/// Chosen. Its spread is then estimated from 32 numbers, to within an eighth.
+pub const MIN_TOKENS_FOR_OFFSET: usize = 8;
+
 /// A passing stage whose error is within this share of its noise floor is not examined further.
 ///
 /// Chosen. The floor allows for more roundings than most engines make, so most stages lie below it.

@@ -58,3 +58,17 @@ fn a_tensor_that_cannot_be_paired_counts_against_the_coverage() {
     assert!(report["coverage"].as_f64().unwrap() < 1.0);
     assert_eq!(report["unknown_tensors"][0], STAGE);
 }
+
+#[test]
+fn the_reference_s_names_show_that_one_far_token_chose_no_expert() {
+    let (scratch, layer) = (Scratch::new(), "model.layers.1");
+    let [reference, whole] =
+        ["trace", "trace-bf16"].map(|kind| fixture(&format!("llama.expect/{kind}.safetensors")));
+    edit_tensors(&whole, &scratch.path("layers"), |tensors| {
+        tensors.retain(|name, _| name.split('.').count() <= 3);
+        let output = tensors.get_mut(layer).unwrap();
+        let width = *output.shape.last().unwrap();
+        output.edit(|at, x| if at / width == 5 { 1.4 * x } else { x });
+    });
+    assert_eq!(bloomery!("diff", reference, scratch.path("layers"), "--json").findings(), [layer]);
+}

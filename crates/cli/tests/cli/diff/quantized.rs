@@ -246,3 +246,27 @@ fn weights_that_underflowed_in_f16_may_be_stored_in_bf16() {
     // f16's smallest step is 2⁻²⁴.
     assert_eq!(findings(with(1.25 * 2f32.powi(-24)), with(2f32.powi(-24))), NONE);
 }
+
+#[test]
+fn an_offset_of_one_token_s_logits_is_no_fault() {
+    let logits_by = |change: fn(f32) -> f32| {
+        edited_trace(&trace_of("llama"), |tensors| {
+            tensors.retain(|name, _| ["input_ids", "lm_head"].contains(&name.as_str()));
+            for tensor in tensors.values_mut() {
+                tensor.data.truncate(tensor.data.len() / tensor.shape[0]);
+                tensor.shape[0] = 1;
+            }
+            tensors.get_mut("lm_head").unwrap().edit(|_, x| change(x));
+        })
+    };
+    assert_eq!(findings(fixture("llama"), &logits_by(|x| x + 0.25).1), NONE);
+    assert_eq!(findings(fixture("llama"), &logits_by(|x| x * 1.25).1), ["lm_head"]);
+}
+
+#[test]
+fn an_assumed_quantization_with_no_projection_recorded_agrees_only_in_part() {
+    let (_scratch, layers) =
+        edited_trace(&trace_of("awq-llama"), |all| all.retain(|name, _| is_layer_output(name)));
+    let run = bloomery!("diff", fixture("llama"), layers, "--assume=weights=int4", "--json");
+    assert_eq!(run.exits(0).json()["untested"][0]["id"], "projections");
+}

@@ -76,6 +76,18 @@ fn llama_cpp_runs_its_gguf_and_the_session_agrees() {
 }
 
 #[test]
+#[ignore = "needs BLOOMERY_GPT2 and LLAMA_CPP"]
+fn llama_cpp_s_rounded_inputs_are_allowed_for_in_all_of_a_fused_projection() {
+    let (model, scratch) = (folder_from("BLOOMERY_GPT2"), Scratch::new());
+    let (file, session) = (scratch.path("m.gguf"), scratch.path("session"));
+    bloomery!("convert", model, file, "--quantize=Q8_0", "--no-verify").exits(0);
+    let mut command = std::process::Command::new(folder_from("LLAMA_CPP").join("llama-completion"));
+    command.arg("-m").arg(&file).arg("--prompt-cache").arg(&session);
+    crate::support::run(command.args(["-p", &prompt(), "-n", "2", "-no-cnv"])).exits(0);
+    bloomery!("diff", file, session).exits(0);
+}
+
+#[test]
 #[ignore = "needs BLOOMERY_GPT2 and BLOOMERY_GPT2_TRACES"]
 fn transformers_agrees_in_every_precision() {
     let (model, traces) = (folder_from("BLOOMERY_GPT2"), folder_from("BLOOMERY_GPT2_TRACES"));

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{Category, FloatTypeExt, Op, Role};
+use bloomery_checkpoint::internal::{Category, FloatTypeExt, Op, Role, StageKind};
 use bloomery_runtime::internal::{Matrix, Pass};
 use fastrand::Rng;
 
@@ -15,7 +15,7 @@ use super::nudges;
 use super::routing::{self, Routes};
 use super::step::Step;
 use crate::replay::{Span, SpanInfo, StageId};
-use crate::tolerance::thresholds::PERTURBED_REPLAYS;
+use crate::tolerance::thresholds::{MIN_TOKENS_FOR_OFFSET, PERTURBED_REPLAYS};
 use crate::tolerance::{NoiseFloor, Quantization};
 
 /// Changes a step, or gives `None` for one that it leaves alone.
@@ -114,6 +114,9 @@ impl<'a> Span for NativeSpan<'a> {
             head_dim: self.last().stage.head_dim,
             prefill: by_token.then_some(self.pass.prefill),
             feeds_later_spans: self.feeds_later_spans,
+            has_lone_logits: self.last().kind() == StageKind::Head
+                && self.rows.map_or(self.pass.ids.len(), <[_]>::len) < MIN_TOKENS_FOR_OFFSET
+                && self.steps.iter().any(|step| step.stage.op.mixes_tokens()),
             floor_is_in_doubt: self.steps.iter().any(|step| {
                 let guessed_sums =
                     step.stage.op.is_product() && step.arithmetic.accumulation.is_some();
