@@ -38,7 +38,7 @@ class Bloomery:
 
     def convert(self, source: Path, out: Path, words: list[str]) -> bool:
         """Whether it converts, and does not refuse in an engine's name."""
-        command = [self.binary, "convert", source, out, "--no-verify", *words]
+        command: list[str | Path] = [self.binary, "convert", source, out, "--no-verify", *words]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode != 0 and "would not load this" not in done.stderr:
             sys.exit(f"bloomery convert {source} {' '.join(words)} failed:\n{done.stderr}")
@@ -95,12 +95,19 @@ def verdicts(claims: list[Claim], packages: Path, work: Path) -> dict[str, dict[
             "VLLM_CACHE_ROOT": str(work / "cache"),
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        command = [sys.executable, "-m", f"serving.in_{engine}", work / f"{engine}.json", *folders]
+        command: list[str | Path] = [
+            sys.executable,
+            "-m",
+            f"serving.in_{engine}",
+            work / f"{engine}.json",
+            *folders,
+        ]
         with (work / f"{engine}.log").open("w") as log:
             workers.append(
                 subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
             )
-    if any([worker.wait() for worker in workers]):
+    statuses = [worker.wait() for worker in workers]
+    if any(statuses):
         sys.exit(f"an engine stopped; see the logs in {work}")
     return {engine: json.loads((work / f"{engine}.json").read_text()) for engine in ENGINES}
 

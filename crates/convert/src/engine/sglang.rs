@@ -31,8 +31,8 @@ pub static SGLANG: Table = Table {
         Rule::module(
             &[Gptq],
             |m| {
-                !m.is_expert()
-                    && !(m.role.shape[1].is_multiple_of(WIDE) && m.outputs.is_multiple_of(NARROW))
+                let fits = m.role.shape[1].is_multiple_of(WIDE) && m.outputs.is_multiple_of(NARROW);
+                !(m.is_expert() || fits)
             },
             "GPTQ whose inputs are no multiple of 128, or outputs of 64",
         ),

@@ -118,7 +118,7 @@ impl<'a> Folds<'a> {
             found.push((reader.clone(), undo));
         }
         let by_most = undoers > 0 && 2 * undoers >= readers.len();
-        if !by_most && !(engine.quantized().is_none() && pooled.is_clear()) {
+        if !(by_most || (engine.quantized().is_none() && pooled.is_clear())) {
             return Ok(false);
         }
         self.found.columns.extend(found);
