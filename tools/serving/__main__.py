@@ -19,6 +19,8 @@ from serving.cases import CALIBRATED, CHAINS, EDITS, FIXTURES, SOURCES, edit, ma
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 # The engine takes the checkpoint, but not on the GPU that it was told of.
 OTHER_GPU = "use Blackwell and above"
+# vLLM could not import its own model, which says nothing of the checkpoint.
+NOT_INSTALLED = "failed to be inspected"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class Bloomery:
             if not self.convert(source, own, [*words, "--for", engine]):
                 if loads:
                     sys.exit(f"{name}: `--for {engine}` refuses what it does not warn of")
-                self.convert(source, own, [*words[2:], "--for", engine, "--allow-lossy"])
+                rest = [word for word in words[2:] if word != "--allow-lossy"]
+                self.convert(source, own, [*rest, "--for", engine, "--allow-lossy"])
             if own.exists() and read_json(own / "config.json") != read_json(out / "config.json"):
                 claims.append(Claim(f"{name}, as `--for` writes it", engine, own, True))
             elif own.exists() and not loads:
@@ -133,7 +136,7 @@ def main() -> int:
         error = found[claim.engine][str(claim.folder)]
         if error and OTHER_GPU in error:
             status = "skipped"
-        elif claim.loads != (error is None):
+        elif claim.loads != (error is None) or NOT_INSTALLED in (error or ""):
             status, error = "FAILED", f"{error or 'it loads'} (in {claim.folder})"
         else:
             status = "loads" if claim.loads else "refused"

@@ -77,7 +77,7 @@ SCHEMES = (
 LEFT_OUT = {
     "qwen3": ("re:.*0.self_attn.[qkv]_proj", "re:.*0.self_attn.v_proj", "re:.*1.mlp.up_proj"),
     "moe": ("re:.*0.mlp.experts", "re:.*0.mlp.experts.1", "re:.*0.mlp.experts.*down_proj"),
-    "mixtral": ("re:.*0.mlp.experts",),
+    "mixtral": ("re:.*0.mlp.experts", "re:.*0.self_attn.o_proj"),
     "phi3": ("re:.*0.mlp",),
 }
 WIDER = {

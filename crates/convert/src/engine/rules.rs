@@ -6,7 +6,7 @@ use std::fmt;
 use bloomery_checkpoint::Format::{self, Awq, CompressedTensors, Fp8, Gptq, ModelOpt};
 use bloomery_checkpoint::internal::format::FusedModule;
 use bloomery_checkpoint::internal::{
-    Code, Granularity, Module, Role, RopeScaling, Scheme, longrope_amplitude, some_of,
+    Code, Granularity, Module, Role, RopeScaling, Scheme, StageKind, longrope_amplitude, some_of,
 };
 use serde_json::Value;
 
@@ -225,6 +225,19 @@ pub const MODELOPT_UNCALIBRATED: Rule = Rule::module(
     |m| m.scheme.code == Code::Fp8 && m.input.is_none(),
     "ModelOpt's FP8 with no calibrated `input_scale`",
 );
+pub const BLOCK_HEAD: Rule = Rule::module(
+    &[CompressedTensors],
+    |m| m.role.kind() == StageKind::Head && m.is_block(),
+    "a head in FP8 blocks",
+)
+.or(LEAVE_OUT);
+/// Both engines' GPT-2 transposes every tensor that is named `weight`.
+pub const TRANSPOSED_CODES: Rule = Rule::module(
+    &[CompressedTensors, Fp8, ModelOpt],
+    |m| m.role.transposed && (m.scheme.code == Code::Fp8 || m.input.is_some()),
+    "GPT-2 in FP8 or W8A8",
+)
+.or("quantize to W4A16 or W8A16");
 /// Both engines derive LongRoPE's amplitude from the lengths.
 pub const LONGROPE_AMPLITUDE: Rule = Rule::model(
     |plan| {

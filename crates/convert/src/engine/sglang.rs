@@ -28,6 +28,8 @@ pub static SGLANG: Table = Table {
         MODELOPT_INT4,
         MODELOPT_UNCALIBRATED,
         LONGROPE_AMPLITUDE,
+        BLOCK_HEAD,
+        TRANSPOSED_CODES,
         Rule::module(
             &[Gptq],
             |m| {
@@ -82,17 +84,28 @@ pub static SGLANG: Table = Table {
             },
             "experts in MXFP4, in W8A8 or with zero points",
         ),
-        // It looks for Mixtral's experts under Llama's names, and for GPTQ's not at all.
         Rule::model(
-            |plan| {
-                let mixtral = plan.naming.family.model_type == "mixtral";
-                (plan.format == Gptq || plan.format == CompressedTensors && mixtral)
-                    && names_an_expert(plan)
-            },
+            |plan| plan.format == Gptq && names_an_expert(plan),
             "experts that depart from the model's usual scheme",
         )
         .or("quantize the experts as the other projections"),
-        Rule::module(QUANTIZED, |m| m.role.transposed, "a quantized GPT-2"),
+        // It leaves `model.` out of Mixtral's names, so no skip list or target matches.
+        Rule::model(
+            |plan| {
+                plan.naming.family.model_type == "mixtral"
+                    && [Awq, CompressedTensors].contains(&plan.format)
+                    && has_exceptions(plan)
+            },
+            "Mixtral with different schemes among its projections",
+        )
+        .or("quantize all of its projections alike"),
+        // It drops every tensor whose name starts with `lm_head.weight`.
+        Rule::module(
+            &[CompressedTensors, ModelOpt],
+            |m| m.role.kind() == StageKind::Head && m.family().starts_with("gemma3"),
+            "Gemma 3's quantized head",
+        )
+        .or(LEAVE_OUT),
     ],
 };
 
@@ -119,4 +132,10 @@ fn is_f16(plan: &Plan) -> bool {
 fn names_an_expert(plan: &Plan) -> bool {
     let block = plan.config.get("quantization_config");
     block.is_some_and(|block| block.to_string().contains(".experts"))
+}
+
+fn has_exceptions(plan: &Plan) -> bool {
+    let modules = plan.stored.iter().map(|stored| &stored.module);
+    let mut schemes = modules.filter(|m| m.role.is_projection()).map(|m| m.encoding.scheme());
+    schemes.next().is_some_and(|first| schemes.any(|other| other != first))
 }

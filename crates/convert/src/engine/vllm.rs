@@ -1,7 +1,7 @@
 //! vLLM on an NVIDIA GPU, from `model_executor/layers/quantization`. `tools/serving` tests it.
 
 use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gptq, ModelOpt};
-use bloomery_checkpoint::internal::{Class, Code, Granularity, StageKind};
+use bloomery_checkpoint::internal::{Class, Granularity, StageKind};
 
 use super::rules::*;
 
@@ -21,6 +21,8 @@ pub static VLLM: Table = Table {
         MODELOPT_INT4,
         MODELOPT_UNCALIBRATED,
         LONGROPE_AMPLITUDE,
+        BLOCK_HEAD,
+        TRANSPOSED_CODES,
         Rule::module(&[Gptq, CompressedTensors], |m| m.scheme.group_index, "act-order's `g_idx`"),
         // It takes the size of the activations' groups from the blocks' height.
         Rule::module(
@@ -47,12 +49,5 @@ pub static VLLM: Table = Table {
             "an embedding in FP8 or FP4",
         )
         .or(LEAVE_OUT),
-        // Its GPT-2 transposes every tensor that is named `weight`.
-        Rule::module(
-            &[CompressedTensors, Fp8, ModelOpt],
-            |m| m.role.transposed && (m.scheme.code == Code::Fp8 || m.input.is_some()),
-            "GPT-2 in FP8 or W8A8",
-        )
-        .or("quantize to W4A16 or W8A16"),
     ],
 };
