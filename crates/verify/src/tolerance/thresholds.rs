@@ -151,6 +151,11 @@ pub const ROUNDED_CONSTANT: f64 = 1.05;
 /// Chosen. No quantizer gets an error this far below what its step sizes predict.
 pub const SAME_CODES_ERROR: f64 = 0.1;
 
+/// The same for an error that is within one rounding of the trace's type.
+///
+/// Derived: twice bf16's error of 0.3%, over FP8's noise floor of 2.4% or more.
+pub const SAME_CODES_WITHIN_ROUNDING: f64 = 0.25;
+
 // Recognising an engine's arithmetic
 
 /// The layers in which each kind of arithmetic is simulated.

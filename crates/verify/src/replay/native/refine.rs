@@ -14,7 +14,7 @@ use super::{NativeReplayer, inference, lockstep};
 use crate::Result;
 use crate::replay::{BasisChange, Judgement, Outcome, Replayer, StageId, Verdicts};
 use crate::tolerance::precision::{self, roundoff};
-use crate::tolerance::thresholds::{SAME_CODES_ERROR, STAGE_MARGIN};
+use crate::tolerance::thresholds::{SAME_CODES_ERROR, SAME_CODES_WITHIN_ROUNDING, STAGE_MARGIN};
 use crate::trace::{BoundTrace, Run};
 
 /// A replayer and its verdicts.
@@ -193,7 +193,11 @@ impl<'a> Replay<'a> {
         let mut votes = HashMap::new();
         for Judgement { measure, span, .. } in self.judgements() {
             for module in span.iter().flat_map(|&id| replayer.modules(id)).filter(is_allowed) {
-                let shows_none = measure.error < SAME_CODES_ERROR * measure.noise_floor;
+                let share = match measure.error <= roundoff(replayer.precision).into() {
+                    true => SAME_CODES_WITHIN_ROUNDING,
+                    false => SAME_CODES_ERROR,
+                };
+                let shows_none = measure.error < share * measure.noise_floor;
                 *votes.entry(kind(module)).or_insert(0) += if shows_none { 1 } else { -1 };
             }
         }

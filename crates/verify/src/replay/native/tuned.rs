@@ -87,9 +87,9 @@ impl Replay<'_> {
         let tests = || quantized().filter_map(|judgement| judgement.worst_element);
         let outliers = tests().filter(|test| !test.passes()).count();
         let smaller = quantized().filter(|judgement| ratio(judgement) < CALIBRATED_SHARE).count();
-        (smaller >= MIN_CALIBRATED_STAGES && 4 * smaller >= quantized().count())
-            || (outliers > 1
-                && outliers as f64 >= MIN_OUTLIER_SHARE * tests().count() as f64
-                && !may_be_clamped())
+        let errs_less = smaller >= MIN_CALIBRATED_STAGES && 4 * smaller >= quantized().count();
+        let clips = outliers > 1 && outliers as f64 >= MIN_OUTLIER_SHARE * tests().count() as f64;
+        // Against a trace of the same codes, the clamp's error is smaller than rounding's too.
+        (errs_less || clips) && !may_be_clamped()
     }
 }
