@@ -111,7 +111,9 @@ pub fn choose<C: Catalog>(
     let mut tied = best_fits(case, confirmed, demoted).into_iter();
     if let Some(winner) = tied.next() {
         // A cause that the budget left untried might have fitted better.
-        let sure = !winner.may_mimic_another_fault(case) && !case.budget.is_spent();
+        let sure = !winner.may_mimic_another_fault(case)
+            && !winner.candidate.hypothesis.is_vague
+            && !case.budget.is_spent();
         let result = describe_fall(case, &winner.judged, "with that change");
         let (mut candidate, mut explanation) =
             winner.candidate.explain(case.catalog, sure, &result);

@@ -85,6 +85,8 @@ pub struct Hypothesis<E> {
     fitted_params: usize,
     /// Whether the weights show the fault by themselves, apart from the fit.
     corroborated: bool,
+    /// Whether many other faults have the same effect, so that no fit confirms it.
+    is_vague: bool,
     /// The fault's size, where two of different sizes are two faults.
     size: Option<f64>,
     /// Whether it is a suspicion that yields to any edit that is suspected.
@@ -103,6 +105,7 @@ impl<E> Hypothesis<E> {
             detail,
             fitted_params: 0,
             corroborated: false,
+            is_vague: false,
             size: None,
             is_guess: false,
         }
@@ -114,6 +117,10 @@ impl<E> Hypothesis<E> {
 
     fn fitted(self, fitted_params: usize) -> Self {
         Self { fitted_params, ..self }
+    }
+
+    fn vague_if(self, is_vague: bool) -> Self {
+        Self { is_vague, ..self }
     }
 
     fn corroborated(self) -> Self {

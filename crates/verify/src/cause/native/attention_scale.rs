@@ -12,6 +12,8 @@ pub(super) const KIND: Kind = Kind {
     search: None,
 };
 
+const LEAST_D: f64 = 1e-2;
+
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let fit = |sites: Sites| {
         let Op::Attention(own) = sites.first.stage.op else { return None };
@@ -24,12 +26,13 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             })
         };
         let own = f64::from(own.scale).powi(-2);
-        let d = case.fit_number(1e-2..=1e7, 6, own, edit)?;
+        let d = case.fit_number(LEAST_D..=1e7, 6, own, edit)?;
         let (engine, reference) = case.sides(number(own), number(d));
         let detail = format!(
             "the engine divides attention's scores by √{engine}, the reference by √{reference}"
         );
-        Some(Hypothesis::new(edit(d), detail).fitted(1))
+        // There each token attends to one other alone, as it does after any large gain.
+        Some(Hypothesis::new(edit(d), detail).fitted(1).vague_if(d <= 2.0 * LEAST_D))
     };
     case.sites("attention", is_attention).into_iter().filter_map(fit).collect()
 }

@@ -133,7 +133,11 @@ fn describe<'a>(case: &Case, sites: &Sites, gain: f64, edit: Edit<'a>) -> Option
     if let Some(known) = &known {
         detail += &format!(", which is {known}");
     }
-    let hypothesis = Hypothesis::new(edit, detail).fitted(1);
+    // A gain ahead of a softmax flattens or sharpens it, as a wrong mask or scoring function does.
+    let is_temperature = sites.first.id != case.span.last().id
+        && matches!(sites.first.kind(), StageKind::Query | StageKind::Key | StageKind::Router);
+    let is_vague = is_temperature && sites.is_single() && known.is_none();
+    let hypothesis = Hypothesis::new(edit, detail).fitted(1).vague_if(is_vague);
     // A stored scale differs from module to module, and is one fault all the same.
     (factor.is_normal() && factor.abs() > 1e-12)
         .then(|| if known.is_some() { hypothesis } else { hypothesis.sized(factor) })
