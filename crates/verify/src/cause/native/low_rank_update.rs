@@ -155,7 +155,9 @@ fn in_outputs<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<H
         let update = update.clone();
         step.after(move |y, _| y.zip(&update, |y, update| y + update));
     });
-    Some(Hypothesis::new(edit, detail).fitted(rank * (tokens + width)))
+    // A few wrong columns of an input that was not recorded err in few directions too.
+    let is_vague = !case.catalog.replayer.bound.has(step.stage.inputs[0]);
+    Some(Hypothesis::new(edit, detail).fitted(rank * (tokens + width)).vague_if(is_vague))
 }
 
 /// An update that is smaller than the engine's quantization noise in every projection.
