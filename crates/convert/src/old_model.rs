@@ -7,8 +7,7 @@ use bloomery_checkpoint::internal::container::shards;
 use bloomery_checkpoint::internal::{file, hashing, json, record};
 use regex::Regex;
 
-/// The one folder that belongs to a model.
-const TEMPLATES: &str = "additional_chat_templates";
+use crate::side_files::TEMPLATES;
 
 /// Whatever a record says, these are the model in their folder.
 const ALWAYS: [&str; 3] = ["config.json", "model.safetensors", record::NAME];

@@ -33,7 +33,7 @@ const TOKENIZER_FILES: [&str; 10] = [
     "vocab.json",
 ];
 /// The one folder that belongs to a tokenizer.
-const TEMPLATES: &str = "additional_chat_templates";
+pub const TEMPLATES: &str = "additional_chat_templates";
 
 #[derive(Default)]
 pub struct SideFiles {

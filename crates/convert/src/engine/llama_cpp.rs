@@ -16,6 +16,7 @@ pub static LLAMA_CPP: Table = Table {
     version: "b9222",
     formats: &[Gguf],
     unchecked: &[],
+    shared: &[],
     rules: &[NO_VOCABULARY],
 };
 
@@ -24,5 +25,6 @@ pub static OLLAMA: Table = Table {
     version: "0.24",
     formats: &[Gguf],
     unchecked: &[],
+    shared: &[],
     rules: &[NO_VOCABULARY],
 };

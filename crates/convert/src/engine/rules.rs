@@ -23,6 +23,8 @@ pub struct Table {
     pub formats: &'static [Format],
     /// Formats that it has a loader for, whose rules are not known.
     pub unchecked: &'static [Format],
+    /// The rules that another engine has too, and then its own.
+    pub shared: &'static [Rule],
     pub rules: &'static [Rule],
 }
 
@@ -155,7 +157,7 @@ impl Table {
             };
             Some(Objection { problem: rule.problem.into(), modules, remedy: rule.remedy })
         };
-        self.rules.iter().filter_map(object).collect()
+        self.shared.iter().chain(self.rules).filter_map(object).collect()
     }
 }
 
@@ -191,55 +193,70 @@ pub const MARLIN_GROUPS: &[usize] = &[32, 64, 128];
 pub const USUAL_GROUPS: &str = "quantize with a `--group-size` of 32, 64 or 128";
 pub const LEAVE_OUT: &str = "leave that module in floats, with `--ignore`";
 
-pub const FUSED_PARTS: Rule = Rule::module(
+pub const VLLM_AND_SGLANG: &[Rule] = &[
+    FUSED_PARTS,
+    GPTQ_ZERO_POINTS,
+    GPTQ_BITS,
+    GPTQ_GROUPS,
+    SHORT_GROUP,
+    STATIC_BLOCKS,
+    FP8_GROUPS,
+    MODELOPT_INT4,
+    MODELOPT_UNCALIBRATED,
+    LONGROPE_AMPLITUDE,
+    BLOCK_HEAD,
+    TRANSPOSED_CODES,
+];
+
+const FUSED_PARTS: Rule = Rule::module(
     QUANTIZED,
     |m| !m.parts_agree,
     "different schemes among q, k and v, gate and up, or a layer's experts, which run as one",
 )
 .or("give `--targets` or `--ignore` all the parts of such a module");
-pub const GPTQ_ZERO_POINTS: Rule =
+const GPTQ_ZERO_POINTS: Rule =
     Rule::module(&[Gptq], |m| m.scheme.zero_point, "asymmetric GPTQ").or("quantize to W4A16");
-pub const GPTQ_BITS: Rule =
+const GPTQ_BITS: Rule =
     Rule::module(&[Gptq], |m| ![4, 8].contains(&m.scheme.code.bits()), "GPTQ of 2 or 3 bits");
-pub const GPTQ_GROUPS: Rule = Rule::module(
+const GPTQ_GROUPS: Rule = Rule::module(
     &[Gptq],
     |m| m.group_is_not(MARLIN_GROUPS),
     "GPTQ groups other than 32, 64 or 128",
 )
 .or(USUAL_GROUPS);
-pub const SHORT_GROUP: Rule =
+const SHORT_GROUP: Rule =
     Rule::module(&[Gptq, CompressedTensors], |m| m.has_short_group(), "a short last group");
-pub const STATIC_BLOCKS: Rule = Rule::module(
+const STATIC_BLOCKS: Rule = Rule::module(
     &[Fp8, CompressedTensors],
     |m| m.is_block() && m.has_static_input(),
     "static activation scales with `weight_block_size`",
 );
-pub const FP8_GROUPS: Rule = Rule::module(
+const FP8_GROUPS: Rule = Rule::module(
     &[CompressedTensors],
     |m| m.scheme.code == Code::Fp8 && m.group_is_not(&[]),
     "FP8 in groups",
 );
-pub const MODELOPT_INT4: Rule = Rule::module(&[ModelOpt], |m| m.is_int(), "ModelOpt's W4A16_AWQ");
-pub const MODELOPT_UNCALIBRATED: Rule = Rule::module(
+const MODELOPT_INT4: Rule = Rule::module(&[ModelOpt], |m| m.is_int(), "ModelOpt's W4A16_AWQ");
+const MODELOPT_UNCALIBRATED: Rule = Rule::module(
     &[ModelOpt],
     |m| m.scheme.code == Code::Fp8 && m.input.is_none(),
     "ModelOpt's FP8 with no calibrated `input_scale`",
 );
-pub const BLOCK_HEAD: Rule = Rule::module(
+const BLOCK_HEAD: Rule = Rule::module(
     &[CompressedTensors],
     |m| m.role.kind() == StageKind::Head && m.is_block(),
     "a head in FP8 blocks",
 )
 .or(LEAVE_OUT);
 /// Both engines' GPT-2 transposes every tensor that is named `weight`.
-pub const TRANSPOSED_CODES: Rule = Rule::module(
+const TRANSPOSED_CODES: Rule = Rule::module(
     &[CompressedTensors, Fp8, ModelOpt],
     |m| m.role.transposed && (m.scheme.code == Code::Fp8 || m.input.is_some()),
     "GPT-2 in FP8 or W8A8",
 )
 .or("quantize to W4A16 or W8A16");
 /// Both engines derive LongRoPE's amplitude from the lengths.
-pub const LONGROPE_AMPLITUDE: Rule = Rule::model(
+const LONGROPE_AMPLITUDE: Rule = Rule::model(
     |plan| {
         plan.settings.rope().is_some_and(|rope| {
             matches!(rope.scaling, RopeScaling::Factors { trained, .. } if {

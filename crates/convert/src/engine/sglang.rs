@@ -17,19 +17,8 @@ pub static SGLANG: Table = Table {
     version: "1.0.1",
     formats: &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
     unchecked: &[Gguf],
+    shared: VLLM_AND_SGLANG,
     rules: &[
-        FUSED_PARTS,
-        GPTQ_ZERO_POINTS,
-        GPTQ_BITS,
-        GPTQ_GROUPS,
-        SHORT_GROUP,
-        STATIC_BLOCKS,
-        FP8_GROUPS,
-        MODELOPT_INT4,
-        MODELOPT_UNCALIBRATED,
-        LONGROPE_AMPLITUDE,
-        BLOCK_HEAD,
-        TRANSPOSED_CODES,
         Rule::module(
             &[Gptq],
             |m| {

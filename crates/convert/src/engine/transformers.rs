@@ -13,6 +13,7 @@ pub static TRANSFORMERS: Table = Table {
     version: "5.21",
     formats: &[CompressedTensors, Fp8, Gptq, Awq, Dense],
     unchecked: &[Gguf],
+    shared: &[],
     rules: &[
         Rule::module(
             &[CompressedTensors],

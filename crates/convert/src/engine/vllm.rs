@@ -10,19 +10,8 @@ pub static VLLM: Table = Table {
     version: "0.36",
     formats: &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
     unchecked: &[],
+    shared: VLLM_AND_SGLANG,
     rules: &[
-        FUSED_PARTS,
-        GPTQ_ZERO_POINTS,
-        GPTQ_BITS,
-        GPTQ_GROUPS,
-        SHORT_GROUP,
-        STATIC_BLOCKS,
-        FP8_GROUPS,
-        MODELOPT_INT4,
-        MODELOPT_UNCALIBRATED,
-        LONGROPE_AMPLITUDE,
-        BLOCK_HEAD,
-        TRANSPOSED_CODES,
         Rule::module(&[Gptq, CompressedTensors], |m| m.scheme.group_index, "act-order's `g_idx`"),
         // It takes the size of the activations' groups from the blocks' height.
         Rule::module(
