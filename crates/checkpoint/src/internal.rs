@@ -5,6 +5,7 @@ pub use crate::config::json;
 pub use crate::config::rope_keys::longrope_amplitude;
 pub use crate::error::{ErrorExt, some_of};
 pub use crate::format::targets::Targets;
+pub use crate::generic::{Checkpoint, Entry, Generic};
 pub use crate::model::{Contents, Hold, Imbalance, Ledger, ModelExt, Module, record};
 pub use crate::system::text::{self, one_line};
 pub use crate::system::{file, guard, hashing, mapped, partial, room, stamp, vectorized};

@@ -10,6 +10,7 @@ mod container;
 mod error;
 mod family;
 mod format;
+mod generic;
 mod gguf;
 mod hub;
 #[doc(hidden)]

@@ -55,8 +55,7 @@ pub fn open_folder(folder: &Path, warnings: &mut Vec<String>) -> Result<(Store, 
         names.filter(|name| is_weights_file(name) && !name.starts_with('.')).collect();
 
     for naming in &NAMINGS {
-        let Some((mut store, read)) = naming.read(folder, &present, warnings)? else { continue };
-        store.strip_prefixes(warnings)?;
+        let Some((store, read)) = naming.read(folder, &present, warnings)? else { continue };
         let is_rival = |name: &&String| {
             let rival = name.ends_with(".safetensors") || name.ends_with(".bin");
             rival && !read.contains(name) && *name != "training_args.bin"

@@ -27,7 +27,7 @@ fn plain(name: &str) -> String {
 }
 
 impl Store {
-    pub(super) fn strip_prefixes(&mut self, warnings: &mut Vec<String>) -> Result<()> {
+    pub(crate) fn strip_prefixes(&mut self, warnings: &mut Vec<String>) -> Result<()> {
         let of_adapter = |name: &&str| name.split('.').any(|part| ADAPTER_PARTS.contains(&part));
         if let Some(name) = self.names().find(of_adapter) {
             return Err(Error::unsupported(

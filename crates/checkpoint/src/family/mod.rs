@@ -89,17 +89,15 @@ enum Output {
 
 impl Family {
     pub(crate) fn of(config: &Config) -> Result<&'static Self> {
-        let architectures = config.get::<Vec<String>>("architectures")?.unwrap_or_default();
-        let name = match (config.get::<String>("model_type")?, architectures.first()) {
-            (Some(model_type), _) => model_type,
-            (None, Some(architecture)) => architecture.clone(),
-            (None, None) => return Err(config.error("model_type", "is missing")),
-        };
+        let name = stated_name(config)?;
         let known = FAMILIES.iter().find(|f| f.model_type == name || f.architecture == name);
         known.copied().ok_or_else(|| {
             let wrappers = wrapper::WRAPPERS.map(|wrapper| wrapper.model_type).join(", ");
             let names = FAMILIES.map(|family| family.model_type).join(", ") + ", " + &wrappers;
-            let hint = format!("`model_type` in config.json must be one of {names}");
+            let hint = format!(
+                "this needs a built-in family, and those are {names}; `diff`, `inspect` and \
+                 `convert` take any family"
+            );
             Error::unsupported(format!("the model family `{name}`"), hint)
         })
     }
@@ -148,6 +146,17 @@ impl Family {
             }
         }
     }
+}
+
+/// The config's `model_type`, or else its first architecture.
+pub(crate) fn stated_name(config: &Config) -> Result<String> {
+    let architectures = config.get::<Vec<String>>("architectures")?.unwrap_or_default();
+    config.require("model_type", config.get("model_type")?.or(architectures.into_iter().next()))
+}
+
+/// Whether a whole config.json names a family, and one that is not built in.
+pub(crate) fn is_unknown(config: &Object) -> bool {
+    matches!(Levels::of(config, &mut Vec::new()), Err(Error::Unsupported { .. }))
 }
 
 /// A bias switch. Where the config is silent, the blocks that store a tensor which ends in

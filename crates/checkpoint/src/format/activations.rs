@@ -9,6 +9,33 @@ pub(crate) static STATIC_FP8: LazyLock<Value> = LazyLock::new(
     || json!({"num_bits": 8, "type": "float", "symmetric": true, "strategy": "tensor", "dynamic": false}),
 );
 
+/// Static scales for quantized activations, beside a Linear's weight.
+pub(crate) const ACTIVATION_SCALES: [&str; 6] = [
+    "input_scale",
+    "activation_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+];
+/// Static scales for a quantized KV cache, on an attention block or, from ModelOpt, a projection.
+pub(crate) const CACHE_SCALES: [&str; 9] = [
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "k_proj.k_scale",
+    "v_proj.v_scale",
+    "q_zero_point",
+    "k_zero_point",
+    "v_zero_point",
+];
+
+/// The name that a static scale has in every format, from its stored `suffix`.
+pub(crate) fn scale_role(suffix: &str) -> String {
+    suffix.rsplit('.').next().unwrap_or(suffix).replace("activation", "input")
+}
+
 /// How an engine should quantize a module's activations, as compressed-tensors states it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Activations {

@@ -56,6 +56,10 @@ impl Settings {
 }
 
 impl Reader for Settings {
+    fn shape(&self, site: &Site) -> Result<Option<[usize; 2]>> {
+        Ok(site.sides("qweight").map(|[inputs, words]| [words.saturating_mul(8), inputs]))
+    }
+
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
         if !self.skipped.check(site, &super::PACKED_PARTS, ledger) {
             return Ok(Reading::default());

@@ -6,7 +6,8 @@ use super::compressed_tensors::{Layout, choose};
 use super::{Activations, Codec, Reader, Reading, Site, float_type_of};
 use crate::config::Config;
 use crate::{
-    Code, Error, FloatType, FloatTypeExt, Granularity, Ledger, Result, Scaling, Scheme, Targets,
+    Code, Dtype, Error, FloatType, FloatTypeExt, Granularity, Ledger, Result, Scaling, Scheme,
+    Targets,
 };
 
 const FORMATS: [&str; 6] = [
@@ -167,6 +168,19 @@ fn read_scheme(args: &Config) -> Result<Scheme> {
 }
 
 impl Reader for Groups {
+    fn shape(&self, site: &Site) -> Result<Option<[usize; 2]>> {
+        let Some([rows, packed]) = site.sides("weight_packed") else { return Ok(None) };
+        if site.spec("weight_packed").is_some_and(|spec| spec.dtype == Dtype::U8) {
+            return Ok(Some([rows, packed.saturating_mul(2)]));
+        }
+        let name = site.key("weight_shape");
+        let stated = site.store.load(&name)?.to_i64().unwrap_or_default();
+        match stated.iter().map(|&side| usize::try_from(side)).collect::<Vec<_>>()[..] {
+            [Ok(outputs), Ok(inputs)] => Ok(Some([outputs, inputs])),
+            _ => Err(Error::tensor(name, "is not the shape of a matrix")),
+        }
+    }
+
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
         let (name, class, store) = (site.role.name.as_str(), site.role.class, site.store);
         let key = |suffix: &str| site.key(suffix);

@@ -136,6 +136,14 @@ impl Settings {
 }
 
 impl Reader for Settings {
+    fn shape(&self, site: &Site) -> Result<Option<[usize; 2]>> {
+        let Some([words, outputs]) = site.sides("qweight") else { return Ok(None) };
+        let bits = usize::from(self.arguments(site)?.unwrap_or(self.base).bits);
+        // The last word of a row may be padded, which only the group index shows.
+        let indexed = site.spec("g_idx").map(|spec| spec.shape.iter().product()).filter(|&n| n > 0);
+        Ok(Some([outputs, indexed.unwrap_or(words.saturating_mul(32) / bits)]))
+    }
+
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
         let (Role { name, shape, .. }, own) = (site.role, self.arguments(site)?);
         if !site.is_quantized(&super::PACKED_PARTS) {

@@ -28,7 +28,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 pub use self::activations::Activations;
-pub(crate) use self::activations::STATIC_FP8;
+pub(crate) use self::activations::{ACTIVATION_SCALES, CACHE_SCALES, STATIC_FP8, scale_role};
 pub use self::fused_modules::FusedModule;
 pub use self::output::{Candidate, Fit, Loader, Output};
 pub(crate) use self::sources::gather;
@@ -128,6 +128,11 @@ impl Site<'_> {
         self.store.spec(&self.key(suffix))
     }
 
+    /// The shape of the tensor `suffix`, if it is a matrix.
+    fn sides(&self, suffix: &str) -> Option<[usize; 2]> {
+        self.spec(suffix)?.shape[..].try_into().ok()
+    }
+
     /// Whether the module is a Linear that stores codes, or any of the other `parts` of a quantized
     /// weight, so that the ledger can name what is missing. Beside floats, only the first counts.
     fn is_quantized(&self, parts: &[&str]) -> bool {
@@ -155,6 +160,12 @@ pub(crate) struct Reading {
 /// A parsed quantization config.
 pub(crate) trait Reader {
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading>;
+
+    /// The `[out, in]` that a module's packed codes stand for, where no role gives it. `None` if
+    /// it has no such codes, or they have the shape of the weight.
+    fn shape(&self, _site: &Site) -> Result<Option<[usize; 2]>> {
+        Ok(None)
+    }
 }
 
 struct Unquantized;

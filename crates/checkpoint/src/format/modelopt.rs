@@ -98,6 +98,16 @@ impl Settings {
 }
 
 impl Reader for Settings {
+    fn shape(&self, site: &Site) -> Result<Option<[usize; 2]>> {
+        let is_packed = site.spec("weight").is_some_and(|spec| spec.dtype == Dtype::U8);
+        Ok(site.sides("weight").filter(|_| is_packed).map(|[rows, columns]| {
+            match self.algorithm.0.code {
+                Code::Fp4 => [rows, columns.saturating_mul(2)],
+                _ => [rows.saturating_mul(2), columns],
+            }
+        }))
+    }
+
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
         if !self.skipped.check(site, &["weight_scale"], ledger) {
             return Ok(Reading::default());

@@ -175,7 +175,7 @@ impl Claims<'_> {
             return Ok(());
         }
         Err(Error::Ledger(Box::new(Imbalance {
-            family: architecture.name(),
+            family: architecture.name().into(),
             unmatched,
             empty: self.empty.into_iter().collect(),
             suggestion: None,

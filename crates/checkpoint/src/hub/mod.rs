@@ -15,8 +15,9 @@ use regex::Regex;
 use self::cache::Cache;
 use self::client::Client;
 use crate::container::{NAMINGS, is_weights_file, shards};
+use crate::generic::lacks_family;
 use crate::gguf::choices;
-use crate::{Error, ErrorExt, Progress, Result, file};
+use crate::{Error, ErrorExt, Progress, Result, file, json};
 
 /// In seconds. A model that is in the cache is not worth waiting longer for a newer commit.
 const LONGEST_WAIT_IF_CACHED: u64 = 10;
@@ -51,6 +52,15 @@ pub fn at_revision(name: &Path, revision: &str) -> Option<PathBuf> {
 /// The folder that `name` stands for or, with a tag, the GGUF file. Whatever exists on disk is
 /// taken as it is.
 pub fn resolve(name: &Path, progress: &dyn Progress) -> Result<PathBuf> {
+    locate(name, false, progress)
+}
+
+/// The same, with the files that only transformers reads even if the family is built in.
+pub(crate) fn resolve_with_code(name: &Path, progress: &dyn Progress) -> Result<PathBuf> {
+    locate(name, true, progress)
+}
+
+fn locate(name: &Path, with_code: bool, progress: &dyn Progress) -> Result<PathBuf> {
     if name.exists() {
         return Ok(name.to_owned());
     }
@@ -72,14 +82,21 @@ pub fn resolve(name: &Path, progress: &dyn Progress) -> Result<PathBuf> {
         failure(repository, "there is no home folder to cache it in", "set HF_HOME")
     })?;
     let cache = Cache::new(&all, repository);
-    snapshot(&id, revision, &Client::new(repository, progress), &cache).map_err(|error| {
+    let client = Client::new(repository, progress);
+    snapshot(&id, revision, with_code, &client, &cache).map_err(|error| {
         // `models/lama` beside a folder `models` is a typo, whatever the network says.
         let local = name.parent().is_some_and(Path::is_dir);
         if local && !cache.exists() { missing() } else { error }
     })
 }
 
-fn snapshot(id: &Id, revision: &str, client: &Client, cache: &Cache) -> Result<PathBuf> {
+fn snapshot(
+    id: &Id,
+    revision: &str,
+    with_code: bool,
+    client: &Client,
+    cache: &Cache,
+) -> Result<PathBuf> {
     let cached = cache.find(id, revision);
     let longest = if cached.is_some() { LONGEST_WAIT_IF_CACHED } else { retry::LONGEST_WAIT };
     let listing = match client.listing(revision, longest) {
@@ -92,6 +109,11 @@ fn snapshot(id: &Id, revision: &str, client: &Client, cache: &Cache) -> Result<P
     let model = match wanted.find(|name| names.contains(name)).filter(|_| id.tag.is_none()) {
         Some(weights) => {
             names.iter().filter(|name| is_side_file(name)).try_for_each(|name| fetch(name))?;
+            if with_code || lacks_family(&folder) {
+                let parts = part_folders(&folder)?;
+                let needed = |name: &&&str| is_read_by_transformers(name, &parts);
+                names.iter().filter(needed).try_for_each(|name| fetch(name))?;
+            }
             fetch(weights)?;
             if weights.ends_with(".index.json") {
                 shards(&folder.join(weights))?.iter().try_for_each(|shard| fetch(shard))?;
@@ -116,6 +138,29 @@ fn is_side_file(name: &str) -> bool {
     let wanted = ENDINGS.iter().any(|ending| name.ends_with(ending))
         || ["LICENSE", "NOTICE", "tokenization_"].iter().any(|start| name.starts_with(start));
     wanted && !is_weights_file(name) && !name.contains(['/', '\\'])
+}
+
+/// A model's own code, the vocabularies of other tokenizers, and what lies in the folders `parts`.
+fn is_read_by_transformers(name: &str, parts: &[String]) -> bool {
+    const ENDINGS: [&str; 6] = [".py", ".spm", ".bpe", ".codes", ".vocab", ".tokenizer"];
+    file::stays_inside(name)
+        && match name.rsplit_once('/') {
+            Some((folder, _)) => parts.iter().any(|part| part == folder),
+            None => ENDINGS.iter().any(|ending| name.ends_with(ending)),
+        }
+}
+
+/// The folders that sentence-transformers' modules.json lists, such as `1_Pooling`.
+pub fn part_folders(folder: &Path) -> Result<Vec<String>> {
+    let path = folder.join("modules.json");
+    if !path.exists() {
+        return Ok(Vec::new());
+    }
+    let listed: Vec<serde_json::Value> =
+        serde_json::from_str(&json::read_text(&path)?).unwrap_or_default();
+    let paths = listed.iter().filter_map(|module| module["path"].as_str());
+    let is_child = |path: &&str| !path.is_empty() && !path.starts_with('.') && !path.contains('/');
+    Ok(paths.filter(is_child).map(String::from).collect())
 }
 
 fn is_hex(text: &str) -> bool {

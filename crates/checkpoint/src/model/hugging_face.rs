@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use crate::config::Config;
 use crate::container::{self, Spec, Store};
 use crate::family::{Levels, Naming, Part, Tower, internvl};
-use crate::format::{self, Codec, Format, Reader, Reading, Site, float_type_of};
+use crate::format::{
+    self, ACTIVATION_SCALES, CACHE_SCALES, Codec, Format, Reader, Reading, Site, float_type_of,
+};
 use crate::mapped::MappedFile;
 use crate::model::Source;
 use crate::{
@@ -15,29 +17,7 @@ use crate::{
 };
 
 /// The config key that sends transformers to a weights file of any name.
-const NAMED_WEIGHTS: &str = "transformers_weights";
-
-/// Static scales for quantized activations, beside a Linear's weight.
-const ACTIVATION_SCALES: [&str; 6] = [
-    "input_scale",
-    "activation_scale",
-    "input_global_scale",
-    "input_zero_point",
-    "output_scale",
-    "output_zero_point",
-];
-/// Static scales for a quantized KV cache, on an attention block or, from ModelOpt, a projection.
-const CACHE_SCALES: [&str; 9] = [
-    "q_scale",
-    "k_scale",
-    "v_scale",
-    "kv_scale",
-    "k_proj.k_scale",
-    "v_proj.v_scale",
-    "q_zero_point",
-    "k_zero_point",
-    "v_zero_point",
-];
+pub const NAMED_WEIGHTS: &str = "transformers_weights";
 
 /// How to read one role's weight.
 struct Location {
@@ -58,14 +38,30 @@ struct Folder {
     scales: BTreeMap<String, String>,
 }
 
-pub fn open(path: &Path) -> Result<Model> {
+/// The config.json of the folder `path`.
+pub fn read_config(path: &Path) -> Result<json::Object> {
     if !path.is_dir() {
         return Err(Error::file(path, "is not a folder", "pass the folder that holds config.json"));
     }
-    let Some(object) = json::read_if_present(&path.join("config.json"))? else {
-        let hint = "a model folder holds config.json beside its weights";
-        return Err(Error::file(path, "has no config.json", hint));
-    };
+    let hint = "a model folder holds config.json beside its weights";
+    json::read_if_present(&path.join("config.json"))?
+        .ok_or_else(|| Error::file(path, "has no config.json", hint))
+}
+
+/// Fails if `config` sends transformers to other weights than the `files` that were read.
+pub fn check_named_weights(config: &Config, folder: &Path, files: &[PathBuf]) -> Result<()> {
+    match config.get::<String>(NAMED_WEIGHTS)? {
+        Some(name) if !files.contains(&folder.join(&name)) => {
+            let hint = "transformers would load that file, and not the usual one; give it the usual \
+                        name, or remove the key";
+            Err(config.unsupported(NAMED_WEIGHTS, hint))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn open(path: &Path) -> Result<Model> {
+    let object = read_config(path)?;
     let mut ledger = Ledger::default();
     let Levels { naming, merged, mut decoder } = Levels::of(&object, &mut ledger.warnings)?;
     let config = Config::new(&merged, "config.json");
@@ -75,15 +71,10 @@ pub fn open(path: &Path) -> Result<Model> {
     decoder.shift_remove("compression_config");
     decoder.extend(quantization.map(|(block, _)| ("quantization_config".into(), block.into())));
     let (mut store, weight_files) = container::open_folder(path, &mut ledger.warnings)?;
+    store.strip_prefixes(&mut ledger.warnings)?;
     // A conversion names its weights in the usual way.
     decoder.shift_remove(NAMED_WEIGHTS);
-    if let Some(name) = config.get::<String>(NAMED_WEIGHTS)?
-        && !weight_files.contains(&path.join(name))
-    {
-        let hint = "transformers would load that file, and not the usual one; give it the usual \
-                    name, or remove the key";
-        return Err(config.unsupported(NAMED_WEIGHTS, hint));
-    }
+    check_named_weights(&config, path, &weight_files)?;
     let naming = naming.in_store(&store);
     naming.family.restore_prefix(&mut store)?;
     store.split_experts(|name| Naming::of(naming.family).spell(name))?;
@@ -253,9 +244,7 @@ impl Folder {
         for suffix in suffixes {
             let name = format!("{stored}.{suffix}");
             if ledger.take(&self.store, &name) {
-                let own =
-                    suffix.rsplit('.').next().unwrap_or(suffix).replace("activation", "input");
-                self.scales.insert(format!("{role}.{own}"), name);
+                self.scales.insert(format!("{role}.{}", format::scale_role(suffix)), name);
             }
         }
     }

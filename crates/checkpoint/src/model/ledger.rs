@@ -44,6 +44,11 @@ impl Ledger {
         self.ignored.insert(name, rule);
     }
 
+    /// Whether a tensor is already used or ignored.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.used.contains(name) || self.ignored.contains_key(name)
+    }
+
     /// Marks a tensor as used if it is stored, whatever its shape.
     pub(crate) fn take(&mut self, store: &Store, name: &str) -> bool {
         let stored = store.spec(name).is_some();
@@ -117,13 +122,34 @@ impl Ledger {
                 fits(other, store, settings)
             });
             return Err(Error::Ledger(Box::new(Imbalance {
-                family: naming.family.model_type,
+                family: naming.family.model_type.into(),
                 unmatched,
                 empty: std::mem::take(&mut self.empty),
                 suggestion: fitting.map(|family| family.model_type),
                 gguf: None,
             })));
         }
+        self.close()
+    }
+
+    /// The same where no family says which weights are needed. `unmatched` are the parts of
+    /// quantized weights that no codec has claimed.
+    pub(crate) fn balance_without_family(
+        &mut self,
+        model_type: &str,
+        unmatched: Vec<String>,
+    ) -> Result<()> {
+        if !unmatched.is_empty() || !self.empty.is_empty() {
+            let (family, empty) = (model_type.into(), std::mem::take(&mut self.empty));
+            let imbalance = Imbalance { family, unmatched, empty, suggestion: None, gguf: None };
+            return Err(Error::Ledger(Box::new(imbalance)));
+        }
+        // With no module classes, a float matrix may well be one that the config does not cover.
+        self.unexpectedly_dense.clear();
+        self.close()
+    }
+
+    fn close(&mut self) -> Result<()> {
         if !self.unexpectedly_dense.is_empty() {
             self.unexpectedly_dense.dedup();
             self.warnings.push(format!(
@@ -153,7 +179,7 @@ fn fits(naming: Naming, store: &Store, settings: &Settings) -> bool {
 /// A ledger that does not balance.
 #[derive(Debug, Serialize)]
 pub struct Imbalance {
-    pub family: &'static str,
+    pub family: String,
     /// Stored tensors that fill no role.
     pub unmatched: Vec<String>,
     /// Tensors that a role needs, and that are not stored.

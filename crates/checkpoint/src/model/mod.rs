@@ -2,7 +2,7 @@
 
 mod edited;
 mod held;
-mod hugging_face;
+pub(crate) mod hugging_face;
 mod ledger;
 pub mod record;
 

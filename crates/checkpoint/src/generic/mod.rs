@@ -1,0 +1,167 @@
+//! A Hugging Face folder, read with no family: its tensors under their stored names, and the
+//! quantized ones among them through the formats' codecs.
+
+mod open;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::container::Store;
+use crate::format::{Activations, Codec};
+use crate::json::{self, Object};
+use crate::mapped::MappedFile;
+use crate::stamp::Stamps;
+use crate::{
+    Dense, Dtype, Error, ErrorExt, FloatType, Format, Ledger, Model, Progress, Quantized, Result,
+    Scheme, Tensor, Tokenizer, Weight, family, hub, partial, record,
+};
+
+/// A checkpoint of any family.
+pub enum Checkpoint {
+    Known(Model),
+    /// Its family is not built in.
+    Generic(Generic),
+}
+
+impl Checkpoint {
+    /// Opens a folder or a GGUF file, or downloads a hub id into the standard cache and opens that.
+    pub fn fetch(name: &Path, progress: &dyn Progress) -> Result<Self> {
+        let path = hub::resolve(name, progress)?;
+        partial::refuse_unfinished(&path)?;
+        let mut checkpoint = Self::open(&path)?;
+        let (Self::Known(Model { name: own, .. }) | Self::Generic(Generic { name: own, .. })) =
+            &mut checkpoint;
+        *own = name.display().to_string();
+        Ok(checkpoint)
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        match lacks_family(path) {
+            true => Generic::open(path).map(Self::Generic),
+            false => Model::open(path).map(Self::Known),
+        }
+    }
+}
+
+/// Whether the config in `folder` names a family that is not built in.
+pub(crate) fn lacks_family(folder: &Path) -> bool {
+    json::read(&folder.join("config.json")).is_ok_and(|config| family::is_unknown(&config))
+}
+
+/// One tensor of the float checkpoint.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// As a float checkpoint would store it, such as `x.q_proj.weight`.
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// F32 if it is quantized.
+    pub dtype: Dtype,
+    pub scheme: Option<Scheme>,
+    pub activations: Activations,
+    /// Its compressed-tensors config group.
+    pub group: Option<String>,
+    /// Whether it is quantized as `[out, in]`, while `shape` is a `Conv1D` module's `[in, out]`.
+    pub transposed: bool,
+    /// The size of the tensors that hold it.
+    pub bytes: usize,
+}
+
+/// How to read a quantized entry.
+struct Codes {
+    codec: &'static dyn Codec,
+    scheme: Scheme,
+    shape: [usize; 2],
+    tensors: Vec<String>,
+}
+
+pub struct Generic {
+    /// The path or hub id that it was asked for by.
+    pub name: String,
+    pub folder: PathBuf,
+    pub model_type: String,
+    /// The whole of config.json.
+    pub config: Object,
+    /// The quantization settings of config.json and the side files, as one block.
+    pub quantization: Option<Object>,
+    pub format: Format,
+    pub ledger: Ledger,
+    /// The files that the weights came from.
+    pub weight_files: Vec<PathBuf>,
+    /// Of the files in its folder, from before any was read.
+    pub stamps: Stamps,
+    store: Store,
+    entries: Vec<Entry>,
+    index: HashMap<String, usize>,
+    codes: HashMap<String, Codes>,
+    /// Activation and KV-cache scales: their usual names to their stored names.
+    scales: BTreeMap<String, String>,
+}
+
+impl Generic {
+    /// Opens a folder, or downloads a hub id into the standard cache and opens that.
+    pub fn fetch(name: &Path, progress: &dyn Progress) -> Result<Self> {
+        let path = hub::resolve_with_code(name, progress)?;
+        partial::refuse_unfinished(&path)?;
+        Ok(Self { name: name.display().to_string(), ..Self::open(&path)? })
+    }
+
+    /// Opens a Hugging Face folder, even one whose family is built in.
+    pub fn open(path: &Path) -> Result<Self> {
+        record::refuse_newer(path)?;
+        open::open(path).map_err(|error| error.within(path))
+    }
+
+    /// In the order of their names, with layers in the order of their numbers. Scales, zero points
+    /// and the like belong to the entry that they quantize.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    pub fn entry(&self, name: &str) -> Option<&Entry> {
+        self.index.get(name).map(|&index| &self.entries[index])
+    }
+
+    fn known_entry(&self, name: &str) -> Result<&Entry> {
+        self.entry(name).ok_or_else(|| Error::tensor(name, "is not a tensor of this model"))
+    }
+
+    /// An entry as it is stored or, if it is quantized, decoded to F32 in the entry's shape.
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        let entry = self.known_entry(name)?;
+        let Some(codes) = self.quantized(name)? else { return self.store.load(name) };
+        let dense =
+            Dense::from_f32(FloatType::F32, codes.shape, &Weight::Quantized(codes).to_f32());
+        let dense = if entry.transposed { dense.transposed() } else { dense };
+        Ok(Tensor::new(Dtype::F32, &entry.shape, dense.data))
+    }
+
+    /// The codes of an entry as `[out, in]`, if it is quantized.
+    pub fn quantized(&self, name: &str) -> Result<Option<Quantized>> {
+        self.known_entry(name)?;
+        let Some(Codes { codec, scheme, shape, tensors }) = self.codes.get(name) else {
+            return Ok(None);
+        };
+        let loaded = tensors.iter().map(|name| self.store.load(name)).collect::<Result<_>>()?;
+        let refuse = |problem| {
+            let file = self.store.file_of(&tensors[0]);
+            Error::tensor(name, format!("in {file} {problem}")).within(&self.folder)
+        };
+        codec.decode(*scheme, *shape, loaded).map(Some).map_err(refuse)
+    }
+
+    /// The static activation and KV-cache scales, such as `x.q_proj.input_scale`.
+    pub fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.scales.iter().map(|(own, name)| Ok((own.clone(), self.store.load(name)?))).collect()
+    }
+
+    /// Those of [`Self::weight_files`] that hold tensors, as they were opened.
+    pub fn open_files(&self) -> Vec<Arc<MappedFile>> {
+        self.store.open_files()
+    }
+
+    /// The tokenizer, if the checkpoint has one.
+    pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        Tokenizer::open(&self.folder, &self.model_type)
+    }
+}

@@ -1,0 +1,233 @@
+//! Sorts a folder's stored tensors into entries, through the ledger. The quantization config says
+//! how codes are laid out, and their tensors give each matrix its shape.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::{Codes, Entry, Generic};
+use crate::config::Config;
+use crate::container::{self, Spec};
+use crate::format::{self, ACTIVATION_SCALES, CACHE_SCALES, Format, Reader, Reading, Site};
+use crate::json::Object;
+use crate::model::hugging_face::{check_named_weights, read_config};
+use crate::stamp::Stamps;
+use crate::{Class, Dtype, Error, Ledger, Place, Result, Role, StageKind, Tokenizer};
+
+/// The ends of names that only a quantizer writes.
+const QUANTIZED_PARTS: [&str; 14] = [
+    "qweight",
+    "qzeros",
+    "g_idx",
+    "weight_packed",
+    "weight_shape",
+    "weight_scale",
+    "weight_scale_2",
+    "weight_scale_inv",
+    "weight_global_scale",
+    "weight_zero_point",
+    "weight_g_idx",
+    "pre_quant_scale",
+    "proj_scale_inv",
+    "proj_weight_scale",
+];
+/// The families of transformers whose projections are `Conv1D` modules, and those modules' names.
+const CONV1D_FAMILIES: [&str; 6] =
+    ["gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
+const CONV1D_NAMES: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
+/// Far more than the side of any real matrix, and a product of two cannot overflow.
+const MAX_SIDE: usize = 1 << 28;
+
+pub fn open(path: &Path) -> Result<Generic> {
+    let stamps = Stamps::of_folder(path, "additional_chat_templates");
+    let config = read_config(path)?;
+    let settings = Config::new(&config, "config.json");
+    let model_type = crate::family::stated_name(&settings)?;
+    let mut ledger = Ledger::default();
+    let quantization = format::gather(path, quantized_level(&config))?;
+    let (format, reader) = format::reader(quantization.as_ref(), &mut ledger)?;
+    let (store, weight_files) = container::open_folder(path, &mut ledger.warnings)?;
+    check_named_weights(&settings, path, &weight_files)?;
+    ledger.warnings.extend(Tokenizer::warning(path, &model_type));
+    let mut generic = Generic {
+        name: path.display().to_string(),
+        folder: path.to_owned(),
+        model_type,
+        config,
+        quantization: quantization.map(|(block, _)| block),
+        format,
+        ledger,
+        weight_files,
+        stamps,
+        store,
+        entries: Vec::new(),
+        index: HashMap::new(),
+        codes: HashMap::new(),
+        scales: BTreeMap::new(),
+    };
+    generic.fill(reader.as_ref())?;
+    Ok(generic)
+}
+
+/// transformers also looks for `quantization_config` in a multimodal model's decoder config.
+fn quantized_level(config: &Object) -> &Object {
+    let states = |level: &&Object| level.get("quantization_config").is_some_and(Value::is_object);
+    let inner = config.get("text_config").and_then(Value::as_object);
+    [Some(config), inner].into_iter().flatten().find(states).unwrap_or(config)
+}
+
+impl Generic {
+    fn fill(&mut self, reader: &dyn Reader) -> Result<()> {
+        let owners = self.store.names().filter_map(|name| Some(name.rsplit_once('.')?.0.into()));
+        let modules: BTreeSet<String> = owners.collect();
+        for module in modules.iter().filter(|_| self.quantization.is_some()).collect::<Vec<_>>() {
+            self.read_module(module, reader)?;
+        }
+        if self.quantization.as_ref().is_some_and(states_kv_cache) {
+            for module in &modules {
+                self.take_scales(module, &CACHE_SCALES);
+            }
+        }
+        let mut unmatched = Vec::new();
+        let rest: Vec<_> = self.store.names().filter(|name| !self.ledger.has(name)).collect();
+        for Spec { name, dtype, shape } in rest.into_iter().filter_map(|name| self.store.spec(name))
+        {
+            if self.is_left_by_a_quantizer(name) {
+                unmatched.push(name.clone());
+                continue;
+            }
+            self.ledger.take(&self.store, name);
+            self.entries.push(Entry::plain(&Spec::new(name, *dtype, shape)));
+        }
+        self.ledger.balance_without_family(&self.model_type, unmatched)?;
+
+        self.entries.sort_by_cached_key(|entry| sort_key(&entry.name));
+        self.index = self.entries.iter().map(|entry| entry.name.clone()).zip(0..).collect();
+        if self.entries.iter().all(|e| e.scheme.is_none() && e.activations.is_empty()) {
+            self.format = Format::Dense;
+        }
+        Ok(())
+    }
+
+    /// Makes an entry of `module` if its weight or its activations are quantized.
+    fn read_module(&mut self, module: &str, reader: &dyn Reader) -> Result<()> {
+        let key = |suffix: &str| format!("{module}.{suffix}");
+        let loaded = loaded_name(module);
+        let (names, store) = ([module, &loaded], &self.store);
+        let mut role =
+            Role::new(module.into(), Place::outer(StageKind::Ffn), Class::Linear, [0; 2]);
+        let packed = reader.shape(&Site { role: &role, names: &names, store })?;
+        let plain = store.spec(&key("weight")).and_then(|spec| spec.shape[..].try_into().ok());
+        let Some(shape): Option<[usize; 2]> = packed.or(plain) else { return Ok(()) };
+        if shape.iter().any(|side| !(1..=MAX_SIDE).contains(side)) {
+            return match packed {
+                Some(_) => Err(Error::tensor(module, format!("is quantized with shape {shape:?}"))),
+                None => Ok(()),
+            };
+        }
+        let class = if is_named_as_embedding(module) { Class::Embedding } else { Class::Linear };
+        role = Role::new(module.into(), role.place, class, shape);
+        let Reading { quantized, activations, group } =
+            reader.read(&Site { role: &role, names: &names, store }, &mut self.ledger)?;
+        let name = key("weight");
+        let entry = match (quantized, store.spec(&name)) {
+            (Some((codec, scheme)), _) => {
+                let specs = codec.specs(scheme, shape).into_iter();
+                let specs: Vec<_> = specs.map(|s| Spec { name: key(&s.name), ..s }).collect();
+                for spec in &specs {
+                    self.ledger.claim(store, spec);
+                }
+                let tensors: Vec<_> = specs.into_iter().map(|spec| spec.name).collect();
+                // GPTQ's reader may have found that these two say only the obvious.
+                let mut parts = BTreeSet::from(["qzeros", "g_idx"].map(key));
+                parts.extend(tensors.iter().cloned());
+                let bytes = parts.iter().filter_map(|part| store.spec(part)).map(Spec::bytes).sum();
+                self.codes.insert(name.clone(), Codes { codec, scheme, shape, tensors });
+                let transposed = self.is_conv1d(module);
+                let shape = if transposed { [shape[1], shape[0]] } else { shape };
+                let float = Entry::plain(&Spec::new(name, Dtype::F32, &shape));
+                Entry { scheme: Some(scheme), transposed, bytes, ..float }
+            }
+            (None, Some(spec)) if !activations.is_empty() => {
+                self.ledger.take(store, &name);
+                Entry::plain(spec)
+            }
+            _ => return Ok(()),
+        };
+        if !activations.is_empty() {
+            self.take_scales(module, &ACTIVATION_SCALES);
+        }
+        self.entries.push(Entry { activations, group, ..entry });
+        Ok(())
+    }
+
+    fn take_scales(&mut self, module: &str, suffixes: &[&str]) {
+        for suffix in suffixes {
+            let name = format!("{module}.{suffix}");
+            if !self.ledger.has(&name) && self.ledger.take(&self.store, &name) {
+                self.scales.insert(format!("{module}.{}", format::scale_role(suffix)), name);
+            }
+        }
+    }
+
+    /// Whether `name`, which no quantized module has claimed, belongs to one all the same.
+    fn is_left_by_a_quantizer(&self, name: &str) -> bool {
+        let (module, last) = name.rsplit_once('.').unwrap_or(("", name));
+        let is_part = |part: &&str| last == *part || last.ends_with(&format!("_{part}"));
+        let beside_codes = last != "bias" && self.codes.contains_key(&format!("{module}.weight"));
+        let lacks_scales = self.format != Format::Dense
+            && self.store.spec(name).is_some_and(|spec| spec.dtype == Dtype::F8_E4M3);
+        let is_scale = last == "weight" || ACTIVATION_SCALES.contains(&last);
+        QUANTIZED_PARTS.iter().any(is_part) || (beside_codes && is_scale) || lacks_scales
+    }
+
+    fn is_conv1d(&self, module: &str) -> bool {
+        CONV1D_FAMILIES.contains(&self.model_type.as_str())
+            && module.rsplit('.').next().is_some_and(|last| CONV1D_NAMES.contains(&last))
+    }
+}
+
+impl Entry {
+    fn plain(spec: &Spec) -> Self {
+        Self {
+            name: spec.name.clone(),
+            shape: spec.shape.clone(),
+            dtype: spec.dtype,
+            scheme: None,
+            activations: Default::default(),
+            group: None,
+            transposed: false,
+            bytes: spec.bytes(),
+        }
+    }
+}
+
+fn states_kv_cache(block: &Object) -> bool {
+    let stated = |key: &&str| block.get(*key).is_some_and(|own| !own.is_null() && *own != "none");
+    ["kv_cache_scheme", "kv_cache_quant_algo"].iter().any(stated)
+}
+
+fn is_named_as_embedding(module: &str) -> bool {
+    let last = module.rsplit('.').next().unwrap_or(module);
+    ["embed_tokens", "embed_in", "wte", "wpe", "shared"].contains(&last)
+        || last.ends_with("embeddings")
+        || last.ends_with("embedding")
+}
+
+/// The name that transformers gives a multimodal model's module once it is loaded.
+fn loaded_name(module: &str) -> String {
+    match module.strip_prefix("language_model.") {
+        Some(inner) => match inner.strip_prefix("model.") {
+            Some(inner) => format!("model.language_model.{inner}"),
+            None => inner.into(),
+        },
+        None if module.starts_with("model.") => module.into(),
+        None => format!("model.{module}"),
+    }
+}
+
+/// Puts `layers.2` before `layers.10`.
+fn sort_key(name: &str) -> Vec<(Option<u64>, String)> {
+    name.split('.').map(|segment| (segment.parse().ok(), segment.to_owned())).collect()
+}
