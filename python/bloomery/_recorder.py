@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+
+from bloomery._replay.stages import first_float
 
 # These modules' inputs are recorded too, as they are no other module's output. The last three are
 # InternLM2's names.
@@ -27,20 +30,37 @@ RECORDED_INPUTS = {
 class Recorder:
     """Collects each stage's rows over one or more forward passes."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_any_shape: bool = False) -> None:
+        # Whether a tensor that has no row for each token is kept as it is.
+        self.keeps_any_shape = keeps_any_shape
         self.passes: list[int] = []
+        self.calls: Counter[str] = Counter()
         self.rows: dict[str, list[Tensor | None]] = {}
         self.attention: tuple[str, Module] | None = None
 
+    def start_pass(self, tokens: int) -> None:
+        self.passes.append(tokens)
+        self.calls.clear()
+
     def add(self, name: str, value: object, token_axis: int = 1) -> None:
-        self.rows.setdefault(name, []).append(as_rows(value, self.passes[-1], token_axis))
+        """A module's later calls in one pass are `NAME#2` and so on."""
+        self.calls[name] += 1
+        if self.calls[name] > 1:
+            path = name.removesuffix(".input")
+            name = f"{path}#{self.calls[name]}{name.removeprefix(path)}"
+        rows = as_rows(value, self.passes[-1], token_axis)
+        is_float = isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
+        if rows is None and is_float and self.keeps_any_shape:
+            rows = copied(torch.atleast_1d(value))
+        self.rows.setdefault(name, []).append(rows)
 
     def stages(self) -> dict[str, Tensor]:
-        """The stages seen exactly once in every pass, as [T, width]."""
+        """The stages seen in every pass, as [T, width]."""
         return {
             name: torch.cat(rows)
             for name, rows in self.rows.items()
             if len(rows) == len(self.passes) and all(part is not None for part in rows)
+            if len({part.shape[1:] for part in rows if part is not None}) == 1
         }
 
 
@@ -55,7 +75,19 @@ def as_rows(value: Any, tokens: int, token_axis: int) -> Tensor | None:
     if value.ndim < 3 or value.shape[0] != 1 or value.shape[token_axis] != tokens:
         return None
     rows = value[0].movedim(token_axis - 1, 0).reshape(tokens, -1)
-    return rows.to("cpu", copy=True).contiguous()
+    return copied(rows)
+
+
+def copied(value: Tensor) -> Tensor:
+    return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def is_traced(model: Module, path: str) -> bool:
+    """An expert sees only the tokens routed to it, and an adapter's parts are within its module."""
+    parent = model.get_submodule(path.rpartition(".")[0])
+    if {"experts", "parametrizations"} & set(path.split(".")) or hasattr(parent, "base_layer"):
+        return False
+    return "." not in path or is_traced(model, path.rpartition(".")[0])
 
 
 def token_axis_of(value: Any, tokens: int) -> int:
@@ -68,17 +100,13 @@ def token_axis_of(value: Any, tokens: int) -> int:
     return 1 if value.stride(1) >= value.stride(2) else 2
 
 
-def first(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) and output else output
-
-
 def hook_module(recorder: Recorder, undo: ExitStack, name: str, module: Module) -> None:
     def before(_module: Module, args: tuple[Any, ...]) -> None:
         recorder.add(f"{name}.input", args[0] if args else None)
 
     def after(_module: Module, args: tuple[Any, ...], output: Any) -> None:
         axis = token_axis_of(args[0] if args else None, recorder.passes[-1])
-        recorder.add(name, first(output), axis)
+        recorder.add(name, first_float(output), axis)
 
     if name.rpartition(".")[2] in RECORDED_INPUTS:
         undo.enter_context(module.register_forward_pre_hook(before))

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor
 from torch.nn import Module
 
-from bloomery._recorder import Recorder, as_rows, hook_module
+from bloomery._recorder import Recorder, as_rows, hook_module, is_traced
 
 # What a Llama layer yields. Other families with its first norm are reported against this list.
 LAYER_STAGES = (
@@ -38,6 +38,8 @@ LAYER_STAGES = (
     "mlp",
 )
 ATTENTION_NAMES = {"self_attn", "attention", "attn"}
+# The arguments in which recurrent models take their state.
+RECURRENT_STATES = ("cache_params", "state")
 MLP_NAMES = {"mlp", "feed_forward", "block_sparse_moe"}
 
 
@@ -81,7 +83,9 @@ def hook_rope(recorder: Recorder, undo: ExitStack, attentions: dict[str, Module]
 
 def find_layers(model: Module) -> str | None:
     """The path of the list of decoder layers."""
-    count = model.config.get_text_config().num_hidden_layers
+    if getattr(model.config, "is_encoder_decoder", False):
+        return None
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     inside = set(model.get_decoder().modules())
     for name, module in model.named_modules():
         if module in inside and isinstance(module, torch.nn.ModuleList) and len(module) == count:
@@ -97,7 +101,7 @@ def hook_model(recorder: Recorder, undo: ExitStack, model: Module, layers: str) 
     by_layer: list[str | None] = [None] * len(model.get_submodule(layers))
     for name, module in model.named_modules():
         parent = name.rpartition(".")[0]
-        has_weights = next(module.parameters(recurse=False), None) is not None
+        has_weights = next(module.parameters(hasattr(module, "base_layer")), None) is not None
         in_layer = re.fullmatch(rf"{re.escape(layers)}\.(\d+)\.(.+)", name)
         if in_layer is None:
             wanted = module in ends or parent == layers or (parent == decoder and has_weights)
@@ -106,10 +110,8 @@ def hook_model(recorder: Recorder, undo: ExitStack, model: Module, layers: str) 
             by_layer[int(in_layer[1])] = name
             wanted = False
         else:
-            # An expert sees only the tokens routed to it.
-            routed = "experts" in in_layer[2].split(".")
-            wanted = in_layer[2] in MLP_NAMES or (has_weights and not routed)
-        if wanted:
+            wanted = in_layer[2] in MLP_NAMES or has_weights
+        if wanted and is_traced(model, name):
             hook_module(recorder, undo, name, module)
     hook_rope(recorder, undo, attentions)
     return by_layer
@@ -170,17 +172,28 @@ def record(model: Module, layers: str, ids: Tensor, decode: int) -> dict[str, Te
     if ids.max() >= vocabulary:
         raise ValueError(f"id {int(ids.max())} is outside the vocabulary of {vocabulary}")
     recorder = Recorder()
+    accepted = inspect.signature(model.forward).parameters
+    state = next((name for name in RECURRENT_STATES if name in accepted), "past_key_values")
     cache = whole_cache(model)
     with ExitStack() as undo:
         attentions = hook_model(recorder, undo, model, layers)
         for step in ids.split([len(ids) - decode] + [1] * decode):
             if recorder.passes and cache is None:
                 raise ValueError(f"{type(model).__name__} returns no KV cache to decode with")
-            recorder.passes.append(len(step))
-            output = model(step[None].to(model.device), past_key_values=cache, use_cache=True)
-            cache = getattr(output, "past_key_values", None)
+            recorder.start_pass(len(step))
+            output = model(step[None].to(model.device), **{state: cache}, use_cache=True)
+            recorder.add("result", getattr(output, "logits", None))
+            cache = getattr(output, state, None)
 
     stages = with_cache(recorder.stages(), read_cache(cache, attentions, len(ids)))
+    # The logits are a stage of their own only where a cap or a factor follows the head.
+    logits = stages.pop("result", None)
+    del recorder.rows["result"]
+    alike = [x for x in stages.values() if logits is not None and x.shape == logits.shape]
+    if logits is not None and not any(
+        torch.allclose(x.float(), logits.float(), 0, 0, True) for x in alike
+    ):
+        stages["result"] = logits
     report_gaps(stages, list(recorder.rows), layers, len(attentions))
     return stages
 

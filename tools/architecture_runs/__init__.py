@@ -1,1 +1,1 @@
-"""Scores `bloomery diff` on two traces and no model, over the architectures of transformers."""
+"""Scores bloomery on tiny random models of the architectures of transformers."""

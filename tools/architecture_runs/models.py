@@ -59,19 +59,20 @@ def first_float(output: Any) -> Tensor | None:
     return next((tensor for tensor in map(first_float, parts) if tensor is not None), None)
 
 
-def record(model: Module, ids: Tensor) -> dict[str, Tensor]:
+def record(model: Module, ids: Tensor, with_result: bool = False) -> dict[str, Tensor]:
     """Each module's output as it comes. A module that runs twice keeps its last."""
     outputs = {}
 
     def keep(name: str, _module: Module, _args: object, output: Any) -> None:
         if (tensor := first_float(output)) is not None:
+            outputs.pop(name, None)
             outputs[name] = tensor.clone(memory_format=torch.contiguous_format)
 
     # A few architectures draw random numbers even in eval mode.
     torch.manual_seed(0)
     with ExitStack() as undo, torch.no_grad():
         for name, module in model.named_modules():
-            if name:
-                undo.enter_context(module.register_forward_hook(partial(keep, name)))
+            if name or with_result:
+                undo.enter_context(module.register_forward_hook(partial(keep, name or "result")))
         model(input_ids=ids, use_cache=False)
     return outputs

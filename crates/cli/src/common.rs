@@ -8,6 +8,7 @@ use bloomery_checkpoint::internal::{Tiling, file, hub, one_line};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::{Decisions, Image, OptionsExt};
 use bloomery_runtime::{Device, Options};
+use bloomery_verify::internal::{Python, Replay, Side};
 use image::{DynamicImage, ImageDecoder, ImageReader, Limits};
 
 use crate::console::Console;
@@ -93,6 +94,50 @@ impl Common {
 }
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Models that are not built in")]
+pub struct PythonArgs {
+    /// The Python that runs such a model. It needs torch and transformers [default: python3]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+
+    /// Run the Python code that comes with a checkpoint
+    #[arg(long)]
+    trust_remote_code: bool,
+
+    /// For `bloomery.diff`: the Python that started bloomery answers on standard input
+    #[arg(long, hide = true)]
+    parent_python: bool,
+}
+
+impl PythonArgs {
+    pub fn python(&self) -> Python {
+        let is_parent = self.parent_python && self.python.is_none();
+        Python {
+            program: self.python.clone(),
+            trust_remote_code: self.trust_remote_code,
+            is_parent,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct ReplayArgs {
+    #[command(flatten)]
+    pub python: PythonArgs,
+
+    /// What runs the model: native (bloomery) or torch (its own PyTorch code) [default: native where
+    /// the family is built in]
+    #[arg(long, value_name = "REPLAYER", help_heading = "Models that are not built in")]
+    replay: Option<Replay>,
+}
+
+impl ReplayArgs {
+    pub fn replay(&self) -> Replay {
+        self.replay.unwrap_or_default()
+    }
+}
+
+#[derive(clap::Args)]
 pub struct Input {
     /// The text to run
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -121,12 +166,12 @@ pub struct Prompt {
 impl Input {
     /// The input that the arguments give, if any. It is prepared by the first of `models` that has
     /// a tokenizer (for text) or a vision tower (for an image).
-    pub fn prompt(&self, models: &[&Model]) -> Result<Option<Prompt>> {
+    pub fn prompt(&self, models: &[Side]) -> Result<Option<Prompt>> {
         let (mut text, mut image) = (self.prompt.clone(), None);
         if let Some(path) = &self.image {
-            let vision = models.iter().find_map(|model| model.settings.vision.as_ref());
+            let vision = models.iter().find_map(|model| model.model()?.settings.vision.as_ref());
             let vision = vision.context(
-                "`--image` needs an InternVL model\n\nhint: other families run text only",
+                "`--image` needs an InternVL model\n\nhint: for another, record a trace with `bloomery.trace` in Python",
             )?;
             ensure!(
                 text.is_some() || !self.ids.is_empty(),

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use bloomery_checkpoint::internal::some_of;
 use bloomery_checkpoint::internal::text::{is_control, one_line, printable};
 use bloomery_checkpoint::{self as checkpoint, Model, Progress, Unit};
+use bloomery_verify::internal::Side;
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
@@ -88,7 +89,15 @@ impl Console {
 
     /// Prints the warnings and notes from opening `model`.
     pub fn opened(&self, model: &Model) {
-        let (name, ledger) = (&model.name, &model.ledger);
+        self.opened_side(Side::Model(model));
+    }
+
+    pub fn opened_side(&self, side: Side) {
+        let (name, ledger) = match side {
+            Side::Model(model) => (&model.name, &model.ledger),
+            Side::Generic(model) => (&model.name, &model.ledger),
+            Side::Live | Side::Trace(_) => return,
+        };
         for warning in &ledger.warnings {
             self.say(format_args!("warning: {name}: {warning}"));
         }

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::mapped;
-use bloomery_verify::internal::{self, Arithmetic, OutputKind, Policy, check_outputs};
+use bloomery_verify::internal::{self, Arithmetic, OutputKind, Policy, Replay, check_outputs};
 use bloomery_verify::{Extras, Request, Sides, Verdict};
 
-use crate::common::{Common, Input};
+use crate::common::{Common, Input, ReplayArgs};
 use crate::console::Console;
 use crate::{Outcome, Subcommand};
 
@@ -71,6 +71,17 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
 
+    /// For `bloomery.diff`: also write the JSON report to this file in its temporary folder
+    #[arg(long, hide = true, requires = "parent_python")]
+    json_file: Option<PathBuf>,
+
+    /// For `bloomery.diff`: REF is a module that the Python which started bloomery holds
+    #[arg(long, hide = true, requires = "parent_python", conflicts_with = "python")]
+    live: bool,
+
+    #[command(flatten)]
+    replay: ReplayArgs,
+
     #[command(flatten)]
     common: Common,
 }
@@ -107,9 +118,11 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let mut extras = Extras::default();
     (extras.model, extras.map, extras.layers) =
         (args.model.clone(), args.map.clone(), args.layers.clone());
+    internal::set_replay(&mut extras, if args.live { Replay::Live } else { args.replay.replay() });
+    internal::set_python(&mut request, args.replay.python.python());
     let sides = Sides::open(&args.reference, &args.engine, &extras, console)?;
-    let models = internal::models(&sides);
-    models.iter().for_each(|model| console.opened(model));
+    let models = internal::sides(&sides);
+    models.iter().for_each(|&side| console.opened_side(side));
 
     if let Some(prompt) = args.input.prompt(&models)? {
         request.ids = Some(prompt.ids);
@@ -122,6 +135,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     }
     if let Some(path) = &args.junit {
         OutputKind::Junit.write(path, &report.to_junit())?;
+    }
+    if let Some(path) = &args.json_file {
+        std::fs::write(path, serde_json::to_vec(&report)?)?;
     }
     console.result(&report, &report)?;
     Ok(if report.verdict == Verdict::Agree { Outcome::Passed } else { Outcome::Failed })

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::mapped;
 use bloomery_runtime::internal::OptionsExt;
 use bloomery_verify::internal::eval::{Request, eval};
+use bloomery_verify::internal::{Subject, open_alike};
 use bytesize::ByteSize;
 
-use crate::common::Common;
+use crate::common::{Common, ReplayArgs};
 use crate::console::Console;
 use crate::{Outcome, Subcommand};
 
@@ -55,6 +55,9 @@ pub struct Args {
     max_size: Option<ByteSize>,
 
     #[command(flatten)]
+    replay: ReplayArgs,
+
+    #[command(flatten)]
     common: Common,
 }
 
@@ -80,11 +83,14 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     (request.window, request.samples) = (args.window as usize, args.samples.map(|n| n as usize));
     (request.max_kl, request.sensitivity) = (args.max_kl, args.sensitivity);
     request.max_size = args.max_size.map(|size| size.as_u64());
-    let (reference, engine) =
-        (Model::fetch(&args.reference, console)?, Model::fetch(&args.engine, console)?);
-    console.opened(&reference);
-    console.opened(&engine);
-    let evaluation = eval(&reference, &engine, &args.text, &request, console)?;
+    request.python = args.replay.python.python();
+    let open = |name| Subject::open_model(name, args.replay.replay(), console);
+    let mut models = [open(&args.reference)?, open(&args.engine)?];
+    open_alike(&mut models, console)?;
+    let [reference, engine] = models.each_ref().map(Subject::side);
+    console.opened_side(reference);
+    console.opened_side(engine);
+    let evaluation = eval(reference, engine, &args.text, &request, console)?;
     mapped::check_all()?;
     console.result(&evaluation, &evaluation)?;
     Ok(if evaluation.passed { Outcome::Passed } else { Outcome::Failed })

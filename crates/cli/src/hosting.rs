@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use bloomery_checkpoint::FloatType;
 use bloomery_verify::internal::bisect::{Draft, Host};
 
-use crate::common::Common;
+use crate::common::{Common, ReplayArgs};
 use crate::console::Console;
 use crate::signals::INTERRUPTED;
 
@@ -25,6 +25,9 @@ pub struct CaseInput {
     /// Activation dtype, if bloomery is the engine: f32, f16 or bf16
     #[arg(long)]
     dtype: Option<FloatType>,
+
+    #[command(flatten)]
+    replay: ReplayArgs,
 }
 
 impl CaseInput {
@@ -44,6 +47,8 @@ impl CaseInput {
     ) -> Result<T> {
         let program = std::env::current_exe().context("cannot find bloomery's own program")?;
         let say = |line: &str| console.say_lines(line);
-        Ok(work(&Host::new(program, common.options(self.dtype)?, console, &say, &INTERRUPTED)))
+        let mut host = Host::new(program, common.options(self.dtype)?, console, &say, &INTERRUPTED);
+        (host.python, host.replay) = (self.replay.python.python(), self.replay.replay());
+        Ok(work(&host))
     }
 }

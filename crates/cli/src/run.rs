@@ -8,7 +8,7 @@ use bloomery_checkpoint::internal::{Tokenizer, mapped};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::{Pass, Session};
-use bloomery_verify::internal::{OutputKind, Trace, check_outputs};
+use bloomery_verify::internal::{OutputKind, Side, Trace, check_outputs};
 use serde::Serialize;
 
 use crate::common::{Common, Input, Prompt};
@@ -71,7 +71,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     let (model, options) = args.common.open_to_run(&args.model, args.dtype, console)?;
     let Prompt { ids: prompt_ids, image } = args
         .input
-        .prompt(&[&model])?
+        .prompt(&[Side::Model(&model)])?
         .context("there is nothing to run\n\nhint: pass `--prompt TEXT` or `--ids 1,2,3`")?;
     let mut generation = Generation {
         prompt_ids,

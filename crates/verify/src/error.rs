@@ -18,4 +18,12 @@ pub enum Error {
 
     #[error("{}\n\nhint: {hint}", one_line(problem))]
     Incomparable { problem: String, hint: &'static str },
+
+    /// The model needs Python, PyTorch and transformers, and one of them is not there.
+    #[error("{}\n\nhint: {}", one_line(problem), one_line(hint))]
+    NoPython { problem: String, hint: String },
+
+    /// Python refused the model or its input, failed, or stopped answering.
+    #[error("{}\n\nhint: {}", one_line(problem), one_line(hint))]
+    Python { problem: String, hint: String },
 }

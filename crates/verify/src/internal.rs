@@ -1,16 +1,16 @@
 //! What bloomery's other crates need beyond the public API. It may change in any release.
 
-use bloomery_checkpoint::Model;
 use bloomery_runtime::internal::Image;
 
 pub use crate::diff::probe::PROBE;
-pub use crate::diff::{Policy, Side, Subject, diff};
+pub use crate::diff::{Policy, Replay, Side, Subject, diff, open_alike};
 pub use crate::eval::Windows;
 pub use crate::output::write_whole;
 pub use crate::overwrite::{OutputKind, check_outputs};
 pub use crate::replay::native::arithmetic::Arithmetic;
+pub use crate::replay::torch::Python;
 pub use crate::trace::Trace;
-use crate::{Report, Request, Sides};
+use crate::{Extras, Report, Request, Sides};
 
 pub mod bisect {
     pub use crate::bisect::*;
@@ -28,9 +28,21 @@ pub mod inspect {
     pub use crate::inspect::*;
 }
 
-/// The models among `sides`, the reference first, and then the one that the engine loaded.
-pub fn models(sides: &Sides) -> Vec<&Model> {
-    sides.models()
+pub mod torch {
+    pub use crate::replay::torch::{Module, Outline, Parameter, outline};
+}
+
+/// The reference, the engine, and then the model that the engine loaded.
+pub fn sides(sides: &Sides) -> Vec<Side<'_>> {
+    sides.all().collect()
+}
+
+pub fn set_replay(extras: &mut Extras, replay: Replay) {
+    extras.replay = replay;
+}
+
+pub fn set_python(request: &mut Request, python: Python) {
+    request.python = python;
 }
 
 /// Sets the image that goes with the request's ids.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::thresholds::{BUDGET_IN_VERDICTS, BUDGET_OF_ONE_CAUSE, LEAST_BUDGET_SECONDS};
+use crate::replay::torch::time_in_python;
 
 /// Measures time as an idle machine would take it, so that a busy one names the same causes.
 #[derive(Clone, Copy)]
@@ -14,7 +15,7 @@ pub struct Stopwatch {
 }
 
 fn processor_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or(Duration::ZERO) + time_in_python()
 }
 
 impl Stopwatch {

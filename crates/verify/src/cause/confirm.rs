@@ -117,11 +117,12 @@ pub fn choose<C: Catalog>(
         let result = describe_fall(case, &winner.judged, "with that change");
         let (mut candidate, mut explanation) =
             winner.candidate.explain(case.catalog, sure, &result);
-        let others = tied.map(|other| other.candidate).filter(|other| other.kind != candidate.kind);
-        let rivals = others.filter_map(|other| {
+        let rivals = tied.filter_map(|Finalist { candidate: other, .. }| {
             Some((case.catalog.describe(other.kind).0, other.hypothesis.edit?))
         });
-        candidate.rivals = rivals.collect();
+        // A catalog may reach one cause in two ways.
+        let mut named = BTreeSet::from([explanation.cause.id]);
+        candidate.rivals = rivals.filter(|rival| named.insert(rival.0)).collect();
         explanation.cause.alternatives = candidate.rivals.iter().map(|rival| rival.0).collect();
         let corrected = sure.then_some(winner.judged);
         return Found { causes: vec![(candidate, explanation)], corrected };

@@ -2,7 +2,7 @@
 //!
 //! A cause proposes edits to the failing span, and fits their parameters. An edit that brings the
 //! error down to the noise floor confirms its cause. A [`Catalog`] makes the proposals for one
-//! replayer, as [`native`] does. Fitting, confirming and choosing are the same for all.
+//! replayer, as [`native`] and [`torch`] do. Fitting, confirming and choosing are the same for all.
 
 mod budget;
 mod case;
@@ -12,6 +12,7 @@ pub mod native;
 mod search;
 pub mod signs;
 mod thresholds;
+pub mod torch;
 #[cfg(test)]
 pub mod toy;
 

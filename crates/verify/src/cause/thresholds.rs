@@ -123,6 +123,10 @@ pub const BUDGET_OF_ONE_CAUSE: f64 = 1.0 / 8.0;
 /// The hypotheses, best first, that are judged against a full noise floor.
 pub const MAX_FINALISTS: usize = 5;
 
+/// The numbers that are fitted for one cause in a replay by PyTorch, of those that a span has.
+/// Chosen for speed.
+pub const FITS_PER_KIND: usize = 3;
+
 /// How often all causes are tried in vain on failures that look alike, before those are skipped.
 pub const MAX_FAILED_SEARCHES: usize = 3;
 

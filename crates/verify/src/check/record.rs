@@ -12,6 +12,7 @@ use bloomery_runtime::{Device, Options};
 use super::{CaseReport, Grade, SUFFIX, Summary, judge, prove_the_rest};
 use crate::bisect::harness::{Build, CaseRunner, Inputs, Minimum, Spec, locate, scratch};
 use crate::bisect::{Case, Draft, Error, Host, Proofs, Result};
+use crate::diff::Subject;
 use crate::output::write_whole;
 use crate::overwrite::OutputKind;
 use crate::phrase::coverage;
@@ -32,6 +33,16 @@ pub fn record(
         return Err(Error::refused(format!("`{name}` cannot name a case"), hint));
     }
     let path = folder.join(format!("{name}{SUFFIX}"));
+    let open = |model: &PathBuf| -> Result<_> {
+        Ok(Subject::open_model(&locate(model, Path::new("."), host)?, host.replay, host.progress)?)
+    };
+    let model = draft.model.as_ref().filter(|_| draft.reference.is_none()).map(open).transpose()?;
+    // bloomery cannot trace a model that only PyTorch runs, so that model is the reference itself.
+    let mut draft = draft.clone();
+    if model.is_some_and(|model| model.side().needs_torch()) {
+        draft.reference.clone_from(&draft.model);
+    }
+    let draft = &draft;
     let trace_name = draft.reference.is_none().then(|| format!("{name}.trace.safetensors"));
     let trace_path = trace_name.as_ref().map(|name| folder.join(name));
     let mut targets = [&path].into_iter().chain(&trace_path);

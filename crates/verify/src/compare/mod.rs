@@ -1,5 +1,6 @@
 //! Compares two checkpoints without running them: settings, weights and tokenizers.
 
+pub mod entries;
 pub mod folds;
 pub mod rotation;
 mod settings;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_checkpoint::internal::Tokenizer;
+use bloomery_checkpoint::internal::{Generic, Tokenizer, json};
 use bloomery_checkpoint::{Format, Model};
 
 use crate::Result;
@@ -26,6 +26,22 @@ impl<'a> Stops<'a> {
             stated: BTreeSet::from_iter(if generation.is_empty() { config } else { generation }),
             named: tokenizer.and_then(Tokenizer::eos_id),
             gguf: model.format == Format::Gguf,
+            tokenizer,
+        })
+    }
+
+    pub fn of_generic(model: &Generic, tokenizer: Option<&'a Tokenizer>) -> Result<Self> {
+        let generation = json::read_if_present(&model.folder.join("generation_config.json"))?;
+        let decoder = model.config.get("text_config").and_then(|inner| inner.as_object());
+        let mut levels = generation.iter().chain([&model.config]).chain(decoder);
+        let stated =
+            levels.find_map(|level| level.get("eos_token_id").filter(|ids| !ids.is_null()));
+        let ids = stated
+            .map_or(&[][..], |ids| ids.as_array().map_or(std::slice::from_ref(ids), |ids| ids));
+        Ok(Self {
+            stated: ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect(),
+            named: tokenizer.and_then(Tokenizer::eos_id),
+            gguf: false,
             tokenizer,
         })
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::Tokenizer;
+use bloomery_checkpoint::internal::{Generic, Tokenizer};
 use regex::Regex;
 
 use crate::Result;
@@ -31,9 +31,29 @@ static DATE: LazyLock<Regex> = LazyLock::new(|| {
 /// Each difference in behaviour, and a finding for those that would garble replies or keep them
 /// from stopping.
 pub fn compare(reference: &Model, engine: &Model) -> Result<(Vec<SettingChange>, Vec<Finding>)> {
+    let models = [reference, engine];
+    compare_with(models.map(|model| model.tokenizer()), |side, tokenizer| {
+        Stops::of(models[side], tokenizer)
+    })
+}
+
+/// The same for two checkpoints of any family.
+pub fn compare_generic(
+    reference: &Generic,
+    engine: &Generic,
+) -> Result<(Vec<SettingChange>, Vec<Finding>)> {
+    let models = [reference, engine];
+    compare_with(models.map(Generic::tokenizer), |side, tokenizer| {
+        Stops::of_generic(models[side], tokenizer)
+    })
+}
+
+/// Tensors can be compared without a tokenizer, so one that cannot be read is only listed.
+fn compare_with(
+    tokenizers: [bloomery_checkpoint::Result<Option<Tokenizer>>; 2],
+    stops: impl Fn(usize, Option<&Tokenizer>) -> Result<Stops>,
+) -> Result<(Vec<SettingChange>, Vec<Finding>)> {
     let mut found = Comparison::default();
-    // Tensors can be compared without a tokenizer, so one that cannot be read is only listed.
-    let tokenizers = [reference, engine].map(|model| model.tokenizer());
     let states = tokenizers.each_ref().map(|tokenizer| match tokenizer {
         Ok(Some(_)) => "present".into(),
         Ok(None) => "none".into(),
@@ -46,7 +66,7 @@ pub fn compare(reference: &Model, engine: &Model) -> Result<(Vec<SettingChange>,
         found.vocabularies([ours, theirs]);
         found.templates([ours, theirs]);
     }
-    found.stops([&Stops::of(reference, ours.as_ref())?, &Stops::of(engine, theirs.as_ref())?]);
+    found.stops([&stops(0, ours.as_ref())?, &stops(1, theirs.as_ref())?]);
     Ok((found.changes, found.ids.into_iter().chain(found.stop).collect()))
 }
 

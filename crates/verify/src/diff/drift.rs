@@ -76,7 +76,7 @@ pub fn check(
         let Some(last) = (0..stages.len()).rfind(is_usable) else { continue };
         let mut verdicts = Verdicts::new(
             stages,
-            Divergences { are_logits: last + 1 == stages.len(), found: None },
+            Divergences { are_logits: replayer.is_logits(last), found: None },
         )
         .by_limits_alone();
         replayer.replay_end_to_end(last, &mut verdicts, "simulating the drift", progress)?;

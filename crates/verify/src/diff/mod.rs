@@ -9,17 +9,19 @@ mod pairings;
 mod policy;
 pub mod probe;
 mod subject;
+mod torch;
 
-use bloomery_checkpoint::internal::ModelExt;
+use bloomery_checkpoint::internal::{Generic, ModelExt, Tokenizer};
 use bloomery_checkpoint::{Model, Progress};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::{Activations, Image, OptionsExt};
 
 use self::pairings::Pairings;
 pub use self::policy::Policy;
-pub use self::subject::{Extras, Sides, Subject};
+pub use self::subject::{Extras, Replay, Sides, Subject, open_alike};
 use crate::cause::Stopwatch;
 use crate::compare::text_io;
+use crate::replay::torch::Python;
 use crate::report::wording::label_model;
 use crate::schema::{Report, Verdict};
 use crate::trace::Trace;
@@ -29,6 +31,10 @@ use crate::{Error, Result};
 #[derive(Clone, Copy)]
 pub enum Side<'a> {
     Model(&'a Model),
+    /// A model that PyTorch replays.
+    Generic(&'a Generic),
+    /// The module that the Python which started bloomery holds.
+    Live,
     Trace(&'a Trace),
 }
 
@@ -36,7 +42,26 @@ impl<'a> Side<'a> {
     pub fn model(self) -> Option<&'a Model> {
         match self {
             Self::Model(model) => Some(model),
-            Self::Trace(_) => None,
+            _ => None,
+        }
+    }
+
+    pub fn generic(self) -> Option<&'a Generic> {
+        match self {
+            Self::Generic(model) => Some(model),
+            _ => None,
+        }
+    }
+
+    pub fn needs_torch(self) -> bool {
+        matches!(self, Self::Generic(_) | Self::Live)
+    }
+
+    pub fn tokenizer(self) -> bloomery_checkpoint::Result<Option<Tokenizer>> {
+        match self {
+            Self::Model(model) => model.tokenizer(),
+            Self::Generic(model) => model.tokenizer(),
+            Self::Live | Self::Trace(_) => Ok(None),
         }
     }
 }
@@ -45,7 +70,7 @@ impl<'a> Side<'a> {
 #[non_exhaustive]
 pub struct Request<'a> {
     /// The checkpoint that an engine given as a trace had loaded.
-    pub(crate) model: Option<&'a Model>,
+    pub(crate) model: Option<Side<'a>>,
     /// The tokens to run two models on. The default is a built-in probe.
     pub ids: Option<Vec<u32>>,
     /// The image that goes with `ids`.
@@ -56,6 +81,7 @@ pub struct Request<'a> {
     /// Whether to leave two models' tokenizers and stop tokens out of the comparison.
     pub(crate) tensors_only: bool,
     pub(crate) policy: Policy,
+    pub(crate) python: Python,
     /// How to run an engine given as a model.
     pub options: Options,
 }
@@ -66,31 +92,38 @@ pub fn diff(
     request: &Request,
     progress: &dyn Progress,
 ) -> Result<Report> {
-    for side in [reference, engine] {
-        if let Side::Trace(trace) = side
-            && trace.ids.is_empty()
-        {
-            return Err(trace.error(
-                "has no `input_ids`".into(),
-                "save them in the trace, or pass `--prompt` or `--ids`",
-            ));
-        }
-    }
-    let pairings = Pairings { request, progress, stopwatch: Stopwatch::start() };
-    let mut report = match (reference, engine) {
-        (_, Side::Model(_)) if request.model.is_some() => Err(Error::Incomparable {
+    if request.model.is_some() && !matches!(engine, Side::Trace(_)) {
+        return Err(Error::Incomparable {
             problem: "`--model` names the checkpoint behind a trace, but ENGINE is itself a model"
                 .into(),
             hint: "leave `--model` out",
-        }),
+        });
+    }
+    let needs_torch = [reference, engine].into_iter().chain(request.model).any(Side::needs_torch);
+    for side in [reference, engine] {
+        if let (Side::Trace(trace), false) = (side, needs_torch) {
+            trace.check_input()?;
+        }
+    }
+    let loaded = request.model.and_then(Side::model);
+    let pairings = Pairings { request, loaded, progress, stopwatch: Stopwatch::start() };
+    let mut report = match (reference, engine) {
         (Side::Trace(reference), Side::Model(engine)) => {
             pairings.trace_and_model(reference, engine)
         }
         (Side::Model(reference), Side::Model(engine)) => pairings.two_models(reference, engine),
-        (Side::Model(reference), Side::Trace(engine)) => {
+        (Side::Model(reference), Side::Trace(engine)) if !needs_torch => {
             pairings.model_and_trace(reference, engine)
         }
-        (Side::Trace(reference), Side::Trace(engine)) => pairings.two_traces(reference, engine),
+        (Side::Trace(reference), Side::Trace(engine)) if !needs_torch => {
+            pairings.two_traces(reference, engine)
+        }
+        _ => torch::diff(
+            [reference, engine],
+            request.model.and_then(Side::generic),
+            request,
+            progress,
+        ),
     }?;
     report.model_labels = [reference, engine].map(|side| side.model().map(label_model));
     let quantizes_activations = |model: &Model| {
@@ -108,7 +141,7 @@ pub fn diff(
             trace.annotate(&mut report);
         }
     }
-    let loaded = engine.model().or(request.model).filter(|_| !request.tensors_only);
+    let loaded = engine.model().or(loaded).filter(|_| !request.tensors_only);
     if let Some((reference, loaded)) = reference.model().zip(loaded) {
         let (changes, findings) = text_io::compare(reference, loaded)?;
         report.settings.extend(changes);

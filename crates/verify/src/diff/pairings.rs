@@ -29,6 +29,8 @@ const DECODE_STEPS: usize = 4;
 #[derive(Clone, Copy)]
 pub struct Pairings<'r> {
     pub request: &'r Request<'r>,
+    /// The checkpoint that an engine given as a trace had loaded.
+    pub loaded: Option<&'r Model>,
     pub progress: &'r dyn Progress,
     pub stopwatch: Stopwatch,
 }
@@ -146,18 +148,18 @@ impl Pairings<'_> {
 
     pub fn model_and_trace(&self, reference: &Model, engine: &Trace) -> Result<Report> {
         let Self { request, progress, .. } = *self;
-        let shown = match request.model {
+        let shown = match self.loaded {
             Some(_) => None,
             None => dump::loaded_model(reference, engine)?,
         };
         let (shown, healthy) = shown.unzip();
-        let loaded = request.model.or(shown.as_ref()).unwrap_or(reference);
+        let loaded = self.loaded.or(shown.as_ref()).unwrap_or(reference);
         let graph = Graph::new(&loaded.settings, engine.image.is_some());
         let bound = BoundTrace::new(engine, &graph, loaded)?;
         let aligned =
-            request.model.map(|loaded| rotation::align(reference, loaded)).transpose()?.flatten();
-        let source = request
-            .model
+            self.loaded.map(|loaded| rotation::align(reference, loaded)).transpose()?.flatten();
+        let source = self
+            .loaded
             .map(|loaded| self.compare(reference, aligned.as_ref(), loaded))
             .transpose()?;
         let original = source.as_ref().map_or(reference, Source::model);
@@ -196,18 +198,15 @@ impl Pairings<'_> {
         drift::check(&mut builder, &replayers, progress)?;
         adapter::look_for(&mut builder, replayers[0])?;
         builder.report.healthy.extend(healthy);
-        Ok(builder.finish(request.model.is_none()))
+        Ok(builder.finish(self.loaded.is_none()))
     }
 
     pub fn two_traces(&self, reference: &Trace, engine: &Trace) -> Result<Report> {
         let Self { request, progress, .. } = *self;
-        if let Some(finding) = input::difference(reference, engine) {
-            let mut report =
-                Report::new(reference.name.clone(), engine.name.clone(), engine.ids.len());
-            (report.checks, report.findings) = (vec![Check::Input], vec![finding]);
+        if let Some(report) = input::report_difference(reference, engine)? {
             return Ok(report);
         }
-        let Some(model) = request.model else {
+        let Some(model) = self.loaded else {
             return no_model::diff(reference, engine, request.policy);
         };
         let graph = Graph::new(&model.settings, engine.image.is_some());

@@ -1,10 +1,11 @@
 //! The input for comparing two models when the user gives none.
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Place, Settings, StageKind};
+use bloomery_checkpoint::internal::{Generic, Place, Settings, StageKind};
 use bloomery_runtime::internal::Image;
 
 use crate::Result;
+use crate::replay::torch::ModelInfo;
 
 /// Prose, digits and code, so that many kinds of token are exercised.
 pub const PROBE: &str = "The harbour froze in 1709, and for eleven weeks no ship could leave. \
@@ -28,6 +29,16 @@ pub fn probe_ids(model: &Model) -> Result<Vec<u32>> {
     let positions = model.module_at(Place::outer(StageKind::PositionEmbedding));
     ids.truncate(positions.map_or(MAX_TOKENS, |table| table.role.shape[0].min(MAX_TOKENS)));
     Ok(ids)
+}
+
+/// The probe's ids for a model that PyTorch runs. With none, it draws its own.
+pub fn probe_of(stored: Option<&Generic>, about: &ModelInfo) -> Vec<u32> {
+    // Tensors can be compared without a tokenizer, so one that cannot be read is no error.
+    let tokenizer = stored.and_then(|model| model.tokenizer().ok().flatten());
+    let ids = tokenizer.and_then(|tokenizer| tokenizer.encode(PROBE).ok()).unwrap_or_default();
+    let known =
+        ids.into_iter().filter(|&id| about.vocabulary.is_none_or(|size| (id as usize) < size));
+    known.take(about.positions.map_or(MAX_TOKENS, |limit| limit.min(MAX_TOKENS))).collect()
 }
 
 /// One tile of seeded noise, if the model takes images. Its tokens are put into `ids`.

@@ -1,59 +1,133 @@
 //! What the names that a user gave turn out to be.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
+use bloomery_checkpoint::internal::{Checkpoint, Generic, gguf};
 use bloomery_checkpoint::{Model, Progress};
 
 use crate::diff::{Side, diff};
 use crate::trace::Trace;
 use crate::trace::dump::{self, Map, Place};
-use crate::{Report, Request, Result};
+use crate::{Error, Report, Request, Result};
+
+/// What recomputes a model's stages.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Replay {
+    /// bloomery's own graph where the family is built in, and otherwise PyTorch.
+    #[default]
+    Either,
+    Native,
+    Torch,
+    /// PyTorch, in the Python that started bloomery. Its live module is the reference.
+    Live,
+}
+
+impl FromStr for Replay {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_lowercase().as_str() {
+            "native" => Ok(Self::Native),
+            "torch" => Ok(Self::Torch),
+            _ => Err("expected native or torch"),
+        }
+    }
+}
 
 /// A model or a trace, opened from a name that a user gave.
-#[expect(clippy::large_enum_variant, reason = "a program holds two")]
+#[expect(clippy::large_enum_variant, reason = "a program holds three")]
 pub enum Subject {
     Model(Box<Model>),
+    /// A model that PyTorch replays.
+    Generic(Box<Generic>),
+    Live,
     Trace(Trace),
 }
 
 impl Subject {
     /// Opens a trace, another engine's dump, a model's folder, a GGUF file or a hub id.
     pub fn open(name: &Path, progress: &dyn Progress) -> Result<Self> {
-        Self::open_as(name, Place::Engine, progress)
+        Self::open_as(name, Place::Engine, Replay::Either, progress)
     }
 
-    fn open_as(name: &Path, place: Place, progress: &dyn Progress) -> Result<Self> {
-        let named_gguf = name.extension().is_some_and(|ending| ending == "gguf");
+    pub(crate) fn open_as(
+        name: &Path,
+        place: Place,
+        replay: Replay,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         let trace = if name.is_dir() {
             dump::open_folder(name, place)?
-        } else if name.is_file()
-            && !named_gguf
-            && !bloomery_checkpoint::internal::gguf::is_gguf(name)
-        {
+        } else if name.is_file() && !is_gguf(name) {
             Some(dump::open_file(name, place)?)
         } else {
             None
         };
-        Ok(match trace {
-            Some(trace) => Self::Trace(trace),
-            None => Self::Model(Box::new(Model::fetch(name, progress)?)),
+        trace.map_or_else(
+            || Self::open_model(name, replay, progress),
+            |trace| Ok(Self::Trace(trace)),
+        )
+    }
+
+    pub fn open_model(name: &Path, replay: Replay, progress: &dyn Progress) -> Result<Self> {
+        let checkpoint = match replay {
+            Replay::Either => Checkpoint::fetch(name, progress)?,
+            Replay::Native => Checkpoint::Known(Model::fetch(name, progress)?),
+            Replay::Torch | Replay::Live if is_gguf(name) => {
+                return Err(Error::Incomparable {
+                    problem: format!(
+                        "{} is a GGUF file, which PyTorch does not replay",
+                        name.display()
+                    ),
+                    hint: "turn it into a folder first, with `bloomery convert`",
+                });
+            }
+            Replay::Torch | Replay::Live => Checkpoint::Generic(Generic::fetch(name, progress)?),
+        };
+        Ok(match checkpoint {
+            Checkpoint::Known(model) => Self::Model(Box::new(model)),
+            Checkpoint::Generic(model) => Self::Generic(Box::new(model)),
         })
     }
 
     pub fn side(&self) -> Side<'_> {
         match self {
             Self::Model(model) => Side::Model(model),
+            Self::Generic(model) => Side::Generic(model),
+            Self::Live => Side::Live,
             Self::Trace(trace) => Side::Trace(trace),
         }
     }
 
     /// One of the two is set.
-    fn parts(&mut self) -> (Option<&Model>, Option<&mut Trace>) {
+    fn parts(&mut self) -> (Option<Side<'_>>, Option<&mut Trace>) {
         match self {
-            Self::Model(model) => (Some(model), None),
             Self::Trace(trace) => (None, Some(trace)),
+            model => (Some(model.side()), None),
         }
     }
+}
+
+fn is_gguf(name: &Path) -> bool {
+    name.extension().is_some_and(|ending| ending == "gguf")
+        || (name.is_file() && gguf::is_gguf(name))
+}
+
+/// Where PyTorch replays one of `subjects`, opens the other models for it too.
+pub fn open_alike<'s>(
+    subjects: impl IntoIterator<Item = &'s mut Subject>,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let subjects: Vec<_> = subjects.into_iter().collect();
+    if subjects.iter().any(|subject| subject.side().needs_torch()) {
+        for subject in subjects {
+            if let Subject::Model(model) = subject {
+                *subject = Subject::open_model(Path::new(&model.name), Replay::Torch, progress)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// What a user may know about the sides of a diff, beyond their names.
@@ -66,12 +140,13 @@ pub struct Extras {
     pub map: Option<PathBuf>,
     /// The layer ids of vLLM's hidden states. With none, they are inferred.
     pub layers: Vec<usize>,
+    pub(crate) replay: Replay,
 }
 
 /// Both sides of a diff, opened.
 pub struct Sides {
     sides: [Subject; 2],
-    model: Option<Model>,
+    model: Option<Subject>,
 }
 
 impl Sides {
@@ -82,15 +157,18 @@ impl Sides {
         extras: &Extras,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let map = extras.map.as_deref().map(Map::open).transpose()?;
-        let mut sides = [
-            Subject::open_as(reference, Place::Reference, progress)?,
-            Subject::open_as(engine, Place::Engine, progress)?,
-        ];
+        let (map, replay) = (extras.map.as_deref().map(Map::open).transpose()?, extras.replay);
+        let reference = match replay {
+            Replay::Live => Subject::Live,
+            _ => Subject::open_as(reference, Place::Reference, replay, progress)?,
+        };
+        let mut sides = [reference, Subject::open_as(engine, Place::Engine, replay, progress)?];
         let mut traces: Vec<_> = sides.iter_mut().filter_map(|side| side.parts().1).collect();
         dump::name_layers(&mut traces, &extras.layers)?;
         map.map(|map| map.apply(&mut traces)).transpose()?;
-        let model = extras.model.as_deref().map(|name| Model::fetch(name, progress)).transpose()?;
+        let open = |name| Subject::open_model(name, replay, progress);
+        let mut model = extras.model.as_deref().map(open).transpose()?;
+        open_alike(sides.iter_mut().chain(&mut model), progress)?;
         Ok(Self { sides, model })
     }
 
@@ -99,16 +177,23 @@ impl Sides {
         self.sides.each_ref().map(Subject::side)
     }
 
-    /// The models among the sides, the reference first, and then the one that the engine loaded.
-    pub(crate) fn models(&self) -> Vec<&Model> {
-        self.sides().into_iter().filter_map(Side::model).chain(&self.model).collect()
+    /// The reference, the engine, and then the model that the engine loaded.
+    pub(crate) fn all(&self) -> impl Iterator<Item = Side<'_>> {
+        self.sides.iter().chain(&self.model).map(Subject::side)
     }
 
     /// Fits each dump to the model and to the input of `request`, and compares the sides.
     pub fn diff(mut self, request: &Request, progress: &dyn Progress) -> Result<Report> {
-        let loaded = self.model.as_ref().or(request.model);
-        let [(reference, ours), (engine, theirs)] = self.sides.each_mut().map(Subject::parts);
-        let models: Vec<_> = [reference, engine, loaded].into_iter().flatten().collect();
+        let loaded = self.model.as_ref().map(Subject::side).or(request.model);
+        let [(reference, ours), (engine, mut theirs)] = self.sides.each_mut().map(Subject::parts);
+        let (sides, mut ours) = ([reference, engine, loaded].into_iter().flatten(), ours);
+        let models: Vec<_> = sides.clone().filter_map(Side::model).collect();
+        if let Some(model) = sides.rev().find(|side| side.needs_torch()) {
+            let traces = ours.as_deref_mut().into_iter().chain(theirs.as_deref_mut());
+            traces
+                .into_iter()
+                .try_for_each(|trace| dump::bind_for_torch(trace, model.generic()))?;
+        }
         dump::bind(
             [ours, theirs],
             &models,

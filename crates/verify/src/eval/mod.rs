@@ -2,6 +2,7 @@
 
 mod distribution;
 mod ignore;
+pub(crate) mod predictor;
 mod sensitivity;
 mod windows;
 
@@ -9,16 +10,19 @@ use std::fmt;
 use std::path::Path;
 
 use bloomery_checkpoint::internal::{ModelExt, one_line};
-use bloomery_checkpoint::{Model, Progress, Unit};
-use bloomery_runtime::internal::{Activations, OptionsExt, Session, logit_pieces};
+use bloomery_checkpoint::{Progress, Unit};
+use bloomery_runtime::internal::{Activations, OptionsExt, logit_pieces};
 use bloomery_runtime::{Device, Options};
 use serde::Serialize;
 
 use self::distribution::{Distributions, Token};
 pub use self::ignore::Suggestion;
+use self::predictor::Predictor;
 pub use self::sensitivity::{Cost, Sensitivity};
 pub use self::windows::Windows;
+use crate::diff::Side;
 use crate::diff::probe::PROBE;
+use crate::replay::torch::Python;
 use crate::tolerance::measure;
 use crate::{Error, Result};
 
@@ -40,6 +44,7 @@ pub struct Request {
     pub max_size: Option<u64>,
     /// How to run the engine. The reference runs on the same device, in f32.
     pub options: Options,
+    pub python: Python,
 }
 
 impl Default for Request {
@@ -53,6 +58,7 @@ impl Default for Request {
             sensitivity: false,
             max_size: None,
             options,
+            python: Python::default(),
         }
     }
 }
@@ -80,15 +86,17 @@ pub struct Evaluation {
     pub sensitivity: Option<Sensitivity>,
 }
 
+/// Both sides are models, and PyTorch runs either both or neither.
 pub fn eval(
-    reference: &Model,
-    engine: &Model,
+    reference: Side,
+    engine: Side,
     text: &Path,
     request: &Request,
     progress: &dyn Progress,
 ) -> Result<Evaluation> {
     let mut notes = Vec::new();
-    let sizes = [reference, engine].map(|model| model.settings.vocab_size);
+    let predictors = Predictor::of([reference, engine], request, progress)?;
+    let sizes = predictors.each_ref().map(Predictor::vocabulary);
     let incomparable = |problem: String, hint| Err(Error::Incomparable { problem, hint });
     let tokenizer = match (reference.tokenizer()?, engine.tokenizer()?) {
         _ if !measure::is_padding(sizes[0], sizes[1]) => {
@@ -113,11 +121,11 @@ pub fn eval(
             );
         }
     };
-    let smaller = if sizes[1] < sizes[0] { engine } else { reference };
-    let read =
-        |samples| Windows::read(text, &tokenizer, request.window, samples)?.for_model(smaller);
+    let smaller = &predictors[usize::from(sizes[1] < sizes[0])];
+    let read = |samples| smaller.check(Windows::read(text, &tokenizer, request.window, samples)?);
     let windows = read(request.samples)?;
-    if engine.kv_cache_scheme().is_some() {
+    notes.extend(predictors[1].note(&request.options));
+    if engine.model().is_some_and(|model| model.kv_cache_scheme().is_some()) {
         notes.push(
             "the engine's config specifies a quantized KV cache, which is not simulated".into(),
         );
@@ -125,6 +133,11 @@ pub fn eval(
     // Sensitivity is measured first, as it fails if the engine is not a quantization of the
     // reference.
     let sensitivity = request.sensitivity.then(|| {
+        let (reference, engine) =
+            reference.model().zip(engine.model()).ok_or(Error::Incomparable {
+                problem: "`--sensitivity` needs a family that is built in".into(),
+                hint: "leave it out; `bloomery diff` lists each module's error",
+            })?;
         let windows = read(request.samples.or(Some(SENSITIVITY_SAMPLES)))?;
         sensitivity::measure(reference, engine, &windows, request, progress)
     });
@@ -132,12 +145,12 @@ pub fn eval(
 
     let mut plain = Options::new(request.options.device);
     plain.dtype = (plain.device == Device::Cuda).then_some(bloomery_checkpoint::FloatType::F32);
-    let mut ours = Session::for_logits(reference, &plain, windows[0].len())?;
-    let mut theirs = Session::for_logits(engine, &request.options, windows[0].len())?;
+    let mut ours = predictors[0].start(&plain, windows[0].len())?;
+    let mut theirs = predictors[1].start(&request.options, windows[0].len())?;
     progress.start("evaluating", windows.len() as u64, Unit::SlowSteps);
     let mut by_window = Vec::new();
     for ids in &windows {
-        let (width, mut tokens) = (smaller.settings.vocab_size, Vec::new());
+        let (width, mut tokens) = (smaller.vocabulary(), Vec::new());
         let rows = [ours.before_head(ids)?, theirs.before_head(ids)?];
         for piece in logit_pieces(ids.len(), width) {
             let expected = Distributions::new(ours.head(rows[0].piece(piece.clone()))?, width);
@@ -155,8 +168,8 @@ pub fn eval(
         notes.push("some logits are NaN; `bloomery diff` finds where they begin".into());
     }
     Ok(Evaluation {
-        reference: reference.name.clone(),
-        engine: engine.name.clone(),
+        reference: predictors[0].name(),
+        engine: predictors[1].name(),
         tokens: tokens.len(),
         windows: windows.len(),
         execution: theirs.options(),

@@ -56,19 +56,22 @@ impl Windows {
 
     /// The ids, if `model` can run each window.
     pub fn for_model(self, model: &Model) -> Result<Vec<Vec<u32>>> {
-        let limit = model.settings.vocab_size;
+        let windows = self.for_vocabulary(&model.name, model.settings.vocab_size)?;
+        windows.iter().try_for_each(|ids| check_ids(ids, &model.settings))?;
+        Ok(windows)
+    }
+
+    /// The ids, if the model `name` has a vocabulary of `limit` for them.
+    pub fn for_vocabulary(self, name: &str, limit: usize) -> Result<Vec<Vec<u32>>> {
         match self.ids.iter().flatten().find(|&&id| id as usize >= limit) {
-            None if !self.ids.is_empty() => {
-                self.ids.iter().try_for_each(|ids| check_ids(ids, &model.settings))?;
-                Ok(self.ids)
-            }
+            None if !self.ids.is_empty() => Ok(self.ids),
             None => Err(refuse(
                 &self.path,
                 "makes no window of two tokens".into(),
                 "use a longer `--window`",
             )),
             Some(id) => {
-                let problem = format!("has token {id}, and {} has only {limit}", model.name);
+                let problem = format!("has token {id}, and {name} has only {limit}");
                 Err(refuse(&self.path, problem, "check that the tokenizer is this model's"))
             }
         }

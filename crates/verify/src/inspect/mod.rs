@@ -30,6 +30,7 @@ pub fn inspect(name: &Path, progress: &dyn Progress) -> Result<Inspection> {
     let changed = !inspection.passed();
     let examined = match subject {
         Ok(Subject::Model(model)) => examine(&model, &mut inspection, progress),
+        Ok(Subject::Generic(_) | Subject::Live) => Model::open(name).map(drop).map_err(Into::into),
         Ok(Subject::Trace(trace)) => trace::examine(&trace, &mut inspection, progress),
         Err(Error::Checkpoint(refusal)) => explain(refusal, &mut inspection),
         Err(error) => Err(error),

@@ -5,11 +5,13 @@
 //!
 //! For each recorded stage a replayer gives a [`Span`]: the expected value, its noise floor, and a
 //! way to replay it under an edit. Verdicts, the confirmation of causes, findings and reports are
-//! written on these two traits alone. [`native`] implements them with bloomery's own graph.
+//! written on these two traits alone. [`native`] implements them with bloomery's own graph, and
+//! [`torch`] with the model's own code.
 
 pub mod native;
 mod span;
 mod stage;
+pub mod torch;
 #[cfg(test)]
 pub mod toy;
 mod verdicts;
@@ -35,6 +37,10 @@ pub trait Replayer {
 
     /// Whether the noise floor of `stage` allows for quantized weights.
     fn is_quantized(&self, stage: StageId) -> bool;
+
+    fn is_logits(&self, stage: StageId) -> bool {
+        stage + 1 == self.stages().len()
+    }
 
     /// Hands each recorded stage to [`Verdicts::enter`], in order. `task` names the work for `progress`.
     fn replay(

@@ -51,6 +51,11 @@ pub trait Span: Sized {
         false
     }
 
+    /// Whether later spans read this one's unrecorded values as a confirmed cause has corrected them.
+    fn passes_corrections_on(&self) -> bool {
+        true
+    }
+
     /// Replays the span, and holds `recorded` to the result.
     fn judge(&self, recorded: &Matrix) -> Judged<Self> {
         let replayed = self.replay(recorded);

@@ -118,7 +118,8 @@ impl<'a, R> Verdicts<'a, R> {
         if failed && (reads_fault || reads_nan) {
             self.outcomes[id] = Outcome::AfterFault;
         } else {
-            corrected = self.conclude(id, span.to_vec(), comparison, small_fault);
+            corrected = self.conclude(id, span.to_vec(), comparison, small_fault)
+                && comparison.span.passes_corrections_on();
         }
         if reads_fault || (failed && !corrected) {
             self.tainted.extend(unrecorded);

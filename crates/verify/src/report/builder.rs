@@ -12,7 +12,7 @@ use crate::replay::{
 };
 use crate::schema::{Check, Finding, Healthy, Report, StageReport, Status, Untested, Verdict};
 
-const FOLDED: &str = "scales are folded into norms or projections, as AWQ and SmoothQuant do, and the next projections undo them";
+pub const FOLDED: &str = "scales are folded into norms or projections, as AWQ and SmoothQuant do, and the next projections undo them";
 
 const CUT_SHORT: &str = "the search for causes ran out of time, which changes no verdict. Record more stages or fewer tokens to let it finish";
 

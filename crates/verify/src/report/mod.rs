@@ -3,6 +3,7 @@
 pub mod builder;
 mod findings;
 mod html;
+mod joining;
 pub mod junit;
 mod text;
 pub mod wording;

@@ -184,7 +184,12 @@ pub fn nearest(mut readings: Vec<Matrix>, expected: Option<&Matrix>) -> Matrix {
 
 /// Whether two vocabulary sizes differ by no more than padding or a few added tokens would.
 pub fn is_padding(a: usize, b: usize) -> bool {
-    a.abs_diff(b) <= (a.min(b) / 32).max(128)
+    a.max(b) <= widest_padding(a.min(b))
+}
+
+/// The most that a vocabulary of this size may be padded to.
+pub fn widest_padding(size: usize) -> usize {
+    size + (size / 32).max(128)
 }
 
 impl Measure {

@@ -11,6 +11,7 @@ mod tally;
 pub mod thresholds;
 
 use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::{Code, Scaling, Scheme};
 
 pub use self::judge::{Assessment, NoiseFloor, Pair, Quantization, judge};
 pub use self::tally::Tally;
@@ -25,4 +26,15 @@ pub struct Allowance {
     /// The others were quantized too. Their few distinct values then round the same way again and
     /// again, which can look like a gain.
     pub from_codes: bool,
+}
+
+/// The share by which a correct quantizer may shrink the largest weight of every group. Where those
+/// weights dominate the output, that is a gain and not noise.
+pub fn clipping(scheme: Scheme, is_symmetric: bool) -> f64 {
+    match scheme.code {
+        // The usual symmetric scale puts it half a step past the top code: 7.5 for INT4.
+        Code::Int(bits) if !scheme.offset && is_symmetric => 1.0 / f64::from((1u16 << bits) - 1),
+        Code::Fp4 if scheme.scaling == Scaling::PowerOfTwo => thresholds::MXFP4_CLIPPING,
+        _ => 0.0,
+    }
 }

@@ -23,6 +23,11 @@ pub const F32_ROUNDOFF: f32 = 1.0 / 131_072.0;
 /// Chosen. Zeros, ones and other constants fit every type, and so say nothing.
 pub const MIN_DISTINCT_VALUES: usize = 12;
 
+/// With no graph to go by, an engine computes in the coarsest type that this share of its tensors has.
+///
+/// Chosen. Under autocast the products are in 16 bits, and they are about half of the modules.
+pub const MIN_SHARE_OF_TYPE: f64 = 0.25;
+
 /// A logit at or below this is masked.
 ///
 /// Chosen. Engines mask with −10⁴, their type's least value or −∞, and GPT-2's real logits reach −300.
@@ -278,6 +283,16 @@ pub const ROUTER_DEVIATIONS: f32 = 4.0;
 ///
 /// Chosen for speed, as each costs a replay of the experts.
 pub const MAX_EXPERT_SWAPS: usize = 4;
+
+/// The passes in which a replay by PyTorch tries one such exchange for each token that errs.
+///
+/// Chosen for speed: twice [`MAX_EXPERT_SWAPS`], for a token with two choices on the way to its stage.
+pub const MAX_TIE_ROUNDS: usize = 2 * MAX_EXPERT_SWAPS;
+
+/// The engine made that exchange if it leaves less than this share of the token's error.
+///
+/// Derived: undoing one of three exchanges of equal effect leaves √(2/3).
+pub const SWAP_ERROR_LEFT: f64 = 0.82;
 
 // Calibrated quantizations, such as GPTQ's and auto-round's
 

@@ -4,10 +4,11 @@
 use std::time::{Duration, Instant};
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{FloatTypeExt, Tokenizer, some_of};
+use bloomery_checkpoint::internal::{FloatTypeExt, Tensor, Tokenizer, some_of};
 use similar::{Algorithm, DiffOp, DiffTag, capture_diff_slices_deadline};
 
-use crate::schema::{Cause, Check, Finding};
+use crate::Result;
+use crate::schema::{Cause, Check, Finding, Report};
 use crate::trace::Trace;
 
 /// Aligning two long and unrelated sequences is quadratic. After this long, a coarser alignment is
@@ -16,16 +17,54 @@ const ALIGNMENT_DEADLINE: Duration = Duration::from_secs(2);
 const EDITS_SHOWN: usize = 3;
 const IDS_SHOWN: usize = 8;
 
-pub fn difference(reference: &Trace, engine: &Trace) -> Option<Finding> {
-    if let Some(finding) = token_ids(&reference.ids, &engine.ids, None) {
-        return Some(finding);
-    }
+/// The whole report on two traces, if their inputs differ.
+pub fn report_difference(reference: &Trace, engine: &Trace) -> Result<Option<Report>> {
+    let finding =
+        token_ids(&reference.ids, &engine.ids, None).or_else(|| pixels(reference, engine));
+    let finding = finding.map_or_else(|| others(reference, engine), |found| Ok(Some(found)))?;
+    Ok(finding.map(|finding| Report {
+        checks: vec![Check::Input],
+        findings: vec![finding],
+        ..Report::new(reference.name.clone(), engine.name.clone(), engine.ids.len())
+    }))
+}
 
+/// Either side may have stored its inputs in 16 bits.
+fn are_alike(a: f32, b: f32) -> bool {
+    (a - b).abs() <= 2.0 * FloatType::Bf16.unit_roundoff() * a.abs()
+}
+
+/// The first of the inputs that both traces list, and that differs.
+fn others(reference: &Trace, engine: &Trace) -> Result<Option<Finding>> {
+    for (name, stated) in
+        reference.inputs.iter().filter(|(name, _)| engine.inputs.contains_key(*name))
+    {
+        let values = |trace: &Trace| -> Result<Vec<f32>> {
+            let tensor = trace.has(name).then(|| trace.tensor(name)).transpose()?;
+            let whole =
+                |tensor: &Tensor| Some(tensor.to_i64()?.iter().map(|&n| n as f32).collect());
+            Ok(tensor
+                .and_then(|tensor| whole(&tensor).or_else(|| tensor.to_f32()))
+                .unwrap_or_default())
+        };
+        let (ours, theirs) = (values(reference)?, values(engine)?);
+        let is_same = |(&a, &b): (&f32, &f32)| {
+            a == b || (a.fract() != 0.0 || b.fract() != 0.0) && are_alike(a, b)
+        };
+        if *stated != engine.inputs[name]
+            || ours.len() != theirs.len()
+            || !ours.iter().zip(&theirs).all(is_same)
+        {
+            return Ok(Some(Finding::bare(name, Check::Input, "its values differ".into())));
+        }
+    }
+    Ok(None)
+}
+
+fn pixels(reference: &Trace, engine: &Trace) -> Option<Finding> {
     let [ours, theirs] = [reference, engine]
         .map(|trace| trace.image.as_ref().map_or(&[][..], |image| &image.pixels));
-    // Either side may have stored its pixels in 16 bits.
-    let alike =
-        |(a, b): &(&f32, &f32)| (*a - *b).abs() <= 2.0 * FloatType::Bf16.unit_roundoff() * a.abs();
+    let alike = |(a, b): &(&f32, &f32)| are_alike(**a, **b);
     let evidence = match ours.len() - ours.iter().zip(theirs).filter(alike).count() {
         _ if ours.len() != theirs.len() => {
             format!("the reference has {} values and the engine {}", ours.len(), theirs.len())

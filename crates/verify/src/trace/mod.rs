@@ -16,6 +16,7 @@ use std::path::Path;
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::container::Store;
 use bloomery_checkpoint::internal::family::canonical_name;
+use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::{Dtype, FloatTypeExt, Role, Settings, Tensor, Vision, some_of};
 use bloomery_runtime::internal::{Image, Pass};
 
@@ -28,6 +29,7 @@ use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
 const ACTIVATIONS: &str = "quantize.activations";
+const INPUTS: &str = "inputs";
 const ORDER: &str = "order";
 pub const IDS: &str = "input_ids";
 pub const PIXELS: &str = "pixel_values";
@@ -46,6 +48,8 @@ pub struct Trace {
     pub(crate) ids: Vec<u32>,
     pub(crate) prefill: Option<usize>,
     pub(crate) image: Option<Image>,
+    /// The model's other arguments by name, if the file lists them. A tensor's value is null.
+    pub(crate) inputs: Object,
     pub(crate) producer: Option<String>,
     /// The stored names in the order in which the tensors were made, if the file says.
     pub(crate) order: Vec<String>,
@@ -88,6 +92,12 @@ impl Trace {
             .get(ORDER)
             .and_then(|names| serde_json::from_str(names).ok())
             .unwrap_or_default();
+        let inputs = metadata.get(INPUTS).map(|text| serde_json::from_str(text)).transpose();
+        let refuse = |cause| {
+            trace
+                .error(format!("has `{INPUTS}` that cannot be read: {cause}"), "give a JSON object")
+        };
+        trace.inputs = inputs.map_err(refuse)?.unwrap_or_default();
         trace.origin.int8_activations = metadata.get(ACTIVATIONS).is_some_and(|how| how == "int8");
         trace.name_stages(&stored, |name| Some(canonical_name(name)))?;
         Ok(trace)
@@ -113,6 +123,7 @@ impl Trace {
             ids: Vec::new(),
             prefill: None,
             image: None,
+            inputs: Object::new(),
             producer: None,
             order: Vec::new(),
             dtype: None,
@@ -139,7 +150,7 @@ impl Trace {
         }
         let is_weight = |name: &String| name.ends_with(".weight") || name.ends_with(".qweight");
         let has_stage = self.stages().any(|name| dump::is_stage(name) && !Vision::owns(name));
-        if !self.has(IDS) && stored.iter().any(is_weight) && !has_stage {
+        if !self.has(IDS) && self.inputs.is_empty() && stored.iter().any(is_weight) && !has_stage {
             let hint = "to use it as a model, pass its folder";
             return Err(self.error("holds weights, not a trace".into(), hint));
         }
@@ -158,17 +169,27 @@ impl Trace {
         }
         if self.has(PIXELS) {
             let tensor = self.tensor(PIXELS)?;
-            self.image = match (tensor.to_f32(), &tensor.shape[..]) {
-                (Some(pixels), &[tiles @ (1..), 3, size @ (1..), width]) if width == size => {
-                    Some(Image { tiles, size, pixels })
-                }
-                _ => {
-                    let problem = format!("has `{PIXELS}` of shape {:?}", tensor.shape);
-                    return Err(self.error(problem, "save them as floats [tiles, 3, size, size]"));
-                }
-            };
+            if let (Some(pixels), &[tiles @ (1..), 3, size @ (1..), width]) =
+                (tensor.to_f32(), &tensor.shape[..])
+            {
+                self.image = (width == size).then_some(Image { tiles, size, pixels });
+            }
         }
-        self.names.retain(|name, _| name != IDS && name != PIXELS);
+        // Pixels of another shape are for a model that PyTorch replays.
+        self.names.retain(|name, _| name != IDS && (name != PIXELS || self.image.is_none()));
+        Ok(())
+    }
+
+    /// Fails unless it has the input of a built-in family.
+    pub(crate) fn check_input(&self) -> Result<()> {
+        if self.has(PIXELS) {
+            let problem = format!("has `{PIXELS}` of shape {:?}", self.tensor(PIXELS)?.shape);
+            return Err(self.error(problem, "save them as floats [tiles, 3, size, size]"));
+        }
+        if self.ids.is_empty() {
+            let hint = "save them in the trace, or pass `--prompt` or `--ids`";
+            return Err(self.error(format!("has no `{IDS}`"), hint));
+        }
         Ok(())
     }
 
@@ -310,7 +331,12 @@ impl Trace {
 
     pub(crate) fn tensor(&self, stage: &str) -> Result<Tensor> {
         let absent = || self.error(format!("lacks `{stage}`"), "check the rules of `--map`");
-        let name = self.names.get(stage).ok_or_else(absent)?;
+        self.stored_tensor(self.names.get(stage).ok_or_else(absent)?)
+    }
+
+    /// # Panics
+    /// If no tensor was stored under `name`.
+    pub(crate) fn stored_tensor(&self, name: &str) -> Result<Tensor> {
         match &self.tensors {
             Tensors::File(store) => Ok(store.load(name)?),
             Tensors::Memory(tensors) => Ok(tensors[name].clone()),

@@ -2,16 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use bloomery_checkpoint as checkpoint;
 use bloomery_checkpoint::internal::{ErrorExt, hub};
-use bloomery_checkpoint::{self as checkpoint, Model};
 use bloomery_runtime::Options;
 use tempfile::TempDir;
 
 use super::process::Invocation;
 use super::template::mentions;
 use super::{Case, Error, Host, Result, scratch};
-use crate::diff::probe::probe_ids;
+use crate::diff::probe::{probe_ids, probe_of};
 use crate::diff::{Side, Subject};
+use crate::replay::torch::{Server, TorchModel};
+use crate::trace::dump::Place;
 use crate::{Extras, Report, Request, Sides};
 
 pub(crate) struct Inputs {
@@ -21,7 +23,7 @@ pub(crate) struct Inputs {
     pub map: Option<PathBuf>,
     layers: Vec<usize>,
     /// That checkpoint, or else the reference if it is a model.
-    pub model: Option<Model>,
+    pub model: Option<Subject>,
     /// The case's input, or the reference's, or the built-in prompt. Empty if it is unknown.
     pub ids: Vec<u32>,
     /// Whether the case states the input, or hands `ids` to its engine.
@@ -46,12 +48,14 @@ impl Inputs {
             converted.push(folder);
         }
 
-        let (source, trace) = match Subject::open(&reference, host.progress)? {
-            Subject::Model(model) => (Some(*model), None),
-            Subject::Trace(trace) => (None, Some(trace)),
-        };
-        let model = loaded.as_deref().map(Model::open).transpose()?;
-        let models = || source.iter().chain(&model);
+        let (source, trace) =
+            match Subject::open_as(&reference, Place::Engine, host.replay, host.progress)? {
+                Subject::Trace(trace) => (None, Some(trace)),
+                model => (Some(model), None),
+            };
+        let open = |path| Subject::open_model(path, host.replay, host.progress);
+        let model = loaded.as_deref().map(open).transpose()?;
+        let models = || source.iter().chain(&model).map(Subject::side);
         let tokenizer = models().find_map(|model| model.tokenizer().transpose());
         let passes_ids = spec.engine.as_ref().is_none_or(|engine| {
             engine.command.iter().chain(engine.env.values()).any(|word| mentions(word, "ids"))
@@ -66,7 +70,14 @@ impl Inputs {
                 let problem = format!("{}: `prompt` needs a model with a tokenizer", case.name);
                 return Err(Error::refused(problem, "give `ids` instead"));
             }
-            _ if passes_ids => models().next().map(probe_ids).transpose()?.unwrap_or_default(),
+            _ if passes_ids => match models().next() {
+                Some(Side::Model(model)) => probe_ids(model)?,
+                Some(Side::Generic(model)) => {
+                    let server = Server::start(&host.python, host.options.device)?;
+                    probe_of(Some(model), &TorchModel::load(&server, Some(model))?.about)
+                }
+                _ => Vec::new(),
+            },
             _ => Vec::new(),
         };
         let has_image = trace.is_some_and(|trace| trace.image.is_some());
@@ -86,8 +97,12 @@ impl Inputs {
     /// Compares a dump with the reference.
     pub fn diff(&self, dump: &Path, options: Options, host: &Host) -> crate::Result<Report> {
         let (model, map, layers) = (self.loaded.clone(), self.map.clone(), self.layers.clone());
-        let sides =
-            Sides::open(&self.reference, dump, &Extras { model, map, layers }, host.progress)?;
+        let sides = Sides::open(
+            &self.reference,
+            dump,
+            &Extras { model, map, layers, replay: host.replay },
+            host.progress,
+        )?;
         let [_, Side::Trace(trace)] = sides.sides() else {
             // bloomery would run it, and the engine would go unchecked.
             let problem = "the dump is a model, not the tensors of a run".into();
@@ -98,7 +113,10 @@ impl Inputs {
         let goes_on = more.is_some_and(|more| !more.is_empty());
         let check_ids = !self.ids.is_empty() && !goes_on && (self.stated || trace.ids.is_empty());
         let ids = check_ids.then(|| self.ids.clone());
-        sides.diff(&Request { ids, options, ..Request::default() }, host.progress)
+        sides.diff(
+            &Request { ids, options, python: host.python.clone(), ..Request::default() },
+            host.progress,
+        )
     }
 }
 
@@ -138,6 +156,13 @@ fn convert(case: &Case, step: usize, source: &Path, folder: &Path, host: &Host) 
     words.extend(
         (!options.iter().any(|option| option.starts_with("--threads"))).then(|| threads.into()),
     );
+    if let Some(python) = &host.python.program {
+        // The step runs in the case's folder.
+        let is_path = python.components().count() > 1;
+        let python = std::path::absolute(python).ok().filter(|_| is_path).unwrap_or(python.clone());
+        words.extend(["--python".into(), python.into()]);
+    }
+    words.extend(host.python.trust_remote_code.then(|| "--trust-remote-code".into()));
     let timeout = case.spec.timeout();
     let finished =
         Invocation { words, variables: Vec::new(), folder: &case.folder, timeout }.run(host)?;

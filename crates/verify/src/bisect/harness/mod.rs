@@ -36,6 +36,9 @@ pub(crate) use runner::{Build, CaseRunner};
 pub(crate) use setting::{Kind, Setting};
 pub(crate) use tokens::TokenChecker;
 
+use crate::diff::Replay;
+use crate::replay::torch::Python;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -77,6 +80,9 @@ impl From<bloomery_runtime::Error> for Error {
 pub struct Host<'a> {
     program: PathBuf,
     options: Options,
+    /// For a model that PyTorch replays.
+    pub python: Python,
+    pub replay: Replay,
     pub(crate) progress: &'a dyn Progress,
     pub(crate) say: &'a dyn Fn(&str),
     interrupted: &'a AtomicBool,
@@ -93,7 +99,8 @@ impl<'a> Host<'a> {
         say: &'a dyn Fn(&str),
         interrupted: &'a AtomicBool,
     ) -> Self {
-        Self { program, options, progress, say, interrupted }
+        let (python, replay) = Default::default();
+        Self { program, options, python, replay, progress, say, interrupted }
     }
 
     /// The `set` and `dtype` keys that make a case run with this host's options.

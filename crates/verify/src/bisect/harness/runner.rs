@@ -59,6 +59,10 @@ impl<'a> CaseRunner<'a> {
             Some(engine) => (engine.clone(), case.settings.clone()),
             None => {
                 let model = inputs.model.as_ref().expect("a case has an engine or a model");
+                let model = model.side().model().ok_or_else(|| {
+                    let problem = format!("{}: bloomery's own runtime runs only the families that are built in", case.name);
+                    Error::refused(problem, "give the case an `[engine]`, or compare the checkpoint with `bloomery diff`")
+                })?;
                 let with_ids = spec.ids.is_some() || spec.prompt.is_some();
                 (own::engine(&options, with_ids), own::settings(&options, model))
             }
@@ -237,7 +241,14 @@ impl<'a> CaseRunner<'a> {
         let Inputs { model, ids, has_image, .. } = &self.inputs;
         let model = model.as_ref().filter(|_| !ids.is_empty() && !has_image);
         model
-            .map(|model| TokenChecker::new(model, ids, options.decisions().quantize_activations))
+            .map(|model| {
+                TokenChecker::new(
+                    model.side(),
+                    ids,
+                    options.decisions().quantize_activations,
+                    self.host,
+                )
+            })
             .transpose()
     }
 

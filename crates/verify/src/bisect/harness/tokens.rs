@@ -6,12 +6,16 @@
 
 use std::collections::BTreeSet;
 
+use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::Tokenizer;
-use bloomery_checkpoint::{FloatType, Model};
-use bloomery_runtime::internal::{Activations, Matrix, OptionsExt, Pass, Session};
+use bloomery_runtime::internal::{Activations, Matrix, OptionsExt, Pass, Session, check_ids};
 use bloomery_runtime::{Device, Options};
 
-use super::{Proof, ProofStatus, Result, counted};
+use super::{Host, Proof, ProofStatus, Result, counted};
+use crate::compare::stops::Stops;
+use crate::diff::Side;
+use crate::eval::predictor::Predictor;
+use crate::replay::torch::{Numerics, Server, TorchModel};
 
 /// Tokens tie if their logits are within this many standard deviations of the error that bf16
 /// activations cause in a difference of two logits. No engine has coarser activations, so the same
@@ -31,7 +35,7 @@ pub(crate) enum Reply {
 
 /// Uses the model to decide which tokens may follow a prompt.
 pub(crate) struct TokenChecker<'a> {
-    model: &'a Model,
+    model: Predictor<'a>,
     prompt: &'a [u32],
     quantize_activations: Activations,
     tokenizer: Option<Tokenizer>,
@@ -42,14 +46,26 @@ pub(crate) struct TokenChecker<'a> {
 
 impl<'a> TokenChecker<'a> {
     pub fn new(
-        model: &'a Model,
+        model: Side<'a>,
         prompt: &'a [u32],
         quantize_activations: Activations,
+        host: &Host,
     ) -> Result<Self> {
         let tokenizer = model.tokenizer()?;
-        let stops = model.stop_ids(tokenizer.as_ref())?;
+        let (model, stops) = match model {
+            Side::Model(model) => (Predictor::Native(model), model.stop_ids(tokenizer.as_ref())?),
+            _ => {
+                let stored = model.generic().expect("a case's model is a checkpoint");
+                let Stops { stated, named, .. } = Stops::of_generic(stored, tokenizer.as_ref())?;
+                let server = Server::start(&host.python, host.options.device)?;
+                (
+                    Predictor::Torch(TorchModel::load(&server, Some(stored))?),
+                    stated.into_iter().chain(named).collect(),
+                )
+            }
+        };
         let limit = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::id_limit);
-        let limit = limit.clamp(1, model.settings.vocab_size);
+        let limit = limit.min(model.vocabulary()).max(1);
         Ok(Self { model, prompt, quantize_activations, tokenizer, stops, limit })
     }
 
@@ -63,11 +79,17 @@ impl<'a> TokenChecker<'a> {
     /// The greedy tokens that every correct engine generates: up to `count`, and up to a near tie.
     pub fn certain_tokens(&self, count: usize) -> Result<Vec<u32>> {
         let (options, capacity) = (self.options(FloatType::F32), self.prompt.len() + count);
-        let mut session = Session::new(self.model, &options, capacity, None, false)?;
+        let start = |model| Session::new(model, &options, capacity, None, false);
+        let mut session = self.model.native().map(start).transpose()?;
         let mut ids: Vec<u32> = Vec::new();
         while ids.len() < count && !ids.last().is_some_and(|id| self.stops.contains(id)) {
             let fed = ids.last().map_or(self.prompt, std::slice::from_ref);
-            ids.push(session.feed(fed, self.limit)?);
+            let next = match &mut session {
+                Some(session) => Some(session.feed(fed, self.limit)?),
+                None => self.choices(&ids)?.last().and_then(|choices| choices.first().copied()),
+            };
+            let Some(next) = next else { break };
+            ids.push(next);
         }
         let steps = ids.iter().zip(self.choices(&ids)?);
         Ok(steps.take_while(|(id, choices)| *choices == [**id]).map(|(id, _)| *id).collect())
@@ -77,9 +99,18 @@ impl<'a> TokenChecker<'a> {
     fn choices(&self, ids: &[u32]) -> Result<Vec<Vec<u32>>> {
         let all = [self.prompt, ids].concat();
         let logits = |dtype| -> Result<Matrix> {
-            let pass = Pass { prefill: self.prompt.len(), ..Pass::together(&all, 0) };
-            let mut recording = Session::record(self.model, &self.options(dtype), pass)?;
-            Ok(recording.stages.pop().expect("a graph ends in its head").1)
+            match &self.model {
+                Predictor::Native(model) => {
+                    let pass = Pass { prefill: self.prompt.len(), ..Pass::together(&all, 0) };
+                    let mut recording = Session::record(model, &self.options(dtype), pass)?;
+                    Ok(recording.stages.pop().expect("a graph ends in its head").1)
+                }
+                Predictor::Torch(model) => {
+                    let noise =
+                        (dtype != FloatType::F32).then(|| Numerics::new(dtype, Default::default()));
+                    Ok(model.logits(&all, noise.as_ref())?)
+                }
+            }
         };
         let (exact, rounded) = (logits(FloatType::F32)?, logits(FloatType::Bf16)?);
         let rows = exact.rows().zip(rounded.rows()).skip(self.prompt.len() - 1);
@@ -125,10 +156,9 @@ impl<'a> TokenChecker<'a> {
                 ProofStatus::Error.with("the engine prints text, and the model has no tokenizer")
             );
         }
-        bloomery_runtime::internal::check_ids(
-            &[self.prompt, expected].concat(),
-            &self.model.settings,
-        )?;
+        if let Some(model) = self.model.native() {
+            check_ids(&[self.prompt, expected].concat(), &model.settings)?;
+        }
         let mut checked = Checked { ids: Vec::new(), rest: reply.clone(), ties: 0 };
         while let Some(&id) = expected.get(checked.ids.len()) {
             let Some((_, rest)) = self.step(&reply, &checked.ids, &[id])? else { break };

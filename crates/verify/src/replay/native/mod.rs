@@ -1,7 +1,7 @@
 //! The native replayer. It runs bloomery's own graph on the reference backend.
 
 pub mod arithmetic;
-mod assumed;
+pub mod assumed;
 pub mod basis;
 mod basis_tracker;
 mod inference;

@@ -14,10 +14,8 @@ use fastrand::Rng;
 use super::routing::Routes;
 use super::step::Step;
 use crate::columns;
-use crate::tolerance::precision;
-use crate::tolerance::thresholds::{
-    MEAN_ROUNDING_SHARE, MXFP4_CLIPPING, MXFP4_GAIN_DEVIATION, ROUNDINGS_PER_OP,
-};
+use crate::tolerance::thresholds::{MEAN_ROUNDING_SHARE, MXFP4_GAIN_DEVIATION, ROUNDINGS_PER_OP};
+use crate::tolerance::{self, precision};
 
 /// The largest relative error of one rounding in `step`: of `dtype`, a weight or the stored output.
 pub fn roundoff(step: &Step, dtype: FloatType) -> f32 {
@@ -58,24 +56,12 @@ impl<'a> Noise<'a> {
         (self.step.allowances.len() == 1).then(|| self.step.noisy_codes(0))?
     }
 
-    /// The share by which a correct quantizer may shrink the largest weight of every group. Where
-    /// those weights dominate the output, that is a gain and not noise.
+    /// The [`tolerance::clipping`] of a stage that is one quantized product.
     pub fn clipping(&self) -> f64 {
         let Some(weight) = self.single_quantized() else { return 0.0 };
-        let code = weight.scheme.code;
-        let symmetric = || {
-            weight
-                .row_zeros(0)
-                .is_none_or(|zeros| zeros.iter().all(|&zero| zero == code.midpoint()))
-        };
-        match code {
-            // The usual symmetric scale puts it half a step past the top code: 7.5 for INT4.
-            Code::Int(bits) if !weight.scheme.offset && symmetric() => {
-                1.0 / f64::from((1u16 << bits) - 1)
-            }
-            Code::Fp4 if weight.scheme.scaling == Scaling::PowerOfTwo => MXFP4_CLIPPING,
-            _ => 0.0,
-        }
+        let midpoint = weight.scheme.code.midpoint();
+        let zeros = weight.row_zeros(0).unwrap_or_default();
+        tolerance::clipping(weight.scheme, zeros.iter().all(|&zero| zero == midpoint))
     }
 
     /// The variance that rounding `output` itself adds.

@@ -29,7 +29,7 @@ use bloomery_checkpoint::internal::container::{Store, map_file};
 use bloomery_checkpoint::{self as checkpoint};
 
 pub use self::bind::bind;
-pub use self::llama_cpp::{check_bound, loaded_model};
+pub use self::llama_cpp::{bind_for_torch, check_bound, loaded_model};
 pub use self::map::Map;
 pub use self::names::is_stage;
 pub use self::origin::{Kind, Origin};

@@ -4,7 +4,7 @@
 //! cache may also have been rotated by a Hadamard matrix, which the file does not record.
 
 use bloomery_checkpoint::internal::gguf::{self, Type};
-use bloomery_checkpoint::internal::{FloatTypeExt, Tensor};
+use bloomery_checkpoint::internal::{FloatTypeExt, Generic, Tensor};
 use bloomery_checkpoint::{FloatType, Model};
 
 use super::state::{State, Stored, name_layers};
@@ -38,7 +38,11 @@ struct Layout {
 
 pub fn fit_to_model(trace: &mut Trace, state: &State, model: &Model) -> Result<()> {
     let s = model.settings.attention();
-    let layers = assign_layers(trace, state, model)?;
+    let layers = name_caches(
+        trace,
+        state,
+        &Vec::from_iter(model.settings.windows().iter().map(Option::is_some)),
+    )?;
     let architecture = state.architecture.as_deref().or(gguf::architecture_of(model.naming.family));
     let paired =
         architecture.and_then(gguf::pairs_rows).and_then(|paired| paired.then_some(s.head_dim));
@@ -70,6 +74,23 @@ pub fn fit_to_model(trace: &mut Trace, state: &State, model: &Model) -> Result<(
         trace.origin.healthy.extend(layout.healthy(stage, *kind));
     }
     Ok(())
+}
+
+/// With no graph, the config's `layer_types` say which layers a cache for sliding windows holds.
+pub fn fit_to_config(trace: &mut Trace, state: &State, model: Option<&Generic>) -> Result<()> {
+    if state.caches.iter().flatten().flatten().any(|stored| stored.kind.float_type().is_none()) {
+        let problem = "has a quantized cache, which is read only for a built-in family".into();
+        return Err(trace.error(problem, "run llama.cpp with its default cache type"));
+    }
+    let config = model.map(|model| {
+        model.config.get("text_config").and_then(|inner| inner.as_object()).unwrap_or(&model.config)
+    });
+    let kinds = config.and_then(|config| config.get("layer_types")?.as_array());
+    let slides: Vec<_> = match (kinds, &state.caches[..]) {
+        (_, [only]) => vec![false; only.len()],
+        (kinds, _) => kinds.into_iter().flatten().map(|kind| kind == "sliding_attention").collect(),
+    };
+    name_caches(trace, state, &slides).map(drop)
 }
 
 /// With no model, the other side's first key shows the size of a head.
@@ -109,17 +130,16 @@ pub fn fit_to_trace(trace: &mut Trace, state: &State, other: Option<&Trace>) -> 
     Ok(())
 }
 
-/// For each stored layer, its index in the model.
-fn assign_layers<'a>(
+/// For each stored layer, its index in a model whose layers have a window where `slides` says so.
+fn name_caches<'a>(
     trace: &mut Trace,
     state: &'a State,
-    model: &Model,
+    slides: &[bool],
 ) -> Result<Vec<(usize, &'a [Stored; 2])>> {
-    let (windows, mut assigned) = (model.settings.windows(), Vec::new());
+    let mut assigned = Vec::new();
     for (index, cache) in state.caches.iter().enumerate() {
-        let holds =
-            |&layer: &usize| state.caches.len() == 1 || windows[layer].is_some() == (index == 1);
-        let layers: Vec<_> = (0..windows.len()).filter(holds).collect();
+        let holds = |&layer: &usize| state.caches.len() == 1 || slides[layer] == (index == 1);
+        let layers: Vec<_> = (0..slides.len()).filter(holds).collect();
         if index == 1 && cache.is_empty() {
             let note = "the sliding layers' cache has lost its first tokens, and is not compared";
             trace.origin.notes.push(note.into());

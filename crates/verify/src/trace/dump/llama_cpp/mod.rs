@@ -6,7 +6,7 @@ pub mod state;
 mod weights;
 
 use bloomery_checkpoint::internal::gguf::Type;
-use bloomery_checkpoint::internal::{Code, Encoding, Module};
+use bloomery_checkpoint::internal::{Code, Dtype, Encoding, Generic, Module};
 use bloomery_checkpoint::{FloatType, Format, Model};
 use bloomery_runtime::internal::{Quantizer, Scale};
 
@@ -17,6 +17,9 @@ use crate::trace::Trace;
 
 const NAME_THE_GGUF: &str = "the GGUF that llama.cpp ran may differ from these weights, as a k-quant \
     does: pass it as `--model` to tell its conversion from its execution";
+
+const DECLARE_THE_GGUF: &str = "if llama.cpp ran a quantized GGUF, declare it, as with `--assume \
+    weights=int4 --assume activations=int8`";
 
 /// Before a matmul with quantized weights, llama.cpp rounds the input to 8 bits, in blocks as long
 /// as those of the weights.
@@ -36,6 +39,21 @@ pub fn check_bound(trace: &Trace) -> Result<()> {
         )),
         _ => Ok(()),
     }
+}
+
+/// Names the layers of a cache for a replay by PyTorch, which finds the order of its keys itself.
+pub fn bind_for_torch(trace: &mut Trace, model: Option<&Generic>) -> Result<()> {
+    if let Kind::LlamaState(state) = trace.origin.kind.clone() {
+        cache::fit_to_config(trace, &state, model)?;
+    } else if !matches!(trace.origin.kind, Kind::LlamaLogits) {
+        return Ok(());
+    }
+    // Before a matmul with float weights, the input is rounded to their type.
+    let is_bf16 =
+        model.is_some_and(|model| model.entries().iter().any(|entry| entry.dtype == Dtype::BF16));
+    trace.dtype = Some(if is_bf16 { FloatType::Bf16 } else { FloatType::F16 });
+    (trace.origin.kind, trace.origin.hint) = (Kind::Tensors, Some(DECLARE_THE_GGUF));
+    Ok(())
 }
 
 pub fn bind(trace: &mut Trace, model: Option<&Model>, other: Option<&Trace>) -> Result<()> {

@@ -1,0 +1,119 @@
+//! The verdicts of a PyTorch replay, after allowing for what its failures show of the engine.
+
+use bloomery_checkpoint::Progress;
+use bloomery_checkpoint::internal::FloatTypeExt;
+use bloomery_runtime::internal::Matrix;
+
+use crate::replay::native::arithmetic::{Arithmetic, Inputs};
+use crate::replay::native::narrow::Narrow;
+use crate::replay::torch::{Numerics, TorchReplayer};
+use crate::replay::{Category, Outcome, Replayer, StageId, Verdicts};
+use crate::tolerance::measure;
+use crate::tolerance::thresholds::{FAILING_BASIS_RATIO, MAX_STRAY_ERROR, MIN_SIZE_SUPPORT};
+use crate::{Result, columns};
+
+pub struct Replay<'a> {
+    pub replayer: TorchReplayer<'a>,
+    pub outcomes: Vec<Outcome>,
+    /// Whether the stages within layers were left out, as the checkpoint has scales folded into them.
+    pub has_folded_scales: bool,
+}
+
+impl<'a> Replay<'a> {
+    /// Changes one assumption at a time where the outcomes call for it, and keeps it if it helps.
+    pub fn refined(
+        replayer: TorchReplayer<'a>,
+        task: &str,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let mut best = Self::of(replayer, task, progress)?;
+        for change in [Self::stated_activations, Self::narrow_operands] {
+            let Some(more) = change(&best) else { continue };
+            let own = &best.replayer.numerics;
+            let numerics = Numerics { arithmetic: own.arithmetic.or(more), ..(**own).clone() };
+            let other = Self::of(best.replayer.again(numerics, None)?, task, progress)?;
+            if 2 * other.failures().count() < best.failures().count() {
+                best = other;
+            }
+        }
+        if best.may_have_folded_scales()? {
+            let Self { replayer, .. } = &best;
+            let stages = replayer.about.stages.iter().zip(replayer.stages());
+            let outermost = stages
+                .filter(|(about, _)| about.is_outermost)
+                .map(|(_, stage)| stage.name.as_str());
+            let other = Self::of(
+                replayer.again((*replayer.numerics).clone(), Some(outermost.collect()))?,
+                task,
+                progress,
+            )?;
+            if other.replayer.recorded_stages().next().is_some()
+                && other.failures().next().is_none()
+            {
+                best = Self { has_folded_scales: true, ..other };
+            }
+        }
+        Ok(best)
+    }
+
+    fn of(replayer: TorchReplayer<'a>, task: &str, progress: &dyn Progress) -> Result<Self> {
+        let mut verdicts = Verdicts::new(replayer.stages(), ());
+        replayer.replay(&mut verdicts, task, progress)?;
+        Ok(Self { outcomes: verdicts.finish().0, replayer, has_folded_scales: false })
+    }
+
+    pub fn failures(&self) -> impl Iterator<Item = StageId> {
+        (0..self.outcomes.len()).filter(|&id| self.outcomes[id].divergence().is_some())
+    }
+
+    /// An engine may quantize the activations that the checkpoint asks for, or leave them in floats.
+    fn stated_activations(&self) -> Option<Arithmetic> {
+        let mut entries =
+            self.replayer.binding.model.stored.iter().flat_map(|model| model.entries());
+        let is_stated = entries.any(|entry| entry.activations.input.is_some());
+        let applies =
+            is_stated && !self.replayer.trace_is_reference && self.failures().next().is_some();
+        applies.then(|| Arithmetic { activations: Some(Inputs::Stated), ..Arithmetic::default() })
+    }
+
+    /// An f32 engine on tensor cores rounds the operands of every product, so nearly all are a little off.
+    fn narrow_operands(&self) -> Option<Arithmetic> {
+        let stages = self.replayer.stages();
+        let judged = self.outcomes.iter().filter_map(Outcome::judgement);
+        let products: Vec<_> = judged
+            .filter(|j| j.span.iter().any(|&id| stages[id].category == Category::Projection))
+            .collect();
+        let errors: Vec<_> =
+            products.iter().filter(|j| !j.measure.test.passes()).map(|j| j.measure.error).collect();
+        let typical = columns::median(errors.iter().copied())?;
+        let is_widespread =
+            errors.len() > 1 && errors.len() as f64 >= MIN_SIZE_SUPPORT * products.len() as f64;
+        let narrow = if typical <= 2.0 * f64::from(Narrow::Tf32.unit_roundoff()) {
+            Narrow::Tf32
+        } else {
+            Narrow::Bf16
+        };
+        let is_narrower = narrow.unit_roundoff() > self.replayer.binding.precision.unit_roundoff();
+        (is_widespread && is_narrower && typical <= MAX_STRAY_ERROR)
+            .then(|| Arithmetic { operands: Some(narrow), ..Arithmetic::default() })
+    }
+
+    /// Whether the first failure is a norm of a quantized checkpoint with a factor on each column, as
+    /// AWQ and SmoothQuant leave it.
+    fn may_have_folded_scales(&self) -> Result<bool> {
+        let Self { replayer, .. } = self;
+        let is_quantized = (0..self.outcomes.len()).any(|id| replayer.is_quantized(id));
+        let first =
+            self.failures().next().filter(|&id| replayer.stages()[id].category == Category::Norm);
+        let Some(id) = first.filter(|_| is_quantized) else { return Ok(false) };
+        let (own, recorded) = (replayer.own(id)?, replayer.recorded(id)?);
+        let sums = |x: &Matrix| columns::weighted_sums(&recorded, &x.zip(&own, |x, own| x * own));
+        let factors: Vec<_> = sums(&recorded)
+            .iter()
+            .zip(sums(&own))
+            .map(|(a, b)| (a / b.max(f64::MIN_POSITIVE)) as f32)
+            .collect();
+        let error = |x: &Matrix| measure::distance(&recorded, x).0;
+        Ok(error(&columns::scale(&own, &factors)) < FAILING_BASIS_RATIO * error(&own))
+    }
+}
