@@ -37,11 +37,11 @@ def trace(
 ) -> dict[str, Tensor]:
     """Runs `model` once, writes the trace to `path`, and returns its tensors.
 
-    `ids` is one sequence, or what a tokenizer or a processor returns. `inputs` are the model's other
-    arguments, and are saved in the trace. A causal language model of transformers gives every stage,
-    with rope and the KV cache, and its last `decode` tokens go through that cache one at a time. Any
-    other gives each module's output under the module's path. Raises ValueError for what cannot be
-    traced.
+    `ids` is one sequence, or what a tokenizer or a processor returns. `inputs` are the model's
+    other arguments, and are saved in the trace. A causal language model of transformers gives every
+    stage, with rope and the KV cache, and its last `decode` tokens go through that cache one at a
+    time. Any other gives each module's output under the module's path. Raises ValueError for what
+    cannot be traced.
     """
     # Imported here, as `assert_agrees` needs no PyTorch.
     from bloomery._trace import write

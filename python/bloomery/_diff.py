@@ -37,8 +37,8 @@ def diff(
 ) -> Report:
     """Compares `engine` with `ref`, and returns the report. Raises DiffError if it cannot.
 
-    Each is a trace, a dump, a model, a hub id or an `nn.Module`. An engine that is a module is traced
-    first, on `ids`, `decode` and `inputs` as `trace` takes them. `options` are those of
+    Each is a trace, a dump, a model, a hub id or an `nn.Module`. An engine that is a module is
+    traced first, on `ids`, `decode` and `inputs` as `trace` takes them. `options` are those of
     `bloomery diff`.
     """
     __tracebackhide__ = True  # pytest then points at the caller.

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,7 +22,7 @@ from bloomery._replay.loading import unwrapped
 from bloomery._replay.stages import first_float
 
 IDS = "input_ids"
-Ids = Sequence[int] | Tensor | Mapping[str, Any] | None
+Ids: TypeAlias = Sequence[int] | Tensor | Mapping[str, Any] | None
 
 
 def write(
@@ -74,7 +74,8 @@ def arguments(
     model: Module, ids: Ids, inputs: dict[str, Any]
 ) -> tuple[Tensor | None, dict[str, Any]]:
     """The token ids, and the other inputs on the model's device and in its type."""
-    given = dict(ids) if isinstance(ids, Mapping) else {} if ids is None else {IDS: ids}
+    given: dict[str, Any] = dict(ids) if isinstance(ids, Mapping) else {IDS: ids}
+    given = {name: value for name, value in given.items() if value is not None}
     if twice := sorted(given.keys() & inputs.keys()):
         raise ValueError(f"`{twice[0]}` is given twice")
     given = {name: value for name, value in (given | inputs).items() if value is not None}

@@ -1,8 +1,8 @@
 """Score bloomery on tiny random models of every causal LM in transformers.
 
 `replay` diffs each model against a healthy bf16 run and faulty ones, through PyTorch. `make` writes
-an f32 reference, a healthy bf16 run and two faulty ones, and `score` diffs those with no model. Only
-`score` needs no PyTorch. All record with bare forward hooks, and exit 1 on a missed target.
+an f32 reference, a healthy bf16 run and two faulty ones, and `score` diffs those with no model.
+Only `score` needs no PyTorch. Runs are recorded with bare forward hooks. A missed target is exit 1.
 """
 
 import argparse

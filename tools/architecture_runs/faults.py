@@ -125,7 +125,7 @@ def activated(model: Module, rng: random.Random) -> Iterator[Fault]:
     for name, module in modules(model, rng, "Activation|SiLU|GELU|ReLU"):
         options = [torch.nn.functional.silu, torch.nn.functional.gelu, torch.nn.functional.relu]
         probe = torch.linspace(-3, 3, 13, dtype=torch.bfloat16)
-        other = max(options, key=lambda f: float((f(probe) - module(probe)).abs().mean()))  # noqa: B023
+        other = max(options, key=lambda f: float((f(probe) - module(probe)).abs().mean()))
         yield calling(model, name, "activation", other)
 
 

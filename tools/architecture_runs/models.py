@@ -61,7 +61,7 @@ def first_float(output: Any) -> Tensor | None:
 
 def record(model: Module, ids: Tensor, with_result: bool = False) -> dict[str, Tensor]:
     """Each module's output as it comes. A module that runs twice keeps its last."""
-    outputs = {}
+    outputs: dict[str, Tensor] = {}
 
     def keep(name: str, _module: Module, _args: object, output: Any) -> None:
         if (tensor := first_float(output)) is not None:

@@ -80,7 +80,9 @@ class Choice:
 class Chooser:
     """Makes a pass's choices, or repeats those of `forced`, and then applies `swaps`."""
 
-    def __init__(self, swaps: Iterable[Swap] = (), forced: Mapping[str, Choice] | None = None):
+    def __init__(
+        self, swaps: Iterable[Swap] = (), forced: Mapping[str, Choice] | None = None
+    ) -> None:
         self.forced = forced or {}
         self.made: dict[str, Choice] = {}
         self.swaps: dict[str, list[Swap]] = defaultdict(list)

@@ -108,6 +108,7 @@ def of_stage(replay: Replay, stage: Stage) -> Message:
         "category": category,
         # Each span computes rope's angles anew, so no fault is carried through them.
         "inputs": [order[read.key] for read in replay.reads(stage) if not read.is_fixed],
+        "other_inputs": [order[read.key] for read in replay.other_reads(stage)],
         "stored_as": model.sources[weights[0]].stored[0] if weights else None,
         "is_quantized": any(numerics.is_quantized(model, path) for path in weights),
         "is_outermost": stage.part == "output" and bool(OUTERMOST.fullmatch(stage.name)),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os.path
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -70,7 +70,8 @@ class Edits:
             for like in (path for path in own if pattern_of(path) == pattern_of(name)):
                 moved = edit | {"name": like}
                 if "other" in edit:
-                    shared = os.path.commonprefix([name, edit["other"]]).count(".")
+                    pairs = zip(name.split("."), edit["other"].split("."), strict=False)
+                    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
                     parts = like.split(".")[:shared] + edit["other"].split(".")[shared:]
                     moved["other"] = ".".join(parts)
                 placed.append(moved)

@@ -70,7 +70,10 @@ def for_model(model: Model, given: dict[str, Any], prefill: int | None, cached: 
     positional = IDS if IDS in arguments and IDS not in accepted and config is None else None
     if config is not None:
         check(model, arguments)
-        if "use_cache" in accepted:
+        if (
+            "use_cache" in accepted
+            or "kwargs" in inspect.signature(model.module.forward).parameters
+        ):
             arguments["use_cache"] = cached
     inputs = Inputs(arguments, positional)
     if prefill is not None and inputs.lengths and prefill < inputs.lengths[0]:
@@ -88,9 +91,9 @@ def check(model: Model, arguments: dict[str, Any]) -> None:
             raise Refusal(f"{name} takes `{key}`, which the trace does not hold", hint)
     if IDS in arguments and wanted[0] == IDS:
         rows = getattr(embedding_of(model), "num_embeddings", None)
-        if rows is not None and int(arguments[IDS].max()) >= rows:
+        if rows is not None and (last := int(arguments[IDS].max())) >= rows:
             raise Refusal(
-                f"the token id {int(arguments[IDS].max())} is outside the model's vocabulary of {rows}",
+                f"the token id {last} is outside the model's vocabulary of {rows}",
                 "check that the ids, or the tokenizer, belong to this model",
             )
 

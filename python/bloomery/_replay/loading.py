@@ -128,7 +128,7 @@ def device_named(name: str) -> torch.device:
 
 
 def unwrapped(module: Module) -> Module:
-    """The model within peft's, `torch.compile`'s or a data-parallel wrapper, under its own paths."""
+    """The model within peft's, `torch.compile`'s or a data-parallel wrapper."""
     if hasattr(module, "_orig_mod"):
         return unwrapped(module._orig_mod)
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
@@ -251,8 +251,8 @@ def classes_of(folder: str, trust_remote_code: bool) -> tuple[Any, Any]:
     references.sort(key=lambda code: not code.endswith(f".{named}"))
     if references:
         return config, get_class_from_dynamic_module(references[0], folder)
-    found = getattr(transformers, named, None)
-    if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+    found: Any = getattr(transformers, named, None)
+    if transformers.PreTrainedModel in getattr(found, "__mro__", ()):
         # A text model's class may come with the config of the whole multimodal one.
         parts = [config, *(getattr(config, name) for name in config.sub_configs)]
         return next((part for part in parts if type(part) is found.config_class), config), found

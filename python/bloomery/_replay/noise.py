@@ -98,7 +98,7 @@ class Noise:
 
     def nudged(self, x: Tensor, deviation: float | None = None) -> Tensor:
         nudged = self.moved(x, x, self.deviation if deviation is None else deviation)
-        # A mask is −∞ or the least float, and must stay so.
+        # A mask is infinite or the least float, and must stay so.
         return torch.where(nudged.isfinite(), nudged, x, out=nudged)
 
     def round_in_place(self, x: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Sees every operation of a pass: supplies its weights, follows its data, and perturbs its result."""
+"""Sees every operation of a pass: supplies its weights, follows its data and perturbs it."""
 
 from __future__ import annotations
 

@@ -262,8 +262,9 @@ class Proposer:
 
     def permutation(self, path: str) -> tuple[int, list[int]] | None:
         """The axis and the order of a weight's rows, if they are the columns of this very stage."""
-        model, (expected, recorded) = self.replay.model, (self.expected, self.recorded)
-        shape, width = model.sources[path].shape, expected.shape[1]
+        model, shape = self.replay.model, self.replay.model.sources[path].shape
+        width = self.expected.shape[1] if self.stage.row_axes else self.stage.shape[-1:].numel()
+        expected, recorded = (x.reshape(-1, width) for x in (self.expected, self.recorded))
         if (
             path.rpartition(".")[0] != self.stage.call.path
             or width not in shape
@@ -273,9 +274,11 @@ class Proposer:
         edit = {"do": "weight", "name": path, "how": "fill"}
         if (zero := self.output(edit | {"value": 0.0})) is None:
             return None
+        zero = zero.reshape(-1, width)
         if len(shape) == 1:
             if (one := self.output(edit | {"value": 1.0})) is None:
                 return None
+            one = one.reshape(-1, width)
             shown = ((recorded - zero) * (one - zero)).sum(0) / (one - zero).square().sum(0)
             own = model.cache.get(model.sources[path], model.device).cpu()
             order = own.argsort()[shown.argsort().argsort()]
@@ -316,7 +319,7 @@ class Proposer:
                 lost.append(f"`{path}`")
         if lost:
             names = lost[0] if len(lost) == 1 else f"one of {', '.join(lost)}"
-            detail = f"the engine's {names} has nothing in common with the reference's, as if it were random"
+            detail = f"the engine's {names} is unrelated to the reference's, as if it were random"
             yield {"kind": "unloaded-weight", "detail": detail}
 
     def of_module(self, path: str) -> Iterator[Message]:
@@ -349,7 +352,7 @@ class Proposer:
                     "rope-pairing",
                     {"do": "pairing", "value": undo},
                     self.as_if(
-                        "rope paired the other dimensions: adjacent ones for a head's halves, or the reverse"
+                        "rope paired adjacent dimensions for a head's halves, or the reverse"
                     ),
                 )
         takes_positions = "position_ids" in parameters_of(self.replay.model.module)

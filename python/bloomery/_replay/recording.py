@@ -31,7 +31,8 @@ class Recording:
     tensors: dict[str, dict[str, Any]]
     inputs: dict[str, Any]
     prefill: int | None = None
-    # Whether it is another engine's dump. Its logits are final, and its keys may be in GGUF's order.
+    # Whether it is another engine's dump. Its logits are final, and its keys may be in GGUF's
+    # order.
     is_dump: bool = False
 
     @property

@@ -21,7 +21,7 @@ from .running import Pass
 from .settings import Variants
 from .spill import Spill
 from .stages import Call, Outline, Stage
-from .ties import Ties, TieRules
+from .ties import TieRules, Ties
 from .wire import Message
 
 # Replays under edits that are kept, as bloomery asks for each one's parts in turn.
@@ -188,6 +188,9 @@ class Replay:
         lanes = [outcome.perturbed(seed) for seed in range(self.rules.perturbed_replays)]
         ties = Ties(self.rules, self.bound, self.numerics.roundoff, deciders, first, lanes)
         ties.resolve(swapped)
+        # An edit that makes most scores tie would otherwise excuse any output.
+        if edits and 2 * len(ties.doubtful) > len(first.rows[stages[0].key]):
+            ties.doubtful.clear()
         if not ties.swaps and not ties.doubtful:
             return outcome
         return Outcome(
@@ -239,6 +242,12 @@ class Replay:
     def reads(self, stage: Stage) -> list[Stage]:
         stages = self.outline.stages
         return [stages[key] for key in stage.flow.keys("stage") if key in stages]
+
+    def other_reads(self, stage: Stage) -> list[Stage]:
+        """The outputs of the calls that gave it a second tensor, such as a router's indices."""
+        keys = (f"{key}:output" for key in stage.flow.keys("passed"))
+        own = {f"{call.key}:output" for call in stage.call.lineage()}
+        return [self.outline.stages[k] for k in keys if k in self.outline.stages and k not in own]
 
     def closure(self, stage: Stage) -> list[Stage]:
         """`stage`, and all that are computed on the way to it from recorded ones."""

@@ -216,7 +216,7 @@ def is_comparable(value: Tensor, part: str, flow: Flow) -> bool:
 
 
 def outline_of(output: Any) -> Any:
-    """`output` without its values, in a list. None if it holds objects that cannot be made again."""
+    """`output` without its values, in a list. None if it holds unknown objects."""
     plain = Tensor | bool | int | float | str | None
 
     def emptied(x: Any) -> Any:
@@ -233,7 +233,7 @@ def outline_of(output: Any) -> Any:
 
 @contextmanager
 def plain_kernels() -> Iterator[None]:
-    """Full f32, with attention as separate operations, so that each of its roundings is simulated."""
+    """Full f32, with attention as separate operations, so that its roundings are simulated."""
     backends = torch.backends
     with ExitStack() as undo:
         undo.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())

@@ -88,7 +88,7 @@ class Variants:
         return self.built[key]
 
     def is_size(self, setting: Setting) -> bool:
-        """Whether the weights' shapes follow from it. Its default may then be far too large to try."""
+        """Whether the weights' shapes follow from it. Its default may then be too large to try."""
         if setting.path not in self.sizes:
             try:
                 self.under([{"do": "config", "path": setting.path, "value": 2 * setting.value}])

@@ -110,7 +110,7 @@ def is_copy(flow: Flow) -> bool:
 
 
 def layout(value: Tensor, lengths: Sequence[int]) -> tuple[tuple[int, ...], int, bool]:
-    """The axes of `value` with those of its rows first, their number, and whether a row is a token."""
+    """The axes with those of the rows first, their number, and whether a row is a token."""
     axes = list(range(value.ndim))
     long = [axis for axis in axes if value.shape[axis] > 1]
     # With as many heads as tokens, the projection wrote the tokens outermost.

@@ -1,7 +1,6 @@
 """What bloomery runs with `python -c`. The rest of this package arrives on the connection."""
 
-from __future__ import annotations
-
+# ruff: noqa: E402
 import sys
 
 # `-c` puts the current folder on the path, and that may be a checkpoint with a `torch.py` in it.
@@ -27,7 +26,7 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.sources = {f"{PACKAGE}.{name}": code for name, code in sources.items()} | {PACKAGE: ""}
         self.connection, self.last_sent = connection, time.monotonic()
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         # Importing PyTorch from a slow disk is no hang.
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and time.monotonic() - self.last_sent > WATCH_SECONDS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -103,13 +103,21 @@ class Ties:
             }
             if kept:
                 self.swaps |= kept
-                tried.update(swap._replace(out=swap.into, into=swap.out) for swap in kept)
+                # A larger swap may have hidden the effect of one that was tried before it.
+                rows = {row for (_, row), swap in trial.items() if swap in kept}
+                tried -= {
+                    swap for (_, row), swaps in places.items() if row in rows for swap in swaps
+                }
+                tried.update(swap._replace(out=swap.into, into=swap.out) for swap in self.swaps)
                 self.exact = other if len(kept) == len(trial) else swapped(self.swaps)
                 places = self.open_places()
-        # A row with one near tie has been tried both ways. With more, two may have flipped at once.
-        self.doubtful = {
-            at: swaps for at, swaps in places.items() if len(swaps) > 1 or swaps[0] not in tried
-        }
+
+        def is_open(swaps: list[Swap]) -> bool:
+            """Whether some were not tried, or so many scores tie that not all were listed."""
+            listed = Counter((swap.choice, swap.row) for swap in swaps)
+            return not tried.issuperset(swaps) or max(listed.values()) >= self.rules.swaps_per_row
+
+        self.doubtful = {at: swaps for at, swaps in places.items() if is_open(swaps)}
 
     def trials(self, seed: int) -> list[Swap]:
         """The swaps of one perturbed pass, which make the doubt a part of the noise."""
@@ -117,7 +125,7 @@ class Ties:
         return [swap for swaps in self.doubtful.values() for swap in swaps[seed % count :: count]]
 
     def doubtful_rows(self) -> dict[str, list[int]]:
-        rows = defaultdict(list)
+        rows: dict[str, list[int]] = defaultdict(list)
         for key, row in self.doubtful:
             rows[key] += [] if row is None else [row]
         return dict(rows)

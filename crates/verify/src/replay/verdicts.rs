@@ -160,6 +160,14 @@ impl<'a, R> Verdicts<'a, R> {
         }
     }
 
+    /// For a stage that later ones do not read as recorded, so that its fault would reach them.
+    pub fn taint_if_failed(&mut self, id: StageId) {
+        let outcome = &self.outcomes[id];
+        if outcome.divergence().is_some() || matches!(outcome, Outcome::AfterFault) {
+            self.tainted.insert(id);
+        }
+    }
+
     /// Withdraws the verdict on stage `id`, whose change of basis could not be confirmed.
     pub fn withdraw(&mut self, id: StageId) {
         self.outcomes[id] = Outcome::NotCompared;

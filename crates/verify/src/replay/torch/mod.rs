@@ -58,6 +58,8 @@ pub struct Stage {
     name: String,
     category: String,
     inputs: Vec<StageId>,
+    /// The stages whose modules gave it a second output, which no trace records.
+    other_inputs: Vec<StageId>,
     stored_as: Option<String>,
     is_quantized: bool,
     /// Whether it is the output of a whole layer or of the model, which no change of basis touches.
@@ -104,7 +106,7 @@ impl<'a> TorchReplayer<'a> {
         let info = |stage: &Stage| StageInfo {
             name: stage.name.clone(),
             category: category(&stage.category),
-            inputs: stage.inputs.clone(),
+            inputs: [&stage.inputs[..], &stage.other_inputs].concat(),
             stored_as: stage.stored_as.clone(),
         };
         let (stages, assumed) = (about.stages.iter().map(info).collect(), numerics.arithmetic);
@@ -206,6 +208,9 @@ impl<'a> Replayer for TorchReplayer<'a> {
         for (id, Recorded { span: members, .. }) in self.recorded_stages() {
             let (span, recorded) = self.span(id)?;
             verdicts.enter(members, &mut Comparison::new(span, recorded));
+            if self.about.stages.iter().any(|stage| stage.other_inputs.contains(&id)) {
+                verdicts.taint_if_failed(id);
+            }
             self.server().check()?;
             progress.advance(1);
             if verdicts.is_done() {
