@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -41,13 +42,19 @@ class Inputs:
 
     def in_steps(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         """A rope whose frequencies follow the length gives each pass's tokens their own."""
-        kind, prefill = str(getattr(module, "rope_type", "")), self.prefill
-        if prefill is None or not ("dynamic" in kind or "longrope" in kind):
+        kind = str(getattr(module, "rope_type", ""))
+        if "dynamic" not in kind and "longrope" not in kind:
             return forward
 
         def stepwise(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-            steps = position_ids.split([prefill] + [1] * (position_ids.shape[-1] - prefill), -1)
-            parts = [forward(x, step, *args, **kwargs) for step in steps]
+            count = position_ids.shape[-1]
+            prefill = self.prefill or count
+            steps = position_ids.split([prefill] + [1] * (count - prefill), -1)
+            # It remembers the longest sequence, which the next pass must not start from.
+            with mock.patch.dict(vars(module)), mock.patch.dict(module._buffers):
+                parts = [forward(x, step, *args, **kwargs) for step in steps]
+            if isinstance(parts[0], Tensor):
+                return torch.cat(parts, dim=-2)
             return tuple(torch.cat(column, dim=-2) for column in zip(*parts, strict=True))
 
         return stepwise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -27,11 +27,11 @@ EXACT = set(
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 # Engines compute an angle in f32, and its error grows with it.
 OF_ANGLES = {"sin", "cos", "polar"}
-F32_ROUNDOFF = 2.0**-24
+F32_ROUNDOFF, LEAST_FLOAT = 2.0**-24, torch.finfo(torch.float32).min
 # A uniform error within ±u has the deviation u/√3, and one within a step has step/√12.
 PER_ROUNDOFF, PER_STEP = 3**-0.5, 12**-0.5
 # A prime, so that the signs do not repeat from row to row.
-SIGNS = 1_048_573
+SIGNS = 65_521
 SAMPLE = 1 << 14
 
 
@@ -85,25 +85,37 @@ class Noise:
         self.deviation = numerics.roundoff * PER_ROUNDOFF
         self.state = seed + 1
 
+    def pieces(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Runs of the values of dense tensors that are laid out alike, each with random signs."""
+        flat = [x.as_strided((x.numel(),), (1,)) for x in tensors]
+        for parts in zip(*(x.split(SIGNS) for x in flat), strict=True):
+            self.state = (self.state * 6364136223846793005 + 1442695040888963407) % 2**64
+            start = (self.state >> 33) % SIGNS
+            yield (*parts, signs(parts[0].device)[start : start + len(parts[0])])
+
     def moved(self, x: Tensor, by: Tensor, times: float) -> Tensor:
         """`x` ± `times` · `by`."""
-        self.state = (self.state * 6364136223846793005 + 1442695040888963407) % 2**64
-        start, count, pool = (self.state >> 33) % SIGNS, x.numel(), signs(x.device)
-        if count <= SIGNS:
-            pool = pool[start : start + count]
-        else:
-            pool = pool[start : start + SIGNS].repeat(-(-count // SIGNS))[:count]
-        # The result keeps the strides of `x`, which later views rely on.
-        return torch.addcmul(x, by, pool.view(x.shape), value=times, out=torch.empty_like(x))
+        x = x.clone(memory_format=torch.contiguous_format)
+        for part, size, sign in self.pieces(x, by.contiguous()):
+            part.addcmul_(size, sign, value=times)
+        return x
 
     def nudged(self, x: Tensor, deviation: float | None = None) -> Tensor:
-        nudged = self.moved(x, x, self.deviation if deviation is None else deviation)
-        # A mask is infinite or the least float, and must stay so.
-        return torch.where(nudged.isfinite(), nudged, x, out=nudged)
+        x = x.clone()
+        self.round_in_place(x, deviation)
+        return x
 
-    def round_in_place(self, x: Tensor) -> None:
-        if x.dtype == torch.float32 and 0 not in x.stride():
-            x.copy_(self.nudged(x))
+    def round_in_place(self, x: Tensor, deviation: float | None = None) -> None:
+        is_expanded = any(x.stride(axis) == 0 and size > 1 for axis, size in enumerate(x.shape))
+        if x.dtype != torch.float32 or is_expanded or x.numel() == 0:
+            return
+        order = sorted(range(x.ndim), key=x.stride, reverse=True)
+        dense = x if x.permute(order).is_contiguous() else x.contiguous()
+        for part, sign in self.pieces(dense):
+            # A mask is the least float or infinite, and must stay a mask.
+            part.mul_(1 + (deviation or self.deviation) * sign).clamp_min_(LEAST_FLOAT)
+        if dense is not x:
+            x.copy_(dense)
 
     def angle(self, x: Tensor) -> Tensor:
         return self.nudged(x, 2 * F32_ROUNDOFF)
@@ -141,7 +153,7 @@ class Noise:
             value = self.dither(value, numerics.operands)
         if roundoff := self.weight_roundoff(model, source, value):
             deviation = roundoff * PER_ROUNDOFF * numerics.mean_rounding_share**0.5
-            value = self.moved(value, value, deviation)
+            value = self.nudged(value, deviation)
         return value
 
     def weight_roundoff(self, model: Model, source: Source, value: Tensor) -> float:

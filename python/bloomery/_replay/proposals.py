@@ -38,8 +38,9 @@ CAUSES_BY_NAME = {
 }
 OTHER_SETTING = "config-key"
 ACTIVATION_KEYS = ("silu", "gelu", "gelu_pytorch_tanh", "relu", "relu2", "quick_gelu")
-# A fitted number is sought within this factor of the model's, and an epsilon or a theta further.
-RANGE, WIDE_RANGE = 100.0, 1e5
+# A fitted number is sought within this factor of the model's, and for some causes further.
+RANGE = 100.0
+RANGES = {"norm-eps": (1e-9, 1.0), "rope-theta": (10.0, 1e9)}
 # The layers nearest to a weight's own that it is exchanged with.
 OTHER_LAYERS = 8
 # No cap this large changes a value.
@@ -143,7 +144,7 @@ class Proposer:
             others.append(not value)
         elif is_number:
             # Where the number has no effect here, no value of it has.
-            if not any(self.changes(edit | {"value": value * by}) for by in (RANGE, 1 / RANGE)):
+            if not any(self.changes(edit | {"value": end}) for end in range_of(kind, value)):
                 return
             others += {
                 "norm-eps": [1e-5, 1e-6, 1e-12],
@@ -176,8 +177,7 @@ class Proposer:
                     )
                 )
         if is_number:
-            factor = WIDE_RANGE if kind in ("norm-eps", "rope-theta") else RANGE
-            found.append(fitted(kind, edit, detail("{}"), value, factor))
+            found.append(fitted(kind, edit, detail("{}"), value))
         elif is_count and self.changes(
             edit | {"value": max(value - 1, 1) if kind == "expert-routing" else 1}
         ):
@@ -375,8 +375,14 @@ def proposal(kind: str, edit: Message, detail: str) -> Message:
     return {"kind": kind, "edit": edit, "detail": detail}
 
 
-def fitted(kind: str, edit: Message, detail: str, near: float, factor: float = RANGE) -> Message:
-    fit = {"low": near / factor, "high": near * factor, "near": near}
+def range_of(kind: str, near: float) -> tuple[float, float]:
+    low, high = RANGES.get(kind, (near, near))
+    return min(low, near / RANGE), max(high, near * RANGE)
+
+
+def fitted(kind: str, edit: Message, detail: str, near: float) -> Message:
+    low, high = range_of(kind, near)
+    fit = {"low": low, "high": high, "near": near}
     return proposal(kind, edit, detail) | {"fit": fit}
 
 

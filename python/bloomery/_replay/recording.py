@@ -123,6 +123,9 @@ def names_of(model: Model, outline: Outline, is_dump: bool) -> dict[str, list[St
     result = named.get(RESULT, [])
     if result and hasattr(model.module, "generate") and (is_dump or HEAD not in named):
         named[HEAD] = result
+    # In vLLM and SGLang this module also multiplies by the up projection.
+    for name in [name for name in named if is_dump and name.endswith(".act_fn")]:
+        named[name] = named.get(name.replace(".act_fn", ".down_proj.input"), []) + named[name]
     embedding = embedding_of(model)
     for stage in outline.stages.values():
         layer = re.fullmatch(r"\D*\.(\d+)(\..*)?", stage.call.path)

@@ -281,7 +281,8 @@ class Replay:
         )
 
     def paths(self, stage: Stage) -> list[str]:
-        """The modules whose code runs within the stage's span."""
+        """The modules that run within the stage's span."""
         members = self.spans[stage.key]
-        keys = [key for member in members for key in member.flow.keys("code")]
+        keys = [key for m in members for key in m.flow.keys("code") + m.flow.keys("passed")]
+        keys += [member.call.key for member in members if member.part == "output"]
         return list(dict.fromkeys(key.rpartition("/")[2].rpartition("#")[0] for key in keys))

@@ -194,7 +194,7 @@ impl<'a> Pairings<'a> {
         let numerics = Numerics::new(binding.precision, assumed.or(shown_by(&binding)));
         let mut replayer = TorchReplayer::new(binding, numerics, false, None)?;
         replayer.assumed = assumed;
-        Replay::refined(replayer, "replaying the engine", self.progress)
+        Replay::refined(replayer, Some(false), "replaying the engine", self.progress)
     }
 
     /// The reference's run, with the engine's checkpoint.
@@ -205,17 +205,15 @@ impl<'a> Pairings<'a> {
         source: Option<&Source>,
     ) -> Result<Replay<'a>> {
         let binding = self.bind(model, recording)?;
-        let is_gptq =
-            model.stored.is_some_and(|model| model.format == bloomery_checkpoint::Format::Gptq);
         let numerics = Numerics {
             same_weights: Some(
                 source.map(|source| source.weights.same.clone()).unwrap_or_default(),
             ),
-            is_calibrated: source.map_or(is_gptq, |source| source.weights.is_calibrated),
             ..Numerics::new(binding.precision, shown_by(&binding))
         };
         Replay::refined(
             TorchReplayer::new(binding, numerics, true, None)?,
+            source.filter(|source| source.model.stored.is_some()).map(|source| source.weights.is_calibrated),
             "checking the export",
             self.progress,
         )

@@ -9,7 +9,7 @@ use crate::replay::native::narrow::Narrow;
 use crate::replay::torch::{Numerics, TorchReplayer};
 use crate::replay::{Category, Outcome, Replayer, StageId, Verdicts};
 use crate::tolerance::measure;
-use crate::tolerance::thresholds::{FAILING_BASIS_RATIO, MAX_STRAY_ERROR, MIN_SIZE_SUPPORT};
+use crate::tolerance::thresholds::{CALIBRATED_SHARE, MAX_TUNED_EFFECT, MIN_CALIBRATED_STAGES, FAILING_BASIS_RATIO, MAX_STRAY_ERROR, MIN_SIZE_SUPPORT};
 use crate::{Result, columns};
 
 pub struct Replay<'a> {
@@ -21,8 +21,10 @@ pub struct Replay<'a> {
 
 impl<'a> Replay<'a> {
     /// Changes one assumption at a time where the outcomes call for it, and keeps it if it helps.
+    /// `has_moved_codes` is what the weights show of a calibrated quantizer, if they were compared.
     pub fn refined(
         replayer: TorchReplayer<'a>,
+        has_moved_codes: Option<bool>,
         task: &str,
         progress: &dyn Progress,
     ) -> Result<Self> {
@@ -36,24 +38,40 @@ impl<'a> Replay<'a> {
                 best = other;
             }
         }
-        if best.may_have_folded_scales()? {
-            let Self { replayer, .. } = &best;
-            let stages = replayer.about.stages.iter().zip(replayer.stages());
-            let outermost = stages
-                .filter(|(about, _)| about.is_outermost)
-                .map(|(_, stage)| stage.name.as_str());
-            let other = Self::of(
-                replayer.again((*replayer.numerics).clone(), Some(outermost.collect()))?,
-                task,
-                progress,
-            )?;
-            if other.replayer.recorded_stages().next().is_some()
-                && other.failures().next().is_none()
-            {
-                best = Self { has_folded_scales: true, ..other };
-            }
+        let is_folded = best.may_have_folded_scales()?;
+        let is_calibrated = has_moved_codes.unwrap_or_else(|| best.beats_rounding_to_nearest());
+        if best.failures().next().is_none() || !(is_folded || is_calibrated) {
+            return Ok(best);
         }
-        Ok(best)
+        // Neither a folded scale nor a trade of errors changes what a whole layer should give.
+        let Self { replayer, .. } = &best;
+        let stages = replayer.about.stages.iter().zip(replayer.stages());
+        let outermost = stages.filter(|(about, _)| about.is_outermost).map(|(_, stage)| &stage.name[..]);
+        let numerics = (*replayer.numerics).clone();
+        let layers = Self::of(replayer.again(numerics.clone(), Some(outermost.collect()))?, task, progress)?;
+        let squares: Vec<_> = layers.quantized_shares().map(|share| share * share).collect();
+        if squares.is_empty() || layers.failures().next().is_some() {
+            return Ok(best);
+        }
+        if is_folded {
+            return Ok(Self { has_folded_scales: true, ..layers });
+        }
+        match (squares.iter().sum::<f64>() / squares.len() as f64).sqrt() <= MAX_TUNED_EFFECT {
+            true => Self::of(replayer.again(Numerics { is_calibrated, ..numerics }, None)?, task, progress),
+            false => Ok(best),
+        }
+    }
+
+    /// The error of each stage with quantization noise, as a share of its noise floor.
+    fn quantized_shares(&self) -> impl Iterator<Item = f64> {
+        let judged = self.outcomes.iter().filter_map(Outcome::judgement);
+        judged.filter(|j| j.quantized).map(|j| j.measure.error / j.measure.noise_floor)
+    }
+
+    fn beats_rounding_to_nearest(&self) -> bool {
+        let better = self.quantized_shares().filter(|&share| share < CALIBRATED_SHARE).count();
+        let is_many = better >= MIN_CALIBRATED_STAGES && 4 * better >= self.quantized_shares().count();
+        is_many && self.replayer.trace_is_reference
     }
 
     fn of(replayer: TorchReplayer<'a>, task: &str, progress: &dyn Progress) -> Result<Self> {

@@ -19,7 +19,7 @@ pub struct Numerics {
     /// Set if the model's weights may be a rounding or a quantization of the trace's, with those that
     /// are known not to be.
     pub same_weights: Option<BTreeSet<String>>,
-    /// Whether the quantizer moved codes to trade one weight's error against another's.
+    /// Whether the quantizer traded one weight's error against another's, and did well by that.
     pub is_calibrated: bool,
 }
 

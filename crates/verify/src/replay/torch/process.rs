@@ -25,9 +25,10 @@ const MAX_LINE_BYTES: u64 = 1 << 30;
 const QUOTED_BYTES: u64 = 2048;
 const QUOTED_LINES: usize = 3;
 
+// `python` is a link, so that `cargo package` takes the files along.
 macro_rules! sources {
     ($($name:literal)*) => {
-        [$(($name, include_str!(concat!("../../../../../python/bloomery/_replay/", $name, ".py")))),*]
+        [$(($name, include_str!(concat!("python/", $name, ".py")))),*]
     };
 }
 
@@ -195,7 +196,7 @@ mod tests {
 
     #[test]
     fn every_file_of_the_package_is_embedded() {
-        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../python/bloomery/_replay");
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/src/replay/torch/python");
         for entry in std::fs::read_dir(folder).unwrap() {
             let name = entry.unwrap().file_name().into_string().unwrap();
             let Some(name) = name.strip_suffix(".py") else { continue };
