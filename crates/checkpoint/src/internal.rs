@@ -16,6 +16,12 @@ pub use crate::weight::scheme::{
 pub use crate::weight::tensor::{Dtype, FloatTypeExt, Tensor, range};
 pub use crate::weight::{Dense, Quantized, Weight};
 
+pub use crate::weights::{Of, Weights};
+
+pub mod generic {
+    pub use crate::generic::*;
+}
+
 pub mod container {
     pub use crate::container::*;
 }

@@ -20,6 +20,7 @@ mod progress;
 mod system;
 mod tokenizer;
 mod weight;
+mod weights;
 
 pub use error::{Error, Result};
 pub use format::Format;

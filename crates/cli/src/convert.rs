@@ -4,12 +4,10 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bloomery_checkpoint::internal::{one_line, some_of};
-use bloomery_checkpoint::{FloatType, Format, Model};
-use bloomery_convert::internal::{Plan, modelfile_path};
-use bloomery_convert::{
-    Calibration, Engine, Method, ModuleRecord, Options, Preset, Record, convert,
-};
+use bloomery_checkpoint::internal::{Checkpoint, Weights, one_line, some_of};
+use bloomery_checkpoint::{FloatType, Format};
+use bloomery_convert::internal::{self, Plan, modelfile_path};
+use bloomery_convert::{Calibration, Engine, Method, ModuleRecord, Options, Preset, Record};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -144,28 +142,47 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     // A dry run shows its plan before it refuses, unless stdout is for one JSON value.
     options.allow_lossy |= args.dry_run && !args.common.json;
     options.run = args.common.options(None)?;
-    let source = Model::fetch(&args.source, console)?;
-    let source = if args.text_only { source.into_text_only() } else { source };
-    console.opened(&source);
+    match Checkpoint::fetch(&args.source, console)? {
+        Checkpoint::Known(model) => {
+            let model = if args.text_only { model.into_text_only() } else { model };
+            console.opened(&model);
+            convert((&model).into(), &options, args, console)
+        }
+        Checkpoint::Generic(generic) => {
+            if args.text_only {
+                let hint = "leave it out; a vision tower is carried, and stays in floats";
+                return Err(internal::needs_family(&generic, "`--text-only`", hint).into());
+            }
+            internal::refuse_graph_work(&generic, &args.out, &options)?;
+            convert(
+                (&internal::matrices(&generic, None, &options)?).into(),
+                &options,
+                args,
+                console,
+            )
+        }
+    }
+}
+
+fn convert(source: Weights, options: &Options, args: &Args, console: &Console) -> Result<Outcome> {
     let warn = |warnings: &[String]| {
         warnings.iter().for_each(|warning| console.say(format_args!("warning: {warning}")))
     };
 
     if args.dry_run {
-        let plan = bloomery_convert::internal::plan(&source, &args.out, &options)?;
+        let plan = internal::plan(source, &args.out, options)?;
         warn(&plan.warnings);
-        let modules: Vec<_> =
-            plan.steps.iter().map(|step| step.record(source.format, plan.format)).collect();
+        let modules = plan.records(source.format);
         console.result(
             describe_plan(&plan, &modules)?,
             &json!({"to": plan.format, "losses": plan.losses, "modules": modules}),
         )?;
         if !plan.losses.is_empty() && !args.allow_lossy {
-            return Err(plan.refusal(&source).into());
+            return Err(plan.refusal(source).into());
         }
         return Ok(Outcome::Passed);
     }
-    let record = convert(&source, &args.out, &options, console)?;
+    let record = internal::convert(source, &args.out, options, console)?;
     warn(&record.warnings);
     console.result(describe(&record, &args.out)?, &record)?;
     Ok(if record.proof.is_none_or(|proof| proof.passed) {
@@ -183,7 +200,7 @@ fn describe_plan(plan: &Plan, modules: &[ModuleRecord]) -> Result<String> {
     let row = |m: &ModuleRecord| {
         let exact = if m.exact { "exact" } else { "rounded" };
         [
-            m.name.clone(),
+            one_line(&m.name),
             one_line(&m.source),
             m.from.clone(),
             m.to.clone(),
@@ -219,7 +236,13 @@ fn describe(record: &Record, out: &Path) -> Result<String> {
     }
 
     let (family, format) = (record.output.family, record.output.format);
-    writeln!(text, "wrote {}: {family}, {format}, {}", out.display(), size(&record.modules))?;
+    writeln!(
+        text,
+        "wrote {}: {}, {format}, {}",
+        out.display(),
+        one_line(family),
+        size(&record.modules)
+    )?;
     if record.options.engine == Some(Engine::Ollama) {
         writeln!(text, "  and {}, for `ollama create NAME -f`", modelfile_path(out).display())?;
     }

@@ -1,7 +1,6 @@
 //! Reads the calibration text that a plan needs, and refuses a plan that lacks one.
 
-use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Role, some_of};
+use bloomery_checkpoint::internal::{Role, Weights, some_of};
 use bloomery_verify::internal::Windows;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -22,7 +21,7 @@ pub struct Calibration {
 }
 
 impl Plan {
-    pub(crate) fn prepare_calibration(&mut self, source: &Model, options: &Options) -> Result<()> {
+    pub(crate) fn prepare_calibration(&mut self, source: Weights, options: &Options) -> Result<()> {
         let with_scales = options.quantize.filter(|preset| preset.has_static_scales());
         let needs = match (options.method, with_scales) {
             (Method::Rtn, None) => {
@@ -34,6 +33,7 @@ impl Plan {
             (Method::Rtn, Some(preset)) => format!("{preset}'s static activation scales need"),
             (method, _) => format!("`--method {method}` needs"),
         };
+        let source = source.model().expect("with no family, calibration is refused before this");
         let Some(path) = &options.calibration else {
             let otherwise = match (options.method, with_scales) {
                 (Method::Rtn, Some(Preset::NVFP4)) => "; NVFP4A16 needs none",

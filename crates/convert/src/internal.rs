@@ -2,17 +2,32 @@
 
 use std::path::Path;
 
-use bloomery_checkpoint::Model;
+use bloomery_checkpoint::Progress;
+use bloomery_checkpoint::internal::{Of, Weights};
 
 pub use crate::engine::modelfile::path as modelfile_path;
+pub use crate::generic::{matrices, needs_family, refuse_graph_work};
 pub use crate::gguf::is_exact as is_exact_as_gguf;
 pub use crate::plan::{Plan, Step};
-use crate::{Engine, Options, Result, gguf};
+use crate::{Engine, Options, Record, Result, gguf};
 
 /// What [`convert`](crate::convert) would do.
-pub fn plan(source: &Model, out: &Path, options: &Options) -> Result<Plan> {
+pub fn plan(source: Weights, out: &Path, options: &Options) -> Result<Plan> {
+    if let Of::Generic(matrices) = source.of {
+        refuse_graph_work(matrices.generic, out, options)?;
+    }
     if options.engine == Some(Engine::Ollama) {
         crate::engine::modelfile::check_place(out)?;
     }
     Plan::new(source, &gguf::settle(source, out, options)?)
+}
+
+/// [`convert`](crate::convert) for any family.
+pub fn convert(
+    source: Weights,
+    out: &Path,
+    options: &Options,
+    progress: &dyn Progress,
+) -> Result<Record> {
+    crate::convert_any(source, out, options, progress)
 }

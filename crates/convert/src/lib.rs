@@ -11,6 +11,7 @@ mod calibrate;
 mod calibration;
 mod engine;
 mod error;
+mod generic;
 mod gguf;
 #[doc(hidden)]
 pub mod internal;
@@ -33,7 +34,7 @@ mod write;
 use std::path::Path;
 
 use bloomery_checkpoint::internal::hashing::Hashing;
-use bloomery_checkpoint::internal::room;
+use bloomery_checkpoint::internal::{Generic, Of, Weights, room};
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::Trace;
 
@@ -59,13 +60,26 @@ pub fn convert(
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Record> {
+    convert_any(source.into(), out, options, progress)
+}
+
+fn convert_any(
+    source: Weights,
+    out: &Path,
+    options: &Options,
+    progress: &dyn Progress,
+) -> Result<Record> {
     let mut plan = internal::plan(source, out, options)?;
     let for_ollama = options.engine == Some(Engine::Ollama);
     let reference = options.reference.as_deref().map(Trace::open).transpose()?;
-    let request = proof::request(source, options)?;
-    let staging = match plan.format {
-        Format::Gguf => Staging::for_file(source, out, options.force)?,
-        _ => Staging::new(source, out, options)?,
+    let request = match source.of {
+        Of::Known(model) => proof::request(model, options)?,
+        Of::Generic(matrices) => generic::request(matrices.generic, options)?,
+    };
+    let to_gguf = source.model().filter(|_| plan.format == Format::Gguf);
+    let staging = match to_gguf {
+        Some(model) => Staging::for_file(model, out, options.force)?,
+        None => Staging::new(source.folder, out, options)?,
     };
     let staging = if for_ollama { staging.replacing(&modelfile::path(out)) } else { staging };
     staging.check_room(plan.bytes())?;
@@ -79,32 +93,35 @@ pub fn convert(
     // the source's hash, the two are best made side by side.
     let side_by_side = plan.bytes() <= plan::SHARD_BYTES
         && plan.steps.iter().all(|step| step.action == Action::Copy);
-    let hash_source = || Hashing::start_with(&source.weight_files, &source.open_files());
+    let hash_source = || Hashing::start_with(source.weight_files, &source.open_files());
     let source_hashes = (!side_by_side).then(hash_source);
     let mut maker = Maker::new(source, &plan, progress);
-    let mut files = if plan.format == Format::Gguf {
-        gguf::write(source, &plan, &mut maker, &staging.model())?;
-        side_files::read_for_gguf(source)
+    let mut files = if let Some(model) = to_gguf {
+        gguf::write(model, &plan, &mut maker, &staging.model())?;
+        side_files::read_for_gguf(model)
     } else {
         write::weights(&plan, &mut maker, &staging.model())?;
-        side_files::carry(source, &plan, &staging.model())?
+        match source.model() {
+            Some(model) => side_files::carry(model, &plan, &staging.model())?,
+            None => side_files::carry_unchanged(source, &plan, &staging.model())?,
+        }
     };
     let (written, found) = maker.finish();
     plan.warnings.extend(found.warnings());
     plan.activation_scales = plan.scales_for(Some(&found.peaks));
 
-    plan.settings
-        .vision
-        .iter()
-        .try_for_each(|vision| processor::write(vision, &staging.model()))?;
+    if let Some(vision) = plan.built_in.as_ref().and_then(|own| own.settings.vision.as_ref()) {
+        processor::write(vision, &staging.model())?;
+    }
 
     staging.give_way(&mut files)?;
+    let copied = files.carried.clone();
     let source_hashes = source_hashes.unwrap_or_else(hash_source);
     let output_hashes = Hashing::start(&staging.files()?);
     let mut record = Record::new(source, options, &plan, &written, files);
-    if for_ollama {
+    if let Some(model) = to_gguf.filter(|_| for_ollama) {
         // It has no hash in the record, as it is the user's to edit.
-        record.warnings.extend(modelfile::write(source, &staging.model())?);
+        record.warnings.extend(modelfile::write(model, &staging.model())?);
     } else if plan.format == Format::Gguf && modelfile::path(out).exists() {
         let old = modelfile::path(out);
         record.warnings.push(format!(
@@ -112,10 +129,18 @@ pub fn convert(
             old.display()
         ));
     }
-    let prove = || {
-        let mut output = Model::open(&staging.model())?;
-        output.name = out.display().to_string();
-        proof::prove(source, &output, &plan, &written, reference.as_ref(), request, progress)
+    let name = out.display().to_string();
+    let prove = || match source.of {
+        Of::Known(model) => {
+            let mut output = Model::open(&staging.model())?;
+            output.name = name;
+            proof::prove(model, &output, &plan, &written, reference.as_ref(), request, progress)
+        }
+        Of::Generic(matrices) => {
+            let mut output = Generic::open(&staging.model())?;
+            output.name = name;
+            generic::prove(matrices, &output, &plan, &written, &copied, progress)
+        }
     };
     // The disk catches up meanwhile. A write error is reported only once, so it must not be dropped.
     let (synced, proof) = std::thread::scope(|scope| {

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 
 use bloomery_checkpoint::internal::gguf::Type;
-use bloomery_checkpoint::internal::{Encoding, Module, Quantized, Weight, vectorized};
-use bloomery_checkpoint::{Format, Model, Progress, Unit};
+use bloomery_checkpoint::internal::{
+    Encoding, Module, Of, Quantized, Tensor, Weight, Weights, vectorized,
+};
+use bloomery_checkpoint::{Format, Progress, Unit};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::calibrate::{Calibrator, Findings, Layer};
+use crate::generic::Carried;
 use crate::{Action, Error, Plan, Result, Step, gguf};
 
 /// What became of one module.
@@ -32,7 +35,7 @@ pub struct Maker<'a> {
 }
 
 impl<'a> Maker<'a> {
-    pub fn new(source: &'a Model, plan: &'a Plan, progress: &'a dyn Progress) -> Self {
+    pub fn new(source: impl Into<Weights<'a>>, plan: &'a Plan, progress: &'a dyn Progress) -> Self {
         let layer = Layer::new(source, plan);
         let calibrator = plan
             .calibration
@@ -62,25 +65,32 @@ impl<'a> Maker<'a> {
         let mut written = Written::default();
         if !step.action.is_exact() || step.source.bias_type != target.bias_type {
             let pairs = || std::iter::once((&old, &new)).chain(old_bias.iter().zip(&new_bias));
-            let rows: Vec<_> =
-                pairs().flat_map(|(old, new)| differences(old, new, self.plan.proved)).collect();
-            let (error, norm): (f64, f64) =
-                rows.iter().fold((0.0, 0.0), |sums, row| (sums.0 + row.error, sums.1 + row.norm));
             if !pairs().all(|(_, new)| new.is_finite()) {
                 let problem =
                     format!("`{name}` has values too large for {}", target.encoding.float_type());
                 return Err(Error::refused(problem, "use `--dtype bf16` or `--dtype f32`"));
             }
-            written.changed = rows.iter().map(|row| row.changed).sum();
-            written.error = if written.changed == 0 { 0.0 } else { (error / norm).sqrt() };
+            let digest;
+            (written, digest) = compare(pairs(), self.plan.proved);
             if self.layer.is_folded(name) {
                 written.changed = written.changed.max(1);
             }
             let is_new = written.changed > 0 || step.action == Action::Quantize;
-            written.chosen = is_new.then(|| join_digests(rows.iter().map(|row| row.digest)));
+            written.chosen = is_new.then_some(digest);
         }
         self.written.push(written);
         Ok((new, new_bias))
+    }
+
+    /// The next of the plan's carried tensors. They follow its steps.
+    pub fn carry(&mut self, carried: &Carried) -> Result<Tensor> {
+        let Of::Generic(source) = self.layer.source.of else {
+            unreachable!("in a family, every tensor has a role")
+        };
+        let (tensor, written) = carried.make(source.generic)?;
+        self.progress.advance(carried.spec.bytes() as u64);
+        self.written.push(written);
+        Ok(tensor)
     }
 
     /// The largest magnitude of each projection's input so far, if there is calibration.
@@ -94,7 +104,7 @@ impl<'a> Maker<'a> {
 }
 
 /// A module's weight and bias, which must be finite.
-pub fn read_finite(source: &Model, module: &Module) -> Result<(Weight, Option<Weight>)> {
+pub fn read_finite(source: Weights, module: &Module) -> Result<(Weight, Option<Weight>)> {
     let (weight, bias) = (source.weight(&module.role.name)?, source.bias(&module.role.name)?);
     if !std::iter::once(&weight).chain(&bias).all(Weight::is_finite) {
         let problem =
@@ -123,6 +133,20 @@ fn store(codes: Quantized, step: &Step, format: Format) -> Weight {
         Some(kind) => gguf::moved(&codes, kind),
         None => Weight::Quantized(codes.restated(stored)),
     }
+}
+
+/// How far the new weight of each pair is from the old, and the digest of the new ones.
+pub fn compare<'a>(
+    pairs: impl IntoIterator<Item = (&'a Weight, &'a Weight)>,
+    with_digest: bool,
+) -> (Written, u128) {
+    let rows: Vec<_> =
+        pairs.into_iter().flat_map(|(old, new)| differences(old, new, with_digest)).collect();
+    let (error, norm): (f64, f64) =
+        rows.iter().fold((0.0, 0.0), |sums, row| (sums.0 + row.error, sums.1 + row.norm));
+    let changed = rows.iter().map(|row| row.changed).sum();
+    let error = if changed == 0 { 0.0 } else { (error / norm).sqrt() };
+    (Written { changed, error, chosen: None }, join_digests(rows.iter().map(|row| row.digest)))
 }
 
 /// How one row differs.

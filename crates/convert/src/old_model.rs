@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use bloomery_checkpoint::internal::container::shards;
-use bloomery_checkpoint::internal::{file, hashing, json, record};
+use bloomery_checkpoint::internal::{file, hashing, hub, json, record};
 use regex::Regex;
 
 use crate::side_files::TEMPLATES;
@@ -47,19 +47,29 @@ pub fn files(folder: &Path, names: &[String]) -> Vec<String> {
         .flatten()
         .collect();
     let (recorded, scripts) = (record::hashes(folder).ok().flatten(), named_scripts(folder));
+    let parts = hub::part_folders(folder).unwrap_or_default();
+    let is_as_written =
+        |path: &Path, hash: &String| hashing::hash(path, |_| true).is_ok_and(|now| now == *hash);
     let is_own = |name: &&String| {
         let path = folder.join(name);
         if path.is_dir() {
             let are_templates = |all: Vec<String>| all.iter().all(|name| name.ends_with(".jinja"));
-            return *name == TEMPLATES && file::list(&path).is_ok_and(are_templates);
+            let is_recorded = |inner: &String| {
+                let hash = recorded.as_ref().and_then(|all| all.get(&format!("{name}/{inner}")));
+                hash.is_some_and(|hash| is_as_written(&path.join(inner), hash))
+            };
+            return file::list(&path).is_ok_and(|all| match *name == TEMPLATES {
+                true => are_templates(all),
+                false if all.is_empty() => parts.contains(name),
+                false => all.iter().all(is_recorded),
+            });
         }
         if ALWAYS.contains(&name.as_str()) || is_index(name) || indexed.contains(name) {
             return true;
         }
-        let is_as_written = |hash| hashing::hash(&path, |_| true).is_ok_and(|now| &now == hash);
         match &recorded {
             Some(all) => {
-                all.get(*name).is_some_and(|hash| is_model_file(name) || is_as_written(hash))
+                all.get(*name).is_some_and(|hash| is_model_file(name) || is_as_written(&path, hash))
             }
             None if name.ends_with(".py") => scripts.contains(name),
             None => is_model_file(name),

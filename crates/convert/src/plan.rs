@@ -6,17 +6,18 @@ mod folder;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use bloomery_checkpoint::Format;
 use bloomery_checkpoint::internal::container::Spec;
 use bloomery_checkpoint::internal::family::Naming;
 use bloomery_checkpoint::internal::format::Output;
 use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::one_line;
-use bloomery_checkpoint::internal::{Module, Settings, Tensor};
-use bloomery_checkpoint::{Format, Model};
+use bloomery_checkpoint::internal::{Module, Settings, Tensor, Weights};
 use serde::Serialize;
 
+use crate::generic::Carried;
 use crate::quantize::Rounder;
-use crate::{Calibration, Engine, Error, Method, Options, Result, engine};
+use crate::{Calibration, Engine, Error, Method, ModuleRecord, Options, Result, engine};
 
 /// The shard size that the hub's tools have long used.
 pub const SHARD_BYTES: usize = 5_000_000_000;
@@ -73,6 +74,12 @@ impl Stored {
     }
 }
 
+/// The output's model, where its family is built in.
+pub(crate) struct BuiltIn {
+    pub settings: Settings,
+    pub naming: Naming,
+}
+
 #[non_exhaustive]
 pub struct Plan {
     pub format: Format,
@@ -80,10 +87,12 @@ pub struct Plan {
     /// What `allow_lossy` has allowed.
     pub losses: Vec<String>,
     pub warnings: Vec<String>,
-    pub(crate) settings: Settings,
-    pub(crate) naming: Naming,
+    pub(crate) model_type: &'static str,
+    pub(crate) built_in: Option<BuiltIn>,
     pub(crate) output: Output,
     pub(crate) stored: Vec<Stored>,
+    /// With no family, the tensors that no step makes.
+    pub(crate) carried: Vec<Carried>,
     pub(crate) activation_scales: BTreeMap<String, Tensor>,
     pub(crate) config: Object,
     pub(crate) shard_bytes: usize,
@@ -95,7 +104,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(source: &Model, options: &Options) -> Result<Self> {
+    pub fn new<'a>(source: impl Into<Weights<'a>>, options: &Options) -> Result<Self> {
+        let source = source.into();
         let mut plan = match options.engine {
             Some(engine) => engine::plan(engine, source, options)?,
             None => {
@@ -119,16 +129,34 @@ impl Plan {
 
     /// The plan, even if it is lossy or the engine would not load it. With `first_only`, its losses
     /// may not all be counted.
-    pub(crate) fn draft(source: &Model, options: &Options, first_only: bool) -> Result<Self> {
-        match options.to {
-            Some(Format::Gguf) => crate::gguf::plan(source, options),
+    pub(crate) fn draft(source: Weights, options: &Options, first_only: bool) -> Result<Self> {
+        match (options.to, source.model()) {
+            (Some(Format::Gguf), Some(model)) => crate::gguf::plan(model, options),
             _ => Self::for_folder(source, options, first_only),
         }
     }
 
     /// The size of the output's weights.
     pub(crate) fn bytes(&self) -> usize {
-        self.steps.iter().map(|step| step.bytes).sum()
+        let carried = self.carried.iter().map(|carried| carried.spec.bytes());
+        self.steps.iter().map(|step| step.bytes).chain(carried).sum()
+    }
+
+    /// What is to become of each module of a source in the format `from`.
+    pub fn records(&self, from: Format) -> Vec<ModuleRecord> {
+        let steps = self.steps.iter().map(|step| step.record(from, self.format));
+        steps.chain(self.carried.iter().map(Carried::record)).collect()
+    }
+
+    /// The decoder's `model_type` in the output.
+    pub(crate) fn family(&self) -> &'static str {
+        self.built_in.as_ref().map_or(self.model_type, |own| own.naming.family.model_type)
+    }
+
+    /// # Panics
+    /// If the family is not built in. Work that needs a graph is refused before it is planned.
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.built_in.as_ref().expect("the family is built in").settings
     }
 
     /// The least memory that the conversion needs. Mapped files are left out, as the kernel can
@@ -143,15 +171,15 @@ impl Plan {
         // Each stream holds an MLP's gate, up and their product, and a Hessian is factored in a copy.
         let (streams, hessians) =
             if self.method.compensates() { (2, 2) } else { (1, usize::from(self.method.scales())) };
-        let activations = 3
-            * streams
-            * tokens
-            * if self.settings.moe().is_some() { self.settings.hidden_size } else { widest };
+        let settings = self.built_in.as_ref().map(|own| &own.settings);
+        let width =
+            settings.filter(|own| own.moe().is_some()).map_or(widest, |own| own.hidden_size);
+        let activations = 3 * streams * tokens * width;
         made.max().unwrap_or(0).max(size_of::<f32>() * activations.max(hessians * widest * widest))
     }
 
     /// The error to return for this plan's losses without `allow_lossy`.
-    pub fn refusal(&self, source: &Model) -> Error {
+    pub fn refusal(&self, source: Weights) -> Error {
         let losses: Vec<_> =
             self.losses.iter().map(|loss| format!("\n  {}", one_line(loss))).collect();
         let losses = losses.concat().replace(" weights change", " weights would change");
@@ -164,12 +192,12 @@ const ACCEPT: &str = "; `--allow-lossy` accepts the loss";
 
 /// A hint that names each format other than `refused` that holds `source` with no loss. It leaves
 /// out those that `engine` would not load or, with no engine, says which would not.
-pub(crate) fn exact_targets(source: &Model, refused: Format, engine: Option<Engine>) -> String {
+pub(crate) fn exact_targets(source: Weights, refused: Format, engine: Option<Engine>) -> String {
     let describe = |format: Format| {
         let flag = format!("`--to {format}`");
         if format == Format::Gguf {
             let loaded = engine.is_none_or(Engine::runs_gguf);
-            return (loaded && crate::gguf::is_exact(source)).then_some(flag);
+            return (loaded && source.model().is_some_and(crate::gguf::is_exact)).then_some(flag);
         }
         let options = Options { to: Some(format), engine, ..Options::default() };
         let plan =

@@ -16,7 +16,7 @@ const BICUBIC: u32 = 3;
 
 /// Whether the source's file `name` would mislead a loader of the output.
 pub fn is_stale(name: &str, source: &Model, plan: &Plan) -> bool {
-    FILES.contains(&name) && source.naming.model_type() != plan.naming.model_type()
+    FILES.contains(&name) && source.naming.model_type() != plan.model_type
 }
 
 /// Writes the processor's files, unless the source's own were carried into `out`.

@@ -1,10 +1,12 @@
 //! Verifies that the written files equal the source, as bloomery reads both. A bug in the reader
 //! would affect both sides and go unnoticed, which is what a reference trace is for.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bloomery_checkpoint::internal::gguf::Description;
-use bloomery_checkpoint::internal::{Code, Encoding, ModelExt, Module, Scheme, Tokenizer, Weight};
+use bloomery_checkpoint::internal::{
+    Code, Encoding, ModelExt, Module, Scheme, Tensor, Tokenizer, Weight,
+};
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::{self, PROBE, Side, Trace, diff};
 use bloomery_verify::{Report, Request, Verdict};
@@ -32,7 +34,22 @@ pub struct Proof {
 }
 
 impl Proof {
-    fn claim(&mut self, holds: bool, shown: &str, failure: &str) {
+    pub(crate) fn new() -> Self {
+        let (shown, skipped, failures) = Default::default();
+        Self { passed: false, shown, skipped, failures, probe: None, reference: None }
+    }
+
+    pub(crate) fn check_scales(&mut self, scales: &BTreeMap<String, Tensor>, plan: &Plan) {
+        if !(scales.is_empty() && plan.activation_scales.is_empty()) {
+            self.claim(
+                *scales == plan.activation_scales,
+                "activation scales are the source's, or those that were calibrated",
+                "activation scales differ",
+            );
+        }
+    }
+
+    pub(crate) fn claim(&mut self, holds: bool, shown: &str, failure: &str) {
         match holds {
             true => self.shown.push(shown.into()),
             false => self.failures.push(failure.into()),
@@ -42,17 +59,27 @@ impl Proof {
 
 /// How the proof's diffs run. It is settled before anything is written.
 pub(crate) fn request<'a>(source: &Model, options: &Options) -> Result<Request<'a>> {
+    let request = request_with(options, || source.tokenizer())?;
+    if let Some(ids) = &request.ids {
+        bloomery_runtime::internal::check_ids(ids, &source.settings)
+            .map_err(bloomery_verify::Error::from)?;
+    }
+    Ok(request)
+}
+
+pub(crate) fn request_with<'a>(
+    options: &Options,
+    tokenizer: impl FnOnce() -> bloomery_checkpoint::Result<Option<Tokenizer>>,
+) -> Result<Request<'a>> {
     let mut request = Request::default();
     request.options = options.run;
     internal::compare_tensors_only(&mut request);
     if let Some(text) = &options.prompt {
         let missing =
             || Error::refused("`--prompt` needs a source with a tokenizer", "leave it out");
-        let tokenizer = source.tokenizer()?.ok_or_else(missing)?;
+        let tokenizer = tokenizer()?.ok_or_else(missing)?;
         let ids =
             if options.chat { tokenizer.encode_chat(text)? } else { tokenizer.encode(text)? };
-        bloomery_runtime::internal::check_ids(&ids, &source.settings)
-            .map_err(bloomery_verify::Error::from)?;
         request.ids = Some(ids);
     }
     Ok(request)
@@ -67,21 +94,14 @@ pub(crate) fn prove(
     mut request: Request,
     progress: &dyn Progress,
 ) -> Result<Proof> {
-    let mut proof = Proof {
-        passed: false,
-        shown: Vec::new(),
-        skipped: Vec::new(),
-        failures: Vec::new(),
-        probe: None,
-        reference: None,
-    };
+    let mut proof = Proof::new();
     let gguf = (plan.format == Format::Gguf).then(|| Description::new(source)).transpose()?;
     let (restated, mut source, mut subject) =
-        (source.with_settings(plan.settings.clone()), source, "the source");
+        (source.with_settings(plan.settings().clone()), source, "the source");
     let mut shown = "settings are the same".to_owned();
     // Each setting that GGUF changes is in the plan, as a loss or as exact within the context.
     let planned: Vec<_> =
-        source.settings.differences(&plan.settings).iter().map(|change| change.0).collect();
+        source.settings.differences(plan.settings()).iter().map(|change| change.0).collect();
     if gguf.is_some() && !planned.is_empty() {
         (source, subject) = (&restated, "the source's weights under the file's settings");
         shown += &format!(", but for the planned change to {}", planned.join(" and "));
@@ -198,14 +218,7 @@ fn check_weights(
     if output.modules().iter().any(|module| is_ggml_fp4(module, output)) {
         proof.shown.push("MXFP4's negative zero counts as zero, as ggml reads it".into());
     }
-    let scales = output.activation_scales()?;
-    if !(scales.is_empty() && plan.activation_scales.is_empty()) {
-        proof.claim(
-            scales == plan.activation_scales,
-            "activation scales are the source's, or those that were calibrated",
-            "activation scales differ",
-        );
-    }
+    proof.check_scales(&output.activation_scales()?, plan);
     Ok(())
 }
 

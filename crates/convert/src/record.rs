@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use bloomery_checkpoint::internal::gguf::Type;
 use bloomery_checkpoint::internal::hashing::{Hashes, Hashing};
 use bloomery_checkpoint::internal::record::FORMAT;
-use bloomery_checkpoint::internal::{Encoding, ErrorExt};
-use bloomery_checkpoint::{self as checkpoint, Format, Model};
+use bloomery_checkpoint::internal::{Encoding, ErrorExt, Weights};
+use bloomery_checkpoint::{self as checkpoint, Format};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -96,36 +96,37 @@ impl Step {
 
 impl Record {
     pub(crate) fn new(
-        source: &Model,
+        source: Weights,
         options: &Options,
         plan: &Plan,
         written: &[Written],
         files: SideFiles,
     ) -> Self {
-        let module = |(step, written): (&Step, &Written)| ModuleRecord {
+        let module = |(planned, written): (ModuleRecord, &Written)| ModuleRecord {
             exact: written.changed == 0,
             error: Some(written.error),
-            ..step.record(source.format, plan.format)
+            ..planned
         };
-        let modules: Vec<_> = plan.steps.iter().zip(written).map(module).collect();
+        let modules: Vec<_> =
+            plan.records(source.format).into_iter().zip(written).map(module).collect();
         Self {
             format: FORMAT,
             bloomery: env!("CARGO_PKG_VERSION"),
             source: Source {
-                name: source.name.clone(),
+                name: source.name.into(),
                 checkpoint: Checkpoint {
-                    family: source.naming.model_type(),
+                    family: source.model().map_or(plan.model_type, |own| own.naming.model_type()),
                     format: source.format,
                     files: BTreeMap::new(),
                 },
-                quantization_config: source.config.get("quantization_config").cloned(),
+                quantization_config: source.quantization.cloned().map(Value::from),
                 ignored_tensors: source.ledger.ignored.clone(),
                 unknown_keys: source.ledger.unknown_keys.clone(),
                 left_files: files.left,
                 carried: files.carried,
             },
             output: Checkpoint {
-                family: plan.naming.model_type(),
+                family: plan.model_type,
                 format: plan.format,
                 files: BTreeMap::new(),
             },
@@ -139,17 +140,17 @@ impl Record {
         }
     }
 
-    fn side_files(&self, source: &Model) -> Vec<PathBuf> {
+    fn side_files(&self, source: Weights) -> Vec<PathBuf> {
         let names = self.source.carried.iter().map(String::as_str).chain(["config.json"]);
         names.map(|name| source.folder.join(name)).collect()
     }
 
     /// Fails if what was read of `source` may be a mix of two versions. The weights stay open, so
     /// only writing to them counts. The other files are read by name, more than once.
-    pub(crate) fn check_source(&self, source: &Model) -> Result<()> {
+    pub(crate) fn check_source(&self, source: Weights) -> Result<()> {
         let open = source.open_files();
         open.iter().try_for_each(|file| file.check())?;
-        let mut named = [self.side_files(source), source.weight_files.clone()].concat();
+        let mut named = [self.side_files(source), source.weight_files.to_vec()].concat();
         named.retain(|path| open.iter().all(|file| file.path != *path));
         Ok(named.iter().try_for_each(|path| source.stamps.check(path))?)
     }
@@ -158,7 +159,7 @@ impl Record {
     /// `path`, beside them.
     pub(crate) fn write(
         &mut self,
-        source: &Model,
+        source: Weights,
         path: &Path,
         weights: Hashing,
         outputs: Hashing,
@@ -168,7 +169,7 @@ impl Record {
             .folder
             .parent()
             .filter(|_| source.format == Format::Gguf)
-            .unwrap_or(&source.folder);
+            .unwrap_or(source.folder);
         let mut small = self.side_files(source);
         small.retain(|path| path.is_file());
         let named = |folder: &Path, hashes: Hashes| {

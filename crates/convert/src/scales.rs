@@ -3,14 +3,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use bloomery_checkpoint::internal::{Code, E2M1_MAX, E4M3_MAX, ModelExt, Tensor, some_of};
-use bloomery_checkpoint::{FloatType, Format, Model};
+use bloomery_checkpoint::internal::{Code, E2M1_MAX, E4M3_MAX, Tensor, Weights, some_of};
+use bloomery_checkpoint::{FloatType, Format};
 
 use crate::{Action, Error, Plan, Result, Step};
 
 impl Plan {
     /// Fills `activation_scales`, under the roles that a reader of the output will give them.
-    pub(crate) fn carry_scales(&mut self, source: &Model) -> Result<()> {
+    pub(crate) fn carry_scales(&mut self, source: Weights) -> Result<()> {
         let same_format = self.format == source.format;
         let keeps_cache = same_format || self.output.holds_kv_cache(source.kv_cache_scheme());
         let steps: HashMap<_, _> =
@@ -158,8 +158,9 @@ impl Plan {
         let stored: HashMap<_, _> = targets.map(|m| (m.role.name.as_str(), &m.stored_as)).collect();
         let name = |role: &str| {
             let (owner, suffix) = role.rsplit_once('.').unwrap_or_default();
-            let owner =
-                stored.get(owner).map_or_else(|| self.naming.spell(owner), |&name| name.clone());
+            let spell =
+                || self.built_in.as_ref().map_or(owner.into(), |own| own.naming.spell(owner));
+            let owner = stored.get(owner).map_or_else(spell, |&name| name.clone());
             format!("{owner}.{}", self.output.scale_key(suffix))
         };
         self.scales_for(peaks).into_iter().map(|(role, tensor)| (name(&role), tensor)).collect()

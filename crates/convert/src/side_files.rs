@@ -5,7 +5,7 @@ use std::path::Path;
 
 use bloomery_checkpoint::internal::container::is_weights_file;
 use bloomery_checkpoint::internal::file::list;
-use bloomery_checkpoint::internal::{ErrorExt, Tokenizer, file, json, record};
+use bloomery_checkpoint::internal::{ErrorExt, Tokenizer, Weights, file, hub, json, record};
 use bloomery_checkpoint::{self as checkpoint, Format, Model};
 
 use crate::{Action, Plan, Result};
@@ -46,12 +46,12 @@ pub struct SideFiles {
 pub fn read_for_gguf(source: &Model) -> SideFiles {
     let names = list(&source.folder).unwrap_or_default().into_iter();
     let (carried, left) = names
-        .filter(|name| is_side_file(source, name))
+        .filter(|name| is_side_file(source.into(), name))
         .partition(|name| TOKENIZER_FILES.contains(&name.as_str()) || name == TEMPLATES);
     SideFiles { carried, left, warnings: Vec::new() }
 }
 
-fn is_side_file(source: &Model, name: &str) -> bool {
+fn is_side_file(source: Weights, name: &str) -> bool {
     let is_weights = source.weight_files.contains(&source.folder.join(name));
     !(name.starts_with('.')
         || name == "config.json"
@@ -93,41 +93,14 @@ fn state_stops(source: &Model, tokenizer: Option<&Tokenizer>, out: &Path) -> Res
 
 /// `gets_tokenizer` says whether a tokenizer.json will be made for the output.
 fn copy(source: &Model, plan: &Plan, gets_tokenizer: bool, out: &Path) -> Result<SideFiles> {
-    let same_codes = plan.format == source.format
-        && plan.steps.iter().all(|step| step.action != Action::Quantize);
-    let relaid = plan.naming.model_type() != source.naming.model_type();
+    let relaid = plan.model_type != source.naming.model_type();
     let has_tokenizer = source.folder.join("tokenizer.json").exists();
-    let mut names = list(&source.folder)?;
-    if source.folder.join(TEMPLATES).is_dir() {
-        names.retain(|name| name != TEMPLATES);
-        names.extend(
-            list(&source.folder.join(TEMPLATES))?.iter().map(|name| format!("{TEMPLATES}/{name}")),
-        );
-        fs::create_dir(out.join(TEMPLATES)).map_err(checkpoint::Error::io("create", out))?;
-    }
-
-    let mut files = SideFiles::default();
-    for name in names.into_iter().filter(|name| is_side_file(source, name)) {
-        let path = source.folder.join(&name);
+    let is_left = |name: &str| {
         let tokenizer_code =
             name.starts_with("tokenization_") && !(relaid && has_tokenizer || gets_tokenizer);
-        let stale = !same_codes && QUANTIZER_NOTES.contains(&name.as_str());
-        if path.is_dir()
-            || is_weights_file(&name)
-            || stale
-            || crate::processor::is_stale(&name, source, plan)
-            || (name.ends_with(".py") && !tokenizer_code)
-        {
-            files.left.push(name);
-            continue;
-        }
-        // Not `fs::copy`, which would carry a read-only source's permissions along.
-        let mut from = file::open(&path)?;
-        let to = out.join(&name);
-        let copied = fs::File::create(&to).and_then(|mut file| std::io::copy(&mut from, &mut file));
-        copied.map_err(checkpoint::Error::io("write", &to))?;
-        files.carried.push(name);
-    }
+        crate::processor::is_stale(name, source, plan) || (name.ends_with(".py") && !tokenizer_code)
+    };
+    let mut files = copy_all(source.into(), plan, Vec::new(), is_left, out)?;
 
     let path = out.join("tokenizer_config.json");
     if let Some(mut config) =
@@ -142,6 +115,50 @@ fn copy(source: &Model, plan: &Plan, gets_tokenizer: bool, out: &Path) -> Result
                 "there is no tokenizer.json, so the tokenizer still needs its remote code".into(),
             );
         }
+    }
+    Ok(files)
+}
+
+/// With no family, the files go as they are, the model's own code and its other parts among them.
+pub fn carry_unchanged(source: Weights, plan: &Plan, out: &Path) -> Result<SideFiles> {
+    copy_all(source, plan, hub::part_folders(source.folder)?, |_| false, out)
+}
+
+/// Copies the side files, and all that the folders `parts` hold.
+fn copy_all(
+    source: Weights,
+    plan: &Plan,
+    parts: Vec<String>,
+    is_left: impl Fn(&str) -> bool,
+    out: &Path,
+) -> Result<SideFiles> {
+    let same_codes = plan.format == source.format
+        && plan.steps.iter().all(|step| step.action != Action::Quantize);
+    let mut names = list(source.folder)?;
+    for folder in parts.iter().map(String::as_str).chain([TEMPLATES]) {
+        if source.folder.join(folder).is_dir() && names.iter().any(|name| name == folder) {
+            names.retain(|name| name != folder);
+            let inside = list(&source.folder.join(folder))?;
+            names.extend(inside.iter().map(|name| format!("{folder}/{name}")));
+            fs::create_dir(out.join(folder)).map_err(checkpoint::Error::io("create", out))?;
+        }
+    }
+
+    let mut files = SideFiles::default();
+    for name in names.into_iter().filter(|name| is_side_file(source, name)) {
+        let path = source.folder.join(&name);
+        let stale = !same_codes && QUANTIZER_NOTES.contains(&name.as_str());
+        let in_part = name.split_once('/').is_some_and(|(folder, _)| folder != TEMPLATES);
+        if path.is_dir() || (is_weights_file(&name) && !in_part) || stale || is_left(&name) {
+            files.left.push(name);
+            continue;
+        }
+        // Not `fs::copy`, which would carry a read-only source's permissions along.
+        let mut from = file::open(&path)?;
+        let to = out.join(&name);
+        let copied = fs::File::create(&to).and_then(|mut file| std::io::copy(&mut from, &mut file));
+        copied.map_err(checkpoint::Error::io("write", &to))?;
+        files.carried.push(name);
     }
     Ok(files)
 }

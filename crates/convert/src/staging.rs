@@ -25,9 +25,9 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub fn new(model: &Model, out: &Path, options: &Options) -> Result<Self> {
+    pub fn new(source: &Path, out: &Path, options: &Options) -> Result<Self> {
         let out = resolve(out)?;
-        let source = resolve(&model.folder)?;
+        let source = resolve(source)?;
         let refuse =
             |problem: &str, hint| Error::refused(format!("{} {problem}", out.display()), hint);
         if out.starts_with(&source) || source.starts_with(&out) {

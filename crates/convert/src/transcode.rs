@@ -1,7 +1,9 @@
 //! Decides how each module gets into the output's format, and measures what that costs.
 
 use bloomery_checkpoint::internal::format::{Activations, Candidate, Fit, Loader, Output};
-use bloomery_checkpoint::internal::{Class, Encoding, Granularity, Module, Scaling, Scheme};
+use bloomery_checkpoint::internal::{
+    Class, Encoding, Granularity, Module, Scaling, Scheme, Weights,
+};
 use bloomery_checkpoint::{FloatType, Format, Model};
 
 use crate::make::{count_changes, read_finite, recode};
@@ -28,7 +30,7 @@ pub struct Wish {
 
 /// `chosen` has an entry for each module.
 pub fn transcode(
-    source: &Model,
+    source: Weights,
     format: Format,
     chosen: &[Option<Wish>],
     dtype: Option<FloatType>,
@@ -45,12 +47,11 @@ pub fn transcode(
             (None, None) => None,
         });
     }
-    share_rows(source, &mut candidates);
+    source.model().into_iter().for_each(|model| share_rows(model, &mut candidates));
     let schemes: Vec<_> = candidates.iter().map(|c| c.as_ref().map(|c| c.scheme)).collect();
-    let previous = source.config.get("quantization_config").filter(|_| source.format == format);
+    let previous = source.quantization.filter(|_| source.format == format);
     let candidates: Vec<_> = candidates.into_iter().flatten().collect();
-    let output =
-        Output::new(format, &candidates, previous.and_then(|block| block.as_object()), loader);
+    let output = Output::new(format, &candidates, previous, loader);
 
     let (mut steps, mut risks) = (Vec::new(), Vec::new());
     for ((module, scheme), chosen) in source.modules().iter().zip(schemes).zip(chosen) {
@@ -125,7 +126,7 @@ pub fn transcode(
 
 /// Reads a weight if its zero points or its group index decide what `format` makes of it.
 fn survey<'a>(
-    source: &Model,
+    source: Weights,
     module: &'a Module,
     scheme: Scheme,
     format: Format,
@@ -189,7 +190,7 @@ pub struct Loss {
 /// Carries out each risky step to count what changes, and marks those where nothing does as
 /// copies. With `first_only`, it stops at the first loss.
 pub fn measure(
-    source: &Model,
+    source: Weights,
     format: Format,
     steps: &mut [Step],
     risks: Vec<Risk>,

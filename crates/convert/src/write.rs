@@ -7,9 +7,45 @@ use bloomery_checkpoint::internal::json::{self, Object};
 use bloomery_checkpoint::internal::{FloatTypeExt, Tensor, Weight};
 use serde_json::json;
 
+use crate::generic::Carried;
 use crate::make::Maker;
 use crate::plan::Stored;
 use crate::{Error, Plan, Result};
+
+/// Tensors that go into one shard together.
+#[derive(Clone, Copy)]
+enum Item<'a> {
+    Module(&'a Stored),
+    Tensor(&'a Carried),
+}
+
+impl<'a> Item<'a> {
+    fn specs(self) -> &'a [Spec] {
+        match self {
+            Self::Module(stored) => &stored.specs,
+            Self::Tensor(carried) => std::slice::from_ref(&carried.spec),
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        self.specs().iter().map(Spec::bytes).sum()
+    }
+
+    /// The tensors of [`Self::specs`].
+    fn make(self, plan: &Plan, maker: &mut Maker) -> Result<Vec<Tensor>> {
+        let stored = match self {
+            Self::Module(stored) => stored,
+            Self::Tensor(carried) => return Ok(vec![maker.carry(carried)?]),
+        };
+        let mut parts = (Vec::new(), Vec::new());
+        for step in &plan.steps[stored.steps.clone()] {
+            let (weight, bias) = maker.make(step)?;
+            parts.0.push(weight);
+            parts.1.extend(bias);
+        }
+        encode(plan, stored, &parts.0, &parts.1)
+    }
+}
 
 /// Writes config.json and the weights.
 pub fn weights(plan: &Plan, maker: &mut Maker, folder: &Path) -> Result<()> {
@@ -18,10 +54,12 @@ pub fn weights(plan: &Plan, maker: &mut Maker, folder: &Path) -> Result<()> {
     if let Some((name, settings)) = block.and_then(|block| plan.output.side_file(block)) {
         json::write(&folder.join(name), &settings)?;
     }
-    let total: usize = plan.stored.iter().map(Stored::bytes).sum();
-    let shards = shard(&plan.stored, plan.shard_bytes);
+    let modules = plan.stored.iter().map(Item::Module);
+    let items: Vec<_> = modules.chain(plan.carried.iter().map(Item::Tensor)).collect();
+    let total: usize = items.iter().map(Item::bytes).sum();
+    let shards = shard(&items, plan.shard_bytes);
     let mut weight_map = Object::new();
-    for (index, modules) in shards.iter().enumerate() {
+    for (index, items) in shards.iter().enumerate() {
         let name = match shards.len() {
             1 => "model.safetensors".to_owned(),
             count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
@@ -31,7 +69,7 @@ pub fn weights(plan: &Plan, maker: &mut Maker, folder: &Path) -> Result<()> {
             true => plan.stored_scales(maker.input_peaks()),
             false => Default::default(),
         };
-        let mut specs: Vec<_> = modules.iter().flat_map(|module| module.specs.clone()).collect();
+        let mut specs: Vec<_> = items.iter().flat_map(|item| item.specs().to_vec()).collect();
         specs.extend(
             scales(maker).iter().map(|(name, tensor)| Spec::new(name, tensor.dtype, &tensor.shape)),
         );
@@ -43,19 +81,10 @@ pub fn weights(plan: &Plan, maker: &mut Maker, folder: &Path) -> Result<()> {
             specs,
             &Metadata::from([("format".into(), "pt".into())]),
         )?;
-        for stored in *modules {
-            let mut parts = (Vec::new(), Vec::new());
-            for step in &plan.steps[stored.steps.clone()] {
-                let (weight, bias) = maker.make(step)?;
-                parts.0.push(weight);
-                parts.1.extend(bias);
+        for item in *items {
+            for (spec, tensor) in item.specs().iter().zip(item.make(plan, maker)?) {
+                writer.write(&spec.name, &tensor)?;
             }
-            let tensors = encode(plan, stored, &parts.0, &parts.1)?;
-            stored
-                .specs
-                .iter()
-                .zip(&tensors)
-                .try_for_each(|(spec, tensor)| writer.write(&spec.name, tensor))?;
         }
         scales(maker).iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
         writer.finish()?;
@@ -71,9 +100,9 @@ pub fn weights(plan: &Plan, maker: &mut Maker, folder: &Path) -> Result<()> {
 }
 
 /// Splits `modules` into runs of at most `limit` bytes. A module is never split.
-fn shard(modules: &[Stored], limit: usize) -> Vec<&[Stored]> {
+fn shard<'a>(modules: &'a [Item<'a>], limit: usize) -> Vec<&'a [Item<'a>]> {
     let mut filled = modules[0].bytes();
-    let fits = |_: &Stored, next: &Stored| {
+    let fits = |_: &Item, next: &Item| {
         let fits = next.bytes() == 0 || filled + next.bytes() <= limit;
         filled = next.bytes() + if fits { filled } else { 0 };
         fits

@@ -20,9 +20,11 @@ use super::{
     Activations, Candidate, Codec, Fit, Loader, Reader, Reading, Site, float_type_of, object,
 };
 use crate::config::Config;
+use crate::container::Spec;
 use crate::json::Object;
 use crate::{
-    Class, Code, Dtype, FloatType, Granularity, Ledger, Module, Result, Role, Scaling, Scheme,
+    Class, Code, Dtype, FloatType, FloatTypeExt, Granularity, Ledger, Module, Result, Role,
+    Scaling, Scheme,
 };
 
 const USUAL_BLOCK: usize = 128;
@@ -70,6 +72,16 @@ fn activations(is_static: bool, scheme: Scheme) -> Activations {
 }
 
 impl Reader for Settings {
+    fn stacked(&self, scales: &Spec) -> Option<Reading> {
+        let blocks = self.granularity.unwrap_or(Granularity::Block(USUAL_BLOCK, USUAL_BLOCK));
+        let scheme = Scheme::new(Code::Fp8, blocks, FloatType::of(scales.dtype)?);
+        (!self.is_static && blocks != Granularity::Tensor).then(|| Reading {
+            quantized: Some((&FINE_GRAINED, scheme)),
+            activations: activations(false, scheme),
+            group: None,
+        })
+    }
+
     fn read(&self, site: &Site, ledger: &mut Ledger) -> Result<Reading> {
         if !self.skipped.check(site, &[self.scales_of(site)], ledger) {
             return Ok(Reading::default());

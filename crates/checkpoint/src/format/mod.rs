@@ -166,6 +166,11 @@ pub(crate) trait Reader {
     fn shape(&self, _site: &Site) -> Result<Option<[usize; 2]>> {
         Ok(None)
     }
+
+    /// How to read each expert of a stacked tensor with these `scales`, if the format has such.
+    fn stacked(&self, _scales: &Spec) -> Option<Reading> {
+        None
+    }
 }
 
 struct Unquantized;

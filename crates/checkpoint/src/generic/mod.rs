@@ -1,20 +1,26 @@
 //! A Hugging Face folder, read with no family: its tensors under their stored names, and the
 //! quantized ones among them through the formats' codecs.
 
+pub mod kinds;
+mod matrices;
 mod open;
+mod stacked;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use self::kinds::{Classes, Kind, Owner};
+pub use self::matrices::{Matrices, role};
+pub use self::stacked::{Stack, holds_experts};
 use crate::container::Store;
 use crate::format::{Activations, Codec};
 use crate::json::{self, Object};
 use crate::mapped::MappedFile;
 use crate::stamp::Stamps;
 use crate::{
-    Dense, Dtype, Error, ErrorExt, FloatType, Format, Ledger, Model, Progress, Quantized, Result,
-    Scheme, Tensor, Tokenizer, Weight, family, hub, partial, record,
+    Dense, Dtype, Error, ErrorExt, FloatType, FloatTypeExt, Format, Ledger, Model, Progress,
+    Quantized, Result, Scheme, Tensor, Tokenizer, Weight, family, hub, partial, record,
 };
 
 /// A checkpoint of any family.
@@ -136,7 +142,8 @@ impl Generic {
         Ok(Tensor::new(Dtype::F32, &entry.shape, dense.data))
     }
 
-    /// The codes of an entry as `[out, in]`, if it is quantized.
+    /// The codes of an entry as `[out, in]`, if it is quantized. The matrices of stacked experts
+    /// follow each other.
     pub fn quantized(&self, name: &str) -> Result<Option<Quantized>> {
         self.known_entry(name)?;
         let Some(Codes { codec, scheme, shape, tensors }) = self.codes.get(name) else {
@@ -148,6 +155,36 @@ impl Generic {
             Error::tensor(name, format!("in {file} {problem}")).within(&self.folder)
         };
         codec.decode(*scheme, *shape, loaded).map(Some).map_err(refuse)
+    }
+
+    /// An entry of floats or codes as a matrix, whose rows are all of its axes but the last.
+    pub fn matrix(&self, name: &str) -> Result<Weight> {
+        if let Some(codes) = self.quantized(name)? {
+            return Ok(Weight::Quantized(codes));
+        }
+        let Tensor { dtype, shape, data } = self.store.load(name)?;
+        let (&columns, rows) = shape.split_last().unwrap_or((&1, &[]));
+        let dtype = FloatType::of(dtype).filter(|_| !data.is_empty());
+        let dtype = dtype.ok_or_else(|| Error::tensor(name, "is not a matrix of floats"))?;
+        Ok(Weight::Dense(Dense { shape: [rows.iter().product(), columns], dtype, data }))
+    }
+
+    /// The float type that transformers loads it in: the config's, or else that of its floats.
+    pub fn float_type(&self) -> FloatType {
+        let stated = |key: &&str| self.config.get(*key)?.as_str()?.parse().ok();
+        let floats = self.entries.iter().filter(|entry| entry.scheme.is_none());
+        let floats = floats.filter_map(|entry| Some((entry.bytes, FloatType::of(entry.dtype)?)));
+        let stored = floats.max_by_key(|&(bytes, _)| bytes).map(|(_, dtype)| dtype);
+        ["dtype", "torch_dtype"].iter().find_map(stated).or(stored).unwrap_or(FloatType::F32)
+    }
+
+    /// The first of `keys` that has a number in the decoder's config, or else in the outer one.
+    pub fn size(&self, keys: &[&str]) -> Option<usize> {
+        let inner = ["text_config", "llm_config"].map(|key| self.config.get(key)?.as_object());
+        let mut levels = inner.into_iter().flatten().chain([&self.config]);
+        levels.find_map(|level| {
+            keys.iter().find_map(|key| level.get(*key)?.as_u64()?.try_into().ok())
+        })
     }
 
     /// The static activation and KV-cache scales, such as `x.q_proj.input_scale`.

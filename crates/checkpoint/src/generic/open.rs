@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::kinds::{is_conv1d, is_named_as_embedding, tower_of};
 use super::{Codes, Entry, Generic};
 use crate::config::Config;
 use crate::container::{self, Spec};
@@ -13,7 +14,7 @@ use crate::format::{self, ACTIVATION_SCALES, CACHE_SCALES, Format, Reader, Readi
 use crate::json::Object;
 use crate::model::hugging_face::{check_named_weights, read_config};
 use crate::stamp::Stamps;
-use crate::{Class, Dtype, Error, Ledger, Place, Result, Role, StageKind, Tokenizer};
+use crate::{Class, Dtype, Error, ErrorExt, Ledger, Place, Result, Role, StageKind, Tokenizer};
 
 /// The ends of names that only a quantizer writes.
 const QUANTIZED_PARTS: [&str; 14] = [
@@ -32,10 +33,6 @@ const QUANTIZED_PARTS: [&str; 14] = [
     "proj_scale_inv",
     "proj_weight_scale",
 ];
-/// The families of transformers whose projections are `Conv1D` modules, and those modules' names.
-const CONV1D_FAMILIES: [&str; 6] =
-    ["gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
-const CONV1D_NAMES: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
 /// Far more than the side of any real matrix, and a product of two cannot overflow.
 const MAX_SIDE: usize = 1 << 28;
 
@@ -66,6 +63,9 @@ pub fn open(path: &Path) -> Result<Generic> {
         codes: HashMap::new(),
         scales: BTreeMap::new(),
     };
+    if generic.store.names().next().is_none() {
+        return Err(Error::file(path, "holds no tensors", "download or copy the weights again"));
+    }
     generic.fill(reader.as_ref())?;
     Ok(generic)
 }
@@ -84,8 +84,14 @@ impl Generic {
         for module in modules.iter().filter(|_| self.quantization.is_some()).collect::<Vec<_>>() {
             self.read_module(module, reader)?;
         }
+        let names = self.store.names().filter_map(|name| name.strip_suffix("_scale_inv"));
+        for name in names.map(String::from).collect::<Vec<_>>() {
+            self.read_stack(name, reader);
+        }
         if self.quantization.as_ref().is_some_and(states_kv_cache) {
-            for module in &modules {
+            // ModelOpt stores them one level down, so the attention block goes first.
+            let parents = modules.iter().filter_map(|name| Some(name.rsplit_once('.')?.0));
+            for module in parents.chain(modules.iter().map(String::as_str)) {
                 self.take_scales(module, &CACHE_SCALES);
             }
         }
@@ -144,7 +150,7 @@ impl Generic {
                 parts.extend(tensors.iter().cloned());
                 let bytes = parts.iter().filter_map(|part| store.spec(part)).map(Spec::bytes).sum();
                 self.codes.insert(name.clone(), Codes { codec, scheme, shape, tensors });
-                let transposed = self.is_conv1d(module);
+                let transposed = is_conv1d(&self.model_type, module);
                 let shape = if transposed { [shape[1], shape[0]] } else { shape };
                 let float = Entry::plain(&Spec::new(name, Dtype::F32, &shape));
                 Entry { scheme: Some(scheme), transposed, bytes, ..float }
@@ -160,6 +166,36 @@ impl Generic {
         }
         self.entries.push(Entry { activations, group, ..entry });
         Ok(())
+    }
+
+    /// Makes an entry of `name` if it holds stacked experts in FP8, as transformers 5 stores them.
+    fn read_stack(&mut self, name: String, reader: &dyn Reader) {
+        let scales = format!("{name}_scale_inv");
+        let Some((stored, found)) = self.store.spec(&name).zip(self.store.spec(&scales)) else {
+            return;
+        };
+        let (&[experts, rows, columns], Some(reading)) = (&stored.shape[..], reader.stacked(found))
+        else {
+            return;
+        };
+        let Some((codec, scheme)) = reading.quantized else { return };
+        // No block may lie across two experts.
+        if stored.bytes() == 0 || !rows.is_multiple_of(scheme.block([rows, columns])[0]) {
+            return;
+        }
+        let own = codec.specs(scheme, [rows, columns]);
+        for (name, spec) in [&name, &scales].into_iter().zip(own) {
+            let shape = [&[experts], &spec.shape[..]].concat();
+            self.ledger.claim(&self.store, &Spec::new(name, spec.dtype, &shape));
+        }
+        self.entries.push(Entry {
+            scheme: Some(scheme),
+            activations: reading.activations,
+            bytes: stored.bytes() + found.bytes(),
+            ..Entry::plain(&Spec::new(&name, Dtype::F32, &stored.shape))
+        });
+        let (shape, tensors) = ([experts * rows, columns], vec![name.clone(), scales]);
+        self.codes.insert(name, Codes { codec, scheme, shape, tensors });
     }
 
     fn take_scales(&mut self, module: &str, suffixes: &[&str]) {
@@ -180,11 +216,6 @@ impl Generic {
             && self.store.spec(name).is_some_and(|spec| spec.dtype == Dtype::F8_E4M3);
         let is_scale = last == "weight" || ACTIVATION_SCALES.contains(&last);
         QUANTIZED_PARTS.iter().any(is_part) || (beside_codes && is_scale) || lacks_scales
-    }
-
-    fn is_conv1d(&self, module: &str) -> bool {
-        CONV1D_FAMILIES.contains(&self.model_type.as_str())
-            && module.rsplit('.').next().is_some_and(|last| CONV1D_NAMES.contains(&last))
     }
 }
 
@@ -208,22 +239,17 @@ fn states_kv_cache(block: &Object) -> bool {
     ["kv_cache_scheme", "kv_cache_quant_algo"].iter().any(stated)
 }
 
-fn is_named_as_embedding(module: &str) -> bool {
-    let last = module.rsplit('.').next().unwrap_or(module);
-    ["embed_tokens", "embed_in", "wte", "wpe", "shared"].contains(&last)
-        || last.ends_with("embeddings")
-        || last.ends_with("embedding")
-}
-
 /// The name that transformers gives a multimodal model's module once it is loaded.
-fn loaded_name(module: &str) -> String {
+pub fn loaded_name(module: &str) -> String {
     match module.strip_prefix("language_model.") {
         Some(inner) => match inner.strip_prefix("model.") {
             Some(inner) => format!("model.language_model.{inner}"),
             None => inner.into(),
         },
-        None if module.starts_with("model.") => module.into(),
-        None => format!("model.{module}"),
+        None if tower_of(module).is_some_and(|tower| module.starts_with(tower)) => {
+            format!("model.{module}")
+        }
+        None => module.into(),
     }
 }
 

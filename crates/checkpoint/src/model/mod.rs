@@ -19,13 +19,13 @@ pub use self::ledger::{Imbalance, Ledger};
 use crate::ErrorExt;
 use crate::config::Config;
 use crate::family::Naming;
-use crate::format::{Activations, Format, STATIC_FP8};
+use crate::format::{Activations, Format};
 use crate::json::{self, Object};
 use crate::mapped::MappedFile;
 use crate::stamp::Stamps;
 use crate::{
     Encoding, Error, FloatType, Place, Progress, Result, Role, Settings, StageKind, Tensor,
-    Tokenizer, Vision, Weight, hub, partial,
+    Tokenizer, Vision, Weight, Weights, hub, partial,
 };
 
 /// A filled role.
@@ -183,12 +183,7 @@ impl ModelExt for Model {
     }
 
     fn kv_cache_scheme(&self) -> Option<&Value> {
-        let block = self.config.get("quantization_config")?;
-        let stated = |key| block.get(key).filter(|value| !value.is_null() && *value != "none");
-        match self.format {
-            Format::CompressedTensors => stated("kv_cache_scheme"),
-            _ => stated("kv_cache_scheme").or(stated("kv_cache_quant_algo")).map(|_| &*STATIC_FP8),
-        }
+        Weights::from(self).kv_cache_scheme()
     }
 }
 
@@ -260,16 +255,7 @@ impl Contents {
 
     /// The `input_scale` of each module that has static activations, and no scale for them.
     pub fn missing_scales(&self) -> Result<Vec<String>> {
-        let stored = self.activation_scales()?;
-        let is_static = |module: &&Module| {
-            module.activations.input.as_ref().is_some_and(|input| input["dynamic"] != true)
-        };
-        let names = self.modules().iter().filter(is_static).filter_map(|module| {
-            let names = ["input_scale", "input_global_scale"]
-                .map(|suffix| format!("{}.{suffix}", module.role.name));
-            names.iter().all(|name| !stored.contains_key(name)).then(|| names[0].clone())
-        });
-        Ok(names.collect())
+        Ok(crate::weights::missing_scales(self.modules(), &self.activation_scales()?))
     }
 
     pub fn is_quantized(&self) -> bool {
@@ -295,15 +281,19 @@ impl Contents {
 
     /// The id or ids under `key` in the config, and in the generation config.
     pub fn stated_ids(&self, key: &str) -> Result<[Vec<u32>; 2]> {
-        let generation = json::read_if_present(&self.folder.join("generation_config.json"))?;
-        let read = |object, file| {
-            let config = Config::new(object, file);
-            match config.raw(key) {
-                Some(Value::Array(_)) => config.required(key),
-                _ => Ok(Vec::from_iter(config.get::<u32>(key)?)),
-            }
-        };
-        let generation = generation.unwrap_or_default();
-        Ok([read(&self.config, "config.json")?, read(&generation, "generation_config.json")?])
+        stated_ids(&self.folder, &self.config, key)
     }
+}
+
+pub(crate) fn stated_ids(folder: &Path, config: &Object, key: &str) -> Result<[Vec<u32>; 2]> {
+    let generation = json::read_if_present(&folder.join("generation_config.json"))?;
+    let read = |object, file| {
+        let config = Config::new(object, file);
+        match config.raw(key) {
+            Some(Value::Array(_)) => config.required(key),
+            _ => Ok(Vec::from_iter(config.get::<u32>(key)?)),
+        }
+    };
+    let generation = generation.unwrap_or_default();
+    Ok([read(config, "config.json")?, read(&generation, "generation_config.json")?])
 }

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Class, Quantized, Weight};
+use bloomery_checkpoint::internal::{Class, Quantized, Weight, Weights};
 
 use crate::make::read_finite;
 use crate::quantize::{Rounder, peak};
 use crate::{Plan, Result, Step};
 
 pub struct Layer<'a> {
-    pub source: &'a Model,
+    pub source: Weights<'a>,
     steps: HashMap<&'a str, &'a Step>,
     /// AWQ's scales. A module's outputs are divided by its own, and its columns multiplied by those
     /// of its input.
@@ -22,10 +22,17 @@ pub struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    pub fn new(source: &'a Model, plan: &'a Plan) -> Self {
+    pub fn new(source: impl Into<Weights<'a>>, plan: &'a Plan) -> Self {
+        let source = source.into();
         let steps = plan.steps.iter().map(|step| (step.source.role.name.as_str(), step)).collect();
         let (output_scales, input_scales, importance, rounded) = Default::default();
         Self { source, steps, output_scales, input_scales, importance, rounded }
+    }
+
+    /// # Panics
+    /// If the family is not built in, and so has no graph to calibrate.
+    pub fn model(&self) -> &'a Model {
+        self.source.model().expect("the family is built in")
     }
 
     /// Forgets what was decided, before the next layer.
@@ -72,10 +79,7 @@ impl<'a> Layer<'a> {
         let Some(rounder) = rounder.filter(|own| own.fused && own.has_global_scale()) else {
             return Ok(rounder);
         };
-        let place = self.step(module).source.role.place;
-        let fused = place.kind.fused_group().iter();
-        let mut names: Vec<_> =
-            fused.map(|&kind| self.source.settings.name_of(place.sibling(kind))).collect();
+        let mut names = self.fused_with(module);
         names.retain(|name| {
             self.steps.get(name.as_str()).is_some_and(|step| step.quantizer == Some(rounder))
         });
@@ -86,6 +90,20 @@ impl<'a> Layer<'a> {
             self.floats(name).map(|(weight, _)| most.max(peak(&weight)))
         })?;
         Ok(Some(Rounder { peak: Some(shared), ..rounder }))
+    }
+
+    /// The modules that engines run as one with `module`, itself included. None if it runs alone.
+    fn fused_with(&self, module: &str) -> Vec<String> {
+        let place = self.step(module).source.role.place;
+        let fused = place.kind.fused_group();
+        let Some(model) = self.source.model() else {
+            let parent = |name| str::rsplit_once(name, '.').unzip().0;
+            let roles = self.source.modules().iter().map(|module| &module.role);
+            let parts = roles.filter(|role| fused.contains(&role.kind()));
+            let parts = parts.filter(|role| parent(&role.name) == parent(module));
+            return parts.map(|role| role.name.clone()).collect();
+        };
+        fused.iter().map(|&kind| model.settings.name_of(place.sibling(kind))).collect()
     }
 
     /// The codes of `module` if it is to be quantized: GPTQ's, or else the nearest to `floats`.

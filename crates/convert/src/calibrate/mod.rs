@@ -97,7 +97,7 @@ impl<'a> Calibrator<'a> {
         ids: &'a [Vec<u32>],
         progress: &'a dyn Progress,
     ) -> Self {
-        let graph = Graph::new(&layer.source.settings, false);
+        let graph = Graph::new(&layer.model().settings, false);
         let mut ends = graph.layer_ends();
         ends.push(graph.stages.len());
         let starts = [0].into_iter().chain(ends.clone());
@@ -105,11 +105,11 @@ impl<'a> Calibrator<'a> {
         parts.reverse();
         progress.start(
             &format!("quantizing by {}", plan.method),
-            layer.source.settings.layers.len() as u64,
+            layer.model().settings.layers.len() as u64,
             Unit::SlowSteps,
         );
         let folds =
-            if plan.method.scales() { folds(layer.source, &plan.steps) } else { Vec::new() };
+            if plan.method.scales() { folds(layer.model(), &plan.steps) } else { Vec::new() };
         Self {
             graph,
             ids,
@@ -118,7 +118,7 @@ impl<'a> Calibrator<'a> {
 
             parts,
             streams: vec![Vec::new(); 1 + usize::from(plan.method.compensates())],
-            tied: plan.settings.tied,
+            tied: plan.settings().tied,
             progress,
             found: Findings::default(),
         }

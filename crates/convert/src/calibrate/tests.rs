@@ -13,8 +13,9 @@ const LOGITS: f32 = 1e-4;
 
 /// The logits of the float model that `layer` holds, on the reference backend.
 fn logits(layer: &Layer, pass: Pass) -> Matrix {
-    let (loader, mut values) = (Loader::new(layer.source, Activations::Float).unwrap(), Vec::new());
-    for stage in Graph::new(&layer.source.settings, false).stages {
+    let (loader, mut values) =
+        (Loader::new(layer.model(), Activations::Float).unwrap(), Vec::new());
+    for stage in Graph::new(&layer.model().settings, false).stages {
         let mut operands = loader.load(&stage.op).unwrap();
         for (weight, module) in operands.weights.iter_mut().zip(stage.op.modules()) {
             let (folded, bias) = layer.floats(module).unwrap();

@@ -97,7 +97,7 @@ fn kernel(layer: &Layer, stage: &Stage, quantized: bool) -> Result<Kernel> {
             operands.weights.push(codes.map_or(floats, Weight::Quantized));
             operands.bias = bias.iter().flat_map(Weight::to_f32).collect();
         }
-        op => operands = Loader::new(layer.source, Activations::Float)?.load(op)?,
+        op => operands = Loader::new(layer.model(), Activations::Float)?.load(op)?,
     }
     Ok(Kernel::new(stage, operands))
 }

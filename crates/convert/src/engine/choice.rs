@@ -1,6 +1,7 @@
 //! Chooses a format for an engine, and refuses or warns of what an engine would not load.
 
-use bloomery_checkpoint::{Format, Model};
+use bloomery_checkpoint::Format;
+use bloomery_checkpoint::internal::Weights;
 
 use super::Engine;
 use super::rules::Objection;
@@ -10,7 +11,7 @@ use crate::{Error, Options, Plan, Preset, Result};
 const FOLDER_ENGINES: [Engine; 3] = [Engine::Vllm, Engine::Sglang, Engine::Transformers];
 
 /// The plan for `engine`, even if it is lossy.
-pub fn plan(engine: Engine, source: &Model, options: &Options) -> Result<Plan> {
+pub fn plan(engine: Engine, source: Weights, options: &Options) -> Result<Plan> {
     let table = engine.table();
     let Some(format) = options.to else { return choose(engine, source, options) };
     if let Some(objection) = table.lacks(format) {
@@ -28,7 +29,7 @@ pub fn plan(engine: Engine, source: &Model, options: &Options) -> Result<Plan> {
 }
 
 /// The formats worth trying for these options, the source's own first.
-fn candidates(engine: Engine, source: &Model, options: &Options) -> Vec<Format> {
+fn candidates(engine: Engine, source: Weights, options: &Options) -> Vec<Format> {
     let quantizes = options.quantize.is_some();
     let for_gguf = options.quantize.and_then(Preset::gguf_type).is_some();
     let mut formats = engine.table().formats.to_vec();
@@ -42,13 +43,13 @@ fn candidates(engine: Engine, source: &Model, options: &Options) -> Vec<Format> 
     formats
 }
 
-fn probe(format: Format, source: &Model, options: &Options) -> Result<Plan> {
+fn probe(format: Format, source: Weights, options: &Options) -> Result<Plan> {
     Plan::draft(source, &Options { to: Some(format), ..options.clone() }, true)
 }
 
 /// Takes the first format that the engine loads and that changes nothing, or else the smallest
 /// exact one. A lossy one comes last, whether or not the loss is allowed.
-fn choose(engine: Engine, source: &Model, options: &Options) -> Result<Plan> {
+fn choose(engine: Engine, source: Weights, options: &Options) -> Result<Plan> {
     let table = engine.table();
     let (mut loaded, mut rejected, mut error) = (Vec::new(), Vec::new(), None);
     for format in candidates(engine, source, options) {
@@ -105,7 +106,7 @@ fn refusal(
     engine: Engine,
     format: Format,
     objections: &[Objection],
-    source: &Model,
+    source: Weights,
     options: &Options,
 ) -> Error {
     let table = engine.table();

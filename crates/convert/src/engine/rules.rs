@@ -11,6 +11,7 @@ use bloomery_checkpoint::internal::{
 use serde_json::Value;
 
 use crate::Plan;
+use crate::plan::BuiltIn;
 
 pub const QUANTIZED: &[Format] = &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt];
 
@@ -75,7 +76,7 @@ pub struct Quantized<'a> {
 
 impl Quantized<'_> {
     pub fn family(&self) -> &'static str {
-        self.plan.naming.family.model_type
+        self.plan.family()
     }
 
     pub fn is_expert(&self) -> bool {
@@ -258,9 +259,10 @@ const TRANSPOSED_CODES: Rule = Rule::module(
 /// Both engines derive LongRoPE's amplitude from the lengths.
 const LONGROPE_AMPLITUDE: Rule = Rule::model(
     |plan| {
-        plan.settings.rope().is_some_and(|rope| {
+        let Some(BuiltIn { settings, .. }) = &plan.built_in else { return false };
+        settings.rope().is_some_and(|rope| {
             matches!(rope.scaling, RopeScaling::Factors { trained, .. } if {
-                let stretch = plan.settings.max_position_embeddings as f64 / trained as f64;
+                let stretch = settings.max_position_embeddings as f64 / trained as f64;
                 // An amplitude that comes from GGUF was rounded to f32.
                 (rope.amplitude / longrope_amplitude(stretch, trained) - 1.0).abs() > f32::EPSILON.into()
             })

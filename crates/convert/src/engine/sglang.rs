@@ -81,7 +81,7 @@ pub static SGLANG: Table = Table {
         // It leaves `model.` out of Mixtral's names, so no skip list or target matches.
         Rule::model(
             |plan| {
-                plan.naming.family.model_type == "mixtral"
+                plan.family() == "mixtral"
                     && [Awq, CompressedTensors].contains(&plan.format)
                     && has_exceptions(plan)
             },

@@ -7,7 +7,8 @@ mod write;
 
 use std::path::Path;
 
-use bloomery_checkpoint::{Format, Model};
+use bloomery_checkpoint::Format;
+use bloomery_checkpoint::internal::Weights;
 
 use crate::{Engine, Error, Options, Preset, Result};
 
@@ -15,10 +16,18 @@ pub use codes::moved;
 pub use plan::{is_exact, plan};
 pub use write::write;
 
+fn is_named(out: &Path) -> bool {
+    out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
+}
+
+/// Whether the output's name or the scheme asks for GGUF.
+pub fn is_implied(out: &Path, options: &Options) -> bool {
+    is_named(out) || options.quantize.and_then(Preset::gguf_type).is_some()
+}
+
 /// `options` with the output format filled in, if the source or the output is GGUF.
-pub fn settle(source: &Model, out: &Path, options: &Options) -> Result<Options> {
-    let named = out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
-    let implied = named || options.quantize.and_then(Preset::gguf_type).is_some();
+pub fn settle(source: Weights, out: &Path, options: &Options) -> Result<Options> {
+    let (named, implied) = (is_named(out), is_implied(out, options));
     let to = match options.to {
         Some(format) if implied && format != Format::Gguf => {
             let asking = if named { "a name ending in .gguf" } else { "that `--quantize` scheme" };

@@ -11,6 +11,7 @@ use bloomery_checkpoint::{FloatType, Format, Model};
 use super::codes::{self, INTEGERS};
 use super::mix;
 use crate::make::{count_changes, read_finite, recode};
+use crate::plan::BuiltIn;
 use crate::quantize::Rounder;
 use crate::{Action, Error, Method, Options, Plan, Preset, Result, Step};
 
@@ -49,7 +50,7 @@ pub fn plan(source: &Model, options: &Options) -> Result<Plan> {
         let choice = &choices[&planner.layout.tensor(&module.role)];
         let step = planner.step(module, choice);
         if let Some(why) = choice.loss.as_ref().filter(|_| step.bytes > 0) {
-            let (old, _) = read_finite(source, module)?;
+            let (old, _) = read_finite(source.into(), module)?;
             let [count, total] = changed.entry(why).or_default();
             *count += count_changes(&old, &recode(&old, &step, Format::Gguf));
             *total += module.role.shape[0] * module.role.shape[1];
@@ -66,13 +67,15 @@ pub fn plan(source: &Model, options: &Options) -> Result<Plan> {
         .into_iter()
         .map(|(why, [count, total])| format!("{count} of {total} weights change: {why}"));
     let losses: Vec<_> = changed.chain(losses).collect();
+    let naming = Naming::of(source.naming.family.written_as());
     Ok(Plan {
         format: Format::Gguf,
         steps,
         losses,
         warnings,
-        naming: Naming::of(source.naming.family.written_as()),
-        settings,
+        model_type: naming.model_type(),
+        built_in: Some(BuiltIn { settings, naming }),
+        carried: Vec::new(),
         config: metadata,
         output: Output::new(Format::Gguf, &[], None, None),
         stored: Vec::new(),

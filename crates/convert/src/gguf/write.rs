@@ -11,7 +11,7 @@ use crate::{Plan, Result};
 pub fn write(source: &Model, plan: &Plan, maker: &mut Maker, path: &Path) -> Result<()> {
     let modules: Vec<_> = plan.steps.iter().map(|step| &step.target).collect();
     let mut writer =
-        Writer::create(path, Layout::new(source, &plan.settings)?, &plan.config, &modules)?;
+        Writer::create(path, Layout::new(source, plan.settings())?, &plan.config, &modules)?;
     for step in &plan.steps {
         let (weight, bias) = maker.make(step)?;
         writer.write(&step.target.role, &weight, bias.as_ref())?;

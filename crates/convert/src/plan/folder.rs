@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use bloomery_checkpoint::internal::container::Spec;
 use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::{
-    Encoding, FloatTypeExt, ModelExt, Module, Role, StageKind, Targets, some_of,
+    Encoding, FloatTypeExt, Module, Of, Role, StageKind, Targets, Weights, some_of,
 };
 use bloomery_checkpoint::{FloatType, Format, Model};
 use serde_json::Value;
 
-use super::{ACCEPT, Plan, SHARD_BYTES, Step, Stored, exact_targets};
+use super::{ACCEPT, BuiltIn, Plan, SHARD_BYTES, Step, Stored, exact_targets};
 use crate::transcode::{Loss, Transcoding, Wish, measure, transcode};
-use crate::{Engine, Error, Method, Options, Preset, Result};
+use crate::{Engine, Error, Method, Options, Preset, Result, generic};
 
 /// Where a config has no version, transformers takes its tokenizer for Mistral's, and advises
 /// `fix_mistral_regex`, which changes other models' ids.
@@ -23,7 +23,7 @@ const SPELLING: &str = "4.57.0";
 
 impl Plan {
     /// The plan, even if it is lossy. With `first_only`, its losses are not all counted.
-    pub(super) fn for_folder(source: &Model, options: &Options, first_only: bool) -> Result<Self> {
+    pub(super) fn for_folder(source: Weights, options: &Options, first_only: bool) -> Result<Self> {
         let format = match (options.to, options.quantize, source.format) {
             (Some(Format::Dense), Some(_), _) => {
                 return Err(Error::refused(
@@ -56,20 +56,32 @@ impl Plan {
         let chosen = Self::choose(source, options, &mut warnings)?;
         let chosen: Vec<_> = chosen.into_iter().map(|preset| preset.map(wish)).collect();
         let loader = options.engine.map(Engine::loader);
+        // With no family, floats change their type only if the user asks.
+        let cast = if source.model().is_some() { dtype } else { options.dtype };
         let Transcoding { output, mut steps, risks } =
-            transcode(source, format, &chosen, dtype, loader)?;
+            transcode(source, format, &chosen, cast, loader)?;
         let losses = measure(source, format, &mut steps, risks, first_only)?;
         let describe = |Loss { reason, modules, changed, total }| {
             format!("{changed} of {total} weights change in {}: {reason}", some_of(&modules, 1))
         };
 
+        let built_in = source.model().map(|model| BuiltIn {
+            settings: model.settings.clone(),
+            naming: model.naming.written(&model.settings),
+        });
+        let model_type = match &built_in {
+            Some(own) => own.naming.model_type(),
+            // A record names its families by `&'static str`.
+            None => source.model_type.to_owned().leak(),
+        };
         let mut plan = Self {
             format,
             steps,
             losses: losses.into_iter().map(describe).collect(),
             warnings,
-            settings: source.settings.clone(),
-            naming: source.naming.written(&source.settings),
+            model_type,
+            built_in,
+            carried: Vec::new(),
             output,
             stored: Vec::new(),
             activation_scales: BTreeMap::new(),
@@ -84,12 +96,19 @@ impl Plan {
         plan.tie();
         plan.carry_scales(source)?;
         plan.lay_out()?;
-        plan.write_config(source, float_type)?;
+        let modules = match source.of {
+            Of::Known(model) => plan.write_config(model, float_type)?,
+            Of::Generic(matrices) => {
+                plan.carry_others(matrices, cast)?;
+                plan.keep_config(matrices, options, dtype)
+            }
+        };
+        plan.state_quantization(source, &modules)?;
         Ok(plan)
     }
 
     /// Says which modules the format can hold only in a larger form.
-    fn note_growth(&mut self, source: &Model, is_probe: bool) -> Result<()> {
+    fn note_growth(&mut self, source: Weights, is_probe: bool) -> Result<()> {
         let bits = |module: &Module| module.encoding.scheme().map(|scheme| scheme.code.bits());
         let names = |test: &dyn Fn(&Step, u8) -> bool| -> Vec<_> {
             let found = self
@@ -123,38 +142,17 @@ impl Plan {
 
     /// For each module, the preset to quantize it with.
     fn choose(
-        source: &Model,
+        source: Weights,
         options: &Options,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Option<Preset>>> {
         let Some(preset) = options.quantize else { return Ok(vec![None; source.modules().len()]) };
-        let matches = |targets: &Targets, module: &Module| {
-            let stored = source.naming.locate(&module.role, &source.settings).0.name;
-            let names = [module.role.name.as_str(), &stored];
-            Ok::<_, Error>(
-                module.role.class.is_quantizable()
-                    && targets.find(&names, module.role.class)?.is_some(),
-            )
+        let chosen = match source.of {
+            Of::Known(model) => choose_roles(model, options, warnings)?,
+            Of::Generic(matrices) => generic::choose(matrices, options, warnings)?,
         };
-        for target in options.targets.iter().chain(&options.ignore) {
-            let alone = Targets::of(std::slice::from_ref(target))?;
-            let found = source
-                .modules()
-                .iter()
-                .map(|module| matches(&alone, module))
-                .collect::<Result<Vec<_>>>()?;
-            if !found.contains(&true) {
-                warnings.push(format!("`{target}` matches no Linear or Embedding"));
-            }
-        }
-        let (targets, ignore) = (Targets::of(&options.targets)?, Targets::of(&options.ignore)?);
-        let mut chosen = Vec::new();
-        for module in source.modules() {
-            let by_default = module.role.is_projection();
-            let targeted =
-                if options.targets.is_empty() { by_default } else { matches(&targets, module)? };
-            chosen.push((targeted && !matches(&ignore, module)?).then_some(preset));
-        }
+        let chosen: Vec<_> =
+            chosen.into_iter().map(|is_chosen| is_chosen.then_some(preset)).collect();
         let quantized = || {
             source
                 .modules()
@@ -189,8 +187,9 @@ impl Plan {
                 .map(|step| step.target.encoding)
         };
         let (embedding, head) = (encoding(StageKind::Embedding), encoding(StageKind::Head));
-        if self.settings.tied && (embedding != head || head.and_then(Encoding::scheme).is_some()) {
-            self.settings.tied = false;
+        let Some(BuiltIn { settings, .. }) = &mut self.built_in else { return };
+        if settings.tied && (embedding != head || head.and_then(Encoding::scheme).is_some()) {
+            settings.tied = false;
             self.warnings.push(
                 "the head is no longer tied to the embedding, as one of them is quantized".into(),
             );
@@ -199,8 +198,12 @@ impl Plan {
 
     /// Gives each role its stored name, and joins those that the output's family fuses.
     fn lay_out(&mut self) -> Result<()> {
+        let tied = self.built_in.as_ref().is_some_and(|own| own.settings.tied);
         for (index, step) in self.steps.iter_mut().enumerate() {
-            let (role, _) = self.naming.locate(&step.target.role, &self.settings);
+            let role = match &self.built_in {
+                Some(BuiltIn { settings, naming }) => naming.locate(&step.target.role, settings).0,
+                None => step.target.role.clone(),
+            };
             let module = Module { stored_as: role.name.clone(), role, ..step.target.clone() };
             step.target.stored_as = module.stored_as.clone();
             match self.stored.last_mut().filter(|last| last.module.role.name == module.role.name) {
@@ -231,7 +234,7 @@ impl Plan {
                         .into_iter()
                         .chain(module.bias_type.map(bias))
                         .collect();
-                    specs.retain(|_| !(self.settings.tied && step.target.role.name == Role::HEAD));
+                    specs.retain(|_| !(tied && step.target.role.name == Role::HEAD));
                     self.stored.push(Stored { module, steps: index..index + 1, specs });
                 }
             }
@@ -241,14 +244,15 @@ impl Plan {
         Ok(())
     }
 
-    fn write_config(&mut self, source: &Model, dtype: FloatType) -> Result<()> {
+    /// Fills `config` but for its quantization, and returns the modules that this must describe.
+    fn write_config(&mut self, source: &Model, dtype: FloatType) -> Result<Vec<Module>> {
+        let BuiltIn { settings, naming } = self.built_in.as_ref().expect("the source has a family");
         let state_dtype = |config: &mut Object| {
             config
                 .extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.torch_name().into())))
         };
         state_dtype(&mut self.config);
-        self.config =
-            source.naming.write_config(&self.settings, std::mem::take(&mut self.config))?;
+        self.config = source.naming.write_config(settings, std::mem::take(&mut self.config))?;
         state_dtype(&mut self.config);
         if !self.config.get(VERSION_KEY).is_some_and(Value::is_string) {
             let stated = source.config.get(VERSION_KEY).filter(|version| version.is_string());
@@ -257,19 +261,22 @@ impl Plan {
         // Loaders match a config against their own module names, which may not be the stored ones.
         let loaded = |stored: &Stored| {
             let role = &self.steps[stored.steps.start].target.role;
-            Module {
-                role: self.naming.loaded().locate(role, &self.settings).0,
-                ..stored.module.clone()
-            }
+            Module { role: naming.loaded().locate(role, settings).0, ..stored.module.clone() }
         };
-        let modules: Vec<_> = self.stored.iter().map(loaded).collect();
+        Ok(self.stored.iter().map(loaded).collect())
+    }
+
+    fn state_quantization(&mut self, source: Weights, modules: &[Module]) -> Result<()> {
         if self.engine.is_none() {
-            self.warnings.extend(self.output.caveats(&modules));
+            self.warnings.extend(self.output.caveats(modules));
         }
-        let old = self.config.shift_remove("quantization_config");
+        self.config.shift_remove("quantization_config");
         let kv_cache =
             source.kv_cache_scheme().filter(|&own| self.output.holds_kv_cache(Some(own)));
-        let Some(mut block) = self.output.config(&modules, kv_cache) else { return Ok(()) };
+        let Some(mut block) = self.output.config(modules, kv_cache) else { return Ok(()) };
+        if let (Of::Generic(matrices), Format::CompressedTensors) = (source.of, self.format) {
+            generic::state_float_modules(matrices, modules, &mut block)?;
+        }
         if source.format == self.format {
             // A tool's notes stay with the format that they describe.
             let notes = source
@@ -278,10 +285,48 @@ impl Plan {
                 .iter()
                 .filter_map(|key| key.strip_prefix("quantization_config."));
             block.extend(
-                notes.filter_map(|key| Some((key.to_owned(), old.as_ref()?.get(key)?.clone()))),
+                notes.filter_map(|key| {
+                    Some((key.to_owned(), source.quantization?.get(key)?.clone()))
+                }),
             );
         }
         self.config.insert("quantization_config".into(), block.into());
         Ok(())
     }
+}
+
+/// For each module, whether to quantize it.
+fn choose_roles(
+    source: &Model,
+    options: &Options,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<bool>> {
+    let matches = |targets: &Targets, module: &Module| {
+        let stored = source.naming.locate(&module.role, &source.settings).0.name;
+        let names = [module.role.name.as_str(), &stored];
+        Ok::<_, Error>(
+            module.role.class.is_quantizable()
+                && targets.find(&names, module.role.class)?.is_some(),
+        )
+    };
+    for target in options.targets.iter().chain(&options.ignore) {
+        let alone = Targets::of(std::slice::from_ref(target))?;
+        let found = source
+            .modules()
+            .iter()
+            .map(|module| matches(&alone, module))
+            .collect::<Result<Vec<_>>>()?;
+        if !found.contains(&true) {
+            warnings.push(format!("`{target}` matches no Linear or Embedding"));
+        }
+    }
+    let (targets, ignore) = (Targets::of(&options.targets)?, Targets::of(&options.ignore)?);
+    let mut chosen = Vec::new();
+    for module in source.modules() {
+        let by_default = module.role.is_projection();
+        let targeted =
+            if options.targets.is_empty() { by_default } else { matches(&targets, module)? };
+        chosen.push(targeted && !matches(&ignore, module)?);
+    }
+    Ok(chosen)
 }

@@ -1,0 +1,101 @@
+//! The tensors that are no module's weight. They are copied, unless `--dtype` rounds the floats.
+
+use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::container::Spec;
+use bloomery_checkpoint::internal::generic::{Kind, Matrices};
+use bloomery_checkpoint::internal::{
+    Dtype, Encoding, FloatTypeExt, Generic, Tensor, Weight, one_line,
+};
+
+use crate::make::{Written, compare};
+use crate::{Action, Error, ModuleRecord, Plan, Result, Step};
+
+#[derive(Debug)]
+pub struct Carried {
+    /// As the output stores it.
+    pub spec: Spec,
+    from: Dtype,
+    cast: Option<FloatType>,
+}
+
+impl Plan {
+    pub(crate) fn carry_others(
+        &mut self,
+        source: &Matrices,
+        dtype: Option<FloatType>,
+    ) -> Result<()> {
+        for entry in &source.others {
+            if entry.scheme.is_some() {
+                return Err(Error::refused(
+                    format!(
+                        "`{}` holds quantized experts in an unknown layout",
+                        one_line(&entry.name)
+                    ),
+                    "start from the float model",
+                ));
+            }
+            let own = FloatType::of(entry.dtype).filter(|_| entry.bytes > 0);
+            let cast = own.and(dtype).filter(|&dtype| Some(dtype) != own);
+            let stored = cast.map_or(entry.dtype, FloatType::dtype);
+            let spec = Spec::new(&entry.name, stored, &entry.shape);
+            self.carried.push(Carried { spec, from: entry.dtype, cast });
+        }
+        let is_decoded = |step: &&Step| {
+            step.source.encoding.scheme().is_some() && step.target.encoding.scheme().is_none()
+        };
+        let mut decoded = self.steps.iter().filter(is_decoded).map(|step| &step.source);
+        match decoded.find(|module| source.kind(module) == Kind::Doubtful) {
+            None => Ok(()),
+            Some(module) => Err(Error::refused(
+                format!(
+                    "`{}` may be a `Conv1D` or a Linear, which store their floats in different orders",
+                    one_line(&module.role.name)
+                ),
+                super::targets::ASK_PYTORCH,
+            )),
+        }
+    }
+}
+
+impl Carried {
+    /// The tensor as the output holds it.
+    pub fn make(&self, source: &Generic) -> Result<(Tensor, Written)> {
+        let Spec { name, dtype, shape } = &self.spec;
+        let Some(cast) = self.cast else { return Ok((source.tensor(name)?, Written::default())) };
+        let old = source.matrix(name)?;
+        let new = old.cast(cast);
+        // A mask may hold infinities to begin with.
+        let finite = |weight: &Weight| -> usize {
+            weight.map_rows(|_, row| row.iter().filter(|x| x.is_finite()).count()).iter().sum()
+        };
+        if !new.is_finite() && finite(&new) != finite(&old) {
+            let problem = format!("`{}` has values too large for {cast}", one_line(name));
+            return Err(Error::refused(problem, "use `--dtype bf16` or `--dtype f32`"));
+        }
+        let written = compare([(&old, &new)], false).0;
+        let Weight::Dense(dense) = new else { unreachable!("a cast gives floats") };
+        Ok((Tensor::new(*dtype, shape, dense.data), written))
+    }
+
+    pub fn record(&self) -> ModuleRecord {
+        let name = |dtype: Dtype| match FloatType::of(dtype) {
+            Some(float) => Encoding::Dense(float).to_string(),
+            None => dtype.to_string().to_lowercase(),
+        };
+        let action = match self.cast {
+            None => Action::Copy,
+            Some(FloatType::F32) => Action::Widen,
+            Some(_) => Action::Round,
+        };
+        ModuleRecord {
+            name: self.spec.name.clone(),
+            source: self.spec.name.clone(),
+            from: name(self.from),
+            to: name(self.spec.dtype),
+            action,
+            bytes: self.spec.bytes(),
+            exact: action.is_exact(),
+            error: None,
+        }
+    }
+}

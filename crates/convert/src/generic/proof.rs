@@ -1,0 +1,121 @@
+//! The proof with no family: the files are read back, and PyTorch runs both models where it can.
+
+use std::collections::BTreeSet;
+
+use bloomery_checkpoint::internal::generic::Matrices;
+use bloomery_checkpoint::internal::{Encoding, Generic, Scheme, Weight, hashing, json, some_of};
+use bloomery_checkpoint::{Progress, Unit};
+use bloomery_verify::Request;
+
+use crate::make::{Written, count_changes, digest};
+use crate::proof::Proof;
+use crate::{Options, Plan, Result, Step};
+
+pub fn request<'a>(source: &Generic, options: &Options) -> Result<Request<'a>> {
+    crate::proof::request_with(options, || source.tokenizer())
+}
+
+/// `copied` are the side files.
+pub fn prove(
+    source: &Matrices,
+    output: &Generic,
+    plan: &Plan,
+    written: &[Written],
+    copied: &[String],
+    progress: &dyn Progress,
+) -> Result<Proof> {
+    let mut proof = Proof::new();
+    let stated = json::read(&output.folder.join("config.json"))?;
+    proof.claim(
+        stated == plan.config,
+        "config.json is the source's, but for its quantization and float type",
+        "config.json differs",
+    );
+    check_tensors(source, output, plan, written, &mut proof, progress)?;
+    let mut changed = Vec::new();
+    for name in copied {
+        let hash = |model: &Generic| hashing::hash(&model.folder.join(name), |_| true);
+        changed.extend((hash(source.generic)? != hash(output)?).then_some(name));
+    }
+    if !copied.is_empty() {
+        let shown = format!("these files are the source's, byte for byte: {}", some_of(copied, 4));
+        proof.claim(changed.is_empty(), &shown, &format!("files differ: {}", some_of(&changed, 3)));
+    }
+    proof.skipped.push("running the model, so the proof covers the weights alone".into());
+    proof.passed = proof.failures.is_empty();
+    Ok(proof)
+}
+
+fn check_tensors(
+    source: &Matrices,
+    output: &Generic,
+    plan: &Plan,
+    written: &[Written],
+    proof: &mut Proof,
+    progress: &dyn Progress,
+) -> Result<()> {
+    progress.start("reading the output back", written.len() as u64, Unit::Steps);
+    let mut unseen: BTreeSet<_> = output.entries().iter().map(|entry| &*entry.name).collect();
+    let mut wrong = Vec::new();
+    for (step, written) in plan.steps.iter().zip(written) {
+        let name = step.target.role.weight_key();
+        if !(unseen.remove(&*name) && is_as_planned(source, output, step, written)?) {
+            wrong.push(name);
+        }
+        progress.advance(1);
+    }
+    for carried in &plan.carried {
+        let name = &carried.spec.name;
+        if !(unseen.remove(&**name) && output.tensor(name)? == carried.make(source.generic)?.0) {
+            wrong.push(name.clone());
+        }
+        progress.advance(1);
+    }
+    wrong.extend(unseen.into_iter().map(String::from));
+    let rounded = written.iter().filter(|own| own.chosen.is_some() || own.changed > 0).count();
+    let shown = match written.len() - rounded {
+        all if rounded == 0 => format!("all {all} tensors decode to the source's, bit for bit"),
+        0 => format!("all {rounded} tensors decode to exactly the values chosen"),
+        rest => format!(
+            "{rounded} tensors decode to exactly the values chosen, and the other {rest} to the \
+             source's, bit for bit"
+        ),
+    };
+    let failure = format!("weights read back wrong: {}", some_of(&wrong, 3));
+    proof.claim(wrong.is_empty(), &shown, &failure);
+    proof.check_scales(&output.activation_scales()?, plan);
+    Ok(())
+}
+
+fn is_as_planned(
+    source: &Matrices,
+    output: &Generic,
+    step: &Step,
+    written: &Written,
+) -> Result<bool> {
+    let (role, name) = (&step.target.role, step.target.role.weight_key());
+    let new = match output.matrix(&name)? {
+        Weight::Dense(dense) if role.transposed => Weight::Dense(dense.transposed()),
+        new => new,
+    };
+    // Readers leave out zero points and group indices that have their default values.
+    let kind = |encoding| match encoding {
+        Encoding::Quantized(scheme) => {
+            Encoding::Quantized(Scheme { zero_point: false, group_index: false, ..scheme })
+        }
+        dense => dense,
+    };
+    if new.shape() != role.shape
+        || kind(new.encoding()) != kind(step.target.encoding)
+        || output.entry(&name).is_none_or(|entry| entry.activations != step.target.activations)
+    {
+        return Ok(false);
+    }
+    Ok(match written.chosen {
+        Some(chosen) => digest(&new, None) == chosen,
+        None => {
+            let old = source.weight(&role.name)?;
+            old == new || count_changes(&old, &new) == 0
+        }
+    })
+}
