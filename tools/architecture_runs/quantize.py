@@ -101,6 +101,28 @@ def check_weights(source: Module, output: Module) -> None:
             raise ValueError(f"{name} is further from the source than FP8 rounds")
 
 
+def fp8(values: Tensor) -> Tensor:
+    """Rounded to E4M3, with a scale for each row."""
+    scale = values.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 448
+    return (values / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def round_in_pytorch(source: Module, output: Module) -> None:
+    """Rounds the weights of `source` that differ in `output`, and those modules' inputs."""
+    new = dict(output.named_parameters())
+    for name, weight in source.named_parameters():
+        if name in new and not torch.equal(weight, new[name]):
+            weight.data = fp8(weight.data)
+            owner = source.get_submodule(name.rpartition(".")[0])
+            if isinstance(owner, torch.nn.Linear):
+                owner.register_forward_pre_hook(lambda _, inputs: fp8(inputs[0]))
+
+
+def distance(old: Tensor, new: Tensor) -> float:
+    # A token that another expert takes differs by more, so the median counts.
+    return float(((new - old).norm(dim=-1) / old.norm(dim=-1)).median())
+
+
 def quantize(bloomery: Path, source: Module, folder: Path, flags: Sequence[str]) -> str:
     """What was measured. Raises an error that says why, if the architecture fails."""
     command = [bloomery, "convert", folder / "source", folder / "fp8", "--quantize", "FP8_DYNAMIC"]
@@ -115,10 +137,11 @@ def quantize(bloomery: Path, source: Module, folder: Path, flags: Sequence[str])
     # The first forward pass decodes the weights.
     old, new = logits(source), logits(output)
     check_weights(source, output)
-    # A token that another expert takes differs by more, so the median counts.
-    error = float(((new - old).norm(dim=-1) / old.norm(dim=-1)).median())
+    error = distance(old, new)
     if not error <= LOGIT_ERROR:
-        raise ValueError(f"the logits differ by {error:.0%}")
+        round_in_pytorch(source, output)
+        control = distance(old, logits(source))
+        raise ValueError(f"the logits differ by {error:.0%}, and {control:.0%} if PyTorch rounds")
     rounded = sum(not module["exact"] for module in record["modules"])
     notes = [", proved"] if record["proof"] else []
     notes += [", stacked experts in floats" for text in record["warnings"] if "stacked" in text]

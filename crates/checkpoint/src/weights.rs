@@ -133,7 +133,10 @@ impl<'a> Weights<'a> {
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.modules().iter().any(|module| module.encoding.scheme().is_some())
+        match self.of {
+            Of::Known(model) => model.is_quantized(),
+            Of::Generic(all) => all.generic.entries().iter().any(|entry| entry.scheme.is_some()),
+        }
     }
 
     /// The float type that the model is loaded in.

@@ -19,8 +19,8 @@ use crate::json::{self, Object};
 use crate::mapped::MappedFile;
 use crate::stamp::Stamps;
 use crate::{
-    Dense, Dtype, Error, ErrorExt, FloatType, FloatTypeExt, Format, Ledger, Model, Progress,
-    Quantized, Result, Scheme, Tensor, Tokenizer, Weight, family, hub, partial, record,
+    Dense, Dtype, Encoding, Error, ErrorExt, FloatType, FloatTypeExt, Format, Ledger, Model,
+    Progress, Quantized, Result, Scheme, Tensor, Tokenizer, Weight, family, hub, partial, record,
 };
 
 /// A checkpoint of any family.
@@ -71,6 +71,16 @@ pub struct Entry {
     pub transposed: bool,
     /// The size of the tensors that hold it.
     pub bytes: usize,
+}
+
+impl Entry {
+    /// How it is stored, such as `bf16`, `i64` or `int4 group 128`.
+    pub fn describe(&self) -> String {
+        match self.scheme {
+            Some(scheme) => Encoding::Quantized(scheme).to_string(),
+            None => self.dtype.to_string().to_lowercase(),
+        }
+    }
 }
 
 /// How to read a quantized entry.

@@ -43,7 +43,8 @@ impl<'a> Stack<'a> {
         let model_type = generic.model_type.as_str();
         let name = gate_up.name.strip_suffix(".gate_up_proj").filter(|n| n.ends_with("experts"))?;
         let down = generic.entry(&format!("{name}.down_proj"))?;
-        let transposed = TRANSPOSED.contains(&model_type) && gate_up.scheme.is_none();
+        let transposed =
+            TRANSPOSED.contains(&model_type) && gate_up.scheme.or(down.scheme).is_none();
         let (&[experts, a, b], &[also, c, d]) = (&gate_up.shape[..], &down.shape[..]) else {
             return None;
         };

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::rules::*;
 use crate::Plan;
+use crate::generic::experts;
 
 pub static TRANSFORMERS: Table = Table {
     name: "transformers",
@@ -25,14 +26,22 @@ pub static TRANSFORMERS: Table = Table {
             .or(LEAVE_OUT),
         Rule::module(QUANTIZED, |m| m.role.kind() == StageKind::Router, "a quantized router")
             .or(LEAVE_OUT),
+        Rule::model(
+            |plan| splits_experts(plan) && !experts::are_loaded(plan.model_type),
+            "this family's experts as Linear modules of their own",
+        ),
         Rule::module(
             &[CompressedTensors],
-            |m| m.is_expert() && !is_decoded_as_expert(m),
+            |m| m.is_expert() && !experts::are_always_split(m.family()) && !is_decoded_as_expert(m),
             "experts in NVFP4, in W8A8, in FP8 blocks or with zero points",
         )
         .or("quantize to W4A16, W8A16 or FP8_DYNAMIC"),
         Rule::model(
-            |plan| plan.format == CompressedTensors && !experts_share_a_scheme(plan),
+            |plan| {
+                plan.format == CompressedTensors
+                    && !experts::are_always_split(plan.model_type)
+                    && !experts_share_a_scheme(plan)
+            },
             "experts that depart from the model's usual scheme",
         )
         .or("quantize the experts as the other projections"),
@@ -71,6 +80,12 @@ pub static TRANSFORMERS: Table = Table {
         .or(USUAL_GROUPS),
     ],
 };
+
+/// Whether a source with no family has stacked experts that the output cuts up.
+fn splits_experts(plan: &Plan) -> bool {
+    let mut sources = plan.steps.iter().map(|step| &step.source);
+    plan.built_in.is_none() && sources.any(|module| module.stored_as != module.role.name)
+}
 
 /// It decodes experts as it stacks them, from packed codes and one scale, or from FP8 times a scale
 /// that broadcasts.

@@ -1,11 +1,9 @@
 //! The tensors that are no module's weight. They are copied, unless `--dtype` rounds the floats.
 
-use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::container::Spec;
 use bloomery_checkpoint::internal::generic::{Kind, Matrices};
-use bloomery_checkpoint::internal::{
-    Dtype, Encoding, FloatTypeExt, Generic, Tensor, Weight, one_line,
-};
+use bloomery_checkpoint::internal::{FloatTypeExt, Generic, Tensor, Weight, one_line};
+use bloomery_checkpoint::{FloatType, Format};
 
 use crate::make::{Written, compare};
 use crate::{Action, Error, ModuleRecord, Plan, Result, Step};
@@ -14,7 +12,8 @@ use crate::{Action, Error, ModuleRecord, Plan, Result, Step};
 pub struct Carried {
     /// As the output stores it.
     pub spec: Spec,
-    from: Dtype,
+    from: String,
+    action: Action,
     cast: Option<FloatType>,
 }
 
@@ -25,20 +24,25 @@ impl Plan {
         dtype: Option<FloatType>,
     ) -> Result<()> {
         for entry in &source.others {
-            if entry.scheme.is_some() {
+            if entry.scheme.is_some() && self.format != Format::Dense {
                 return Err(Error::refused(
                     format!(
                         "`{}` holds quantized experts in an unknown layout",
                         one_line(&entry.name)
                     ),
-                    "start from the float model",
+                    "`--to dense` decodes them",
                 ));
             }
             let own = FloatType::of(entry.dtype).filter(|_| entry.bytes > 0);
             let cast = own.and(dtype).filter(|&dtype| Some(dtype) != own);
             let stored = cast.map_or(entry.dtype, FloatType::dtype);
             let spec = Spec::new(&entry.name, stored, &entry.shape);
-            self.carried.push(Carried { spec, from: entry.dtype, cast });
+            let action = match cast {
+                None if entry.scheme.is_none() => Action::Copy,
+                None | Some(FloatType::F32) => Action::Widen,
+                Some(_) => Action::Round,
+            };
+            self.carried.push(Carried { spec, from: entry.describe(), action, cast });
         }
         let is_decoded = |step: &&Step| {
             step.source.encoding.scheme().is_some() && step.target.encoding.scheme().is_none()
@@ -78,23 +82,14 @@ impl Carried {
     }
 
     pub fn record(&self) -> ModuleRecord {
-        let name = |dtype: Dtype| match FloatType::of(dtype) {
-            Some(float) => Encoding::Dense(float).to_string(),
-            None => dtype.to_string().to_lowercase(),
-        };
-        let action = match self.cast {
-            None => Action::Copy,
-            Some(FloatType::F32) => Action::Widen,
-            Some(_) => Action::Round,
-        };
         ModuleRecord {
             name: self.spec.name.clone(),
             source: self.spec.name.clone(),
-            from: name(self.from),
-            to: name(self.spec.dtype),
-            action,
+            from: self.from.clone(),
+            to: self.spec.dtype.to_string().to_lowercase(),
+            action: self.action,
             bytes: self.spec.bytes(),
-            exact: action.is_exact(),
+            exact: self.action.is_exact(),
             error: None,
         }
     }

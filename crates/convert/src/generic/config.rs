@@ -36,7 +36,7 @@ impl Plan {
         options: &Options,
         dtype: Option<FloatType>,
     ) -> Vec<Module> {
-        self.warnings.extend(experts::warnings(source, options));
+        self.warnings.extend(experts::warning(source, options));
         restate(&mut self.config, dtype);
         if let Some(dtype) = dtype {
             let keys = ["dtype", "torch_dtype"];

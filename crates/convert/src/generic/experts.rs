@@ -1,10 +1,11 @@
 //! When to cut stacked experts into the Linear modules that engines load quantized experts as.
 
+use bloomery_checkpoint::Format;
 use bloomery_checkpoint::internal::generic::{Classes, Matrices, Stack, holds_experts};
 use bloomery_checkpoint::internal::{Generic, some_of};
 
 use super::choose;
-use crate::{Options, Result};
+use crate::{Engine, Options, Result};
 
 /// The families for which transformers 5.21 stacks `experts.E.gate_proj` and so on as it loads
 /// them, from its `conversion_mapping.py`.
@@ -21,9 +22,13 @@ pub fn are_always_split(model_type: &str) -> bool {
 }
 
 /// Whether transformers loads this family's experts one matrix at a time.
-pub fn are_loaded(source: &Generic) -> bool {
-    let model_type = source.model_type.as_str();
+pub fn are_loaded(model_type: &str) -> bool {
     are_always_split(model_type) || RESTACKED.split(' ').any(|known| known == model_type)
+}
+
+/// Whether the output's loader takes them so. vLLM does in every family.
+pub fn are_taken(source: &Generic, options: &Options) -> bool {
+    are_loaded(&source.model_type) || options.engine == Some(Engine::Vllm)
 }
 
 /// Those that are quantized, or are to be.
@@ -32,6 +37,9 @@ pub fn to_split<'a>(
     classes: Option<&'a Classes>,
     options: &Options,
 ) -> Result<Vec<Stack<'a>>> {
+    if options.to == Some(Format::Dense) {
+        return Ok(Vec::new());
+    }
     let mut stacks = Stack::all(source);
     let mut chosen = Vec::new();
     if options.quantize.is_some() && !stacks.is_empty() {
@@ -48,33 +56,26 @@ pub fn to_split<'a>(
     Ok(stacks)
 }
 
-/// What the user may not expect to have become of the stacked experts.
-pub fn warnings(source: &Matrices, options: &Options) -> Vec<String> {
-    let (generic, mut warnings) = (source.generic, Vec::new());
-    let model_type = &generic.model_type;
-    if !are_loaded(generic) && source.modules().iter().any(|module| source.is_stacked(module)) {
-        warnings.push(format!(
-            "each expert is written as Linear modules of its own, which transformers 5.21 does not \
-             load for `{model_type}`"
-        ));
-    }
-    let left: Vec<_> = source.others.iter().filter(|entry| holds_experts(entry)).collect();
+/// Says so if stacked experts stay in floats, though the user has not asked for that.
+pub fn warning(source: &Matrices, options: &Options) -> Option<String> {
+    let generic = source.generic;
+    let has_layout = !Stack::all(generic).is_empty();
     let by_default = options.targets.is_empty() || options.targets.iter().any(|t| t == "Linear");
-    if options.quantize.is_some() && by_default && !left.is_empty() && !are_loaded(generic) {
-        let names: Vec<_> = left.iter().map(|entry| &entry.name).collect();
-        let [part, whole] = [left.iter().map(|entry| entry.bytes).sum::<usize>(), {
-            generic.entries().iter().map(|entry| entry.bytes).sum()
-        }];
-        let remedy = match Stack::all(generic).is_empty() {
-            true => "",
-            false => "; `--targets Linear --targets 're:.*experts'` quantizes them all the same",
-        };
-        warnings.push(format!(
-            "the stacked experts, {}% of the source, stay in floats, as transformers 5.21 loads no \
-             quantized ones for `{model_type}`: {}{remedy}",
-            100 * part / whole,
-            some_of(&names, 1)
-        ));
+    let left: Vec<_> = source.others.iter().filter(|entry| holds_experts(entry)).collect();
+    if options.quantize.is_none() || !by_default || (has_layout && are_taken(generic, options)) {
+        return None;
     }
-    warnings
+    let part: usize = left.iter().map(|entry| entry.bytes).sum();
+    let whole: usize = generic.entries().iter().map(|entry| entry.bytes).sum();
+    let why = match has_layout {
+        true => {
+            "transformers 5.21 loads no quantized ones in this family; `--for vllm` quantizes them"
+        }
+        false => "bloomery knows no quantized form of this layout",
+    };
+    let names: Vec<_> = left.iter().map(|entry| &entry.name).collect();
+    (part > 0).then(|| {
+        let (share, names) = (100 * part / whole, some_of(&names, 1));
+        format!("the stacked experts, {share}% of the source, stay in floats ({names}): {why}")
+    })
 }

@@ -3,7 +3,7 @@
 
 mod carried;
 mod config;
-mod experts;
+pub mod experts;
 mod proof;
 mod targets;
 

@@ -53,7 +53,7 @@ pub fn choose(
         let is_wanted = is_reached && ignored.is_empty();
         let takes = match source.kind(module) {
             _ if source.is_stacked(module) => {
-                experts::are_loaded(source.generic) || spells("experts")
+                experts::are_taken(source.generic, options) || spells("experts")
             }
             Kind::Linear => true,
             Kind::Head | Kind::Embedding if is_wanted && may_be_tied(source, module)? => {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_checkpoint::internal::Tokenizer;
-use bloomery_checkpoint::{Format, Model};
+use bloomery_checkpoint::Format;
+use bloomery_checkpoint::internal::{Tokenizer, Weights};
 
 use crate::Result;
 
@@ -20,7 +20,8 @@ pub struct Stops<'a> {
 }
 
 impl<'a> Stops<'a> {
-    pub fn of(model: &Model, tokenizer: Option<&'a Tokenizer>) -> Result<Self> {
+    pub fn of<'m>(model: impl Into<Weights<'m>>, tokenizer: Option<&'a Tokenizer>) -> Result<Self> {
+        let model = model.into();
         let [config, generation] = model.stated_ids("eos_token_id")?;
         Ok(Self {
             stated: BTreeSet::from_iter(if generation.is_empty() { config } else { generation }),

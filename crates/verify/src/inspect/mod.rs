@@ -1,5 +1,6 @@
 //! What can be found in a model or a trace with no reference. See docs/inspect.md.
 
+mod generic;
 mod groups;
 mod hashes;
 mod report;
@@ -10,7 +11,7 @@ mod weights;
 
 use std::path::Path;
 
-use bloomery_checkpoint::internal::Imbalance;
+use bloomery_checkpoint::internal::{Checkpoint, Imbalance, Ledger};
 use bloomery_checkpoint::{self as checkpoint, Model, Progress};
 
 pub use self::report::Inspection;
@@ -31,7 +32,11 @@ pub fn inspect(name: &Path, progress: &dyn Progress) -> Result<Inspection> {
     let examined = match subject {
         Ok(Subject::Model(model)) => examine(&model, &mut inspection, progress),
         Ok(Subject::Trace(trace)) => trace::examine(&trace, &mut inspection, progress),
-        Err(Error::Checkpoint(refusal)) => explain(refusal, &mut inspection),
+        Err(Error::Checkpoint(refusal)) => match Checkpoint::fetch(name, progress) {
+            Ok(Checkpoint::Generic(model)) => generic::examine(&model, &mut inspection, progress),
+            Ok(Checkpoint::Known(_)) => explain(refusal, &mut inspection),
+            Err(refusal) => explain(refusal, &mut inspection),
+        },
         Err(error) => Err(error),
     };
     match examined {
@@ -49,25 +54,32 @@ pub fn inspect(name: &Path, progress: &dyn Progress) -> Result<Inspection> {
 }
 
 fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progress) -> Result<()> {
-    let (settings, ledger) = (&model.settings, &model.ledger);
-    inspection.groups = groups::of(model);
+    let settings = &model.settings;
+    inspection.groups = groups::of(model.into());
     inspection.model = Some(ModelSummary {
         family: model.naming.model_type().into(),
+        built_in: true,
         format: model.format.to_string(),
-        layers: settings.layers.len(),
-        hidden_size: settings.hidden_size,
-        heads: settings.attention().heads,
-        kv_heads: settings.attention().kv_heads,
+        layers: Some(settings.layers.len()),
+        hidden_size: Some(settings.hidden_size),
+        heads: Some(settings.attention().heads),
+        kv_heads: Some(settings.attention().kv_heads),
         experts: settings.moe().map(|moe| moe.router.experts),
-        vocab_size: settings.vocab_size,
-        tied: settings.tied,
+        vocab_size: Some(settings.vocab_size),
+        tied: Some(settings.tied),
         weights: inspection.groups.iter().map(|group| group.weights).sum(),
         bytes: inspection.groups.iter().map(|group| group.bytes).sum(),
     });
+    note_ledger(&model.ledger, Some(model.modules().len()), inspection);
+    weights::examine(model.into(), inspection, progress)?;
+    tokens::examine(model.into(), inspection)
+}
+
+fn note_ledger(ledger: &Ledger, roles: Option<usize>, inspection: &mut Inspection) {
     inspection.ledger = Some(TensorUsage {
         balanced: true,
         used: Some(ledger.used()),
-        roles: Some(model.modules().len()),
+        roles,
         ignored: ledger.ignored.clone(),
         unknown_keys: ledger.unknown_keys.clone(),
         ..TensorUsage::default()
@@ -75,8 +87,6 @@ fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progress) 
     for warning in &ledger.warnings {
         inspection.warn(Problem::new("ledger", "checkpoint", warning.clone()));
     }
-    weights::examine(model, inspection, progress)?;
-    tokens::examine(model, inspection)
 }
 
 /// Turns a load error that shows a fault in the checkpoint into a finding. Any other error is

@@ -90,14 +90,16 @@ impl Problem {
 #[derive(Debug, Serialize)]
 pub(super) struct ModelSummary {
     pub family: String,
+    /// If it is not, the sizes are what the config states, and may be unknown.
+    pub built_in: bool,
     pub format: String,
-    pub layers: usize,
-    pub hidden_size: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
+    pub layers: Option<usize>,
+    pub hidden_size: Option<usize>,
+    pub heads: Option<usize>,
+    pub kv_heads: Option<usize>,
     pub experts: Option<usize>,
-    pub vocab_size: usize,
-    pub tied: bool,
+    pub vocab_size: Option<usize>,
+    pub tied: Option<bool>,
     pub weights: usize,
     pub bytes: usize,
 }

@@ -19,7 +19,7 @@ impl fmt::Display for Inspection {
         let label = if self.trace.is_some() { "trace" } else { "model" };
         writeln!(f, "  {label:10} {}", one_line(&self.name))?;
         self.model.iter().try_for_each(|model| model.fmt(f))?;
-        let tied = self.model.as_ref().is_some_and(|model| model.tied);
+        let tied = self.model.as_ref().is_some_and(|model| model.tied == Some(true));
         self.ledger.iter().try_for_each(|ledger| ledger.headline(f, tied))?;
         if let Some(files) = self.unchanged_files {
             writeln!(
@@ -60,14 +60,18 @@ impl fmt::Display for Problem {
 impl fmt::Display for ModelSummary {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let Self { family, format, hidden_size, heads, kv_heads, vocab_size, .. } = self;
-        let experts = self.experts.map(|experts| format!(", {experts} experts"));
-        writeln!(
-            f,
-            "  family     {family}: {}, hidden {hidden_size}, {heads} heads ({kv_heads} KV){}, vocabulary {vocab_size}{}",
-            count(self.layers, "layer"),
-            experts.unwrap_or_default(),
-            if self.tied { ", tied head" } else { "" }
-        )?;
+        let kv_heads = kv_heads.map(|heads| format!(" ({heads} KV)")).unwrap_or_default();
+        let sizes = [
+            (!self.built_in).then(|| "not built in".into()),
+            self.layers.map(|layers| count(layers, "layer")),
+            hidden_size.map(|size| format!("hidden {size}")),
+            heads.map(|heads| format!("{heads} heads{kv_heads}")),
+            self.experts.map(|experts| format!("{experts} experts")),
+            vocab_size.map(|size| format!("vocabulary {size}")),
+            (self.tied == Some(true)).then(|| "tied head".into()),
+        ];
+        let sizes: Vec<String> = sizes.into_iter().flatten().collect();
+        writeln!(f, "  family     {}: {}", one_line(family), sizes.join(", "))?;
         writeln!(
             f,
             "  format     {format}: {} weights in {}, {:.2} bits per weight",
@@ -98,6 +102,9 @@ impl TensorUsage {
         let Some(used) = self.used else {
             return writeln!(f, "  tensors    do not match the config");
         };
+        if self.roles.is_none() {
+            return writeln!(f, "  tensors    all {} are accounted for", used + self.ignored.len());
+        }
         let usage = match self.ignored.len() {
             0 => format!("all {used} tensors are used"),
             ignored => format!("{used} tensors are used and {ignored} ignored"),

@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Tokenizer, json, some_of};
+use bloomery_checkpoint::internal::{Of, Tokenizer, Weights, json, some_of};
 use regex::Regex;
 
+use super::generic;
 use super::report::{Inspection, Problem, TokenizerSummary};
 use crate::Result;
 use crate::compare::stops::{Stops, after_reply, end_of_turn};
@@ -21,7 +21,7 @@ static MARKER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"<[|｜][^<>\s]+[|｜]>|<(start|end)_of_\w+>|</?s>|<[be]os>").expect("valid pattern")
 });
 
-pub fn examine(model: &Model, inspection: &mut Inspection) -> Result<()> {
+pub fn examine(model: Weights, inspection: &mut Inspection) -> Result<()> {
     let tokenizer = match model.tokenizer() {
         Ok(Some(tokenizer)) => tokenizer,
         Ok(None) => {
@@ -39,10 +39,21 @@ pub fn examine(model: &Model, inspection: &mut Inspection) -> Result<()> {
     let stops = Stops::of(model, Some(&tokenizer))?;
     let [bos, after] = tokenizer.around_prompt()?;
     let mut check = Check { model, tokenizer: &tokenizer, stops: &stops, inspection };
-    let prompt = check.template();
-    check.vocabulary(&[&bos[..], prompt.as_deref().unwrap_or_default()].concat());
-    check.bos(&bos, prompt.as_deref().unwrap_or_default())?;
-    check.eos(&after);
+    let (rows, continues_text) = match model.of {
+        Of::Known(model) => (Some(model.settings.vocab_size), true),
+        Of::Generic(all) => (generic::vocabulary(all), generic::continues_text(all.generic)),
+    };
+    let prompt = continues_text.then(|| check.template()).flatten().unwrap_or_default();
+    if let Some(rows) = rows {
+        check.vocabulary(rows, &[&bos[..], &prompt].concat());
+    }
+    if continues_text {
+        check.bos(&bos, &prompt)?;
+        check.eos(&after);
+    } else {
+        let note = "special tokens are checked only in a text model that continues a prompt";
+        check.inspection.notes.push(note.into());
+    }
 
     let eos = Vec::from_iter(&stops.stated | &stops.named.into_iter().collect());
     let (tokens, chat_template) =
@@ -58,7 +69,7 @@ pub fn examine(model: &Model, inspection: &mut Inspection) -> Result<()> {
 }
 
 struct Check<'a> {
-    model: &'a Model,
+    model: Weights<'a>,
     tokenizer: &'a Tokenizer,
     stops: &'a Stops<'a>,
     inspection: &'a mut Inspection,
@@ -105,10 +116,10 @@ impl Check<'_> {
     }
 
     /// `certain` holds the ids that every prompt has.
-    fn vocabulary(&mut self, certain: &[u32]) {
+    fn vocabulary(&mut self, rows: usize, certain: &[u32]) {
         const PLACE: [&str; 2] = ["vocabulary", "vocab_size"];
         const FIX: &str = "use this model's own tokenizer, or resize the embedding to fit";
-        let (rows, tokens) = (self.model.settings.vocab_size, self.tokenizer.id_limit());
+        let tokens = self.tokenizer.id_limit();
         let added = self.tokenizer.added_ids();
         let mut beyond: Vec<_> =
             self.tokenizer.tokens().into_values().filter(|&id| id as usize >= rows).collect();
@@ -125,7 +136,8 @@ impl Check<'_> {
             let detail = format!(
                 "the tokenizer has {tokens} tokens and the embedding {rows} rows, more than padding explains"
             );
-            self.add(true, PLACE, detail, FIX);
+            // Another family may keep rows for audio or image codes.
+            self.add(self.model.model().is_some(), PLACE, detail, FIX);
         }
     }
 
@@ -183,7 +195,7 @@ impl Check<'_> {
             // InternVL's own code passes its stop token to `generate`.
             let overruns = !stated.is_empty()
                 && !turn.is_some_and(is_stated)
-                && self.model.settings.vision.is_none();
+                && self.model.model().is_none_or(|model| model.settings.vision.is_none());
             let detail = format!(
                 "the tokenizer's EOS is {}, but the config stops at {listed}",
                 self.ids(&[id])

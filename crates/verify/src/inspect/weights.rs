@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use bloomery_checkpoint::internal::generic::holds_experts;
 use bloomery_checkpoint::internal::{
-    Class, Module, Place, Quantized, Role, Scaling, StageKind, Weight, some_of,
+    Class, Entry, FloatTypeExt, Generic, Module, Of, Place, Quantized, Role, Scaling, StageKind,
+    Weight, Weights, some_of,
 };
-use bloomery_checkpoint::{Format, Model, Progress, Unit};
+use bloomery_checkpoint::{FloatType, Format, Model, Progress, Unit};
 
-use super::groups;
 use super::report::{Inspection, Problem};
+use super::{generic, groups};
 use crate::Result;
 use crate::cause::signs::{Clamp, Draw, Shift, looks_initialised};
 use crate::replay::native::scales::{MISSING, implausible};
@@ -37,13 +39,16 @@ struct Survey {
     shifts: BTreeMap<u8, Vec<(String, Shift)>>,
 }
 
-pub fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progress) -> Result<()> {
+pub fn examine(model: Weights, inspection: &mut Inspection, progress: &dyn Progress) -> Result<()> {
     let mut survey = Survey::default();
-    let bytes = |module: &Module| *model.ledger.bytes.get(&module.role.name).unwrap_or(&0) as u64;
+    let bytes = |module: &Module| model.bytes(&module.role.name) as u64;
     progress.start("reading the weights", groups::stored(model).map(bytes).sum(), Unit::Bytes);
     for module in groups::stored(model) {
         survey.read(model, &module.role)?;
         progress.advance(bytes(module));
+    }
+    if let Of::Generic(all) = model.of {
+        all.others.iter().try_for_each(|entry| survey.read_other(all.generic, entry))?;
     }
     for (name, tensor) in model.activation_scales()? {
         let values = tensor.to_f32().filter(|_| name.ends_with("scale")).unwrap_or_default();
@@ -93,7 +98,7 @@ pub fn examine(model: &Model, inspection: &mut Inspection, progress: &dyn Progre
 }
 
 impl Survey {
-    fn read(&mut self, model: &Model, role: &Role) -> Result<()> {
+    fn read(&mut self, model: Weights, role: &Role) -> Result<()> {
         let (name, weight) = (&role.name, model.weight(&role.name)?);
         let place = |evidence| (name.clone(), evidence);
         let bad_bias = model.bias(name)?.as_ref().and_then(|bias| non_finite(bias, "biases"));
@@ -123,6 +128,23 @@ impl Survey {
                 self.random.push((role.clone(), evidence, usual));
             }
             None => {}
+        }
+        Ok(())
+    }
+
+    /// Reads a tensor that is no module's weight. A buffer such as a mask may hold infinities.
+    fn read_other(&mut self, model: &Generic, entry: &Entry) -> Result<()> {
+        if FloatType::of(entry.dtype).is_none() || entry.bytes == 0 {
+            return Ok(());
+        }
+        let weight = model.matrix(&entry.name)?;
+        let has_nan = || weight.map_rows(|_, row| row.iter().any(|x| x.is_nan())).contains(&true);
+        let is_parameter = entry.name.ends_with("weight")
+            || (entry.name.ends_with(".bias") && entry.shape.len() == 1)
+            || holds_experts(entry);
+        if !weight.is_finite() && (is_parameter || has_nan()) {
+            self.bad_weights
+                .extend(non_finite(&weight, "values").map(|why| (entry.name.clone(), why)));
         }
         Ok(())
     }
@@ -171,7 +193,7 @@ fn zero_scales(weight: &Quantized, role: &Role, format: Format) -> Option<String
 }
 
 /// Whether transformers or PyTorch would initialise this weight with about this standard deviation.
-fn is_usual(draw: Draw, role: &Role, model: &Model) -> bool {
+fn is_usual(draw: Draw, role: &Role, model: Weights) -> bool {
     let stated = model.config.get("initializer_range").and_then(|range| range.as_f64());
     let by_torch = (3.0 * role.shape[1] as f64).sqrt().recip();
     let near = |deviation: f64| (draw.deviation / deviation - 1.0).abs() < 0.15;
@@ -179,7 +201,7 @@ fn is_usual(draw: Draw, role: &Role, model: &Model) -> bool {
 }
 
 fn unloaded(
-    model: &Model,
+    model: Weights,
     random: Vec<(Role, String, bool)>,
     mut norms: Places,
     inspection: &mut Inspection,
@@ -187,31 +209,33 @@ fn unloaded(
     let roles = || model.modules().iter().map(|module| &module.role);
     let random_projections = random.iter().filter(|(role, ..)| role.is_projection()).count();
     let odd_ones_out = 2 * random_projections < roles().filter(|role| role.is_projection()).count();
-    let (mut sure, mut intended) = (Places::new(), Places::new());
+    let hidden_size = match model.of {
+        Of::Known(model) => Some(model.settings.hidden_size),
+        Of::Generic(all) => all.generic.size(&generic::HIDDEN_SIZE),
+    };
+    let (mut sure, mut intended, mut unsure) = (Places::new(), Places::new(), Places::new());
     for (role, evidence, usual) in random {
-        let is_toy = model.settings.hidden_size <= TOY_WIDTH;
+        let is_toy = hidden_size.is_some_and(|size| size <= TOY_WIDTH);
         let garbles = !is_toy || usual || (odd_ones_out && role.is_projection());
-        if garbles { &mut sure } else { &mut intended }.push((role.name, evidence));
+        // With no family, it may be a part that is never used, such as BERT's pooler, or an adapter
+        // that starts at zero.
+        let is_used = model.model().is_some() || role.is_projection() || role.name == Role::HEAD;
+        let list = match (garbles, is_used) {
+            (false, _) => &mut intended,
+            (true, true) => &mut sure,
+            (true, false) => &mut unsure,
+        };
+        list.push((role.name, evidence));
     }
-
-    // A rotation such as QuaRot first folds every norm's gain into the projections after it.
-    let on_the_stream = |role: &Role| {
-        let on_heads = matches!(role.kind(), StageKind::QueryNorm | StageKind::KeyNorm);
-        role.class == Class::Norm && !role.place.in_tower && !on_heads
-    };
-    let role_of = |name: &str| Some(&model.module(name)?.role).filter(|role| on_the_stream(role));
-    let is_neutral = |(name, why): &&(String, String)| {
-        role_of(name).is_some_and(|role| why.ends_with(if role.plus_one { "0" } else { "1" }))
-    };
-    if sure.is_empty()
-        && norms.iter().filter(is_neutral).count()
-            == roles().filter(|role| on_the_stream(role)).count()
-    {
-        norms.retain(|(name, _)| role_of(name).is_none());
-        let last = model.settings.name_of(Place::outer(StageKind::FinalNorm));
-        let detail = "every norm of the residual stream multiplies by 1: that is right only if their \
-                      weights were folded into the projections, as for a rotation";
-        inspection.warn(Problem::new("unloaded-weight", &last, detail.into()));
+    if let Some(problem) = Problem::of_all("unloaded-weight", unsure) {
+        let detail = format!(
+            "it looks freshly initialised, which is a fault if the model uses it: {}",
+            problem.detail
+        );
+        inspection.warn(Problem { detail, ..problem });
+    }
+    if let Some(model) = model.model().filter(|_| sure.is_empty()) {
+        excuse_folded_norms(model, &mut norms, inspection);
     }
 
     sure.extend(norms);
@@ -229,6 +253,27 @@ fn unloaded(
             "these look random, but probably on purpose, as the model is tiny and no usual initialiser gives their standard deviation: {}",
             some_of(&names, 3)
         ));
+    }
+}
+
+/// A rotation such as QuaRot first folds every norm's gain into the projections after it.
+fn excuse_folded_norms(model: &Model, norms: &mut Places, inspection: &mut Inspection) {
+    let roles = || model.modules().iter().map(|module| &module.role);
+    let on_the_stream = |role: &Role| {
+        let on_heads = matches!(role.kind(), StageKind::QueryNorm | StageKind::KeyNorm);
+        role.class == Class::Norm && !role.place.in_tower && !on_heads
+    };
+    let role_of = |name: &str| Some(&model.module(name)?.role).filter(|role| on_the_stream(role));
+    let is_neutral = |(name, why): &&(String, String)| {
+        role_of(name).is_some_and(|role| why.ends_with(if role.plus_one { "0" } else { "1" }))
+    };
+    if norms.iter().filter(is_neutral).count() == roles().filter(|role| on_the_stream(role)).count()
+    {
+        norms.retain(|(name, _)| role_of(name).is_none());
+        let last = model.settings.name_of(Place::outer(StageKind::FinalNorm));
+        let detail = "every norm of the residual stream multiplies by 1: that is right only if their \
+                      weights were folded into the projections, as for a rotation";
+        inspection.warn(Problem::new("unloaded-weight", &last, detail.into()));
     }
 }
 
