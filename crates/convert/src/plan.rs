@@ -117,6 +117,12 @@ impl Plan {
         if !plan.losses.is_empty() && !options.allow_lossy {
             return Err(plan.refusal(source));
         }
+        if let Some(engine) = options.engine.filter(|_| plan.built_in.is_none()) {
+            plan.warnings.push(format!(
+                "`--for` checks the format, but not whether {engine} runs the family `{}` in it",
+                plan.model_type
+            ));
+        }
         let own_groups = options.quantize.filter(|preset| !preset.takes_group_size());
         if let Some(preset) =
             own_groups.filter(|_| options.group_size != Options::default().group_size)

@@ -17,7 +17,7 @@ use crate::stamp::Stamps;
 use crate::{Class, Dtype, Error, ErrorExt, Ledger, Place, Result, Role, StageKind, Tokenizer};
 
 /// The ends of names that only a quantizer writes.
-const QUANTIZED_PARTS: [&str; 14] = [
+const QUANTIZED_PARTS: [&str; 13] = [
     "qweight",
     "qzeros",
     "g_idx",
@@ -31,7 +31,6 @@ const QUANTIZED_PARTS: [&str; 14] = [
     "weight_g_idx",
     "pre_quant_scale",
     "proj_scale_inv",
-    "proj_weight_scale",
 ];
 /// Far more than the side of any real matrix, and a product of two cannot overflow.
 const MAX_SIDE: usize = 1 << 28;
@@ -94,6 +93,9 @@ impl Generic {
             for module in parents.chain(modules.iter().map(String::as_str)) {
                 self.take_scales(module, &CACHE_SCALES);
             }
+        }
+        if self.format == Format::Awq {
+            self.check_run_time_scales()?;
         }
         let mut unmatched = Vec::new();
         let rest: Vec<_> = self.store.names().filter(|name| !self.ledger.has(name)).collect();
@@ -198,6 +200,26 @@ impl Generic {
         self.codes.insert(name, Codes { codec, scheme, shape, tensors });
     }
 
+    /// AutoAWQ has nothing to fold the scales into after an activation with no gate, so it stores
+    /// them, and loaders divide by them as the model runs.
+    fn check_run_time_scales(&mut self) -> Result<()> {
+        let is_left = |name: &&str| name.ends_with(".scales") && !self.ledger.has(name);
+        for name in self.store.names().filter(is_left).collect::<Vec<_>>() {
+            let tensor = self.store.load(name)?;
+            match tensor.to_f32().filter(|_| tensor.shape.len() == 1) {
+                Some(scales) if scales.iter().all(|&scale| scale == 1.0) => {
+                    self.ledger.ignore(name.into(), "dividing by ones changes nothing");
+                }
+                Some(_) => {
+                    let what = format!("AWQ with scales that apply at run time (`{name}`)");
+                    return Err(Error::unsupported(what, "start from the float model"));
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
     fn take_scales(&mut self, module: &str, suffixes: &[&str]) {
         for suffix in suffixes {
             let name = format!("{module}.{suffix}");
@@ -215,7 +237,11 @@ impl Generic {
         let lacks_scales = self.format != Format::Dense
             && self.store.spec(name).is_some_and(|spec| spec.dtype == Dtype::F8_E4M3);
         let is_scale = last == "weight" || ACTIVATION_SCALES.contains(&last);
-        QUANTIZED_PARTS.iter().any(is_part) || (beside_codes && is_scale) || lacks_scales
+        let packs = matches!(self.format, Format::Awq | Format::Gptq);
+        QUANTIZED_PARTS.iter().any(is_part)
+            || (packs && last == "scales")
+            || (beside_codes && is_scale)
+            || lacks_scales
     }
 }
 

@@ -9,6 +9,10 @@ use super::rules::*;
 use crate::Plan;
 use crate::generic::experts;
 
+/// The families whose activations it divides by AWQ's scales, from `integrations/awq.py`.
+const SCALED_ACTIVATIONS: [&str; 8] =
+    ["starcoder2", "RefinedWebModel", "falcon", "mpt", "gptj", "gpt_neox", "gpt_bigcode", "bloom"];
+
 pub static TRANSFORMERS: Table = Table {
     name: "transformers",
     version: "5.21",
@@ -27,7 +31,7 @@ pub static TRANSFORMERS: Table = Table {
         Rule::module(QUANTIZED, |m| m.role.kind() == StageKind::Router, "a quantized router")
             .or(LEAVE_OUT),
         Rule::model(
-            |plan| splits_experts(plan) && !experts::are_loaded(plan.model_type),
+            |plan| !loads_each_expert(plan),
             "this family's experts as Linear modules of their own",
         ),
         Rule::module(
@@ -58,7 +62,10 @@ pub static TRANSFORMERS: Table = Table {
         // It refuses such a GPTQ checkpoint, and runs an AWQ one with unloaded weights.
         Rule::module(
             &[Gptq, Awq],
-            |m| m.role.name.ends_with("gate_up_proj") || m.role.name.contains("block_sparse_moe"),
+            |m| {
+                let is_phi3 = m.family() == "phi3" && m.role.name.ends_with("gate_up_proj");
+                is_phi3 || m.role.name.contains("block_sparse_moe")
+            },
             "Phi3's and Mixtral's MLPs, which GPTQModel looks for under names of its own",
         ),
         Rule::module(
@@ -72,6 +79,10 @@ pub static TRANSFORMERS: Table = Table {
             },
             "asymmetric GPTQ v1 that GPTQModel did not write",
         ),
+        Rule::model(
+            |plan| plan.format == Awq && SCALED_ACTIVATIONS.contains(&plan.model_type),
+            "AWQ without the `act.scales` that it expects in this family",
+        ),
         Rule::module(
             &[Awq],
             |m| m.group_is_not(&[16, 32, 64, 128]),
@@ -81,10 +92,17 @@ pub static TRANSFORMERS: Table = Table {
     ],
 };
 
-/// Whether a source with no family has stacked experts that the output cuts up.
-fn splits_experts(plan: &Plan) -> bool {
-    let mut sources = plan.steps.iter().map(|step| &step.source);
-    plan.built_in.is_none() && sources.any(|module| module.stored_as != module.role.name)
+/// Whether it loads the experts that the output has as modules, where they are usually stacked.
+fn loads_each_expert(plan: &Plan) -> bool {
+    let sources = plan.steps.iter().map(|step| &step.source);
+    let mut all = sources.filter(|module| module.role.place.expert.is_some());
+    match plan.model_type {
+        _ if plan.built_in.is_some() => true,
+        family if experts::are_always_split(family) => {
+            plan.format == CompressedTensors || all.next().is_none()
+        }
+        family => experts::are_loaded(family) || all.all(|m| m.stored_as == m.role.name),
+    }
 }
 
 /// It decodes experts as it stacks them, from packed codes and one scale, or from FP8 times a scale
