@@ -37,8 +37,8 @@ RELATIVE_ERROR, ERROR_OF_PEAK = 2**-4 * 1.001, 2**-10 / 448 * 1.001
 LOGIT_ERROR = 0.25
 # The proof replays both models in PyTorch, which takes too long for all of them.
 PROVED = (
-    "bert bloom deepseek_v3 falcon gemma4_text gpt_neox gpt_oss jamba llama4_text mamba2 "
-    "qwen3_next whisper"
+    "bert bloom deepseek_v3 falcon gemma4_text gpt_neox gpt_oss jamba mamba2 nemotron_h "
+    "rwkv whisper"
 )
 
 

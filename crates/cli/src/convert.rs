@@ -8,10 +8,11 @@ use bloomery_checkpoint::internal::{Checkpoint, Weights, one_line, some_of};
 use bloomery_checkpoint::{FloatType, Format};
 use bloomery_convert::internal::{self, Plan, modelfile_path};
 use bloomery_convert::{Calibration, Engine, Method, ModuleRecord, Options, Preset, Record};
+use bloomery_verify::internal::Side;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use crate::common::Common;
+use crate::common::{Common, PythonArgs};
 use crate::console::Console;
 use crate::{Outcome, Subcommand};
 
@@ -118,6 +119,9 @@ pub struct Args {
     force: bool,
 
     #[command(flatten)]
+    python: PythonArgs,
+
+    #[command(flatten)]
     common: Common,
 }
 
@@ -142,6 +146,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     // A dry run shows its plan before it refuses, unless stdout is for one JSON value.
     options.allow_lossy |= args.dry_run && !args.common.json;
     options.run = args.common.options(None)?;
+    internal::set_python(&mut options, args.python.python());
     match Checkpoint::fetch(&args.source, console)? {
         Checkpoint::Known(model) => {
             let model = if args.text_only { model.into_text_only() } else { model };
@@ -154,12 +159,13 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
                 return Err(internal::needs_family(&generic, "`--text-only`", hint).into());
             }
             internal::refuse_graph_work(&generic, &args.out, &options)?;
-            convert(
-                (&internal::matrices(&generic, None, &options)?).into(),
-                &options,
-                args,
-                console,
-            )
+            console.opened_side(Side::Generic(&generic));
+            let classes = internal::classes(&generic, &options, console)?.unwrap_or_else(|why| {
+                console.say(format_args!("note: {why}"));
+                None
+            });
+            let matrices = internal::matrices(&generic, classes.as_ref(), &options)?;
+            convert((&matrices).into(), &options, args, console)
         }
     }
 }

@@ -139,7 +139,8 @@ fn convert_any(
         Of::Generic(matrices) => {
             let mut output = Generic::open(&staging.model())?;
             output.name = name;
-            generic::prove(matrices, &output, &plan, &written, &copied, progress)
+            let proof = generic::prove(matrices, &output, &plan, &written, &copied, progress)?;
+            generic::replay(proof, matrices, &output, reference.as_ref(), &request, progress)
         }
     };
     // The disk catches up meanwhile. A write error is reported only once, so it must not be dropped.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use bloomery_checkpoint::{FloatType, Format};
+use bloomery_verify::internal::Python;
 use serde::Serialize;
 
 use crate::{Engine, Preset};
@@ -93,6 +94,9 @@ pub struct Options {
     /// How the proof runs the result.
     #[serde(skip)]
     pub run: bloomery_runtime::Options,
+    /// What builds and runs a model whose family is not built in.
+    #[serde(skip)]
+    pub(crate) python: Python,
 }
 
 impl Default for Options {
@@ -116,6 +120,7 @@ impl Default for Options {
             chat: false,
             force: false,
             run: bloomery_runtime::Options::default(),
+            python: Python::default(),
         }
     }
 }

@@ -49,6 +49,29 @@ impl Proof {
         }
     }
 
+    /// Enters a diff of the output with `what`, and returns the part of it that is kept.
+    pub(crate) fn enter(&mut self, mut report: Report, what: &str) -> Report {
+        let logits = report.logits.map(|logits| format!(": {logits}")).unwrap_or_default();
+        let shown = match internal::reservation(&report) {
+            None => {
+                format!("every stage agrees with {what} over {} tokens{logits}", report.tokens)
+            }
+            Some(open) => format!(
+                "the output agrees in part with {what} over {} tokens ({open}){logits}",
+                report.tokens
+            ),
+        };
+        self.claim(
+            report.verdict == Verdict::Agree,
+            &shown,
+            &format!("the output diverges from {what}"),
+        );
+        if report.verdict == Verdict::Agree {
+            report.stages.clear();
+        }
+        report
+    }
+
     pub(crate) fn claim(&mut self, holds: bool, shown: &str, failure: &str) {
         match holds {
             true => self.shown.push(shown.into()),
@@ -74,6 +97,7 @@ pub(crate) fn request_with<'a>(
     let mut request = Request::default();
     request.options = options.run;
     internal::compare_tensors_only(&mut request);
+    internal::set_python(&mut request, options.python.clone());
     if let Some(text) = &options.prompt {
         let missing =
             || Error::refused("`--prompt` needs a source with a tokenizer", "leave it out");
@@ -123,26 +147,7 @@ pub(crate) fn prove(
             .any(|step| step.action == Action::Quantize && step.source.encoding.scheme().is_some());
         internal::set_requantized(&mut request, requantized);
         let mut compare = |reference, what: &str| -> Result<Report> {
-            let mut report = diff(reference, Side::Model(output), &request, progress)?;
-            let logits = report.logits.map(|logits| format!(": {logits}")).unwrap_or_default();
-            let shown = match internal::reservation(&report) {
-                None => {
-                    format!("every stage agrees with {what} over {} tokens{logits}", report.tokens)
-                }
-                Some(open) => format!(
-                    "the output agrees in part with {what} over {} tokens ({open}){logits}",
-                    report.tokens
-                ),
-            };
-            proof.claim(
-                report.verdict == Verdict::Agree,
-                &shown,
-                &format!("the output diverges from {what}"),
-            );
-            if report.verdict == Verdict::Agree {
-                report.stages.clear();
-            }
-            Ok(report)
+            Ok(proof.enter(diff(reference, Side::Model(output), &request, progress)?, what))
         };
         let probe = compare(Side::Model(source), subject)?;
         let reference = reference

@@ -13,8 +13,8 @@ use super::{Entry, Generic};
 pub struct Classes {
     /// By the name of a stored tensor, the module that it is loaded into.
     pub owners: HashMap<String, Owner>,
-    /// The path of every `nn.Linear`.
-    pub linears: Vec<String>,
+    /// By the path of each `nn.Linear`, the stored tensors that it is made of.
+    pub linears: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Clone, Debug)]

@@ -37,6 +37,11 @@ impl Plan {
         dtype: Option<FloatType>,
     ) -> Vec<Module> {
         self.warnings.extend(experts::warning(source, options));
+        if source.classes.is_none() && self.format != Format::Dense {
+            let warning =
+                "PyTorch gave no module classes, so names and shapes tell which are Linear";
+            self.warnings.push(warning.into());
+        }
         restate(&mut self.config, dtype);
         if let Some(dtype) = dtype {
             let keys = ["dtype", "torch_dtype"];
@@ -93,7 +98,13 @@ fn unseen_linears(source: &Matrices, modules: &[Module]) -> Vec<String> {
         odd.filter_map(|entry| entry.name.strip_suffix(".weight")).map(String::from).collect();
     names.extend(stacked_blocks(source).into_iter().map(|block| format!("{block}.experts")));
     if let Some(classes) = source.classes {
-        return [names, classes.linears.clone()].concat();
+        let coded = modules.iter().filter(|module| !is_float(module));
+        let coded: HashSet<_> =
+            coded.map(|module| format!("{}.weight", module.stored_as)).collect();
+        let floats =
+            classes.linears.iter().filter(|(_, all)| !all.iter().any(|n| coded.contains(n)));
+        names.extend(floats.map(|(path, _)| path.clone()));
+        return names;
     }
     // Only its name says that such a module is an embedding.
     let in_layer = |m: &&Module| m.role.class == Class::Embedding && m.role.place.layer.is_some();

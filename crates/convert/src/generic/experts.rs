@@ -21,9 +21,13 @@ pub fn are_always_split(model_type: &str) -> bool {
     model_type.starts_with("llama4")
 }
 
+pub fn are_restacked(model_type: &str) -> bool {
+    RESTACKED.split(' ').any(|known| known == model_type)
+}
+
 /// Whether transformers loads this family's experts one matrix at a time.
 pub fn are_loaded(model_type: &str) -> bool {
-    are_always_split(model_type) || RESTACKED.split(' ').any(|known| known == model_type)
+    are_always_split(model_type) || are_restacked(model_type)
 }
 
 /// Whether the output's loader takes them so. vLLM does in every family.

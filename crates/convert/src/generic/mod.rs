@@ -2,6 +2,7 @@
 //! under their stored names, and every other tensor is carried. See docs/convert.md.
 
 mod carried;
+mod classes;
 mod config;
 pub mod experts;
 mod proof;
@@ -14,8 +15,9 @@ use bloomery_checkpoint::internal::Generic;
 use bloomery_checkpoint::internal::generic::{Classes, Matrices};
 
 pub use self::carried::Carried;
+pub use self::classes::classes;
 pub use self::config::state_float_modules;
-pub use self::proof::{prove, request};
+pub use self::proof::{prove, replay, request};
 pub use self::targets::choose;
 use crate::{Engine, Error, Method, Options, Preset, Result, gguf};
 

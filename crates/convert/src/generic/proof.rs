@@ -6,7 +6,10 @@ use bloomery_checkpoint::internal::generic::Matrices;
 use bloomery_checkpoint::internal::{Encoding, Generic, Scheme, Weight, hashing, json, some_of};
 use bloomery_checkpoint::{Progress, Unit};
 use bloomery_verify::Request;
+use bloomery_verify::internal::{Side, Trace, diff};
 
+use super::classes::why_not;
+use super::experts;
 use crate::make::{Written, count_changes, digest};
 use crate::proof::Proof;
 use crate::{Options, Plan, Result, Step};
@@ -15,7 +18,7 @@ pub fn request<'a>(source: &Generic, options: &Options) -> Result<Request<'a>> {
     crate::proof::request_with(options, || source.tokenizer())
 }
 
-/// `copied` are the side files.
+/// Reads the files back. `copied` are the side files.
 pub fn prove(
     source: &Matrices,
     output: &Generic,
@@ -41,7 +44,43 @@ pub fn prove(
         let shown = format!("these files are the source's, byte for byte: {}", some_of(copied, 4));
         proof.claim(changed.is_empty(), &shown, &format!("files differ: {}", some_of(&changed, 3)));
     }
-    proof.skipped.push("running the model, so the proof covers the weights alone".into());
+    proof.passed = proof.failures.is_empty();
+    Ok(proof)
+}
+
+/// Adds the diffs to a `proof` that has passed so far.
+pub fn replay(
+    mut proof: Proof,
+    source: &Matrices,
+    output: &Generic,
+    reference: Option<&Trace>,
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Proof> {
+    if !proof.passed {
+        return Ok(proof);
+    }
+    let compare = |side| diff(side, Side::Generic(output), request, progress);
+    let skip =
+        |why: &str| format!("running the model, so the proof covers the weights alone: {why}");
+    let is_split = source.modules().iter().any(|module| source.is_stacked(module));
+    if is_split && !experts::are_restacked(&output.model_type) {
+        proof.skipped.push(skip("its PyTorch code takes only stacked experts"));
+    } else {
+        match compare(Side::Generic(source.generic)) {
+            Ok(report) => proof.probe = Some(proof.enter(report, "the source")),
+            Err(error) => match why_not(error)? {
+                // The source is loaded first.
+                why if why.starts_with(&format!("{}: ", output.name)) => {
+                    proof.failures.push(format!("PyTorch loads the source, but not {why}"));
+                }
+                why => proof.skipped.push(skip(&why)),
+            },
+        }
+    }
+    if let Some(trace) = reference {
+        proof.reference = Some(proof.enter(compare(Side::Trace(trace))?, "the reference trace"));
+    }
     proof.passed = proof.failures.is_empty();
     Ok(proof)
 }

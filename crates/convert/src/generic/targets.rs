@@ -114,6 +114,12 @@ fn one_of_each(mut names: Vec<&str>) -> Vec<&str> {
 /// Whether a loader may give the weight of this head or embedding to another module too. A tied
 /// pair is stored once, or twice with the same values.
 fn may_be_tied(source: &Matrices, module: &Module) -> Result<bool> {
+    if let Some(classes) = source.classes {
+        return Ok(classes
+            .owners
+            .get(&module.role.weight_key())
+            .is_none_or(|owner| !owner.is_alone));
+    }
     let config = &source.generic.config;
     let inner = config.get("text_config").map(|inner| &inner["tie_word_embeddings"]);
     let stated: Vec<_> = config.get("tie_word_embeddings").into_iter().chain(inner).collect();

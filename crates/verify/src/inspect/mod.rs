@@ -11,7 +11,7 @@ mod weights;
 
 use std::path::Path;
 
-use bloomery_checkpoint::internal::{Checkpoint, Imbalance, Ledger};
+use bloomery_checkpoint::internal::{Imbalance, Ledger};
 use bloomery_checkpoint::{self as checkpoint, Model, Progress};
 
 pub use self::report::Inspection;
@@ -26,17 +26,19 @@ use crate::{Error, Result};
 pub fn inspect(name: &Path, progress: &dyn Progress) -> Result<Inspection> {
     let mut inspection = Inspection::new(name.display().to_string());
     let subject = Subject::open(name, progress);
-    let path = if let Ok(Subject::Model(model)) = &subject { &model.folder } else { name };
+    let path = match &subject {
+        Ok(Subject::Model(model)) => &model.folder,
+        Ok(Subject::Generic(model)) => &model.folder,
+        _ => name,
+    };
     hashes::examine(path, &mut inspection, progress)?;
     let changed = !inspection.passed();
     let examined = match subject {
         Ok(Subject::Model(model)) => examine(&model, &mut inspection, progress),
+        Ok(Subject::Generic(model)) => generic::examine(&model, &mut inspection, progress),
+        Ok(Subject::Live) => unreachable!("no name stands for a live module"),
         Ok(Subject::Trace(trace)) => trace::examine(&trace, &mut inspection, progress),
-        Err(Error::Checkpoint(refusal)) => match Checkpoint::fetch(name, progress) {
-            Ok(Checkpoint::Generic(model)) => generic::examine(&model, &mut inspection, progress),
-            Ok(Checkpoint::Known(_)) => explain(refusal, &mut inspection),
-            Err(refusal) => explain(refusal, &mut inspection),
-        },
+        Err(Error::Checkpoint(refusal)) => explain(refusal, &mut inspection),
         Err(error) => Err(error),
     };
     match examined {

@@ -36,7 +36,10 @@ pub fn examine(model: Weights, inspection: &mut Inspection) -> Result<()> {
             return Ok(());
         }
     };
-    let stops = Stops::of(model, Some(&tokenizer))?;
+    let stops = match model.of {
+        Of::Known(model) => Stops::of(model, Some(&tokenizer))?,
+        Of::Generic(all) => Stops::of_generic(all.generic, Some(&tokenizer))?,
+    };
     let [bos, after] = tokenizer.around_prompt()?;
     let mut check = Check { model, tokenizer: &tokenizer, stops: &stops, inspection };
     let (rows, continues_text) = match model.of {
