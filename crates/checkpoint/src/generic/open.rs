@@ -14,7 +14,10 @@ use crate::format::{self, ACTIVATION_SCALES, CACHE_SCALES, Format, Reader, Readi
 use crate::json::Object;
 use crate::model::hugging_face::{check_named_weights, read_config};
 use crate::stamp::Stamps;
-use crate::{Class, Dtype, Error, ErrorExt, Ledger, Place, Result, Role, StageKind, Tokenizer};
+use crate::{
+    Class, Dtype, Error, ErrorExt, FloatType, FloatTypeExt, Ledger, Place, Result, Role, StageKind,
+    Tokenizer,
+};
 
 /// The ends of names that only a quantizer writes.
 const QUANTIZED_PARTS: [&str; 13] = [
@@ -126,7 +129,13 @@ impl Generic {
         let mut role =
             Role::new(module.into(), Place::outer(StageKind::Ffn), Class::Linear, [0; 2]);
         let packed = reader.shape(&Site { role: &role, names: &names, store })?;
-        let plain = store.spec(&key("weight")).and_then(|spec| spec.shape[..].try_into().ok());
+        let is_weight = |spec: &&Spec| {
+            FloatType::of(spec.dtype).is_some() || [Dtype::F8_E4M3, Dtype::I8].contains(&spec.dtype)
+        };
+        let plain = store
+            .spec(&key("weight"))
+            .filter(is_weight)
+            .and_then(|spec| spec.shape[..].try_into().ok());
         let Some(shape): Option<[usize; 2]> = packed.or(plain) else { return Ok(()) };
         if shape.iter().any(|side| !(1..=MAX_SIDE).contains(side)) {
             return match packed {

@@ -242,3 +242,29 @@ fn a_mistyped_path_is_not_blamed_on_the_network() {
     hub.run("models/lama").refuses(&["models/lama does not exist"]);
     hub.run("tiny/nothing").refuses(&["tiny/nothing", "no such folder", "404"]);
 }
+
+#[test]
+fn a_family_that_is_not_built_in_comes_with_its_code() {
+    for (model_type, gets_code) in [("novel", true), ("llama", false)] {
+        let hub = Hub::start(move |request| {
+            let mut reply = request.answer();
+            if request.path.ends_with(".py") {
+                return Reply::new(200);
+            }
+            let Ok(mut body) = serde_json::from_slice::<serde_json::Value>(&reply.body) else {
+                return reply;
+            };
+            if let Some(files) = body.get_mut("siblings").and_then(|all| all.as_array_mut()) {
+                files.extend(["modeling.py", "demo/app.py"].map(|name| json!({"rfilename": name})));
+            } else if request.path.ends_with("/config.json") {
+                body["model_type"] = json!(model_type);
+            }
+            reply.body = body.to_string().into();
+            reply
+        });
+        run(&mut hub.command(&["inspect", "tiny/llama"])).exits(0);
+        let requests = hub.server.take_requests();
+        let asked = |name| requests.iter().any(|request| request.path.ends_with(name));
+        assert_eq!((asked("modeling.py"), asked("app.py")), (gets_code, false));
+    }
+}

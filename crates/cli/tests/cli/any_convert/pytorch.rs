@@ -65,13 +65,20 @@ fn classes_settle_what_names_do_not_and_own_code_runs_only_if_trusted() {
 
 #[test]
 #[ignore = "needs PyTorch"]
-fn a_reference_trace_of_another_model_fails_the_proof() {
-    let source = super::renamed("llama", "helium");
-    let source =
-        source.with_config(|config| config["architectures"] = json!(["HeliumForCausalLM"]));
-    // Helium pairs RoPE's dimensions in another way.
+fn the_proof_compares_with_a_reference_trace() {
+    // Granite is Llama, with the scale of attention in its config.
+    let granite = |scale: f64| {
+        super::renamed("llama", "granite").with_config(|config| {
+            config["architectures"] = json!(["GraniteForCausalLM"]);
+            config["attention_multiplier"] = json!(scale);
+        })
+    };
     let trace = trace_of("llama");
-    let run = convert(&source, &["--reference", trace.to_str().unwrap()]).exits(1);
-    assert!(run.stdout.contains("diverges from the reference trace"), "{}", run.stdout);
+    let flags = ["--reference", trace.to_str().unwrap()];
+    assert!(convert(&granite(0.25), &flags).exits(0).stdout.contains("with the reference trace"));
+
+    let source = granite(0.5);
+    assert!(convert(&source, &flags).exits(1).stdout.contains("diverges from the reference trace"));
+    super::convert(&source, &flags).refuses(&["does not start"]);
     assert_eq!(source.entries(), ["model"]);
 }
