@@ -7,6 +7,11 @@ use serde_json::Value;
 
 use super::rules::*;
 use crate::Plan;
+use crate::generic::experts;
+
+/// The families whose activations it divides by AWQ's scales, from `integrations/awq.py`.
+const SCALED_ACTIVATIONS: [&str; 8] =
+    ["starcoder2", "RefinedWebModel", "falcon", "mpt", "gptj", "gpt_neox", "gpt_bigcode", "bloom"];
 
 pub static TRANSFORMERS: Table = Table {
     name: "transformers",
@@ -25,14 +30,22 @@ pub static TRANSFORMERS: Table = Table {
             .or(LEAVE_OUT),
         Rule::module(QUANTIZED, |m| m.role.kind() == StageKind::Router, "a quantized router")
             .or(LEAVE_OUT),
+        Rule::model(
+            |plan| !loads_each_expert(plan),
+            "this family's experts as Linear modules of their own",
+        ),
         Rule::module(
             &[CompressedTensors],
-            |m| m.is_expert() && !is_decoded_as_expert(m),
+            |m| m.is_expert() && !experts::are_always_split(m.family()) && !is_decoded_as_expert(m),
             "experts in NVFP4, in W8A8, in FP8 blocks or with zero points",
         )
         .or("quantize to W4A16, W8A16 or FP8_DYNAMIC"),
         Rule::model(
-            |plan| plan.format == CompressedTensors && !experts_share_a_scheme(plan),
+            |plan| {
+                plan.format == CompressedTensors
+                    && !experts::are_always_split(plan.model_type)
+                    && !experts_share_a_scheme(plan)
+            },
             "experts that depart from the model's usual scheme",
         )
         .or("quantize the experts as the other projections"),
@@ -49,7 +62,10 @@ pub static TRANSFORMERS: Table = Table {
         // It refuses such a GPTQ checkpoint, and runs an AWQ one with unloaded weights.
         Rule::module(
             &[Gptq, Awq],
-            |m| m.role.name.ends_with("gate_up_proj") || m.role.name.contains("block_sparse_moe"),
+            |m| {
+                let is_phi3 = m.family() == "phi3" && m.role.name.ends_with("gate_up_proj");
+                is_phi3 || m.role.name.contains("block_sparse_moe")
+            },
             "Phi3's and Mixtral's MLPs, which GPTQModel looks for under names of its own",
         ),
         Rule::module(
@@ -63,6 +79,10 @@ pub static TRANSFORMERS: Table = Table {
             },
             "asymmetric GPTQ v1 that GPTQModel did not write",
         ),
+        Rule::model(
+            |plan| plan.format == Awq && SCALED_ACTIVATIONS.contains(&plan.model_type),
+            "AWQ without the `act.scales` that it expects in this family",
+        ),
         Rule::module(
             &[Awq],
             |m| m.group_is_not(&[16, 32, 64, 128]),
@@ -71,6 +91,19 @@ pub static TRANSFORMERS: Table = Table {
         .or(USUAL_GROUPS),
     ],
 };
+
+/// Whether it loads the experts that the output has as modules, where they are usually stacked.
+fn loads_each_expert(plan: &Plan) -> bool {
+    let sources = plan.steps.iter().map(|step| &step.source);
+    let mut all = sources.filter(|module| module.role.place.expert.is_some());
+    match plan.model_type {
+        _ if plan.built_in.is_some() => true,
+        family if experts::are_always_split(family) => {
+            plan.format == CompressedTensors || all.next().is_none()
+        }
+        family => experts::are_loaded(family) || all.all(|m| m.stored_as == m.role.name),
+    }
+}
 
 /// It decodes experts as it stacks them, from packed codes and one scale, or from FP8 times a scale
 /// that broadcasts.
