@@ -44,6 +44,11 @@ def write(
         raise ValueError(f"no module of {type(model).__name__} gives a tensor of floats")
     if shared := sorted(inputs.keys() & stages.keys()):
         raise ValueError(f"`{shared[0]}` is the name of an input and of a module")
+    # A language model's logits are most often its head's, and are then stored once.
+    same = [n for n, x in stages.items() if "result" in stages and is_same(x, stages["result"])]
+    result = same[-2] if len(same) > 1 and hasattr(model, "generate") else None
+    if result is not None:
+        del stages["result"]
     saved = {name: copied(x) for name, x in inputs.items() if isinstance(x, Tensor)}
     stages = ({} if tokens is None else {IDS: tokens}) | saved | stages
     metadata = {
@@ -54,12 +59,18 @@ def write(
     }
     if tokens is not None:
         metadata["prefill"] = str(count - decode)
+    if result is not None:
+        metadata["result"] = result
     if inputs:
         metadata["inputs"] = json.dumps({n: None if n in saved else x for n, x in inputs.items()})
     with tempfile.TemporaryDirectory(prefix=".bloomery-", dir=Path(path).parent) as folder:
         save_file(stages, Path(folder, "new"), metadata)
         Path(folder, "new").replace(path)
     return stages
+
+
+def is_same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(torch.allclose(a.float(), b.float(), 0, 0, equal_nan=True))
 
 
 def is_trace(path: str | os.PathLike[str]) -> bool:

@@ -186,14 +186,6 @@ def record(model: Module, layers: str, ids: Tensor, decode: int) -> dict[str, Te
             cache = getattr(output, state, None)
 
     stages = with_cache(recorder.stages(), read_cache(cache, attentions, len(ids)))
-    # The logits are a stage of their own only where a cap or a factor follows the head.
-    logits = stages.pop("result", None)
-    del recorder.rows["result"]
-    alike = [x for x in stages.values() if logits is not None and x.shape == logits.shape]
-    if logits is not None and not any(
-        torch.allclose(x.float(), logits.float(), 0, 0, True) for x in alike
-    ):
-        stages["result"] = logits
     report_gaps(stages, list(recorder.rows), layers, len(attentions))
     return stages
 

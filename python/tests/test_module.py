@@ -1,4 +1,4 @@
-"""The installed wheel, as tools/install-check runs it."""
+"""Tracing and asserting. tools/install-check runs these tests on the installed wheel too."""
 
 import json
 from pathlib import Path
@@ -94,9 +94,12 @@ def test_any_other_model_gives_its_modules_outputs_and_is_left_as_it_was(tmp_pat
 
 
 def test_a_model_with_names_of_its_own_is_compared_through_a_map(tmp_path):
-    table = load_file(LLAMA / "model.safetensors")["model.embed_tokens.weight"].float()
-    bloomery.trace(nn.Sequential(nn.Embedding.from_pretrained(table)), IDS, tmp_path / "own")
-    (tmp_path / "map").write_text("0 -> model.embed_tokens\n")
+    model = llama().model
+    own = nn.Sequential(model.embed_tokens, model.layers[0].input_layernorm)
+    bloomery.trace(own, IDS, tmp_path / "own")
+    (tmp_path / "map").write_text(
+        "^0$ -> model.embed_tokens\n^1$ -> model.layers.0.input_layernorm\n"
+    )
     bloomery.assert_agrees(LLAMA, tmp_path / "own", "--map", tmp_path / "map")
 
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bloomery_checkpoint::internal::{guard, mapped, one_line, partial};
+use bloomery_verify::internal::torch;
 use signal_hook::consts::{SIGABRT, SIGBUS, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level;
@@ -52,6 +53,7 @@ pub fn watch(starts_engines: bool) -> Result<()> {
             INTERRUPTED.store(true, Ordering::Relaxed);
             std::thread::sleep(GRACE);
         }
+        let _ended = torch::end_all();
         partial::abandon_all();
         // A shell ends its loop only if the program died of the signal.
         if !FAULTS.contains(&signal) && !starts_engines {

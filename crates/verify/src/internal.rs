@@ -29,7 +29,7 @@ pub mod inspect {
 }
 
 pub mod torch {
-    pub use crate::replay::torch::{Module, Outline, Parameter, outline};
+    pub use crate::replay::torch::{Module, Outline, Parameter, end_all, outline};
 }
 
 /// The reference, the engine, and then the model that the engine loaded.

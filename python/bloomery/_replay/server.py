@@ -24,7 +24,7 @@ from .proposals import Proposer
 from .recording import Bound, Recording, bind
 from .replay import Replay, Survey
 from .running import Pass
-from .stages import Outline, Stage, first_float
+from .stages import RESULT, Outline, Stage, first_float
 from .ties import TieRules
 from .wire import Channel, Closed, Message, Refusal
 
@@ -56,6 +56,7 @@ class Server:
         """Takes one of bloomery's traces as a recording."""
 
         def read(name: str) -> Tensor:
+            name = name if name in request["tensors"] else request["result"]
             return self.channel.ask(what="recorded", owner=request["id"], name=name, rows=None)
 
         accepted = inputs.parameters_of(self.models[request["model"]].module)
@@ -65,6 +66,8 @@ class Server:
         given = request["inputs"] | {name: read(name) for name in names}
         given |= {inputs.IDS: torch.tensor(request["ids"])} if request["ids"] else {}
         tensors = {name: about for name, about in request["tensors"].items() if name not in given}
+        if request["result"] in tensors:
+            tensors.setdefault(RESULT, tensors[request["result"]])
         recording = Recording(read, tensors, given, request["prefill"], request["is_dump"])
         self.recordings[request["id"]] = recording
         return names, []

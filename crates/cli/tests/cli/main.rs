@@ -25,6 +25,7 @@ mod interruptions;
 mod limits;
 mod manual;
 mod nothing_lost;
+mod python;
 mod quantize;
 mod real_files;
 mod real_model;

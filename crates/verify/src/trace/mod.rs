@@ -50,6 +50,8 @@ pub struct Trace {
     pub(crate) image: Option<Image>,
     /// The model's other arguments by name, if the file lists them. A tensor's value is null.
     pub(crate) inputs: Object,
+    /// The stored tensor that is the model's own output too, if the file says.
+    pub(crate) result: Option<String>,
     pub(crate) producer: Option<String>,
     /// The stored names in the order in which the tensors were made, if the file says.
     pub(crate) order: Vec<String>,
@@ -98,6 +100,7 @@ impl Trace {
                 .error(format!("has `{INPUTS}` that cannot be read: {cause}"), "give a JSON object")
         };
         trace.inputs = inputs.map_err(refuse)?.unwrap_or_default();
+        trace.result = metadata.get("result").cloned();
         trace.origin.int8_activations = metadata.get(ACTIVATIONS).is_some_and(|how| how == "int8");
         trace.name_stages(&stored, |name| Some(canonical_name(name)))?;
         Ok(trace)
@@ -124,6 +127,7 @@ impl Trace {
             prefill: None,
             image: None,
             inputs: Object::new(),
+            result: None,
             producer: None,
             order: Vec::new(),
             dtype: None,

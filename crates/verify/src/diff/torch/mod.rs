@@ -213,7 +213,9 @@ impl<'a> Pairings<'a> {
         };
         Replay::refined(
             TorchReplayer::new(binding, numerics, true, None)?,
-            source.filter(|source| source.model.stored.is_some()).map(|source| source.weights.is_calibrated),
+            source
+                .filter(|source| source.model.stored.is_some())
+                .map(|source| source.weights.is_calibrated),
             "checking the export",
             self.progress,
         )

@@ -9,7 +9,10 @@ use crate::replay::native::narrow::Narrow;
 use crate::replay::torch::{Numerics, TorchReplayer};
 use crate::replay::{Category, Outcome, Replayer, StageId, Verdicts};
 use crate::tolerance::measure;
-use crate::tolerance::thresholds::{CALIBRATED_SHARE, MAX_TUNED_EFFECT, MIN_CALIBRATED_STAGES, FAILING_BASIS_RATIO, MAX_STRAY_ERROR, MIN_SIZE_SUPPORT};
+use crate::tolerance::thresholds::{
+    CALIBRATED_SHARE, FAILING_BASIS_RATIO, MAX_STRAY_ERROR, MAX_TUNED_EFFECT,
+    MIN_CALIBRATED_STAGES, MIN_SIZE_SUPPORT,
+};
 use crate::{Result, columns};
 
 pub struct Replay<'a> {
@@ -46,9 +49,11 @@ impl<'a> Replay<'a> {
         // Neither a folded scale nor a trade of errors changes what a whole layer should give.
         let Self { replayer, .. } = &best;
         let stages = replayer.about.stages.iter().zip(replayer.stages());
-        let outermost = stages.filter(|(about, _)| about.is_outermost).map(|(_, stage)| &stage.name[..]);
+        let outermost =
+            stages.filter(|(about, _)| about.is_outermost).map(|(_, stage)| &stage.name[..]);
         let numerics = (*replayer.numerics).clone();
-        let layers = Self::of(replayer.again(numerics.clone(), Some(outermost.collect()))?, task, progress)?;
+        let layers =
+            Self::of(replayer.again(numerics.clone(), Some(outermost.collect()))?, task, progress)?;
         let squares: Vec<_> = layers.quantized_shares().map(|share| share * share).collect();
         if squares.is_empty() || layers.failures().next().is_some() {
             return Ok(best);
@@ -57,7 +62,11 @@ impl<'a> Replay<'a> {
             return Ok(Self { has_folded_scales: true, ..layers });
         }
         match (squares.iter().sum::<f64>() / squares.len() as f64).sqrt() <= MAX_TUNED_EFFECT {
-            true => Self::of(replayer.again(Numerics { is_calibrated, ..numerics }, None)?, task, progress),
+            true => Self::of(
+                replayer.again(Numerics { is_calibrated, ..numerics }, None)?,
+                task,
+                progress,
+            ),
             false => Ok(best),
         }
     }
@@ -70,7 +79,8 @@ impl<'a> Replay<'a> {
 
     fn beats_rounding_to_nearest(&self) -> bool {
         let better = self.quantized_shares().filter(|&share| share < CALIBRATED_SHARE).count();
-        let is_many = better >= MIN_CALIBRATED_STAGES && 4 * better >= self.quantized_shares().count();
+        let is_many =
+            better >= MIN_CALIBRATED_STAGES && 4 * better >= self.quantized_shares().count();
         is_many && self.replayer.trace_is_reference
     }
 

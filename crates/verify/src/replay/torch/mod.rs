@@ -21,7 +21,7 @@ use serde_json::json;
 pub use self::binding::Binding;
 pub use self::model::{ModelInfo, Module, Outline, Parameter, Recording, TorchModel, outline};
 pub use self::numerics::Numerics;
-pub use self::process::Python;
+pub use self::process::{Python, end_all};
 pub use self::server::{Server, time_in_python};
 pub use self::span::TorchSpan;
 use super::{

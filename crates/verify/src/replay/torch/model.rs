@@ -93,6 +93,7 @@ impl<'a> TorchModel<'a> {
             "model": self.id,
             "ids": trace.ids,
             "inputs": trace.inputs,
+            "result": trace.result,
             "prefill": trace.prefill,
             "tensors": tensors,
             "is_dump": trace.origin.is_dump(),

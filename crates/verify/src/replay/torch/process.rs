@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -83,6 +84,7 @@ impl Process {
                    transformers`, and pass `--python env/bin/python`"
                 .into(),
         })?;
+        running().push(Pid::from_child(&child));
         let mut process =
             Self { reader: BufReader::new(stream), child: Some((child, log)), program };
         let package: Map<_, _> =
@@ -157,8 +159,7 @@ impl Process {
 
     fn end(&mut self) -> Option<std::process::ExitStatus> {
         let (child, _) = self.child.as_mut()?;
-        // This fails only if the whole group has gone already.
-        let _ = kill_process_group(Pid::from_child(child), Signal::KILL);
+        running().extract_if(.., |pid| *pid == Pid::from_child(child)).for_each(kill);
         child.wait().ok()
     }
 }
@@ -167,6 +168,24 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.end();
     }
+}
+
+/// The process groups of the Pythons that were started, and not yet ended.
+fn running() -> MutexGuard<'static, Vec<Pid>> {
+    static RUNNING: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
+    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn kill(group: Pid) {
+    // This fails only if the whole group has gone already.
+    let _ = kill_process_group(group, Signal::KILL);
+}
+
+/// For a program that a signal ends, and that drops nothing. No Python starts while the result lives.
+pub fn end_all() -> impl Sized {
+    let mut groups = running();
+    groups.drain(..).for_each(kill);
+    groups
 }
 
 fn silence() -> Result<Duration> {

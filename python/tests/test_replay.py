@@ -1,0 +1,233 @@
+"""Verdicts and causes where PyTorch replays the model."""
+
+import copy
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import bloomery
+from bloomery._replay import operations, spill
+
+FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
+IDS = list(range(5, 245, 10))
+
+
+def traced(model, path, keep=lambda _name: True, **more):
+    bloomery.trace(model, IDS, path, **more)
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    kept = {n: x.clone() for n, x in load_file(path).items() if n == "input_ids" or keep(n)}
+    save_file(kept, path, metadata)
+    return path
+
+
+def only_finding(report):
+    assert len(report.findings) == 1, report.text
+    return report.findings[0]
+
+
+def named(report):
+    finding = only_finding(report)
+    assert finding.cause and finding.cause.confirmed, report.text
+    return finding.stage, finding.cause.id
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-dynamic",
+        "phi3-longrope",
+        "gemma3",
+        "gpt2",
+        "mixtral",
+        "awq-llama",
+        "gptq-v2-act-order",
+        "ct-nvfp4",
+        "ct-pickled",
+    ],
+)
+def test_a_built_in_family_agrees_in_both_replayers(name):
+    for replayer in ("native", "torch"):
+        trace = FIXTURES / f"{name}.expect/trace.safetensors"
+        report = bloomery.diff(FIXTURES / name, trace, "--replay", replayer)
+        assert report.agrees and report.coverage == 1, report.text
+        assert ("in PyTorch" in report.reference) == (replayer == "torch")
+
+
+@pytest.mark.parametrize("dump", ["llama-cpp/f16.session", "sglang", "debugger"])
+def test_a_dump_agrees_in_both_replayers(dump):
+    for replayer in ("native", "torch"):
+        bloomery.assert_agrees(FIXTURES / "llama", FIXTURES / "dumps" / dump, "--replay", replayer)
+
+
+def test_quantization_noise_passes_and_clamped_zero_points_do_not():
+    for reference in (FIXTURES / "llama", FIXTURES / "llama.expect/trace.safetensors"):
+        report = bloomery.diff(reference, FIXTURES / "awq-llama", "--replay=torch")
+        assert report.agrees and [each.id for each in report.healthy] == ["quantization"]
+        report = bloomery.diff(reference, FIXTURES / "awq-llama-clamped", "--replay=torch")
+        assert only_finding(report).stage == "model.layers.0.self_attn.q_proj"
+
+
+def test_an_ignored_config_key_is_named(models):
+    folder = models.folder("glm4_moe")
+    assert bloomery.diff(folder, models.load("glm4_moe"), ids=IDS, decode=4)
+    report = bloomery.diff(folder, models.load("glm4_moe", routed_scaling_factor=1.0), ids=IDS)
+    assert named(report) == ("model.layers.1.mlp", "scale-factor")
+    assert report.findings[0].also == ["model.layers.2.mlp"]
+    expected = "the engine behaves as if `routed_scaling_factor` were 1; the model's is 2.5"
+    assert report.findings[0].cause.detail.startswith(expected)
+    assert not report and report.text.startswith("DIVERGE: 1 finding")
+
+
+def test_a_factor_after_the_head_is_compared(models):
+    engine = models.load("granite", logits_scaling=1.0)
+    assert named(bloomery.diff(models.folder("granite"), engine, ids=IDS)) == (
+        "result",
+        "scale-factor",
+    )
+
+
+def test_every_pairing_finds_a_wrong_weight(models, tmp_path):
+    good, broken = models.folder("granite"), models.load("granite")
+    broken.model.layers[1].mlp.up_proj.weight.data *= 2
+    broken.save_pretrained(bad := tmp_path / "bad")
+    reference = traced(models.load("granite", torch.float32), tmp_path / "ref")
+    healthy, faulty = traced(models.load("granite"), tmp_path / "a"), traced(broken, tmp_path / "b")
+    for right, wrong, check in [
+        ((good, healthy), (good, faulty), "engine"),
+        ((reference, good), (reference, bad), "export"),
+        ((good, good), (good, bad), "export"),
+        ((good, healthy, "--model", good), (good, faulty, "--model", bad), "export"),
+        ((reference, healthy, "--model", good), (reference, faulty, "--model", good), "execution"),
+    ]:
+        bloomery.assert_agrees(*right)
+        report = bloomery.diff(*wrong)
+        assert named(report) == ("model.layers.1.mlp.up_proj", "scale-factor")
+        assert report.findings[0].check == check
+    report = bloomery.diff(reference, healthy, "--model", bad)
+    assert only_finding(report).check == "model"
+
+
+def test_two_checkpoints_differ_in_a_weight_that_no_token_reads(models, tmp_path):
+    broken = models.load("granite")
+    broken.model.embed_tokens.weight.data[282] = 0
+    broken.save_pretrained(tmp_path)
+    finding = only_finding(bloomery.diff(models.folder("granite"), tmp_path, "--ids=1,2,3"))
+    assert (finding.stage, finding.check) == ("model.embed_tokens", "weights")
+
+
+def test_a_cache_alone_shows_a_wrong_theta(models, tmp_path):
+    def cache(**changes):
+        model = models.load("glm4_moe", **changes)
+        return traced(model, tmp_path / "kv", lambda name: name.endswith("_cache"), decode=3)
+
+    bloomery.assert_agrees(models.folder("glm4_moe"), cache())
+    rope = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+    report = bloomery.diff(models.folder("glm4_moe"), cache(rope_parameters=rope))
+    assert named(report) == ("model.layers.0.self_attn.k_cache", "rope-theta")
+    assert "were 500;" in report.findings[0].cause.detail
+
+
+def test_another_expert_passes_at_a_near_tie_and_nowhere_else(models):
+    def with_bias(size):
+        engine = models.load("glm4_moe")
+        engine.model.layers[1].mlp.gate.e_score_correction_bias[::2] += size
+        return bloomery.diff(models.folder("glm4_moe"), engine, ids=list(range(3, 283, 2)))
+
+    report = with_bias(0.003)
+    assert report.agrees and "near-tied-router" in [each.id for each in report.healthy]
+    assert only_finding(with_bias(0.1)).stage == "model.layers.1.mlp"
+
+
+def test_recurrent_state_is_followed_through_decoding(models):
+    folder, engine = models.folder("mamba"), models.load("mamba")
+    bloomery.assert_agrees(folder, engine, ids=IDS, decode=6)
+
+    def forget(_module, _args, kwargs):
+        if kwargs["cache_params"] is not None and _args[0].shape[1] == 1:
+            kwargs["cache_params"].layers[1].conv_states[0].zero_()
+
+    engine.backbone.layers[1].mixer.register_forward_pre_hook(forget, with_kwargs=True)
+    finding = bloomery.diff(folder, engine, ids=IDS, decode=6).findings[0]
+    assert finding.stage.startswith("backbone.layers.1.mixer")
+    assert "tokens 18 to 23, all in decode" in finding.evidence
+
+
+def test_each_call_of_a_shared_layer_is_a_stage(models):
+    folder, engine = models.folder("albert"), models.load("albert")
+    inputs = {"input_ids": IDS, "token_type_ids": [0] * 12 + [1] * 12}
+    bloomery.assert_agrees(folder, engine, **inputs)
+    calls, ffn = [], engine.encoder.albert_layer_groups[0].albert_layers[0].ffn
+    ffn.register_forward_hook(lambda *seen: calls.append(1) or seen[2] * (1 + (len(calls) == 2)))
+    stage = "encoder.albert_layer_groups.0.albert_layers.0.ffn#2"
+    assert only_finding(bloomery.diff(folder, engine, **inputs)).stage == stage
+
+
+def test_a_vision_model_takes_its_pixels_from_the_trace(models, tmp_path):
+    folder, engine = models.folder("vit"), models.load("vit")
+    pixels = torch.randn(1, 3, 32, 48, generator=torch.Generator().manual_seed(0))
+    bloomery.trace(engine, path=tmp_path / "a", pixel_values=pixels)
+    assert bloomery.diff(folder, tmp_path / "a").coverage == 1
+    bloomery.assert_agrees(folder, folder)
+    bloomery.trace(engine, path=tmp_path / "b", pixel_values=pixels.flip(1))
+    report = bloomery.diff(tmp_path / "a", tmp_path / "b", "--model", folder)
+    assert only_finding(report).stage == "pixel_values"
+    engine.layernorm.forward = lambda x: x
+    assert named(bloomery.diff(folder, engine, pixel_values=pixels)) == (
+        "layernorm",
+        "missing-norm",
+    )
+    with pytest.raises(bloomery.DiffError, match="takes `pixel_values`"):
+        bloomery.diff(folder, traced(models.load("granite"), tmp_path / "text"))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(32), nn.Linear(32, 64), nn.Linear(64, 32)
+        self.act, self.share = nn.GELU(), 0.5
+
+    def forward(self, x):
+        return x + self.share * self.down(self.act(self.up(self.norm(x))))
+
+
+def test_two_modules_get_a_verdict_in_one_line_and_stay_as_they_were():
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(Block(), Block()).train(), torch.randn(20, 32)
+    before, port = copy.deepcopy(reference.state_dict()), copy.deepcopy(reference).bfloat16()
+    assert bloomery.diff(reference, port, input=x)
+    port[1].share = 1.0
+    report = bloomery.diff(reference, port, input=x)
+    assert only_finding(report).stage == "1"
+    assert "`share` of `1` were 1; the model's is 0.5" in report.findings[0].cause.detail
+    assert reference.training and all("forward" not in vars(m) for m in reference.modules())
+    assert all(torch.equal(before[name], value) for name, value in reference.state_dict().items())
+
+
+def test_an_adapter_is_traced_under_its_base_models_names(models):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(models.load("granite", torch.float32), config)
+    merged = copy.deepcopy(adapted).merge_and_unload()
+    assert bloomery.diff(merged, adapted, ids=IDS) and bloomery.diff(adapted, merged, ids=IDS)
+    report = bloomery.diff(models.folder("granite"), adapted, ids=IDS)
+    assert only_finding(report).stage == "model.layers.0.self_attn.v_proj"
+
+
+def test_weights_in_pieces_and_activations_on_disk_give_the_same_errors(
+    models, tmp_path, monkeypatch
+):
+    trace = traced(models.load("granite"), tmp_path / "trace")
+    whole = bloomery.diff(models.folder("granite"), trace)
+    monkeypatch.setattr(operations, "PIECE", 1000)
+    monkeypatch.setattr(spill, "MAX_BYTES_IN_MEMORY", 0)
+    pieces = bloomery.diff(models.folder("granite"), trace)
+    assert pieces.agrees and pieces.coverage == 1
+    assert [s.error for s in pieces.stages] == pytest.approx(
+        [s.error for s in whole.stages], abs=1e-6
+    )
