@@ -1,6 +1,7 @@
 """The program, as it starts a Python of its own for a model that is not built in."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -103,7 +104,7 @@ def test_bisect_and_check_take_such_a_model(models, tmp_path):
         reference = "{models.folder("granite")}"
         ids = {IDS}
         max_new_tokens = 3
-        latency.repeats = 1
+        latency.repeats = 3
         [engine]
         command = ["sh", "-c", 'cp ./$2=$3 "$1"; cat ./$2=$3.txt', "sh", "{{dump}}", "{{flags}}"]
         generate = {{ prints = "ids" }}
@@ -116,3 +117,12 @@ def test_bisect_and_check_take_such_a_model(models, tmp_path):
     assert "3 tokens as the model's greedy choice" in said
     (tmp_path / "fixed.case.toml").write_text(case + '["off", "on"]')
     run("check", tmp_path / "fixed.case.toml", status=0)
+
+
+def test_the_walk_through_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    page = (FIXTURES.parent / "docs/porting.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    printed = capsys.readouterr().out
+    for line in re.search(r"```text\n(.*?)```", page, re.DOTALL)[1].splitlines():
+        assert line.removesuffix("...").strip() in printed
