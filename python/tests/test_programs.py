@@ -115,7 +115,7 @@ def test_bisect_and_check_take_such_a_model(models, tmp_path):
     said = run("bisect", tmp_path / "search.toml", status=0)
     assert "FIXED by fuse=off" in said and "residual_multiplier" in said
     assert "3 tokens as the model's greedy choice" in said
-    (tmp_path / "fixed.case.toml").write_text(case + '["off", "on"]')
+    (tmp_path / "fixed.case.toml").write_text(case.replace("latency", "#") + '["off", "on"]')
     run("check", tmp_path / "fixed.case.toml", status=0)
 
 

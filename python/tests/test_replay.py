@@ -168,6 +168,15 @@ def test_each_call_of_a_shared_layer_is_a_stage(models):
     assert only_finding(bloomery.diff(folder, engine, **inputs)).stage == stage
 
 
+def test_padding_is_not_compared(models):
+    """Where a token may attend to nothing, each attention kernel gives something else."""
+    folder, engine = models.folder("granite"), models.load("granite", attn_implementation="sdpa")
+    inputs = {"input_ids": IDS, "attention_mask": [0] * 5 + [1] * 19}
+    bloomery.assert_agrees(folder, engine, **inputs)
+    engine.model.layers[2].mlp.down_proj.weight.data *= 1.1
+    assert named(bloomery.diff(folder, engine, **inputs))[0] == "model.layers.2.mlp.down_proj"
+
+
 def test_a_vision_model_takes_its_pixels_from_the_trace(models, tmp_path):
     folder, engine = models.folder("vit"), models.load("vit")
     pixels = torch.randn(1, 3, 32, 48, generator=torch.Generator().manual_seed(0))

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::mapped;
 use bloomery_verify::internal::{self, Arithmetic, OutputKind, Policy, Replay, check_outputs};
-use bloomery_verify::{Extras, Request, Sides, Verdict};
+use bloomery_verify::{Error, Extras, Request, Sides, Verdict};
 
 use crate::common::{Common, Input, ReplayArgs};
 use crate::console::Console;
@@ -91,6 +91,16 @@ fn share(text: &str) -> Result<f64, &'static str> {
     share.ok_or("expected a number from 0 to 1, such as 0.9")
 }
 
+/// Whether a folder of a built-in family was refused for its settings or its set of tensors.
+fn may_open_for_torch(error: &Error) -> bool {
+    use bloomery_checkpoint::Error::{Ledger, Unsupported, Within};
+    match error {
+        Error::Checkpoint(Ledger(imbalance)) => imbalance.gguf.is_none(),
+        Error::Checkpoint(Within { path, cause }) => path.is_dir() && matches!(**cause, Unsupported { .. }),
+        _ => false,
+    }
+}
+
 impl Subcommand for Args {
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
         (
@@ -120,7 +130,11 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         (args.model.clone(), args.map.clone(), args.layers.clone());
     internal::set_replay(&mut extras, if args.live { Replay::Live } else { args.replay.replay() });
     internal::set_python(&mut request, args.replay.python.python());
-    let sides = Sides::open(&args.reference, &args.engine, &extras, console)?;
+    let sides = Sides::open(&args.reference, &args.engine, &extras, console).inspect_err(|error| {
+        if args.replay.replay() == Replay::Either && !args.live && may_open_for_torch(error) {
+            console.say(format_args!("note: `--replay torch` may take a model that the built-in reader refuses"));
+        }
+    })?;
     let models = internal::sides(&sides);
     models.iter().for_each(|&side| console.opened_side(side));
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import statistics
 from typing import Any
 
 import torch
@@ -63,6 +64,9 @@ def of_modules(model: Model) -> Message:
 def of_binding(survey: Survey, bound: Bound) -> Message:
     stages = survey.outline.stages
 
+    # An image or a sound has as many tokens as most of its stages have rows.
+    usual_rows = statistics.mode([stages[key].row_count for key in bound.bindings] or [0])
+
     def is_lookup(stage: Stage) -> bool:
         if stage.is_copy and (reads := stage.flow.keys("stage")) and reads[0] in stages:
             return is_lookup(stages[reads[0]])
@@ -77,7 +81,7 @@ def of_binding(survey: Survey, bound: Bound) -> Message:
         ],
         "inputs": list(survey.inputs.arguments),
         "misfits": bound.misfits,
-        "tokens": next(iter(survey.inputs.lengths), None),
+        "tokens": next(iter(survey.inputs.lengths), usual_rows),
     }
 
 

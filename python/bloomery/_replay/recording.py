@@ -49,6 +49,8 @@ class Binding:
     rows: list[int] | None = None
     width: int | None = None
     are_log_probabilities: bool = False
+    # Whether `rows` only leaves out padding, whose values are up to the engine.
+    is_padded: bool = False
 
     def cut(self, rows: Tensor) -> Tensor:
         rows = (rows if self.rows is None else rows[self.rows])[:, : self.width]
@@ -56,13 +58,15 @@ class Binding:
 
     @property
     def is_whole(self) -> bool:
-        return self.rows is None and self.width is None and not self.are_log_probabilities
+        return (self.rows is None or self.is_padded) and self.width is None and not self.are_log_probabilities
 
 
 @dataclass
 class Bound:
     bindings: dict[str, Binding] = field(default_factory=dict)
+    # The rows that are compared, and all the rows of a stage that has padding.
     values: Spill = field(default_factory=Spill)
+    padded: Spill = field(default_factory=Spill)
     # The tensors that are named as a stage is, but have another shape.
     misfits: list[str] = field(default_factory=list)
 
@@ -70,13 +74,15 @@ class Bound:
         """What later stages read, in the stage's own shape."""
         if stage.key not in self.bindings or not self.bindings[stage.key].is_whole:
             return None
-        moved = self.values[stage.key].reshape([stage.shape[axis] for axis in stage.axes])
+        rows = (self.padded if stage.key in self.padded else self.values)[stage.key]
+        moved = rows.reshape([stage.shape[axis] for axis in stage.axes])
         return moved.permute([stage.axes.index(axis) for axis in range(len(stage.axes))])
 
 
 def bind(recording: Recording, model: Model, outline: Outline, own: Spill) -> Bound:
     """`own` holds the model's own run, which tells one layout or one call from another."""
     named, bound = names_of(model, outline, recording.is_dump), Bound()
+    mask = torch.as_tensor(recording.inputs.get("attention_mask", [])).flatten() != 0
     numbered = {name.partition("#")[0] for name in recording.tensors if "#" in name}
     for stored, about in sorted(recording.tensors.items(), key=lambda item: item[0] not in named):
         spellings = (stored, WRAPPERS.sub("", stored), about["stage"])
@@ -98,6 +104,10 @@ def bind(recording: Recording, model: Model, outline: Outline, own: Spill) -> Bo
             bound.misfits.append(f"`{stored}` is {shapes}")
             continue
         _, stage, binding, rows = min(found, key=lambda reading: float(reading[0]))
+        if stage.has_token_rows and binding.rows is None and len(rows) == len(mask) > mask.sum() > 0:
+            binding.rows, binding.is_padded = mask.nonzero()[:, 0].tolist(), True
+            bound.padded[stage.key] = rows.where(mask[:, None], rows.nan_to_num(0, 0, 0))
+            rows = rows[mask]
         bound.bindings[stage.key], bound.values[stage.key] = binding, rows
     return bound
 
@@ -142,7 +152,7 @@ def readings(
     stage: Stage, value: Tensor, stored: str, about: dict[str, Any], is_dump: bool
 ) -> Iterator[tuple[Binding, Tensor]]:
     """Each way in which `value` could be the stage, as rows."""
-    count, width = stage.rows(torch.empty(stage.shape, device="meta")).shape
+    count, width = stage.row_count, stage.shape.numel() // stage.row_count
     sizes = [size for size in value.shape if size > 1]
     if "widest" in about and stage.has_token_rows:
         logits = value.reshape(-1, value.shape[-1])[:, :width]

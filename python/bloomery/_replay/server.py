@@ -201,6 +201,7 @@ def serve(
                 channel.send({"problem": refusal.problem, "hint": refusal.hint})
             except Exception as error:
                 channel.send(failure(error))
+    server.cache.values.clear()
 
 
 def failure(error: Exception) -> Message:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,9 +68,12 @@ class Stage:
     def is_copy(self) -> bool:
         return is_copy(self.flow)
 
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes[: self.row_axes])
+
     def rows(self, value: Tensor) -> Tensor:
-        moved = value.reshape(self.shape).permute(self.axes)
-        return moved.reshape(moved.shape[: self.row_axes].numel(), -1)
+        return value.reshape(self.shape).permute(self.axes).reshape(self.row_count, -1)
 
     def category(self, module: Module) -> str:
         if self.part != "output":

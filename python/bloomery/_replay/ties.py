@@ -79,7 +79,9 @@ class Ties:
             if not is_wrong.any():
                 continue
             for share, swap in choice.near_ties(key, self.margins[key], self.rules.swaps_per_row):
-                row = choice.token_of(swap.row, len(is_wrong)) if rows is None else None
+                row = choice.token_of(swap.row, stage.row_count)
+                if rows is not None and row is not None:
+                    row = rows.index(row) if row in rows else None
                 if row is None or is_wrong[row]:
                     found[stage.key, row].append((share, swap))
         return {place: [swap for _, swap in sorted(ties)] for place, ties in found.items()}

@@ -16,6 +16,8 @@ use crate::tolerance::thresholds::{MIN_MOVED_CODES, TUNED_MARGIN, WEIGHT_ROUNDIN
 pub struct Comparison {
     /// The engine's tensors that have the reference's values exactly.
     pub same: BTreeSet<String>,
+    /// Whether both store the same tensors, so that none was left out.
+    pub is_whole: bool,
     /// Whether most quantized tensors have codes that are not the nearest to their weights.
     pub is_calibrated: bool,
     /// For the tensors with a row that no rounding or quantization explains.
@@ -79,6 +81,10 @@ pub fn compare(
             }
         }
     }
+    let shapes = |model: &Generic| -> BTreeSet<_> {
+        model.entries().iter().map(|entry| (entry.name.clone(), entry.shape.clone())).collect()
+    };
+    found.is_whole = shapes(reference) == shapes(engine);
     found.is_calibrated = 2 * calibrated.iter().filter(|&&is| is).count() > calibrated.len();
     Ok(found)
 }

@@ -272,7 +272,7 @@ impl<'a> Pairings<'a> {
             return Err(refuse(&binding.name));
         }
         // Two checkpoints' settings and weights are compared whatever the input.
-        let is_compared = source.is_some_and(|source| source.model.stored.is_some());
+        let is_compared = source.is_some_and(|source| source.weights.is_whole);
         for (id, detail) in replayer.about.untested.iter().filter(|_| !is_compared) {
             let known = UNTESTED.into_iter().find(|known| known == id);
             let is_new = builder.report.untested.iter().all(|gap| gap.id != id);
@@ -335,7 +335,7 @@ fn shown_by(binding: &Binding) -> Arithmetic {
 }
 
 fn start_report(replay: &Replay, [reference, engine]: [String; 2]) -> ReportBuilder {
-    let tokens = replay.replayer.binding.tokens.unwrap_or(0);
+    let tokens = replay.replayer.binding.tokens;
     ReportBuilder::new(replay.replayer.stages(), reference, engine, tokens)
 }
 

@@ -17,7 +17,7 @@ pub struct Binding<'a> {
     pub model: TorchModel<'a>,
     pub recording: Recording<'a>,
     pub name: String,
-    pub tokens: Option<usize>,
+    pub tokens: usize,
     /// The type of the activations, but for a few stray tensors.
     pub precision: FloatType,
     /// By stored name, the coarsest type that each tensor passed through.
@@ -36,7 +36,7 @@ struct Reply {
     bound: Vec<Bound>,
     inputs: Vec<String>,
     misfits: Vec<String>,
-    tokens: Option<usize>,
+    tokens: usize,
 }
 
 #[derive(Deserialize)]

@@ -72,7 +72,9 @@ impl Process {
             ours.set_read_timeout(Some(silence))?;
             ours.set_write_timeout(Some(silence))?;
             let mut command = Command::new(python.program());
-            command.args(["-c", START]).env("HF_HUB_OFFLINE", "1").process_group(0);
+            command.args(["-c", START]).process_group(0);
+            // Only a checkpoint's own code has a reason to fetch anything.
+            command.envs((!python.trust_remote_code).then_some(("HF_HUB_OFFLINE", "1")));
             command.stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log.try_clone()?);
             Ok((ours, command.spawn()?, log))
         };
