@@ -170,6 +170,7 @@ impl Plan {
     pub(crate) fn least_memory(&self) -> usize {
         let made =
             self.steps.iter().filter(|step| step.action != Action::Copy).map(|step| step.bytes);
+        let made = made.chain(self.carried.iter().map(Carried::made_bytes));
         let projections =
             self.steps.iter().map(|step| &step.source.role).filter(|role| role.is_projection());
         let widest = projections.map(|role| role.shape[1]).max().unwrap_or(0);

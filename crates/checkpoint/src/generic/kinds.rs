@@ -23,7 +23,7 @@ pub struct Owner {
     pub class: String,
     pub is_linear: bool,
     pub is_embedding: bool,
-    /// Whether the tensor is the whole of one parameter, and of no other module's.
+    /// Whether each row of the tensor is loaded as it is, into one module only.
     pub is_alone: bool,
 }
 
@@ -39,7 +39,7 @@ pub enum Kind {
     StateSpace,
     /// A linear layer that stores `[in, out]`.
     Conv1D,
-    /// A linear layer whose weight is shared, cut up on loading, or read by other code.
+    /// A linear layer whose weight is shared, rearranged on loading, or read by other code.
     Entangled,
     /// A norm, a convolution or anything else that no format quantizes.
     Other,

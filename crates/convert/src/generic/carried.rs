@@ -81,6 +81,11 @@ impl Carried {
         Ok((Tensor::new(*dtype, shape, dense.data), written))
     }
 
+    /// The memory that [`Self::make`] takes. A copy is mapped.
+    pub fn made_bytes(&self) -> usize {
+        if self.action == Action::Copy { 0 } else { self.spec.bytes() }
+    }
+
     pub fn record(&self) -> ModuleRecord {
         ModuleRecord {
             name: self.spec.name.clone(),

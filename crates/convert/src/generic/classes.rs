@@ -24,7 +24,7 @@ pub fn classes(
     }
     progress.start("building the model in PyTorch", 0, Unit::Steps);
     match outline(source, &options.python) {
-        Ok(outline) => Ok(Ok(Some(read(&outline)))),
+        Ok(outline) => Ok(Ok(Some(read(source, &outline)))),
         Err(error) => why_not(error).map(Err),
     }
 }
@@ -40,7 +40,7 @@ pub fn why_not(error: bloomery_verify::Error) -> Result<String> {
     }
 }
 
-fn read(outline: &Outline) -> Classes {
+fn read(source: &Generic, outline: &Outline) -> Classes {
     let modules: HashMap<_, _> = outline.modules.iter().map(|own| (&own.path, own)).collect();
     let mut classes = Classes::default();
     for module in outline.modules.iter().filter(|module| module.is_linear) {
@@ -52,12 +52,17 @@ fn read(outline: &Outline) -> Classes {
             stored.extend(parameter.stored.iter().cloned());
         }
         for name in &parameter.stored {
+            // Scales follow their rows when a loader cuts a fused module into its parts.
+            let is_part = source.entry(name).is_some_and(|entry| {
+                matches!((&entry.shape[..], &parameter.shape[..]), ([a, b], [c, d]) if c < a && b == d)
+            });
+            let is_whole = parameter.is_as_stored && !classes.owners.contains_key(name);
             let owner = Owner {
                 path: module.path.clone(),
                 class: module.class.clone(),
                 is_linear: module.is_linear,
                 is_embedding: module.is_embedding,
-                is_alone: parameter.is_as_stored && !classes.owners.contains_key(name),
+                is_alone: is_whole || is_part,
             };
             // Of a tied pair, the embedding stands for both.
             match classes.owners.get_mut(name).filter(|known| known.is_embedding) {

@@ -1,13 +1,15 @@
 //! The output's config.json: the source's, with a quantization config that names modules as a loader
 //! does. A Linear that it fails to list as floats would be loaded with no scales.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::LazyLock;
 
 use bloomery_checkpoint::internal::generic::kinds::{layer_of, tower_of};
 use bloomery_checkpoint::internal::generic::{Kind, Matrices, holds_experts, role};
 use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::{Class, Encoding, FloatTypeExt, Module, Role, Targets};
 use bloomery_checkpoint::{FloatType, Format};
+use regex::Regex;
 use serde_json::Value;
 
 use super::experts;
@@ -27,6 +29,9 @@ const HEADS: [&str; 9] = [
 ];
 const OUTSIDE_LAYERS: &str = r"re:(?!.*\.\d+\.)";
 const ROUTERS: &str = r"re:.*\.(router|gate)(\.|$)";
+/// A layer's or an expert's number, in a pattern.
+static NUMBER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\b[0-9]+\\\.").expect("valid pattern"));
 
 impl Plan {
     /// Fills `config` but for its quantization, and returns the modules that this must describe.
@@ -144,33 +149,49 @@ pub fn state_float_modules(
     modules: &[Module],
     block: &mut Object,
 ) -> Result<()> {
+    let ending = |name: &str| format!(r"re:(.*\.)?{}", regex::escape(from_layer(name)));
     // vLLM looks for the first expert's projections.
-    let experts =
-        |block: &str| format!(r"re:(.*\.)?{}\.experts\.", regex::escape(from_layer(block)));
+    let experts = |block| ending(&format!("{block}.experts")) + r"\.";
     let mut patterns: Vec<_> = stacked_blocks(source).into_iter().map(experts).collect();
-    let floats = || source.modules().iter().zip(modules).filter(|(_, new)| is_float(new));
     if source.classes.is_none() {
         patterns.push(OUTSIDE_LAYERS.into());
-        for (old, _) in floats().filter(|(old, _)| old.role.place.layer.is_some()) {
+        let floats = source.modules().iter().zip(modules).filter(|(_, new)| is_float(new));
+        for (old, _) in floats.filter(|(old, _)| old.role.place.layer.is_some()) {
             let name = &old.role.name;
             patterns.push(match tower_of(name).filter(|_| old.role.place.in_tower) {
                 Some(tower) => format!(r"re:(.*\.)?{}\.", regex::escape(tower)),
                 None if source.kind(old) == Kind::Router => ROUTERS.into(),
-                None => format!(r"re:(.*\.)?{}$", regex::escape(from_layer(name))),
+                None => ending(name) + "$",
             });
         }
     }
     let Some(Value::Array(ignore)) = block.get_mut("ignore") else { return Ok(()) };
-    let mut seen = HashSet::new();
-    for pattern in patterns.into_iter().filter(|pattern| seen.insert(pattern.clone())) {
-        let target = Targets::of(std::slice::from_ref(&pattern))?;
-        let mut is_clear = true;
-        for Module { role, stored_as, .. } in modules.iter().filter(|module| !is_float(module)) {
-            is_clear = is_clear && target.find(&[&role.name, stored_as], role.class)?.is_none();
+    let mut tried = HashMap::new();
+    for pattern in patterns {
+        // One pattern for all layers and experts, unless some of them are quantized.
+        for pattern in [NUMBER.replace_all(&pattern, r"\d+\.").into_owned(), pattern] {
+            if !tried.contains_key(&pattern) {
+                let is_clear = !matches_codes(&pattern, modules)?;
+                ignore.extend(is_clear.then(|| pattern.clone().into()));
+                tried.insert(pattern.clone(), is_clear);
+            }
+            if tried[&pattern] {
+                break;
+            }
         }
-        ignore.extend(is_clear.then(|| pattern.into()));
     }
     Ok(())
+}
+
+/// Whether `pattern` matches a quantized module.
+fn matches_codes(pattern: &str, modules: &[Module]) -> Result<bool> {
+    let target = Targets::of(&[pattern.into()])?;
+    for Module { role, stored_as, .. } in modules.iter().filter(|module| !is_float(module)) {
+        if target.find(&[&role.name, stored_as], role.class)?.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// `name` from its layer's number on. Loaders rename what comes before.

@@ -219,7 +219,13 @@ fn unloaded(
         let garbles = !is_toy || usual || (odd_ones_out && role.is_projection());
         // With no family, it may be a part that is never used, such as BERT's pooler, or an adapter
         // that starts at zero.
-        let is_used = model.model().is_some() || role.is_projection() || role.name == Role::HEAD;
+        let is_used = match model.of {
+            Of::Known(_) => true,
+            Of::Generic(all) => {
+                let has_token_rows = generic::vocabulary(all) == Some(role.shape[0]);
+                role.is_projection() || (role.spans_vocabulary() && has_token_rows)
+            }
+        };
         let list = match (garbles, is_used) {
             (false, _) => &mut intended,
             (true, true) => &mut sure,

@@ -51,7 +51,7 @@ fn elsewhere_they_stay_in_floats_and_the_config_and_a_warning_say_so() {
     let name = format!("{EXPERTS}.gate_up_proj");
     assert_eq!(tensors(&source.path("out"))[&name], tensors(source.as_ref().as_ref())[&name]);
     assert!(quantized(&source).iter().all(|name| name.contains("self_attn")));
-    let pattern = json!(r"re:(.*\.)?0\.mlp\.experts\.");
+    let pattern = json!(r"re:(.*\.)?\d+\.mlp\.experts\.");
     assert!(quantization(&source)["ignore"].as_array().unwrap().contains(&pattern));
 
     let flags = [FP8[0], FP8[1], "--targets", "re:.*experts", "--for", "transformers", "--force"];

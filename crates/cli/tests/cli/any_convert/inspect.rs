@@ -17,7 +17,7 @@ fn check_finding(model: &Scratch, id: &str, at: &str) {
 
 #[test]
 fn a_healthy_model_passes_and_every_byte_is_in_a_group() {
-    for name in ["llama", "awq-llama", "ct-mixed", "gptq-v2-act-order", "mixtral-stacked"] {
+    for name in ["llama", "awq-llama", "ct-mixed", "gptq-v2-act-order", "qwen3-moe"] {
         let model = with_oddities(novel(name));
         let (report, stored) = (inspect(&model, 0), tensors(model.as_ref().as_ref()));
         assert_eq!(report["ledger"]["used"], stored.len(), "{name}");
