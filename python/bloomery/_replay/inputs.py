@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -41,13 +42,19 @@ class Inputs:
 
     def in_steps(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         """A rope whose frequencies follow the length gives each pass's tokens their own."""
-        kind, prefill = str(getattr(module, "rope_type", "")), self.prefill
-        if prefill is None or not ("dynamic" in kind or "longrope" in kind):
+        kind = str(getattr(module, "rope_type", ""))
+        if "dynamic" not in kind and "longrope" not in kind:
             return forward
 
         def stepwise(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-            steps = position_ids.split([prefill] + [1] * (position_ids.shape[-1] - prefill), -1)
-            parts = [forward(x, step, *args, **kwargs) for step in steps]
+            count = position_ids.shape[-1]
+            prefill = self.prefill or count
+            steps = position_ids.split([prefill] + [1] * (count - prefill), -1)
+            # It remembers the longest sequence, which the next pass must not start from.
+            with mock.patch.dict(vars(module)), mock.patch.dict(module._buffers):
+                parts = [forward(x, step, *args, **kwargs) for step in steps]
+            if isinstance(parts[0], Tensor):
+                return torch.cat(parts, dim=-2)
             return tuple(torch.cat(column, dim=-2) for column in zip(*parts, strict=True))
 
         return stepwise
@@ -70,7 +77,10 @@ def for_model(model: Model, given: dict[str, Any], prefill: int | None, cached: 
     positional = IDS if IDS in arguments and IDS not in accepted and config is None else None
     if config is not None:
         check(model, arguments)
-        if "use_cache" in accepted:
+        if (
+            "use_cache" in accepted
+            or "kwargs" in inspect.signature(model.module.forward).parameters
+        ):
             arguments["use_cache"] = cached
     inputs = Inputs(arguments, positional)
     if prefill is not None and inputs.lengths and prefill < inputs.lengths[0]:
@@ -88,9 +98,9 @@ def check(model: Model, arguments: dict[str, Any]) -> None:
             raise Refusal(f"{name} takes `{key}`, which the trace does not hold", hint)
     if IDS in arguments and wanted[0] == IDS:
         rows = getattr(embedding_of(model), "num_embeddings", None)
-        if rows is not None and int(arguments[IDS].max()) >= rows:
+        if rows is not None and (last := int(arguments[IDS].max())) >= rows:
             raise Refusal(
-                f"the token id {int(arguments[IDS].max())} is outside the model's vocabulary of {rows}",
+                f"the token id {last} is outside the model's vocabulary of {rows}",
                 "check that the ids, or the tokenizer, belong to this model",
             )
 

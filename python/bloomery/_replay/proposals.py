@@ -38,8 +38,9 @@ CAUSES_BY_NAME = {
 }
 OTHER_SETTING = "config-key"
 ACTIVATION_KEYS = ("silu", "gelu", "gelu_pytorch_tanh", "relu", "relu2", "quick_gelu")
-# A fitted number is sought within this factor of the model's, and an epsilon or a theta further.
-RANGE, WIDE_RANGE = 100.0, 1e5
+# A fitted number is sought within this factor of the model's, and for some causes further.
+RANGE = 100.0
+RANGES = {"norm-eps": (1e-9, 1.0), "rope-theta": (10.0, 1e9)}
 # The layers nearest to a weight's own that it is exchanged with.
 OTHER_LAYERS = 8
 # No cap this large changes a value.
@@ -143,7 +144,7 @@ class Proposer:
             others.append(not value)
         elif is_number:
             # Where the number has no effect here, no value of it has.
-            if not any(self.changes(edit | {"value": value * by}) for by in (RANGE, 1 / RANGE)):
+            if not any(self.changes(edit | {"value": end}) for end in range_of(kind, value)):
                 return
             others += {
                 "norm-eps": [1e-5, 1e-6, 1e-12],
@@ -176,8 +177,7 @@ class Proposer:
                     )
                 )
         if is_number:
-            factor = WIDE_RANGE if kind in ("norm-eps", "rope-theta") else RANGE
-            found.append(fitted(kind, edit, detail("{}"), value, factor))
+            found.append(fitted(kind, edit, detail("{}"), value))
         elif is_count and self.changes(
             edit | {"value": max(value - 1, 1) if kind == "expert-routing" else 1}
         ):
@@ -262,8 +262,9 @@ class Proposer:
 
     def permutation(self, path: str) -> tuple[int, list[int]] | None:
         """The axis and the order of a weight's rows, if they are the columns of this very stage."""
-        model, (expected, recorded) = self.replay.model, (self.expected, self.recorded)
-        shape, width = model.sources[path].shape, expected.shape[1]
+        model, shape = self.replay.model, self.replay.model.sources[path].shape
+        width = self.expected.shape[1] if self.stage.row_axes else self.stage.shape[-1:].numel()
+        expected, recorded = (x.reshape(-1, width) for x in (self.expected, self.recorded))
         if (
             path.rpartition(".")[0] != self.stage.call.path
             or width not in shape
@@ -273,9 +274,11 @@ class Proposer:
         edit = {"do": "weight", "name": path, "how": "fill"}
         if (zero := self.output(edit | {"value": 0.0})) is None:
             return None
+        zero = zero.reshape(-1, width)
         if len(shape) == 1:
             if (one := self.output(edit | {"value": 1.0})) is None:
                 return None
+            one = one.reshape(-1, width)
             shown = ((recorded - zero) * (one - zero)).sum(0) / (one - zero).square().sum(0)
             own = model.cache.get(model.sources[path], model.device).cpu()
             order = own.argsort()[shown.argsort().argsort()]
@@ -316,7 +319,7 @@ class Proposer:
                 lost.append(f"`{path}`")
         if lost:
             names = lost[0] if len(lost) == 1 else f"one of {', '.join(lost)}"
-            detail = f"the engine's {names} has nothing in common with the reference's, as if it were random"
+            detail = f"the engine's {names} is unrelated to the reference's, as if it were random"
             yield {"kind": "unloaded-weight", "detail": detail}
 
     def of_module(self, path: str) -> Iterator[Message]:
@@ -349,7 +352,7 @@ class Proposer:
                     "rope-pairing",
                     {"do": "pairing", "value": undo},
                     self.as_if(
-                        "rope paired the other dimensions: adjacent ones for a head's halves, or the reverse"
+                        "rope paired adjacent dimensions for a head's halves, or the reverse"
                     ),
                 )
         takes_positions = "position_ids" in parameters_of(self.replay.model.module)
@@ -372,8 +375,14 @@ def proposal(kind: str, edit: Message, detail: str) -> Message:
     return {"kind": kind, "edit": edit, "detail": detail}
 
 
-def fitted(kind: str, edit: Message, detail: str, near: float, factor: float = RANGE) -> Message:
-    fit = {"low": near / factor, "high": near * factor, "near": near}
+def range_of(kind: str, near: float) -> tuple[float, float]:
+    low, high = RANGES.get(kind, (near, near))
+    return min(low, near / RANGE), max(high, near * RANGE)
+
+
+def fitted(kind: str, edit: Message, detail: str, near: float) -> Message:
+    low, high = range_of(kind, near)
+    fit = {"low": low, "high": high, "near": near}
     return proposal(kind, edit, detail) | {"fit": fit}
 
 
