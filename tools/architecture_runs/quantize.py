@@ -125,7 +125,8 @@ def distance(old: Tensor, new: Tensor) -> float:
 
 def quantize(bloomery: Path, source: Module, folder: Path, flags: Sequence[str]) -> str:
     """What was measured. Raises an error that says why, if the architecture fails."""
-    command = [bloomery, "convert", folder / "source", folder / "fp8", "--quantize", "FP8_DYNAMIC"]
+    paths = [str(folder / "source"), str(folder / "fp8")]
+    command = [str(bloomery), "convert", *paths, "--quantize", "FP8_DYNAMIC"]
     run = subprocess.run([*command, "--json", *flags], capture_output=True, text=True, check=False)
     if run.returncode != 0:
         failures = json.loads(run.stdout)["proof"]["failures"] if run.returncode == 1 else None

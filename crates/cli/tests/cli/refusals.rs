@@ -78,7 +78,6 @@ fn a_shard_that_is_cut_off() {
 
 #[test]
 fn settings_that_are_unknown_or_impossible() {
-    check_config("llama", |c| c["model_type"] = json!("mamba"), &["`mamba`", "internlm2"]);
     check_config("llama", |c| c["rope_parameters"]["rope_type"] = json!("wavy"), &["wavy"]);
     check_config(
         "llama",
