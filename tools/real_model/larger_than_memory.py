@@ -77,9 +77,10 @@ def main() -> int:
     shutil.rmtree(folder)
     agrees = process.returncode == 0 and json.loads(report.read_text())["coverage"] == 1
     passed = agrees and len(used) > 1 and sum(used.values()) < CAP < size
+    shown = " + ".join(f"{peak / GIB:.2f}" for peak in used.values())
     print(
-        f"{'ok' if passed else 'FAILED':6} {size / GIB:.1f} GiB of weights: exit {process.returncode} "
-        f"in {seconds:.0f} s, peaks of {' + '.join(f'{x / GIB:.2f}' for x in used.values())} GiB"
+        f"{'ok' if passed else 'FAILED':6} {size / GIB:.1f} GiB of weights: "
+        f"exit {process.returncode} in {seconds:.0f} s, peaks of {shown} GiB"
     )
     return 0 if passed else 1
 

@@ -2,7 +2,7 @@
 
     python -m real_model.other_kinds BLOOMERY OUT [NAME...]
 
-Each gets a healthy run in bf16 and in f16, and one with a planted fault. Exits 1 on a wrong verdict.
+Each gets a healthy run in bf16 and in f16, and a faulty one. Exits 1 on a wrong verdict.
 """
 
 import json
@@ -119,7 +119,7 @@ def is_right(program: str, name: str, trace: Path, case: Case | None) -> bool:
     if case is None:
         right = not found and report["coverage"] == 1
         worst = max(s["error"] / s["limit"] for s in report["stages"] if s["limit"] and s["error"])
-        said = f"{report['verdict']}, coverage {report['coverage']:.0%}, at most {worst:.2f} of a limit"
+        said = f"{report['verdict']}, coverage {report['coverage']:.0%}, {worst:.2f} of a limit"
     else:
         right = len(found) == 1 and found[0][0].endswith(case.stage)
         right = right and found[0][1].get("id") == case.cause and found[0][1]["confirmed"]

@@ -96,7 +96,9 @@ fn may_open_for_torch(error: &Error) -> bool {
     use bloomery_checkpoint::Error::{Ledger, Unsupported, Within};
     match error {
         Error::Checkpoint(Ledger(imbalance)) => imbalance.gguf.is_none(),
-        Error::Checkpoint(Within { path, cause }) => path.is_dir() && matches!(**cause, Unsupported { .. }),
+        Error::Checkpoint(Within { path, cause }) => {
+            path.is_dir() && matches!(**cause, Unsupported { .. })
+        }
         _ => false,
     }
 }
@@ -130,11 +132,14 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         (args.model.clone(), args.map.clone(), args.layers.clone());
     internal::set_replay(&mut extras, if args.live { Replay::Live } else { args.replay.replay() });
     internal::set_python(&mut request, args.replay.python.python());
-    let sides = Sides::open(&args.reference, &args.engine, &extras, console).inspect_err(|error| {
-        if args.replay.replay() == Replay::Either && !args.live && may_open_for_torch(error) {
-            console.say(format_args!("note: `--replay torch` may take a model that the built-in reader refuses"));
-        }
-    })?;
+    let sides =
+        Sides::open(&args.reference, &args.engine, &extras, console).inspect_err(|error| {
+            if args.replay.replay() == Replay::Either && !args.live && may_open_for_torch(error) {
+                console.say(format_args!(
+                    "note: `--replay torch` may take a model that the built-in reader refuses"
+                ));
+            }
+        })?;
     let models = internal::sides(&sides);
     models.iter().for_each(|&side| console.opened_side(side));
 

@@ -58,7 +58,11 @@ class Binding:
 
     @property
     def is_whole(self) -> bool:
-        return (self.rows is None or self.is_padded) and self.width is None and not self.are_log_probabilities
+        return (
+            (self.rows is None or self.is_padded)
+            and self.width is None
+            and not self.are_log_probabilities
+        )
 
 
 @dataclass
@@ -104,7 +108,11 @@ def bind(recording: Recording, model: Model, outline: Outline, own: Spill) -> Bo
             bound.misfits.append(f"`{stored}` is {shapes}")
             continue
         _, stage, binding, rows = min(found, key=lambda reading: float(reading[0]))
-        if stage.has_token_rows and binding.rows is None and len(rows) == len(mask) > mask.sum() > 0:
+        if (
+            stage.has_token_rows
+            and binding.rows is None
+            and len(rows) == len(mask) > mask.sum() > 0
+        ):
             binding.rows, binding.is_padded = mask.nonzero()[:, 0].tolist(), True
             bound.padded[stage.key] = rows.where(mask[:, None], rows.nan_to_num(0, 0, 0))
             rows = rows[mask]

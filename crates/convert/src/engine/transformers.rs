@@ -65,7 +65,8 @@ pub static TRANSFORMERS: Table = Table {
             |m| {
                 // In other families, transformers places AWQ's modules itself.
                 let splits = m.family() == "phi3" || m.plan.format == Gptq;
-                (splits && m.role.name.ends_with("gate_up_proj")) || m.role.name.contains("block_sparse_moe")
+                (splits && m.role.name.ends_with("gate_up_proj"))
+                    || m.role.name.contains("block_sparse_moe")
             },
             "Phi3's and Mixtral's MLPs, which GPTQModel looks for under names of its own",
         ),
