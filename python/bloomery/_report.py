@@ -26,6 +26,8 @@ class Finding:
     span: list[str]
     evidence: str
     hint: str | None
+    rows: list[int]
+    ranks: list[int]
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Report:
     healthy: list[Remark]
     untested: list[Remark]
     unknown_tensors: list[str] = field(repr=False)
+    map: list[str] = field(repr=False)
     notes: list[str]
     # The report as `bloomery diff` prints it, and the whole of its JSON.
     text: str = field(repr=False)

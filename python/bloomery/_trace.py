@@ -132,7 +132,8 @@ def record(
         from bloomery import _transformers
 
         producer = _transformers.producer(model)
-        if ids is not None and not inputs and (layers := _transformers.find_layers(model)):
+        layers = _transformers.find_layers(model) if ids is not None and not inputs else None
+        if layers is not None:
             return _transformers.record(model, layers, ids, decode), producer
     if decode and inputs:
         raise ValueError("`decode` takes token ids alone")

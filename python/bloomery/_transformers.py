@@ -82,8 +82,10 @@ def hook_rope(recorder: Recorder, undo: ExitStack, attentions: dict[str, Module]
 
 
 def find_layers(model: Module) -> str | None:
-    """The path of the list of decoder layers."""
-    if getattr(model.config, "is_encoder_decoder", False):
+    """The path of the list of layers, if the model is a decoder with no head but one for tokens."""
+    is_causal = any(getattr(module, "is_causal", False) for module in model.modules())
+    is_decoder = model.can_generate() or (is_causal and model.base_model is model)
+    if not is_decoder or getattr(model.config, "is_encoder_decoder", False):
         return None
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     inside = set(model.get_decoder().modules())

@@ -1,11 +1,13 @@
 """Verdicts and causes where PyTorch replays the model."""
 
 import copy
+import json
 from pathlib import Path
 
 import peft
 import pytest
 import torch
+import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -240,3 +242,46 @@ def test_weights_in_pieces_and_activations_on_disk_give_the_same_errors(
     assert [s.error for s in pieces.stages] == pytest.approx(
         [s.error for s in whole.stages], abs=1e-6
     )
+
+
+def test_a_head_that_gives_no_tokens_is_compared(tmp_path):
+    sizes = {"vocab_size": 283, "hidden_size": 32, "intermediate_size": 32, "num_labels": 16}
+    for kind in ("bert", "llama"):
+        config = transformers.AutoConfig.for_model(
+            kind, **sizes, num_hidden_layers=1, num_attention_heads=2
+        )
+        model = transformers.AutoModelForSequenceClassification.from_config(config)
+        model.save_pretrained(tmp_path / kind)
+        assert bloomery.diff(tmp_path / kind, model, ids=IDS).coverage == 1
+        name, head = list(model.named_children())[-1]
+        head.weight.data = head.weight.data.flip(0)
+        assert bloomery.diff(tmp_path / kind, model, ids=IDS).findings[0].stage == name
+
+
+def test_dynamic_quantization_can_be_declared(models):
+    model = models.load("granite", torch.float32)
+    engine = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    options = ["--assume=weights=int8", "--assume=activations=int8-tensor"]
+    assert bloomery.diff(models.folder("granite"), engine, *options, ids=IDS)
+
+
+def test_labels_and_preprocessing_are_compared(models, tmp_path):
+    for name, labels, normalizes in (("a", "xy", True), ("b", "yx", False)):
+        model = models.load("vit")
+        model.config.id2label = dict(enumerate(labels))
+        model.save_pretrained(tmp_path / name)
+        settings = json.dumps({"do_normalize": normalizes})
+        (tmp_path / name / "preprocessor_config.json").write_text(settings)
+    findings = bloomery.diff(tmp_path / "a", tmp_path / "b").findings
+    assert [finding.stage for finding in findings] == ["preprocessor_config.json", "id2label"]
+
+
+def test_tensors_of_unknown_names_are_recognised_by_their_values(models, tmp_path):
+    model, path = models.load("granite"), tmp_path / "trace.safetensors"
+    model.model.layers[1].mlp.up_proj.weight.data *= 1.5
+    tensors = bloomery.trace(model, IDS, path)
+    names = {name: f"t{at}" for at, name in enumerate(tensors) if name != "input_ids"}
+    save_file({names.get(name, name): tensor for name, tensor in tensors.items()}, path)
+    report = bloomery.diff(models.folder("granite"), path)
+    assert [finding.stage for finding in report.findings] == ["model.layers.1.mlp.up_proj"]
+    assert report.coverage > 0.9 and len(report.map) > 30

@@ -138,7 +138,7 @@ def wrong_settings(holder: dict[str, Any], path: tuple[str, ...]) -> Iterator[tu
             yield from wrong_settings(inner, (*path, key))
         elif isinstance(value, bool):
             yield (*path, key, not value)
-        elif key.endswith("theta") and value:
+        elif key.endswith("theta") and isinstance(value, int | float) and value:
             yield (*path, key, value * THETA_FACTOR)
         elif isinstance(value, float) and value > 0:
             yield (*path, key, WRONG_EPS if "eps" in key else value * WRONG_FACTOR)

@@ -9,6 +9,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -64,7 +65,7 @@ def wide_gemma(folder: Path) -> None:
         shutil.copy(LLAMA / name, folder)
 
 
-def save_slot(llama: LlamaCpp, model: Path, out: Path) -> None:
+def save_slot(llama: LlamaCpp, model: Path, out: Path, *flags: str) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
@@ -76,7 +77,7 @@ def save_slot(llama: LlamaCpp, model: Path, out: Path) -> None:
 
     options = ["--host", "127.0.0.1", "--port", str(port), "--slot-save-path", str(out.parent)]
     command = [str(llama.programs / "llama-server"), "-m", str(model), "-np", "1", *options]
-    with subprocess.Popen([*command, *SMALL_RUN], stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen([*command, *SMALL_RUN, *flags], stderr=subprocess.DEVNULL) as server:
         try:
             for _ in range(100):
                 try:
@@ -121,6 +122,28 @@ def llama_cpp(llama: LlamaCpp, bloomery: Path, work: Path) -> None:
     llama.call("debug", "-m", work / "llama.gguf", "-p", PROMPT, *logits, *SMALL_RUN)
     for text in out.glob("*.txt"):
         text.unlink()
+
+
+def newest_llama_cpp(llama: LlamaCpp, work: Path) -> None:
+    """Runs the GGUF files that `llama_cpp` has left in `work`."""
+    out, model = OUT / "llama-cpp", work / "llama.gguf"
+    run = ("-m", model, "-p", PROMPT, "-n", "1", "-no-cnv", *SMALL_RUN)
+    llama.call("completion", *run, "--prompt-cache", out / "v11.session")
+    save_slot(llama, model, out / "v4.slot")
+    quantized = ("-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on")
+    save_slot(llama, work / "gemma3.gguf", out / "gemma3-q8_0-cache-v4.slot", *quantized)
+
+
+def mlx_lm(work: Path) -> None:
+    # mlx-lm reads only the older spelling of theta.
+    model = Path(shutil.copytree(LLAMA, work / "mlx"))
+    config = read_json(LLAMA / "config.json")
+    (model / "config.json").write_text(json.dumps(config | config["rope_parameters"]))
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        (model / name).unlink(missing_ok=True)
+    command = [sys.executable, "-m", "mlx_lm", "cache_prompt", "--model", str(model)]
+    cache = ["--prompt-cache-file", str(OUT / "mlx-cache.safetensors")]
+    subprocess.run([*command, "--prompt", PROMPT, *cache], check=True)
 
 
 def polygraphy(work: Path) -> None:
@@ -267,12 +290,12 @@ def sglang(work: Path) -> None:
     request = trace(model, IDS[:5], work / "request.safetensors", decode=1)
     passes = [sglang_pass(warm_up, slice(0, 1))]
     passes += [sglang_pass(request, rows) for rows in (slice(0, 4), slice(4, 5))]
-    # Older versions save a pass before its logits exist, so those land in the next file.
-    older = [{k: v for k, v in saved.items() if "layers" not in k} for saved in passes]
-    logits = [saved.pop("logits_processor") for saved in older]
-    for saved, before in zip(older[1:], logits, strict=False):
+    # SGLang 1.0.1 saves a pass before its logits exist, so those land in the next file.
+    late = [{k: v for k, v in saved.items() if "layers" not in k} for saved in passes]
+    logits = [saved.pop("logits_processor") for saved in late]
+    for saved, before in zip(late[1:], logits, strict=False):
         saved["logits_processor"] = before
-    for name, files in (("sglang", passes), ("sglang-older", older)):
+    for name, files in (("sglang", passes), ("sglang-late-logits", late)):
         folder = OUT / name / "TP0_PP0_Rank0_pid1"
         folder.mkdir(parents=True)
         for number, saved in enumerate(files):
@@ -283,6 +306,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bloomery", type=Path, help="writes the GGUF files that llama.cpp runs")
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
+    parser.add_argument("newest_llama_cpp", type=Path, help="the same, for session version 11")
     args = parser.parse_args()
     for old in OUT.glob("*"):
         if old.is_dir():
@@ -293,6 +317,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         work = Path(folder)
         llama_cpp(LlamaCpp(args.llama_cpp), args.bloomery, work)
+        newest_llama_cpp(LlamaCpp(args.newest_llama_cpp), work)
+        mlx_lm(work)
         polygraphy(work)
         trtexec()
         numpy_archives(work)

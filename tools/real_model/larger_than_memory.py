@@ -18,6 +18,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 import bloomery
 
@@ -36,7 +37,7 @@ TOKENS = 16
 def write(folder: Path, trace: Path) -> None:
     torch.manual_seed(0)
     config = transformers.Olmo2Config(**SIZES)
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # Slices of one pool, as drawing each value takes minutes.
     pool = (torch.randn(2 * SIZES["vocab_size"] * SIZES["hidden_size"]) * 0.02).bfloat16()

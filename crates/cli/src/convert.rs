@@ -93,6 +93,10 @@ pub struct Args {
     #[arg(long, value_name = "TRACE", conflicts_with = "no_verify")]
     reference: Option<PathBuf>,
 
+    /// Rename that trace's tensors by the rules in this file, one `REGEX -> STAGE` a line
+    #[arg(long, value_name = "FILE", requires = "reference")]
+    map: Option<PathBuf>,
+
     /// The text on which to compare the output with the source, best one like its real input
     /// [default: a built-in prompt]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "no_verify")]
@@ -142,6 +146,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     (options.targets, options.ignore) = (args.targets.clone(), args.ignore.clone());
     (options.verify, options.reference, options.force) =
         (!args.no_verify, args.reference.clone(), args.force);
+    options.map.clone_from(&args.map);
     (options.prompt, options.chat) = (args.prompt.clone(), args.chat);
     // A dry run shows its plan before it refuses, unless stdout is for one JSON value.
     options.allow_lossy |= args.dry_run && !args.common.json;

@@ -1,13 +1,18 @@
 //! `bloomery diff`.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::mapped;
-use bloomery_verify::internal::{self, Arithmetic, OutputKind, Policy, Replay, check_outputs};
-use bloomery_verify::{Error, Extras, Request, Sides, Verdict};
+use bloomery_verify::internal::capture::{Hooks, onnx_command};
+use bloomery_verify::internal::{
+    self, Arithmetic, OutputKind, Policy, Replay, Subject, check_outputs,
+};
+use bloomery_verify::{Error, Extras, Report, Request, Sides, Verdict};
 
+use crate::capture::{self, CaptureArgs, Run};
 use crate::common::{Common, Input, ReplayArgs};
 use crate::console::Console;
 use crate::{Outcome, Subcommand};
@@ -15,10 +20,13 @@ use crate::{Outcome, Subcommand};
 /// Find the first tensor at which an engine diverges from a reference, and the cause
 ///
 /// A trace is a safetensors file of one run's activations, as `bloomery run --trace` writes it. A
-/// dump is the same in another engine's own format. Exits 0 if the two sides agree, 1 if they
+/// dump is the same in another engine's own format. After `--`, a command is run and captured as
+/// `bloomery capture` does it. Exits 0 if the two sides agree, 1 if they
 /// diverge, and 2 if they cannot be compared.
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
+  bloomery diff source -- python my_script.py           a checkpoint against any program
+  bloomery diff source model.onnx                       a checkpoint against its export
   bloomery diff ref.safetensors out                     a trace against a checkpoint
   bloomery diff source engine.safetensors --model out   a checkpoint against an engine's trace
   bloomery diff model.gguf run.session                  a GGUF against llama.cpp's KV cache
@@ -26,11 +34,16 @@ use crate::{Outcome, Subcommand};
 pub struct Args {
     /// The side that is known to be correct: a trace, an engine's dump, a model folder, a GGUF file
     /// or a hub id
-    #[arg(value_name = "REF")]
-    reference: PathBuf,
+    #[arg(value_name = "REF", required_unless_present = "command")]
+    reference: Option<PathBuf>,
 
-    /// The side to check: a trace, an engine's dump, a model folder, a GGUF file or a hub id
-    engine: PathBuf,
+    /// The side to check: any of those, or an ONNX file, which `--python` runs in onnxruntime
+    #[arg(required_unless_present = "command")]
+    engine: Option<PathBuf>,
+
+    /// In place of ENGINE, a program to run and capture, and its arguments
+    #[arg(last = true)]
+    command: Vec<OsString>,
 
     /// The checkpoint that the engine loaded, if ENGINE is a trace or a dump
     #[arg(long)]
@@ -40,7 +53,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     map: Option<PathBuf>,
 
-    /// The layer ids of vLLM's hidden states, such as 2,18,33 [default: inferred]
+    /// The layers to capture, or the layer ids of vLLM's hidden states, such as 2,18,33 [default: all,
+    /// or inferred]
     #[arg(long, value_name = "IDS", value_delimiter = ',', value_parser = |id: &str| id.trim().parse::<usize>())]
     layers: Vec<usize>,
 
@@ -79,6 +93,13 @@ pub struct Args {
     #[arg(long, hide = true, requires = "parent_python", conflicts_with = "python")]
     live: bool,
 
+    /// Also keep the capture as a trace
+    #[arg(long, value_name = "FILE", help_heading = "Capturing")]
+    save: Option<PathBuf>,
+
+    #[command(flatten)]
+    capture: CaptureArgs,
+
     #[command(flatten)]
     replay: ReplayArgs,
 
@@ -105,50 +126,68 @@ fn may_open_for_torch(error: &Error) -> bool {
 
 impl Subcommand for Args {
     fn parts(&mut self) -> (&Common, Vec<&mut PathBuf>) {
+        // `--` may also come before names that look like flags.
+        if self.reference.is_none() && self.command.len() == 2 {
+            self.reference = Some(self.command.remove(0).into());
+        }
+        if self.engine.is_none() && matches!(&self.command[..], [only] if is_data(only.as_ref())) {
+            self.engine = self.command.pop().map(PathBuf::from);
+        }
         (
             &self.common,
-            [&mut self.reference, &mut self.engine].into_iter().chain(&mut self.model).collect(),
+            [&mut self.reference, &mut self.engine, &mut self.model]
+                .into_iter()
+                .flatten()
+                .collect(),
         )
     }
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
-    let [reference, engine] = [&args.reference, &args.engine].map(Some);
-    check_outputs(
-        &[(OutputKind::Html, &args.html), (OutputKind::Junit, &args.junit)],
-        &[reference, engine, args.model.as_ref(), args.map.as_ref(), args.input.image.as_ref()],
-    )?;
-    let mut request = Request::default();
-    request.options = args.common.options(args.dtype)?;
-    let policy = Policy {
-        assumed: args.assume.iter().fold(Arithmetic::default(), |earlier, later| later.or(earlier)),
-        strict: args.strict,
-        min_coverage: args.min_coverage,
-        announces: true,
-    };
-    internal::set_policy(&mut request, policy);
-    let mut extras = Extras::default();
-    (extras.model, extras.map, extras.layers) =
-        (args.model.clone(), args.map.clone(), args.layers.clone());
-    internal::set_replay(&mut extras, if args.live { Replay::Live } else { args.replay.replay() });
-    internal::set_python(&mut request, args.replay.python.python());
-    let sides =
-        Sides::open(&args.reference, &args.engine, &extras, console).inspect_err(|error| {
-            if args.replay.replay() == Replay::Either && !args.live && may_open_for_torch(error) {
-                console.say(format_args!(
-                    "note: `--replay torch` may take a model that the built-in reader refuses"
-                ));
-            }
-        })?;
-    let models = internal::sides(&sides);
-    models.iter().for_each(|&side| console.opened_side(side));
+/// Whether `path` is a folder, or a file that is no program.
+fn is_data(path: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    path.metadata().is_ok_and(|found| found.is_dir() || found.mode() & 0o111 == 0)
+}
 
-    if let Some(prompt) = args.input.prompt(&models)? {
-        request.ids = Some(prompt.ids);
-        internal::set_image(&mut request, prompt.image);
-    }
-    let report = sides.diff(&request, console)?;
-    mapped::check_all()?;
+pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    let reference = args
+        .reference
+        .as_deref()
+        .context("REF is missing\n\nhint: write `diff MODEL -- COMMAND`")?;
+    check_outputs(
+        &[
+            (OutputKind::Html, &args.html),
+            (OutputKind::Junit, &args.junit),
+            (OutputKind::Trace, &args.save),
+        ],
+        &[&args.reference, &args.engine, &args.model, &args.map, &args.input.image]
+            .map(Option::as_ref),
+    )?;
+    let is_onnx =
+        |path: &Path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx"));
+    let report = match (&args.engine, &args.command[..]) {
+        (Some(file), []) if is_onnx(file) => args.diff_onnx(reference, file, console)?,
+        (Some(engine), []) => {
+            ensure!(
+                args.save.is_none() && !args.capture.is_given(),
+                "`--save`, `--light`, `--max-size` and `--rerun` are for a capture\n\nhint: give a command after `--`, in place of ENGINE"
+            );
+            args.diff(args.open(reference, engine, &args.layers, console)?, console)?
+        }
+        (Some(_), _) => bail!(
+            "both ENGINE and a command are given\n\nhint: name the checkpoint that the command loads with `--model`"
+        ),
+        (None, command) => {
+            // A mistyped name should not wait for the command.
+            Subject::open_as(reference, internal::Place::Reference, args.replayer(), console)?;
+            args.diff_command(
+                reference,
+                command,
+                format!("`{}`", capture::program(command)),
+                console,
+            )?
+        }
+    };
     if let Some(path) = &args.html {
         OutputKind::Html.write(path, &report.to_html())?;
     }
@@ -160,4 +199,113 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     }
     console.result(&report, &report)?;
     Ok(if report.verdict == Verdict::Agree { Outcome::Passed } else { Outcome::Failed })
+}
+
+impl Args {
+    fn replayer(&self) -> Replay {
+        if self.live { Replay::Live } else { self.replay.replay() }
+    }
+
+    fn open(
+        &self,
+        reference: &Path,
+        engine: &Path,
+        layers: &[usize],
+        console: &Console,
+    ) -> Result<Sides> {
+        let mut extras = Extras::default();
+        (extras.model, extras.map, extras.layers) =
+            (self.model.clone(), self.map.clone(), layers.into());
+        internal::set_replay(&mut extras, self.replayer());
+        Ok(Sides::open(reference, engine, &extras, console).inspect_err(|error| {
+            if self.replayer() == Replay::Either && may_open_for_torch(error) {
+                console.say(
+                    "note: `--replay torch` may take a model that the built-in reader refuses",
+                );
+            }
+        })?)
+    }
+
+    fn diff(&self, sides: Sides, console: &Console) -> Result<Report> {
+        let mut request = Request::default();
+        request.options = self.common.options(self.dtype)?;
+        let policy = Policy {
+            assumed: self
+                .assume
+                .iter()
+                .fold(Arithmetic::default(), |earlier, later| later.or(earlier)),
+            strict: self.strict,
+            min_coverage: self.min_coverage,
+            announces: true,
+            seeks_no_cause: false,
+        };
+        internal::set_policy(&mut request, policy);
+        internal::set_python(&mut request, self.replay.python.python());
+        let models = internal::sides(&sides);
+        models.iter().for_each(|&side| console.opened_side(side));
+        if let Some(prompt) = self.input.prompt(&models)? {
+            request.ids = Some(prompt.ids);
+            internal::set_image(&mut request, prompt.image);
+        }
+        let report = sides.diff(&request, console)?;
+        mapped::check_all()?;
+        Ok(report)
+    }
+
+    fn diff_onnx(&self, reference: &Path, file: &Path, console: &Console) -> Result<Report> {
+        bloomery_checkpoint::internal::file::open(file)?;
+        let subject =
+            Subject::open_as(reference, internal::Place::Reference, self.replayer(), console)?;
+        let given = self.input.prompt(&[subject.side()])?;
+        let ids =
+            given.map_or_else(|| internal::ids_for(subject.side()), |prompt| Ok(prompt.ids))?;
+        let head_dim =
+            subject.side().model().map_or(0, |model| model.settings.attention().head_dim);
+        let python = self.replay.python.python().program();
+        self.diff_command(
+            reference,
+            &onnx_command(&python, file, &ids, head_dim),
+            file.display().to_string(),
+            console,
+        )
+    }
+
+    /// `name` is what the report calls the engine.
+    fn diff_command(
+        &self,
+        reference: &Path,
+        command: &[OsString],
+        name: String,
+        console: &Console,
+    ) -> Result<Report> {
+        self.common.options(self.dtype)?;
+        let judge = |run: &Run| {
+            let path = run.hooks.folder().join("capture.safetensors");
+            run.capture.save(&path)?;
+            let mut sides = self.open(reference, &path, &[], console)?;
+            internal::name_engine(&mut sides, name.clone());
+            self.diff(sides, console)
+        };
+        let first = Run::start(Hooks::new(self.capture.settings(&self.layers))?, command)?;
+        let beside = || {
+            first
+                .hooks
+                .folder()
+                .with_file_name(format!("bloomery-capture-{}.safetensors", std::process::id()))
+        };
+        let kept = self.save.clone().or_else(|| first.has_failed().then(beside));
+        kept.iter().try_for_each(|path| first.capture.save(path))?;
+        first.check(command, kept.as_deref())?;
+        console.say(format_args!("captured {}", first.capture.summary()));
+        let mut report = judge(&first)?;
+        let agrees = report.verdict == Verdict::Agree;
+        match agrees.then(|| self.capture.rerun(&first, command, console)).flatten() {
+            Some(Ok(second)) => {
+                report = first.capture.settle(report, &second.capture, || judge(&second))?
+            }
+            Some(Err(error)) => report.notes.push(capture::note_on(&error)),
+            None => {}
+        }
+        Ok(report)
+    }
 }

@@ -4,6 +4,7 @@
 
 mod bench;
 mod bisect;
+mod capture;
 mod check;
 mod common;
 mod completions;
@@ -38,6 +39,7 @@ use crate::console::Console;
 enum Subcommands {
     Convert(convert::Args),
     Diff(diff::Args),
+    Capture(capture::Args),
     Run(run::Args),
     Eval(eval::Args),
     Inspect(inspect::Args),
@@ -72,6 +74,10 @@ pub fn main() -> ExitCode {
     match parse(program) {
         Subcommands::Convert(args) => execute(args, convert::run),
         Subcommands::Diff(args) => execute(args, diff::run),
+        Subcommands::Capture(args) => {
+            let console = Console::new(args.json);
+            conclude(guarded(|| capture::run(&args, &console)), &console)
+        }
         Subcommands::Run(args) => execute(args, run::run),
         Subcommands::Eval(args) => execute(args, eval::run),
         Subcommands::Inspect(args) => execute(args, inspect::run),
@@ -121,15 +127,19 @@ fn execute<V: Subcommand>(mut args: V, run: fn(&V, &Console) -> Result<Outcome>)
         let args = &args;
         rayon::scope(|_| run(args, &console))
     };
-    // Whatever goes wrong, the status must not be mistaken for a verdict.
-    let bug = |_| Err(anyhow!("bloomery hit an internal error; please report the message above"));
-    let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug);
+    let outcome = guarded(work);
     // A file that changed under us explains whatever failed next. Engines rightly rewrite theirs.
     let explain = |error| match mapped::check_all() {
         Err(changed) if !V::STARTS_ENGINES => changed.into(),
         _ => error,
     };
     conclude(outcome.map_err(explain), &console)
+}
+
+/// Whatever goes wrong, the status must not be mistaken for a verdict.
+fn guarded(work: impl FnOnce() -> Result<Outcome>) -> Result<Outcome> {
+    let bug = |_| Err(anyhow!("bloomery hit an internal error; please report the message above"));
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug)
 }
 
 fn conclude(outcome: Result<Outcome>, console: &Console) -> ExitCode {

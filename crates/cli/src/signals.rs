@@ -23,6 +23,19 @@ const FAULTS: [i32; 2] = [SIGABRT, SIGBUS];
 /// the code that started it to end it.
 pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
+/// Set while a captured command runs.
+static CAPTURING: AtomicBool = AtomicBool::new(false);
+static STOP_CAPTURING: AtomicBool = AtomicBool::new(false);
+
+/// While `work` runs, the first Ctrl-C or TERM only sets its flag. That is how a server is stopped.
+pub fn while_capturing<T>(work: impl FnOnce(&AtomicBool) -> T) -> T {
+    STOP_CAPTURING.store(false, Ordering::SeqCst);
+    CAPTURING.store(true, Ordering::SeqCst);
+    let done = work(&STOP_CAPTURING);
+    CAPTURING.store(false, Ordering::SeqCst);
+    done
+}
+
 /// With `starts_engines`, an interrupted subcommand gets time to stop by itself.
 pub fn watch(starts_engines: bool) -> Result<()> {
     // Under `nohup`, a hang-up must stay ignored.
@@ -44,7 +57,18 @@ pub fn watch(starts_engines: bool) -> Result<()> {
     }
     let end = move || {
         // Once SIGXFSZ is caught, the write that caused it fails with an error.
-        let Some(signal) = signals.forever().find(|&signal| signal != SIGXFSZ) else { return };
+        let ends_program = |&signal: &i32| {
+            let stops_capture = signal != SIGXFSZ && !STOP_CAPTURING.swap(true, Ordering::SeqCst);
+            let only_that = stops_capture
+                && [SIGINT, SIGTERM].contains(&signal)
+                && CAPTURING.load(Ordering::SeqCst);
+            signal != SIGXFSZ && !only_that
+        };
+        let Some(signal) = signals.forever().find(ends_program) else { return };
+        while CAPTURING.load(Ordering::SeqCst) && !FAULTS.contains(&signal) {
+            // The command is being ended.
+            std::thread::sleep(Duration::from_millis(10));
+        }
         if signal == SIGABRT {
             explain_abort();
         } else if signal == SIGBUS {

@@ -36,7 +36,6 @@ use std::path::Path;
 use bloomery_checkpoint::internal::hashing::Hashing;
 use bloomery_checkpoint::internal::{Generic, Of, Weights, room};
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
-use bloomery_verify::internal::Trace;
 
 pub use calibration::Calibration;
 pub use engine::Engine;
@@ -71,7 +70,14 @@ fn convert_any(
 ) -> Result<Record> {
     let mut plan = internal::plan(source, out, options)?;
     let for_ollama = options.engine == Some(Engine::Ollama);
-    let reference = options.reference.as_deref().map(Trace::open).transpose()?;
+    let reference = options.reference.as_deref().map(|path| {
+        bloomery_verify::internal::open_reference(
+            path,
+            options.map.as_deref(),
+            source.model().is_some(),
+        )
+    });
+    let reference = reference.transpose()?;
     let request = match source.of {
         Of::Known(model) => proof::request(model, options)?,
         Of::Generic(matrices) => generic::request(matrices.generic, options)?,

@@ -82,6 +82,9 @@ pub struct Options {
     /// An independent trace that the proof also compares with.
     #[serde(skip)]
     pub reference: Option<PathBuf>,
+    /// A file of rules that rename its tensors.
+    #[serde(skip)]
+    pub map: Option<PathBuf>,
     /// The text on which the proof runs the source and the result, and whether it is a user's message
     /// in a chat. The default is a built-in prompt.
     #[serde(skip)]
@@ -116,6 +119,7 @@ impl Default for Options {
             allow_lossy: false,
             verify: true,
             reference: None,
+            map: None,
             prompt: None,
             chat: false,
             force: false,

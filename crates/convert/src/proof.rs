@@ -72,6 +72,20 @@ impl Proof {
         report
     }
 
+    /// Enters the diff of a reference trace, which has tokens of its own, and the `output`.
+    pub(crate) fn compare_with(
+        &mut self,
+        trace: &Trace,
+        output: Side,
+        request: &Request,
+        progress: &dyn Progress,
+    ) -> Result<Report> {
+        let mut request = request.clone();
+        request.ids = None;
+        let report = internal::fit_and_diff([Side::Trace(trace), output], &request, progress)?;
+        Ok(self.enter(report, "the reference trace"))
+    }
+
     pub(crate) fn claim(&mut self, holds: bool, shown: &str, failure: &str) {
         match holds {
             true => self.shown.push(shown.into()),
@@ -146,12 +160,10 @@ pub(crate) fn prove(
             .iter()
             .any(|step| step.action == Action::Quantize && step.source.encoding.scheme().is_some());
         internal::set_requantized(&mut request, requantized);
-        let mut compare = |reference, what: &str| -> Result<Report> {
-            Ok(proof.enter(diff(reference, Side::Model(output), &request, progress)?, what))
-        };
-        let probe = compare(Side::Model(source), subject)?;
+        let probe = proof
+            .enter(diff(Side::Model(source), Side::Model(output), &request, progress)?, subject);
         let reference = reference
-            .map(|trace| compare(Side::Trace(trace), "the reference trace"))
+            .map(|trace| proof.compare_with(trace, Side::Model(output), &request, progress))
             .transpose()?;
         (proof.probe, proof.reference) = (Some(probe), reference);
     }

@@ -2,18 +2,25 @@
 
 use bloomery_runtime::internal::Image;
 
-pub use crate::diff::probe::PROBE;
-pub use crate::diff::{Policy, Replay, Side, Subject, diff, open_alike};
+pub use crate::diff::probe::{PROBE, ids_for};
+pub use crate::diff::{
+    Policy, Replay, Side, Subject, diff, fit_and_diff, open_alike, open_reference,
+};
 pub use crate::eval::Windows;
 pub use crate::output::write_whole;
 pub use crate::overwrite::{OutputKind, check_outputs};
 pub use crate::replay::native::arithmetic::Arithmetic;
 pub use crate::replay::torch::Python;
 pub use crate::trace::Trace;
+pub use crate::trace::dump::Place;
 use crate::{Extras, Report, Request, Sides};
 
 pub mod bisect {
     pub use crate::bisect::*;
+}
+
+pub mod capture {
+    pub use crate::capture::*;
 }
 
 pub mod check {
@@ -35,6 +42,10 @@ pub mod torch {
 /// The reference, the engine, and then the model that the engine loaded.
 pub fn sides(sides: &Sides) -> Vec<Side<'_>> {
     sides.all().collect()
+}
+
+pub fn name_engine(sides: &mut Sides, name: String) {
+    sides.name_engine(name);
 }
 
 pub fn set_replay(extras: &mut Extras, replay: Replay) {

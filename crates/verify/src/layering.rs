@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// Each module may import only those before it.
-const ORDER: [&str; 19] = [
+const ORDER: [&str; 22] = [
     "error",
+    "python_sources",
     "phrase",
+    "process",
     "columns",
     "linalg",
     "output",
@@ -16,6 +18,7 @@ const ORDER: [&str; 19] = [
     "tolerance",
     "trace",
     "overwrite",
+    "capture",
     "replay",
     "compare",
     "cause",

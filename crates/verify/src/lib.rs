@@ -10,6 +10,7 @@
 //! What is hidden from these pages serves bloomery's other crates, and may change in any release.
 
 mod bisect;
+mod capture;
 mod cause;
 mod check;
 mod columns;
@@ -26,11 +27,21 @@ mod linalg;
 mod output;
 mod overwrite;
 mod phrase;
+mod process;
 mod replay;
 mod report;
 mod schema;
 mod tolerance;
 mod trace;
+
+/// The name and the code of each Python file in the folder `python` beside the caller. That is a
+/// link, so that `cargo package` takes the files along.
+macro_rules! python_sources {
+    ($($name:literal)*) => {
+        [$(($name, include_str!(concat!("python/", $name, ".py")))),*]
+    };
+}
+use python_sources;
 
 pub use diff::{Extras, Request, Sides};
 pub use error::{Error, Result};

@@ -60,7 +60,9 @@ impl OutputKind {
             // The title, an empty line and the totals come before the cases.
             Self::Markdown => text_from("## bloomery check\n")
                 .is_some_and(|page| page.lines().skip(3).all(is_of_summary)),
-            Self::Trace => Trace::open(path).is_ok_and(|old| !old.ids.is_empty()),
+            Self::Trace => {
+                Trace::open(path).is_ok_and(|old| !old.ids.is_empty() || old.origin.is_capture())
+            }
         }
     }
 }

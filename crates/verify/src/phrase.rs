@@ -40,6 +40,11 @@ pub fn coverage(share: f64) -> String {
     format!("{}%", (1000.0 * share).floor() / 10.0)
 }
 
+/// Such as "1 token" or "3 tokens".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Such as "tokens 3, 7 to 9".
 pub fn listed(name: &str, indices: &[usize]) -> String {
     let runs: Vec<Range<usize>> =

@@ -33,6 +33,8 @@ pub struct Report {
     pub untested: Vec<Untested>,
     /// Tensors of a trace that record no known stage.
     pub unknown_tensors: Vec<String>,
+    /// The rules, as `--map` takes them, for the tensors that were recognised by their values.
+    pub map: Vec<String>,
     pub notes: Vec<String>,
     /// What the text report calls the reference and the engine, where those are models.
     #[serde(skip)]
@@ -101,6 +103,10 @@ pub struct Finding {
     pub span: Vec<String>,
     pub evidence: String,
     pub hint: Option<String>,
+    /// In a batch, the rows that have the fault.
+    pub rows: Vec<usize>,
+    /// In a tensor-parallel run, the ranks that have it, if others were shown not to.
+    pub ranks: Vec<usize>,
     /// Where in `stage` the error lies.
     #[serde(skip)]
     pub(crate) heat_map: Option<HeatMap>,
@@ -195,6 +201,7 @@ impl Report {
             healthy: Vec::new(),
             untested: Vec::new(),
             unknown_tensors: Vec::new(),
+            map: Vec::new(),
             notes: Vec::new(),
             model_labels: [None, None],
             losses: Vec::new(),
@@ -214,6 +221,8 @@ impl Finding {
             span,
             evidence,
             hint: None,
+            rows: Vec::new(),
+            ranks: Vec::new(),
             heat_map: None,
         }
     }

@@ -80,7 +80,7 @@ def of_binding(survey: Survey, bound: Bound) -> Message:
             for key, binding in bound.bindings.items()
         ],
         "inputs": list(survey.inputs.arguments),
-        "misfits": bound.misfits,
+        "misfits": list(bound.misfits.values()),
         "tokens": next(iter(survey.inputs.lengths), usual_rows),
     }
 

@@ -27,12 +27,14 @@ EXACT = set(
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 # Engines compute an angle in f32, and its error grows with it.
 OF_ANGLES = {"sin", "cos", "polar"}
-F32_ROUNDOFF, LEAST_FLOAT = 2.0**-24, torch.finfo(torch.float32).min
+F16_ROUNDOFF, F32_ROUNDOFF, LEAST_FLOAT = 2.0**-11, 2.0**-24, torch.finfo(torch.float32).min
 # A uniform error within ±u has the deviation u/√3, and one within a step has step/√12.
 PER_ROUNDOFF, PER_STEP = 3**-0.5, 12**-0.5
 # A prime, so that the signs do not repeat from row to row.
 SIGNS = 65_521
 SAMPLE = 1 << 14
+# Attention's weights sum to 1, and have been perturbed.
+MAX_WEIGHT_SUM = 1.1
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Numerics:
     cache: Message | None
     # Whether inputs are also quantized where the checkpoint asks for it.
     stated_inputs: bool
+    # Whether attention's sum of values is rounded to f16 after each key.
+    f16_attention: bool
 
     def is_quantized(self, model: Model, path: str) -> bool:
         """Whether the weight at `path` has an error of quantization."""
@@ -116,6 +120,13 @@ class Noise:
             part.mul_(1 + (deviation or self.deviation) * sign).clamp_min_(LEAST_FLOAT)
         if dense is not x:
             x.copy_(dense)
+
+    def summed(self, weights: Tensor, result: Tensor) -> Tensor:
+        """The `result` of a product, with a rounding for each key if `weights` are attention's."""
+        if not (weights.min() >= 0 and (weights.sum(-1) < MAX_WEIGHT_SUM).all()):
+            return result
+        roundings = (weights > 0).sum(-1, keepdim=True) * self.numerics.mean_rounding_share
+        return self.moved(result, result * roundings.sqrt(), F16_ROUNDOFF * PER_ROUNDOFF)
 
     def angle(self, x: Tensor) -> Tensor:
         return self.nudged(x, 2 * F32_ROUNDOFF)

@@ -87,6 +87,8 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         elif perturb is not None and name in noise.OF_ANGLES:
             args = (*args[:-1], perturb.angle(args[-1]))
         result = op(*args, **kwargs)
+        if perturb is not None and perturb.numerics.f16_attention and name == "bmm":
+            result = perturb.summed(args[0], result)
         choice = None
         if op in choices.OPERATIONS and args[0].is_floating_point():
             choice = frame.next_key("choice")

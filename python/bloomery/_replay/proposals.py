@@ -80,8 +80,10 @@ class Proposer:
         return output is not None and not torch.equal(output, self.expected)
 
     def as_if(self, claim: str, own: str = "") -> str:
-        shown, held = ("reference", "engine") if self.undoing else ("engine", "model")
-        return f"the {shown} behaves as if {claim}" + (f"; the {held}'s is {own}" if own else "")
+        if self.undoing:
+            claim = f"the engine would match the reference if {claim}"
+            return claim + (f"; the engine's is {own}" if own else "")
+        return f"the engine behaves as if {claim}" + (f"; the model's is {own}" if own else "")
 
     def quick(self) -> Iterator[Message]:
         model, paths = self.replay.model, self.replay.paths(self.stage)

@@ -34,10 +34,13 @@ class Recording:
     # Whether it is another engine's dump. Its logits are final, and its keys may be in GGUF's
     # order.
     is_dump: bool = False
+    # Whether a tensor of an unknown name may be a cache.
+    may_have_cache: bool = False
 
     @property
     def has_cache(self) -> bool:
-        return any(about["stage"].endswith("_cache") for about in self.tensors.values())
+        stages = (about["stage"] for about in self.tensors.values())
+        return self.may_have_cache or any(stage.endswith("_cache") for stage in stages)
 
 
 @dataclass
@@ -71,8 +74,8 @@ class Bound:
     # The rows that are compared, and all the rows of a stage that has padding.
     values: Spill = field(default_factory=Spill)
     padded: Spill = field(default_factory=Spill)
-    # The tensors that are named as a stage is, but have another shape.
-    misfits: list[str] = field(default_factory=list)
+    # The tensors that are named as a stage is, but have another shape, each with that in words.
+    misfits: dict[str, str] = field(default_factory=dict)
 
     def value(self, stage: Stage) -> Tensor | None:
         """What later stages read, in the stage's own shape."""
@@ -105,7 +108,7 @@ def bind(recording: Recording, model: Model, outline: Outline, own: Spill) -> Bo
                 )
         if not found:
             shapes = f"{list(value.shape)}, where the model has {list(stages[-1].shape)}"
-            bound.misfits.append(f"`{stored}` is {shapes}")
+            bound.misfits[stored] = f"`{stored}` is {shapes}"
             continue
         _, stage, binding, rows = min(found, key=lambda reading: float(reading[0]))
         if (
@@ -141,6 +144,8 @@ def names_of(model: Model, outline: Outline, is_dump: bool) -> dict[str, list[St
     result = named.get(RESULT, [])
     if result and hasattr(model.module, "generate") and (is_dump or HEAD not in named):
         named[HEAD] = result
+    if result:
+        named.setdefault("logits", result)
     # In vLLM and SGLang this module also multiplies by the up projection.
     for name in [name for name in named if is_dump and name.endswith(".act_fn")]:
         named[name] = named.get(name.replace(".act_fn", ".down_proj.input"), []) + named[name]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from . import description, inputs, loading
+from . import description, inputs, loading, samples
 from .lazy import Cache
 from .noise import Noise, Numerics
 from .operations import Operations
@@ -40,6 +40,12 @@ class Server:
         self.recordings: dict[int, Recording] = {}
         self.bindings: dict[int, tuple[Survey, Bound]] = {}
         self.replays: dict[int, Replay] = {}
+
+    def forget(self, _request: Message) -> Reply:
+        for held in (self.models, self.recordings, self.bindings, self.replays, self.cache.values):
+            held.clear()
+        self.cache = Cache()
+        return None, []
 
     def load(self, request: Message) -> Reply:
         if self.live is not None and request["folder"] is None:
@@ -90,6 +96,10 @@ class Server:
             recording.prefill,
         )
         return None, []
+
+    def survey(self, request: Message) -> Reply:
+        model, recording = self.models[request["model"]], self.recordings[request["recording"]]
+        return samples.sample(model, recording, request["tokens"], self.channel.tick)
 
     def bind(self, request: Message) -> Reply:
         model, recording = self.models[request["model"]], self.recordings[request["recording"]]

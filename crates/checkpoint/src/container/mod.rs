@@ -97,7 +97,7 @@ fn gather(from: &[u8], axes: &[(usize, usize)], width: usize, out: &mut Vec<u8>)
 }
 
 /// The tensors of one or more files.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Store {
     entries: BTreeMap<String, Entry>,
 }

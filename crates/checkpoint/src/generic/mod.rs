@@ -43,7 +43,7 @@ impl Checkpoint {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        match lacks_family(path) {
+        match lacks_family(path) || has_other_head(path) {
             true => Generic::open(path).map(Self::Generic),
             false => Model::open(path).map(Self::Known),
         }
@@ -53,6 +53,16 @@ impl Checkpoint {
 /// Whether the config in `folder` names a family that is not built in.
 pub(crate) fn lacks_family(folder: &Path) -> bool {
     json::read(&folder.join("config.json")).is_ok_and(|config| family::is_unknown(&config))
+}
+
+/// Whether the model in `folder` classifies or answers questions, as no built-in one does.
+fn has_other_head(folder: &Path) -> bool {
+    let is_other = |class: &str| {
+        ["Classification", "QuestionAnswering"].iter().any(|task| class.ends_with(task))
+    };
+    json::read(&folder.join("config.json")).is_ok_and(|config| {
+        config.get("architectures").and_then(|all| all.get(0)?.as_str()).is_some_and(is_other)
+    })
 }
 
 /// One tensor of the float checkpoint.

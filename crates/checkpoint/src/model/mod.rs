@@ -144,6 +144,12 @@ pub trait ModelExt {
         &self,
         edit: impl Fn(&Role, Weight, bool) -> Weight + Send + Sync + 'static,
     ) -> Self;
+    /// The same model with the weight of each role in `encodings` replaced by `read(role)`.
+    fn with_other_weights(
+        &self,
+        encodings: HashMap<String, Encoding>,
+        read: impl Fn(&str) -> Weight + Send + Sync + 'static,
+    ) -> Self;
     /// How an engine should quantize the KV cache, as compressed-tensors states it.
     fn kv_cache_scheme(&self) -> Option<&Value>;
 }
@@ -179,6 +185,21 @@ impl ModelExt for Model {
             .map(|module| (module.role.name.clone(), module.role.clone()))
             .collect();
         *source = Arc::new(edited::Edited { inner: source.clone(), roles, edit });
+        model
+    }
+
+    fn with_other_weights(
+        &self,
+        encodings: HashMap<String, Encoding>,
+        read: impl Fn(&str) -> Weight + Send + Sync + 'static,
+    ) -> Self {
+        let other = encodings.clone();
+        let mut model = self.with_weights(move |role, own, is_bias| {
+            if !is_bias && other.contains_key(&role.name) { read(&role.name) } else { own }
+        });
+        for module in &mut model.contents.modules.list {
+            module.encoding = encodings.get(&module.role.name).copied().unwrap_or(module.encoding);
+        }
         model
     }
 

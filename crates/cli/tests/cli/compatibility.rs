@@ -8,8 +8,18 @@ use serde_json::{Value, json};
 
 use crate::support::{Run, Scratch, bloomery, fixture, trace_of};
 
-const VERBS: [&str; 9] =
-    ["convert", "diff", "run", "eval", "inspect", "bisect", "check", "bench", "completions"];
+const VERBS: [&str; 10] = [
+    "convert",
+    "diff",
+    "run",
+    "eval",
+    "inspect",
+    "bisect",
+    "check",
+    "bench",
+    "completions",
+    "capture",
+];
 
 #[test]
 fn what_version_1_stored_opens_whole() {

@@ -1,5 +1,8 @@
 //! Other engines' dumps as a side of `diff`. fixtures/dumps/README.md says where each came from.
 
+mod batches;
+mod by_value;
+mod capture;
 mod damaged;
 mod llama_cpp;
 mod names;
@@ -91,7 +94,7 @@ const DUMPS: [(&str, usize, &str); 8] = [
     ("numpy.npz", 8, DOWN),
     ("debugger", 17, DOWN),
     ("vllm.safetensors", 2, "model.layers.1"),
-    ("sglang", 29, DOWN),
+    ("sglang", 31, DOWN),
 ];
 
 #[test]

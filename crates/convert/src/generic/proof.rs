@@ -79,7 +79,8 @@ pub fn replay(
         }
     }
     if let Some(trace) = reference {
-        proof.reference = Some(proof.enter(compare(Side::Trace(trace))?, "the reference trace"));
+        proof.reference =
+            Some(proof.compare_with(trace, Side::Generic(output), request, progress)?);
     }
     proof.passed = proof.failures.is_empty();
     Ok(proof)

@@ -164,7 +164,7 @@ impl Plan {
             let hint = "a target is a full module name, a class (`Linear`, `Embedding`), or a regex that \
                         matches from the start of the name, such as `re:.*q_proj`";
             return Err(Error::refused(
-                "`--targets` and `--ignore` leave nothing to quantize",
+                "no module is left to quantize by `--targets` (`Linear` by default) and `--ignore`",
                 hint,
             ));
         }

@@ -41,7 +41,6 @@ pub struct Budget(Option<(Stopwatch, Duration)>);
 impl Budget {
     pub const UNLIMITED: Self = Self(None);
 
-    #[cfg(test)]
     pub fn none() -> Self {
         Self(Some((Stopwatch::start(), Duration::ZERO)))
     }

@@ -6,5 +6,6 @@ pub mod rotation;
 mod settings;
 pub mod stages;
 pub mod stops;
+pub mod task;
 pub mod text_io;
 pub mod weights;

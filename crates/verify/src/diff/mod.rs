@@ -4,21 +4,27 @@
 mod adapter;
 mod drift;
 mod evidence;
+mod fitting;
+mod guesses;
+mod loaded;
 mod no_model;
 mod pairings;
 mod policy;
 pub mod probe;
+mod ranks;
 mod subject;
 mod torch;
+mod views;
 
 use bloomery_checkpoint::internal::{Generic, ModelExt, Tokenizer};
 use bloomery_checkpoint::{Model, Progress};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::{Activations, Image, OptionsExt};
 
+pub use self::fitting::fit_and_diff;
 use self::pairings::Pairings;
 pub use self::policy::Policy;
-pub use self::subject::{Extras, Replay, Sides, Subject, open_alike};
+pub use self::subject::{Extras, Replay, Sides, Subject, open_alike, open_reference};
 use crate::cause::Stopwatch;
 use crate::compare::text_io;
 use crate::replay::torch::Python;
@@ -51,6 +57,20 @@ impl<'a> Side<'a> {
             Self::Generic(model) => Some(model),
             _ => None,
         }
+    }
+
+    pub fn trace(self) -> Option<&'a Trace> {
+        match self {
+            Self::Trace(trace) => Some(trace),
+            _ => None,
+        }
+    }
+
+    fn is_quantized(self) -> bool {
+        self.model().is_some_and(|model| model.is_quantized())
+            || self
+                .generic()
+                .is_some_and(|model| model.entries().iter().any(|entry| entry.scheme.is_some()))
     }
 
     pub fn needs_torch(self) -> bool {

@@ -237,7 +237,7 @@ impl Pairings<'_> {
         mut source: Option<&mut Source>,
     ) -> Result<[Diagnosed; N]> {
         let (policy, progress) = (self.request.policy, self.progress);
-        let budget = self.stopwatch.budget();
+        let budget = policy.budget(self.stopwatch);
         for replay in replays.iter_mut() {
             replay.refine(policy.strict, progress)?;
             let model = replay.replayer.model;

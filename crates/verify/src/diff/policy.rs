@@ -1,6 +1,6 @@
 //! What the user declares about an engine, and demands of it.
 
-use crate::cause::REDUCED_PRECISION;
+use crate::cause::{Budget, REDUCED_PRECISION, Stopwatch};
 use crate::phrase::coverage;
 use crate::replay::native::arithmetic::Arithmetic;
 use crate::schema::{Cause, Check, Finding, Report, Status};
@@ -20,6 +20,8 @@ pub struct Policy {
     pub min_coverage: f64,
     /// Whether to announce a divergence before its cause is sought.
     pub announces: bool,
+    /// Whether the verdict is all that is wanted.
+    pub seeks_no_cause: bool,
 }
 
 impl Policy {
@@ -27,6 +29,15 @@ impl Policy {
         if self.strict {
             self.find_losses(report);
         }
+        self.check_coverage(report)
+    }
+
+    /// The time for causes, in a diff that began with `stopwatch`.
+    pub(super) fn budget(self, stopwatch: Stopwatch) -> Budget {
+        if self.seeks_no_cause { Budget::none() } else { stopwatch.budget() }
+    }
+
+    pub(super) fn check_coverage(self, report: &Report) -> Result<()> {
         if report.findings.is_empty() && report.coverage < self.min_coverage {
             let [found, least] = [report.coverage, self.min_coverage].map(coverage);
             return Err(Error::Incomparable {

@@ -4,6 +4,7 @@ use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::{Generic, Place, Settings, StageKind};
 use bloomery_runtime::internal::Image;
 
+use super::Side;
 use crate::Result;
 use crate::replay::torch::ModelInfo;
 
@@ -29,6 +30,19 @@ pub fn probe_ids(model: &Model) -> Result<Vec<u32>> {
     let positions = model.module_at(Place::outer(StageKind::PositionEmbedding));
     ids.truncate(positions.map_or(MAX_TOKENS, |table| table.role.shape[0].min(MAX_TOKENS)));
     Ok(ids)
+}
+
+/// The ids to run an engine on, to compare it with `reference`.
+pub fn ids_for(reference: Side) -> Result<Vec<u32>> {
+    let text = || reference.tokenizer().ok().flatten()?.encode(PROBE).ok();
+    Ok(match reference {
+        Side::Model(model) => probe_ids(model)?,
+        Side::Trace(trace) if !trace.ids.is_empty() => trace.ids.clone(),
+        // Any vocabulary has these.
+        _ => {
+            text().unwrap_or_else(|| (0..MAX_TOKENS as u32 / 2).map(|at| 3 + at * 7 % 29).collect())
+        }
+    })
 }
 
 /// The probe's ids for a model that PyTorch runs. With none, it draws its own.

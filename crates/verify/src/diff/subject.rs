@@ -6,7 +6,7 @@ use std::str::FromStr;
 use bloomery_checkpoint::internal::{Checkpoint, Generic, gguf};
 use bloomery_checkpoint::{Model, Progress};
 
-use crate::diff::{Side, diff};
+use crate::diff::{Side, fit_and_diff, loaded};
 use crate::trace::Trace;
 use crate::trace::dump::{self, Map, Place};
 use crate::{Error, Report, Request, Result};
@@ -51,7 +51,7 @@ impl Subject {
         Self::open_as(name, Place::Engine, Replay::Either, progress)
     }
 
-    pub(crate) fn open_as(
+    pub fn open_as(
         name: &Path,
         place: Place,
         replay: Replay,
@@ -100,12 +100,8 @@ impl Subject {
         }
     }
 
-    /// One of the two is set.
-    fn parts(&mut self) -> (Option<Side<'_>>, Option<&mut Trace>) {
-        match self {
-            Self::Trace(trace) => (None, Some(trace)),
-            model => (Some(model.side()), None),
-        }
+    fn trace_mut(&mut self) -> Option<&mut Trace> {
+        if let Self::Trace(trace) = self { Some(trace) } else { None }
     }
 }
 
@@ -163,11 +159,15 @@ impl Sides {
             _ => Subject::open_as(reference, Place::Reference, replay, progress)?,
         };
         let mut sides = [reference, Subject::open_as(engine, Place::Engine, replay, progress)?];
-        let mut traces: Vec<_> = sides.iter_mut().filter_map(|side| side.parts().1).collect();
-        dump::name_layers(&mut traces, &extras.layers)?;
-        map.map(|map| map.apply(&mut traces)).transpose()?;
         let open = |name| Subject::open_model(name, replay, progress);
         let mut model = extras.model.as_deref().map(open).transpose()?;
+        if let ([reference, Subject::Trace(engine)], None) = (&mut sides, &model) {
+            model = loaded::open(engine, reference.side(), replay, progress);
+        }
+        let knows_stages = !sides.iter().chain(&model).any(|own| own.side().needs_torch());
+        let mut traces: Vec<_> = sides.iter_mut().filter_map(Subject::trace_mut).collect();
+        dump::name_layers(&mut traces, &extras.layers)?;
+        map.map(|map| map.apply(&mut traces, knows_stages)).transpose()?;
         open_alike(sides.iter_mut().chain(&mut model), progress)?;
         Ok(Self { sides, model })
     }
@@ -182,26 +182,23 @@ impl Sides {
         self.sides.iter().chain(&self.model).map(Subject::side)
     }
 
-    /// Fits each dump to the model and to the input of `request`, and compares the sides.
-    pub fn diff(mut self, request: &Request, progress: &dyn Progress) -> Result<Report> {
-        let loaded = self.model.as_ref().map(Subject::side).or(request.model);
-        let [(reference, ours), (engine, mut theirs)] = self.sides.each_mut().map(Subject::parts);
-        let (sides, mut ours) = ([reference, engine, loaded].into_iter().flatten(), ours);
-        let models: Vec<_> = sides.clone().filter_map(Side::model).collect();
-        if let Some(model) = sides.rev().find(|side| side.needs_torch()) {
-            let traces = ours.as_deref_mut().into_iter().chain(theirs.as_deref_mut());
-            traces
-                .into_iter()
-                .try_for_each(|trace| dump::bind_for_torch(trace, model.generic()))?;
-        }
-        dump::bind(
-            [ours, theirs],
-            &models,
-            request.ids.as_deref(),
-            request.image.as_ref(),
-            progress,
-        )?;
-        let [reference, engine] = self.sides();
-        diff(reference, engine, &Request { model: loaded, ..request.clone() }, progress)
+    /// What the report calls an engine that is a trace.
+    pub(crate) fn name_engine(&mut self, name: String) {
+        self.sides[1].trace_mut().into_iter().for_each(|trace| trace.name.clone_from(&name));
     }
+
+    /// Fits each dump to the model and to the input of `request`, and compares the sides.
+    pub fn diff(self, request: &Request, progress: &dyn Progress) -> Result<Report> {
+        let model = self.model.as_ref().map(Subject::side).or(request.model);
+        fit_and_diff(self.sides(), &Request { model, ..request.clone() }, progress)
+    }
+}
+
+/// Opens the reference trace of a conversion, and renames its tensors by the file `map`.
+pub fn open_reference(path: &Path, map: Option<&Path>, is_built_in: bool) -> Result<Trace> {
+    let folder =
+        path.is_dir().then(|| dump::open_folder(path, Place::Reference)).transpose()?.flatten();
+    let mut trace = folder.map_or_else(|| dump::open_file(path, Place::Reference), Ok)?;
+    map.map(|map| Map::open(map)?.apply(&mut [&mut trace], is_built_in)).transpose()?;
+    Ok(trace)
 }

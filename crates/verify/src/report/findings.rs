@@ -286,6 +286,8 @@ fn finding(stages: &[StageInfo], members: &[&Divergence], suspected_quantization
         span: first.span.iter().copied().map(name).collect(),
         evidence,
         hint: suspected_quantization.then(|| QUANTIZATION_HINT.into()),
+        rows: Vec::new(),
+        ranks: Vec::new(),
         heat_map: first.pattern.as_ref().map(|pattern| pattern.heat_map.clone()),
     }
 }

@@ -10,6 +10,8 @@ use crate::schema::{Check, Finding, Logits, Report, StageReport, Status, Verdict
 
 /// Stages shown on each side of the first divergence.
 const NEIGHBOURS: usize = 2;
+/// A layer has fewer stages than this, so a map that follows the layers is shown whole.
+const RULES_SHOWN: usize = 32;
 
 impl fmt::Display for Logits {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -97,6 +99,15 @@ impl Report {
             write!(f, "\n{}. {}", index + 1, finding.text(self.engine_is_checkpoint()))?;
             if index == 0 {
                 self.neighbours(f, &finding.stage)?;
+            }
+        }
+        if !self.map.is_empty() {
+            writeln!(f, "\nrecognised by their values, as `--map` would say:")?;
+            for rule in self.map.iter().take(RULES_SHOWN) {
+                writeln!(f, "  {}", one_line(rule))?;
+            }
+            if self.map.len() > RULES_SHOWN {
+                writeln!(f, "  # and {} more, which `--json` gives", self.map.len() - RULES_SHOWN)?;
             }
         }
         if !self.notes.is_empty() || !self.unknown_tensors.is_empty() {

@@ -80,6 +80,16 @@ impl LogitForm {
 
 impl<'a> BoundTrace<'a> {
     pub fn new(trace: &'a Trace, graph: &'a Graph, model: &Model) -> Result<Self> {
+        let bound = Self::of_any(trace, graph, model)?;
+        if bound.taps.iter().all(Option::is_none) {
+            Err(trace.nothing_to_compare())
+        } else {
+            Ok(bound)
+        }
+    }
+
+    /// The same for a trace that may record no stage at all.
+    pub fn of_any(trace: &'a Trace, graph: &'a Graph, model: &Model) -> Result<Self> {
         let settings = &model.settings;
         dump::check_bound(trace)?;
         trace.check_ids(settings)?;
@@ -102,9 +112,6 @@ impl<'a> BoundTrace<'a> {
 
         let unknown: Vec<_> =
             trace.stages().filter(|&name| !known.contains(name)).map(String::from).collect();
-        if known.is_empty() {
-            return Err(trace.nothing_to_compare());
-        }
         let logits = LogitForm::of(trace, model)?;
         // A stage with no inputs is copied from a weight or the image, and shows only that one's type.
         let of_stage = |(stage, tap): (&Stage, &Option<Source>)| {

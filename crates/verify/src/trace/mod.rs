@@ -1,46 +1,51 @@
 //! A trace: token ids, and the tensors that an engine produced for them. See docs/trace.md.
 
+pub mod assemble;
 mod bound;
+mod captured;
 pub mod dump;
+mod file;
 pub mod input;
+pub mod layout;
 pub mod logits;
+pub mod matching;
 mod pieces;
 mod precision;
 mod readings;
 mod recorded;
-mod save;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::container::Store;
-use bloomery_checkpoint::internal::family::canonical_name;
 use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::{Dtype, FloatTypeExt, Role, Settings, Tensor, Vision, some_of};
 use bloomery_runtime::internal::{Image, Pass};
 
+use self::assemble::{Batch, rank_of};
 pub use self::bound::BoundTrace;
+pub use self::captured::{Captured, Loaded};
 use self::dump::Origin;
+use self::layout::View;
 use self::recorded::Kept;
 pub(crate) use self::recorded::Run;
 use crate::schema::Report;
 use crate::{Error, Result};
 
-const FORMAT: u32 = 1;
-const ACTIVATIONS: &str = "quantize.activations";
-const INPUTS: &str = "inputs";
-const ORDER: &str = "order";
 pub const IDS: &str = "input_ids";
 pub const PIXELS: &str = "pixel_values";
 
+#[derive(Clone)]
 enum Tensors {
     File(Store),
     Memory(BTreeMap<String, Tensor>),
     /// Those of bloomery's own run, which may still be in progress.
-    Recorded(Kept),
+    Recorded(Arc<Kept>),
 }
 
+#[derive(Clone)]
 pub struct Trace {
     /// What to call it in messages.
     pub(crate) name: String,
@@ -61,6 +66,15 @@ pub struct Trace {
     /// Stage names to the names that the tensors are stored under.
     names: BTreeMap<String, String>,
     tensors: Tensors,
+    /// By the name that stands for it in `names`, each stage that is read from other tensors.
+    views: BTreeMap<String, View>,
+    /// The rank whose copies are read.
+    pub(crate) rank: usize,
+    /// The stored tensors that are listed in the report, and have no other use.
+    left_out: BTreeSet<String>,
+    /// Set if it holds a padded batch. `ids` are then the first row's.
+    batch_ids: Option<Tensor>,
+    batch: Batch,
     /// The tokens that the tensors hold, where `ids` has been cut shorter.
     stored_tokens: Option<usize>,
     /// The token of each stored row of logits, where the shape does not tell.
@@ -70,42 +84,6 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Opens a trace file. Other engines' dumps are opened by [`crate::Sides`].
-    pub fn open(path: &Path) -> Result<Self> {
-        let (store, metadata) = Store::open_safetensors(path)?;
-        let stored: Vec<_> = store.names().map(String::from).collect();
-        let mut trace = Self::new(path.display().to_string(), Tensors::File(store));
-        // PyTorch's writers put "pt" under the same key.
-        if let Some(version) = metadata.get("format").and_then(|v| v.parse::<u32>().ok())
-            && version > FORMAT
-        {
-            let problem = format!("has trace format {version}, newer than {FORMAT}");
-            return Err(trace.error(problem, "upgrade bloomery"));
-        }
-        let prefill = metadata.get("prefill").map(|text| {
-            let count = text.parse().ok().filter(|&count: &usize| count > 0);
-            count.ok_or_else(|| {
-                trace
-                    .error(format!("has `prefill` \"{text}\""), "give the first pass's token count")
-            })
-        });
-        (trace.prefill, trace.producer) = (prefill.transpose()?, metadata.get("producer").cloned());
-        trace.order = metadata
-            .get(ORDER)
-            .and_then(|names| serde_json::from_str(names).ok())
-            .unwrap_or_default();
-        let inputs = metadata.get(INPUTS).map(|text| serde_json::from_str(text)).transpose();
-        let refuse = |cause| {
-            trace
-                .error(format!("has `{INPUTS}` that cannot be read: {cause}"), "give a JSON object")
-        };
-        trace.inputs = inputs.map_err(refuse)?.unwrap_or_default();
-        trace.result = metadata.get("result").cloned();
-        trace.origin.int8_activations = metadata.get(ACTIVATIONS).is_some_and(|how| how == "int8");
-        trace.name_stages(&stored, |name| Some(canonical_name(name)))?;
-        Ok(trace)
-    }
-
     /// A dump's tensors, under the dump's own names. `stage_of` knows the stages of some.
     pub(crate) fn of_dump(
         path: &Path,
@@ -134,6 +112,11 @@ impl Trace {
             origin: Origin::default(),
             names: BTreeMap::new(),
             tensors,
+            views: BTreeMap::new(),
+            rank: 0,
+            left_out: BTreeSet::new(),
+            batch_ids: None,
+            batch: Batch::default(),
             stored_tokens: None,
             stored_logits: None,
             kept_logits: None,
@@ -149,7 +132,8 @@ impl Trace {
         for name in stored {
             // A wrapper's output and its inner module's share a name; both stay listed.
             let free = |stage: &String| !self.has(stage) && stored.binary_search(stage).is_err();
-            let stage = stage_of(name).filter(free).unwrap_or_else(|| name.clone());
+            let whole = rank_of(name).0.is_none().then(|| stage_of(name)).flatten();
+            let stage = whole.filter(free).unwrap_or_else(|| name.clone());
             self.names.insert(stage, name.clone());
         }
         let is_weight = |name: &String| name.ends_with(".weight") || name.ends_with(".qweight");
@@ -165,11 +149,18 @@ impl Trace {
     fn take_inputs(&mut self) -> Result<()> {
         if self.has(IDS) {
             let tensor = self.tensor(IDS)?;
-            self.ids = dump::token_ids(&tensor).ok_or_else(|| {
-                let Tensor { dtype, shape, .. } = &tensor;
-                let problem = format!("has `{IDS}` ({dtype} {shape:?}) that are not token ids");
-                self.error(problem, "save one sequence of ids, none negative, as I64 [T]")
-            })?;
+            let flat = Tensor { shape: vec![tensor.shape.iter().product()], ..tensor.clone() };
+            let is_batch = matches!(tensor.shape[..], [(2..), _]);
+            self.ids =
+                dump::token_ids(if is_batch { &flat } else { &tensor }).ok_or_else(|| {
+                    let Tensor { dtype, shape, .. } = &tensor;
+                    let problem = format!("has `{IDS}` ({dtype} {shape:?}) that are not token ids");
+                    self.error(problem, "save ids, none negative, as I64 [T] or [batch, T]")
+                })?;
+            if is_batch {
+                self.ids.truncate(tensor.shape[1]);
+                self.batch_ids = Some(tensor);
+            }
         }
         if self.has(PIXELS) {
             let tensor = self.tensor(PIXELS)?;
@@ -221,6 +212,12 @@ impl Trace {
                 if stored == stage { format!("{stored} (set aside)") } else { stored.clone() };
             self.names.insert(listed, stored);
         }
+    }
+
+    /// Lists some stored tensors as unknown, and does not even look at their values.
+    pub(crate) fn leave_out(&mut self, stored: &[String]) {
+        self.names.retain(|_, own| !stored.contains(own));
+        self.left_out.extend(stored.iter().cloned());
     }
 
     /// Replaces the values of one of a dump's stages.
@@ -338,9 +335,33 @@ impl Trace {
         self.stored_tensor(self.names.get(stage).ok_or_else(absent)?)
     }
 
+    fn stores(&self, name: &str) -> bool {
+        match &self.tensors {
+            Tensors::File(store) => store.spec(name).is_some(),
+            Tensors::Memory(tensors) => tensors.contains_key(name),
+            Tensors::Recorded(_) => self.has(name),
+        }
+    }
+
+    /// Whether some stage has a part in each rank of a tensor-parallel run.
+    pub(crate) fn has_ranks(&self) -> bool {
+        self.views.values().any(|view| view.parts.len() > 1)
+            || self.names.values().any(|stored| rank_of(stored).0.is_some())
+    }
+
+    /// Whether its tensors of unknown names may be stages, to be told by their values.
+    pub(crate) fn may_be_matched(&self) -> bool {
+        use dump::Kind::{Capture, Tensors, Trace};
+        let has_names = matches!(self.origin.kind, Trace | Tensors | Capture(_));
+        has_names && !self.ids.is_empty() && self.image.is_none() && !self.is_own_run()
+    }
+
     /// # Panics
     /// If no tensor was stored under `name`.
     pub(crate) fn stored_tensor(&self, name: &str) -> Result<Tensor> {
+        if let Some(view) = self.views.get(name) {
+            return self.view_tensor(view);
+        }
         match &self.tensors {
             Tensors::File(store) => Ok(store.load(name)?),
             Tensors::Memory(tensors) => Ok(tensors[name].clone()),
@@ -359,6 +380,7 @@ impl Trace {
     /// Adds to `report` what reading the trace showed.
     pub(crate) fn annotate(&self, report: &mut Report) {
         self.origin.annotate(report);
+        report.unknown_tensors.extend(self.left_out.iter().cloned());
     }
 
     pub(crate) fn nothing_to_compare(&self) -> Error {

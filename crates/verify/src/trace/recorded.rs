@@ -79,7 +79,7 @@ impl<'a> Run<'a> {
         let is_on_disk = matches!(place, Place::Disk(_));
         let trace = Trace {
             names: named().map(|stage| (stage.label().into(), stage.label().into())).collect(),
-            tensors: Tensors::Recorded(Kept(Mutex::new(place))),
+            tensors: Tensors::Recorded(Kept(Mutex::new(place)).into()),
             order: named().map(|stage| stage.label().into()).collect(),
             stored_logits: Some((0..sequence.ids.len()).collect()),
             ..stream.recording().into()

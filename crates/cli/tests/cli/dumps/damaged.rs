@@ -40,10 +40,10 @@ fn replace(bytes: &mut [u8], old: &str, new: &str) {
 
 #[test]
 fn an_unknown_version_is_refused_by_name() {
-    edited("llama-cpp/f16.session", |bytes| bytes[4] = 10)
-        .refuses(&["llama.cpp session file of version 10", "version 9"]);
-    edited("llama-cpp/slot.bin", |bytes| bytes[4] = 3)
-        .refuses(&["llama.cpp slot file of version 3", "version 2"]);
+    edited("llama-cpp/f16.session", |bytes| bytes[4] = 12)
+        .refuses(&["llama.cpp session file of version 12", "9 to 11"]);
+    edited("llama-cpp/slot.bin", |bytes| bytes[4] = 1)
+        .refuses(&["llama.cpp slot file of version 1", "2 to 4"]);
     edited(ARRAY, |bytes| bytes[6] = 4).refuses(&[".npy version 4.0"]);
     edited("llama-cpp/f16.session", |bytes| replace(bytes, "llama", "mamba"))
         .refuses(&["architecture \"mamba\""]);

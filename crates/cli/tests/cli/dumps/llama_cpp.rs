@@ -21,6 +21,8 @@ fn healthy_caches_agree_on_either_side() {
         "bf16.session",
         "bf16-cache.session",
         "slot.bin",
+        "v11.session",
+        "v4.slot",
     ] {
         let report = agrees(diff!(llama(), file(name)));
         assert_eq!(passed(&report).len(), 4, "{name}");
@@ -115,6 +117,25 @@ fn a_rotated_cache_with_sliding_layers_is_read() {
     });
     assert_eq!(diff!(model, session).findings(), ["model.layers.1.self_attn.v_cache"]);
     diff!(session, session).refuses(&["--model"]);
+}
+
+#[test]
+fn the_newest_files_state_their_rotation_and_may_have_appendices() {
+    let slot = fs::read(file("gemma3-q8_0-cache-v4.slot")).unwrap();
+    assert!(slot.windows(4).any(|magic| magic == b"SCKP"));
+    let report = agrees(diff!(dump("gemma3-wide"), file("gemma3-q8_0-cache-v4.slot")));
+    mentions(&report, "healthy", "k_cache in Q8_0, after a Hadamard rotation of 128");
+}
+
+#[test]
+fn the_versions_between_are_laid_out_as_the_oldest() {
+    let scratch = Scratch::new();
+    for (name, version) in [("f16.session", 10), ("slot.bin", 3)] {
+        let mut bytes = fs::read(file(name)).unwrap();
+        bytes[4] = version;
+        fs::write(scratch.path(name), bytes).unwrap();
+        agrees(diff!(llama(), scratch.path(name)));
+    }
 }
 
 #[test]

@@ -26,7 +26,6 @@ fn edited_results(name: &str, edit: impl FnOnce(&mut Value)) -> Scratch {
 
 #[test]
 fn a_map_names_stages_and_ids_however_it_was_saved() {
-    diff!(llama(), dump("own-names.npz")).refuses(&["blk.00.out", "--map"]);
     let windows = format!("\u{feff}{}", RULES.replace('\n', "\r\n"));
     for rules in [
         RULES,

@@ -90,7 +90,7 @@ fn sglang_passes_are_joined_from_the_last_request() {
 
 #[test]
 fn sglang_logits_are_taken_from_the_file_that_they_landed_in() {
-    assert!(passed(&agrees(diff!(llama(), dump("sglang-older")))).contains(&"lm_head"));
+    assert!(passed(&agrees(diff!(llama(), dump("sglang-late-logits")))).contains(&"lm_head"));
     let scratch = Scratch::new();
     let folder = copy_folder(&dump(RANK), scratch.path("passes"));
     fs::remove_file(folder.join("Pass00000.pt")).unwrap();
@@ -104,7 +104,26 @@ fn sglang_passes_that_are_not_one_whole_request_are_refused() {
     fs::remove_file(folder.join("Pass00001.pt")).unwrap();
     diff!(llama(), folder).refuses(&["position 4", "--disable-radix-cache"]);
     copy_folder(&dump(RANK), scratch.path("TP1_PP0_Rank1_pid2"));
-    diff!(llama(), scratch.path("")).refuses(&["several ranks"]);
+    copy_folder(&dump(RANK), scratch.path("TP1_PP0_Rank1_pid3"));
+    diff!(llama(), scratch.path("")).refuses(&["several runs"]);
+}
+
+#[test]
+fn an_sglang_health_check_does_not_replace_the_request_in_any_rank() {
+    let scratch = Scratch::new();
+    for rank in ["TP0_PP0_Rank0_pid1", "TP1_PP0_Rank1_pid2"] {
+        let folder = copy_folder(&dump(RANK), scratch.path(rank));
+        fs::copy(folder.join("Pass00000.pt"), folder.join("Pass00003.pt")).unwrap();
+    }
+    assert_eq!(agrees(diff!(llama(), scratch.path("")))["tokens"], 5);
+}
+
+#[test]
+fn mlx_lms_prompt_cache_is_read_without_its_spare_room() {
+    let (cache, wrong) = (dump("mlx-cache.safetensors"), halved("model.layers.0.mlp.down_proj"));
+    let report = agrees(diff!(llama(), cache));
+    assert_eq!((passed(&report).len(), &report["tokens"]), (4, &super::prompt().1.len().into()));
+    assert_eq!(diff!(wrong, cache).findings(), ["model.layers.1.self_attn.k_cache"]);
 }
 
 #[test]

@@ -30,13 +30,13 @@ pub use latency::Latency;
 pub(crate) use latency::{Timed, compare as compare_latency};
 pub(crate) use outcome::{Compared, Failure, Outcome};
 pub use outcome::{Explanation, Symptom};
-pub(crate) use proof::counted;
 pub use proof::{Proof, ProofStatus, Proofs};
 pub(crate) use runner::{Build, CaseRunner};
 pub(crate) use setting::{Kind, Setting};
 pub(crate) use tokens::TokenChecker;
 
 use crate::diff::Replay;
+pub(crate) use crate::phrase::counted;
 use crate::replay::torch::Python;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

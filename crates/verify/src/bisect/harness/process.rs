@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,7 @@ use bloomery_checkpoint as checkpoint;
 use bloomery_checkpoint::internal::ErrorExt;
 
 use super::{Error, Failure, Host, Result};
+use crate::process::Group;
 
 /// Only this much of the end of each output stream is read.
 const KEPT_BYTES: u64 = 16 << 20;
@@ -93,7 +94,7 @@ impl Invocation<'_> {
             )
         })?;
         let (status, elapsed) = loop {
-            let status = group.0.try_wait().map_err(checkpoint::Error::io("wait for", program))?;
+            let status = group.try_wait().map_err(checkpoint::Error::io("wait for", program))?;
             let elapsed = started.elapsed();
             host.check_interrupt()?;
             if status.is_some() || elapsed >= self.timeout {
@@ -113,43 +114,4 @@ fn tail(mut file: File) -> io::Result<String> {
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(KEPT_BYTES)))?;
     file.take(KEPT_BYTES).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// A command and all that it starts. Dropping it ends them, and waits until they are gone.
-struct Group(Child);
-
-impl Group {
-    fn spawn(command: &mut Command) -> io::Result<Self> {
-        std::os::unix::process::CommandExt::process_group(command, 0);
-        command.spawn().map(Self)
-    }
-
-    /// TERM comes first, so that a wrapper such as `docker run` can stop what it started.
-    fn end(&mut self) {
-        use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
-
-        let group = Pid::from_child(&self.0);
-        for (signal, seconds) in [(Signal::TERM, 2), (Signal::KILL, 5)] {
-            let deadline = Instant::now() + Duration::from_secs(seconds);
-            let mut alive = kill_process_group(group, signal).is_ok();
-            while alive && Instant::now() < deadline {
-                sleep(Duration::from_millis(5));
-                // Until it is reaped, the leader counts as a member.
-                let _ = self.0.try_wait();
-                alive = test_kill_process_group(group).is_ok();
-            }
-            if !alive {
-                break;
-            }
-        }
-    }
-}
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        self.end();
-        // These fail only if it is gone already.
-        let _ = self.0.kill();
-        let _ = self.0.try_wait();
-    }
 }

@@ -75,8 +75,3 @@ impl fmt::Display for Proofs {
         Ok(())
     }
 }
-
-/// "1 token", "2 tokens".
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}

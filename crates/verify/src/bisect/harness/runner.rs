@@ -1,6 +1,8 @@
 //! Runs a case's engine under one combination of settings, to get its tensors, its tokens or its
 //! latency.
 
+use std::cell::Cell;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use bloomery_runtime::Options;
@@ -19,6 +21,9 @@ use super::{
     TokenChecker, own, scratch,
 };
 
+use crate::capture::{Hooks, Settings};
+use crate::schema::Verdict;
+
 const DEFAULT_DUMP: &str = "{out}/dump";
 
 pub(crate) struct CaseRunner<'a> {
@@ -31,6 +36,8 @@ pub(crate) struct CaseRunner<'a> {
     pub engine: Engine,
     pub options: Options,
     values: Values,
+    /// Whether its tensors are captured, as it writes no dump.
+    is_captured: Cell<bool>,
     reply_pattern: Option<Regex>,
     latency_pattern: Option<Regex>,
 }
@@ -80,6 +87,12 @@ impl<'a> CaseRunner<'a> {
         let compile =
             |text: Option<&String>| pattern(text).map_err(|error| error.within(&case.name));
         let runner = Self {
+            is_captured: Cell::new(
+                spec.engine.is_some()
+                    && engine.dump.is_none()
+                    && !uses(&engine, &settings, "dump")
+                    && !uses(&engine, &settings, "out"),
+            ),
             reply_pattern: compile(
                 engine.generate.as_ref().and_then(|step| step.pattern.as_ref()),
             )?,
@@ -171,7 +184,12 @@ impl<'a> CaseRunner<'a> {
         Ok((values, dump))
     }
 
-    fn run(&self, command: &[String], build: &Build) -> Result<(Finished, Slot)> {
+    fn run(
+        &self,
+        command: &[String],
+        build: &Build,
+        hooks: Option<&Hooks>,
+    ) -> Result<(Finished, Slot)> {
         let (values, dump) = self.values(build.out.path())?;
         let slot = Slot::open(dump)?;
         let flags: Vec<_> =
@@ -182,9 +200,18 @@ impl<'a> CaseRunner<'a> {
         let variables = variables.map(|(name, value)| {
             Ok((name.as_str(), value.map(|value| values.fill(value)).transpose()?))
         });
+        let mut variables: Vec<(&str, Option<OsString>)> = variables.collect::<Result<_>>()?;
+        let own = |name| {
+            variables
+                .iter()
+                .rfind(|own| own.0 == name)
+                .map_or_else(|| std::env::var_os(name), |own| own.1.clone())
+        };
+        let hooked = hooks.map(|hooks| hooks.variables(own)).unwrap_or_default();
+        variables.extend(hooked.into_iter().map(|(name, value)| (name, Some(value))));
         let invocation = Invocation {
             words: values.command(command, &flags)?,
-            variables: variables.collect::<Result<_>>()?,
+            variables,
             folder: &self.folder,
             timeout: self.case.spec.timeout(),
         };
@@ -198,8 +225,8 @@ impl<'a> CaseRunner<'a> {
         build: &Build,
     ) -> Result<Result<Finished, Failure>> {
         let finished = match command {
-            Some(command) => self.run(command, build)?.0,
-            None => self.run(&self.engine.command, &Build::empty(&build.combination)?)?.0,
+            Some(command) => self.run(command, build, None)?.0,
+            None => self.run(&self.engine.command, &Build::empty(&build.combination)?, None)?.0,
         };
         Ok(finished.succeeded())
     }
@@ -211,14 +238,63 @@ impl<'a> CaseRunner<'a> {
 
     /// Runs the main command in the empty `build`, and compares its dump with the reference.
     pub fn examine(&self, build: &Build) -> Result<Outcome> {
-        let (finished, slot) = self.run(&self.engine.command, build)?;
+        if self.is_captured.get() {
+            return self.examine_capture(build);
+        }
+        let (finished, slot) = self.run(&self.engine.command, build, None)?;
         if self.is_own() && matches!(finished.code(), Some(0 | 1)) {
             return Ok(Outcome::of_report(serde_json::from_str(&finished.stdout)));
         }
-        if let Err(failure) = finished.succeeded().and_then(|_| slot.filled()) {
-            return Ok(Outcome::NoVerdict(failure));
+        match finished.succeeded().and_then(|_| slot.filled()) {
+            // `{out}` may have been only where it builds its engine.
+            Err(Failure::NoDump(_))
+                if self.engine.dump.is_none() && !uses(&self.engine, &self.settings, "dump") =>
+            {
+                drop(slot);
+                self.examine_capture(&Build::empty(&build.combination)?)
+            }
+            Err(failure) => Ok(Outcome::NoVerdict(failure)),
+            Ok(()) => self.outcome(self.inputs.diff(&slot.path, self.options, self.host)),
         }
-        let report = self.inputs.diff(&slot.path, self.options, self.host);
+    }
+
+    /// As `bloomery diff MODEL -- COMMAND` does, with a second run if the first may hide a fault.
+    fn examine_capture(&self, build: &Build) -> Result<Outcome> {
+        let capture = |hooks: &Hooks, build: &Build| -> Result<_> {
+            let nothing = |error: crate::Error| {
+                Failure::NoDump(format!(
+                    "the command exited 0, and wrote no `dump`, and {}",
+                    error.to_string().replace("\n\n", "\n")
+                ))
+            };
+            let finished = self.run(&self.engine.command, build, Some(hooks))?.0;
+            Ok(finished.succeeded().and_then(|_| hooks.collect().map_err(nothing)))
+        };
+        let diff = |hooks: &Hooks, capture: &crate::capture::Capture| {
+            let path = hooks.folder().join("capture.safetensors");
+            capture.save(&path).and_then(|()| self.inputs.diff(&path, self.options, self.host))
+        };
+        let hooks = Hooks::new(Settings::default())?;
+        let full = match capture(&hooks, build)? {
+            Ok(full) => full,
+            Err(failure) => return Ok(Outcome::NoVerdict(failure)),
+        };
+        self.is_captured.set(true);
+        match diff(&hooks, &full) {
+            Ok(report) if report.verdict == Verdict::Agree && full.has_switched_off => {
+                let hooks = hooks.light()?;
+                match capture(&hooks, &Build::empty(&build.combination)?)? {
+                    Ok(light) => self.outcome(full.settle(report, &light, || diff(&hooks, &light))),
+                    // A light capture sees nothing of a CUDA graph.
+                    Err(Failure::NoDump(_)) => self.outcome(Ok(report)),
+                    Err(failure) => Ok(Outcome::NoVerdict(failure)),
+                }
+            }
+            report => self.outcome(report),
+        }
+    }
+
+    fn outcome(&self, report: crate::Result<crate::Report>) -> Result<Outcome> {
         self.host.check_interrupt()?;
         Ok(match report {
             Ok(report) => Outcome::of_report(serde_json::to_value(report)),
@@ -313,6 +389,15 @@ impl<'a> CaseRunner<'a> {
             (None, None) => "wall time, including any build and the dump",
         }
     }
+}
+
+/// Whether the main command of `engine` is given the placeholder `name`.
+fn uses(engine: &Engine, settings: &[Setting], name: &str) -> bool {
+    let choices = settings.iter().flat_map(|setting| &setting.values);
+    let chosen = choices.flat_map(|choice| {
+        choice.arguments.iter().chain(choice.variable.iter().flat_map(|own| &own.1))
+    });
+    engine.command.iter().chain(engine.env.values()).chain(chosen).any(|word| mentions(word, name))
 }
 
 fn pattern(text: Option<&String>) -> Result<Option<Regex>> {

@@ -14,7 +14,7 @@ use super::probe::probe_of;
 use super::{Request, Side, evidence};
 use crate::cause::torch::TorchCatalog;
 use crate::cause::{self, Diagnosed, Stopwatch};
-use crate::compare::{entries, text_io};
+use crate::compare::{entries, task, text_io};
 use crate::replay::native::arithmetic::{Arithmetic, Cache};
 use crate::replay::native::narrow::Rounder;
 use crate::replay::torch::{Binding, Numerics, Recording, Server, TorchModel, TorchReplayer};
@@ -230,8 +230,11 @@ impl<'a> Pairings<'a> {
         source: Option<&Source<'_, 'a>>,
     ) -> Result<()> {
         let Replay { replayer, outcomes, has_folded_scales } = replay;
-        let (binding, budget, first) =
-            (&replayer.binding, self.stopwatch.budget(), replay.failures().next());
+        let (binding, budget, first) = (
+            &replayer.binding,
+            self.request.policy.budget(self.stopwatch),
+            replay.failures().next(),
+        );
         if let Some(first) =
             first.filter(|_| self.request.policy.announces && !builder.has_findings())
         {
@@ -323,6 +326,7 @@ impl<'a> Pairings<'a> {
             let (changes, findings) = text_io::compare_generic(reference, engine)?;
             builder.report.settings.extend(changes);
             builder.report.findings.extend(findings);
+            builder.report.findings.extend(task::compare(reference, engine)?);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use bloomery_runtime::internal::Matrix;
 use crate::replay::native::arithmetic::{Arithmetic, Inputs};
 use crate::replay::native::narrow::Narrow;
 use crate::replay::torch::{Numerics, TorchReplayer};
-use crate::replay::{Category, Outcome, Replayer, StageId, Verdicts};
+use crate::replay::{Category, Judgement, Outcome, Replayer, StageId, Verdicts};
 use crate::tolerance::measure;
 use crate::tolerance::thresholds::{
     CALIBRATED_SHARE, FAILING_BASIS_RATIO, MAX_STRAY_ERROR, MAX_TUNED_EFFECT,
@@ -41,7 +41,7 @@ impl<'a> Replay<'a> {
                 best = other;
             }
         }
-        let is_folded = best.may_have_folded_scales()?;
+        let is_folded = best.may_have_folded_scales()? && best.is_undone(task, progress)?;
         let is_calibrated = has_moved_codes.unwrap_or_else(|| best.beats_rounding_to_nearest());
         if best.failures().next().is_none() || !(is_folded || is_calibrated) {
             return Ok(best);
@@ -124,6 +124,33 @@ impl<'a> Replay<'a> {
         let is_narrower = narrow.unit_roundoff() > self.replayer.binding.precision.unit_roundoff();
         (is_widespread && is_narrower && typical <= MAX_STRAY_ERROR)
             .then(|| Arithmetic { operands: Some(narrow), ..Arithmetic::default() })
+    }
+
+    /// Whether the stages that read the first failure err less without it. They do if its scales are
+    /// folded into their weights, and do not if it is a fault, such as a wrong epsilon.
+    fn is_undone(&self, task: &str, progress: &dyn Progress) -> Result<bool> {
+        let (stages, first) = (self.replayer.stages(), self.failures().next());
+        let readers =
+            stages.iter().filter(|stage| first.is_some_and(|id| stage.inputs.contains(&id)));
+        let readers: Vec<_> = readers.map(|stage| &stage.name).collect();
+        let others = stages.iter().filter(|stage| stage.category != Category::Norm);
+        let others = Some(others.map(|stage| &stage.name[..]).collect());
+        let without = Self::of(
+            self.replayer.again((*self.replayer.numerics).clone(), others)?,
+            task,
+            progress,
+        )?;
+        let error = |Self { replayer, outcomes, .. }: &Self| -> f64 {
+            let reads = |judgement: &&Judgement| {
+                judgement.span.iter().any(|&id| readers.contains(&&replayer.stages()[id].name))
+            };
+            outcomes
+                .iter()
+                .filter_map(Outcome::judgement)
+                .find(reads)
+                .map_or(0.0, |first| first.measure.error)
+        };
+        Ok(error(&without) <= error(self))
     }
 
     /// Whether the first failure is a norm of a quantized checkpoint with a factor on each column, as

@@ -6,15 +6,19 @@
 use std::str::FromStr;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{Category, Code, Encoding, FloatTypeExt};
+use bloomery_checkpoint::internal::{Attention, Category, Code, Encoding, FloatTypeExt};
 use bloomery_runtime::internal::{Matrix, reference};
 
 use super::narrow::{Group, Narrow, Rounder, Scaling};
 use super::step::Step;
+use crate::columns;
 use crate::schema::Healthy;
 use crate::tolerance::thresholds::{
     ASSUMED_ACCUMULATION_RUN, ASSUMED_HEADROOM, MEAN_ROUNDING_SHARE,
 };
+
+/// PyTorch's dynamic quantization keeps to 7 bits on x86, which doubles the step.
+const SEVEN_BITS: f32 = 2.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Arithmetic {
@@ -22,6 +26,8 @@ pub struct Arithmetic {
     pub operands: Option<Narrow>,
     /// The terms after which a product's running sum is rounded to f16.
     pub accumulation: Option<f32>,
+    /// Whether attention's sum of values is rounded to f16 after each key.
+    pub f16_attention: bool,
     pub activations: Option<Inputs>,
     /// Whether float weights are rounded to INT8, a row at a time, to go with such activations.
     pub int8_weights: bool,
@@ -59,6 +65,7 @@ impl Arithmetic {
         Self {
             operands: self.operands.or(other.operands),
             accumulation: self.accumulation.or(other.accumulation),
+            f16_attention: self.f16_attention || other.f16_attention,
             activations: self.activations.or(other.activations),
             int8_weights: self.int8_weights || other.int8_weights,
             cache: self.cache.or(other.cache),
@@ -98,9 +105,13 @@ impl Arithmetic {
         let cache = self.cache.map(|Cache { rounder, .. }| {
             ("quantized-cache", format!("the KV cache holds its keys and values as {rounder}"))
         });
+        let sums = self
+            .f16_attention
+            .then(|| ("f16-attention", "attention sums its values in f16".into()));
         let in_products =
             [operands, accumulation, activations, weights].map(|part| (part, Category::Projection));
-        let parts = in_products.into_iter().chain([(cache, Category::Attention)]);
+        let parts =
+            in_products.into_iter().chain([cache, sums].map(|part| (part, Category::Attention)));
         parts
             .filter_map(|(part, at)| part.map(|(id, detail)| (Healthy { id, detail }, at)))
             .collect()
@@ -124,6 +135,10 @@ impl FromStr for Arithmetic {
                 parsed.weights = bits["int".len()..].parse().ok().map(Code::Int);
             }
             Some(("activations", "int8")) => parsed.activations = by_token(Narrow::Int8),
+            Some(("activations", "int8-tensor")) => {
+                let scaling = Scaling::Peak(Group::Tensor, SEVEN_BITS);
+                parsed.activations = Some(Inputs::Rounded(Rounder { to: Narrow::Int8, scaling }));
+            }
             Some(("activations", "fp8")) => parsed.activations = by_token(Narrow::E4M3),
             Some(("cache", "fp8" | "e4m3")) => parsed.cache = cache(Narrow::E4M3, Scaling::None),
             Some(("cache", "e5m2")) => parsed.cache = cache(Narrow::E5M2, Scaling::None),
@@ -132,6 +147,7 @@ impl FromStr for Arithmetic {
             Some(("cache", "bf16")) => parsed.cache = cache(Narrow::Bf16, Scaling::None),
             Some(("products", "tf32" | "f16")) => parsed.operands = Some(Narrow::Tf32),
             Some(("products", "bf16")) => parsed.operands = Some(Narrow::Bf16),
+            Some(("attention", "f16")) => parsed.f16_attention = true,
             Some(("accumulation", "f16")) => parsed.accumulation = Some(ASSUMED_ACCUMULATION_RUN),
             _ => return Err(format!("expected one of\n{}", Self::HELP)),
         }
@@ -141,10 +157,11 @@ impl FromStr for Arithmetic {
 
 impl Arithmetic {
     pub const HELP: &str = "  weights=int2|int3|int4|int5|int6|int8|fp8|fp4
-  activations=int8|fp8
+  activations=int8|int8-tensor|fp8
   cache=fp8|e5m2|int8|f16|bf16
   products=tf32|f16|bf16
-  accumulation=f16";
+  accumulation=f16
+  attention=f16";
 }
 
 impl Step {
@@ -153,7 +170,10 @@ impl Step {
         let Arithmetic { operands, accumulation, activations, int8_weights, cache, .. } =
             self.arithmetic;
         match self.stage.op.category() {
-            Category::Attention => cache.is_some_and(|cache| !cache.is_read_as_recorded),
+            Category::Attention => {
+                self.arithmetic.f16_attention
+                    || cache.is_some_and(|cache| !cache.is_read_as_recorded)
+            }
             _ if self.stage.op.is_product() => {
                 let quantizes = match activations {
                     Some(Inputs::Stated) => self.quantizers.iter().any(Option::is_some),
@@ -196,6 +216,20 @@ impl Step {
                 .zip(rounded.values())
                 .for_each(|(exact, rounded)| *exact = rounded - *exact);
         }))
+    }
+
+    /// The variance that summing in f16 adds to `y`, the output of attention. The first key often has
+    /// most of the weight, so the running sum may have the size of `y` at every rounding.
+    pub fn attention_variance(
+        &self,
+        shape: &Attention,
+        start: usize,
+        y: &Matrix,
+    ) -> Option<Matrix> {
+        let relative = MEAN_ROUNDING_SHARE * FloatType::F16.unit_roundoff().powi(2) / 3.0;
+        let of_value =
+            |token: usize, _, y: f32| shape.keys(start + token).len() as f32 * relative * y * y;
+        self.arithmetic.f16_attention.then(|| columns::edit(y.clone(), of_value))
     }
 
     /// The variance that summing in f16 adds to `y`, the product with weight `index`.

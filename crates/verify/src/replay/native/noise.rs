@@ -138,7 +138,11 @@ impl<'a> Noise<'a> {
         let nudged: Vec<_> = inputs.iter().map(|x| self.nudge(x, rng)).collect();
         let y = step.around(&nudged.iter().collect::<Vec<_>>(), |nudged| {
             let y = match (&step.stage.op, routes) {
-                (Op::Attention(shape), _) => self.attend(shape, nudged, rng),
+                (Op::Attention(shape), _) => {
+                    let y = self.attend(shape, nudged, rng);
+                    let variance = step.attention_variance(shape, self.pass.start, &y);
+                    variance.map(|variance| dither(&y, &variance, rng)).unwrap_or(y)
+                }
                 (Op::Experts(shape), Some(routes)) => {
                     step.mix(shape, nudged, routes, |index, x| {
                         let x = self.nudge(x, rng);

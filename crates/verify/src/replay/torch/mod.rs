@@ -7,6 +7,7 @@ mod binding;
 mod model;
 mod numerics;
 mod process;
+mod reference;
 mod server;
 mod span;
 pub mod weights;
@@ -22,7 +23,8 @@ pub use self::binding::Binding;
 pub use self::model::{ModelInfo, Module, Outline, Parameter, Recording, TorchModel, outline};
 pub use self::numerics::Numerics;
 pub use self::process::{Python, end_all};
-pub use self::server::{Server, time_in_python};
+pub use self::reference::TorchReference;
+pub use self::server::{Server, keep_python, time_in_python};
 pub use self::span::TorchSpan;
 use super::{
     Allowed, Category, Comparison, Replayer, Reviewer, StageId, StageInfo, TraceInfo, Verdicts,

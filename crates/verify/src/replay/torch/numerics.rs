@@ -44,6 +44,7 @@ impl Numerics {
             "inputs": inputs,
             "operands": operands.map(|narrow| rounding(Rounder::unscaled(narrow))),
             "cache": cache.map(|cache| rounding(cache.rounder)),
+            "f16_attention": self.arithmetic.f16_attention,
             "stated_inputs": activations == Some(Inputs::Stated),
         })
     }

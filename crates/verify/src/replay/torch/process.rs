@@ -26,17 +26,10 @@ const MAX_LINE_BYTES: u64 = 1 << 30;
 const QUOTED_BYTES: u64 = 2048;
 const QUOTED_LINES: usize = 3;
 
-// `python` is a link, so that `cargo package` takes the files along.
-macro_rules! sources {
-    ($($name:literal)*) => {
-        [$(($name, include_str!(concat!("python/", $name, ".py")))),*]
-    };
-}
-
-const START: &str = sources!("start")[0].1;
-const PACKAGE: &[(&str, &str)] = &sources!(
+const START: &str = crate::python_sources!("start")[0].1;
+const PACKAGE: &[(&str, &str)] = &crate::python_sources!(
     "choices" "dataflow" "description" "edits" "inputs" "lazy" "loading" "noise" "operations"
-    "proposals" "recording" "replay" "running" "server" "settings" "spill" "stages" "ties" "wire"
+    "proposals" "recording" "replay" "running" "samples" "server" "settings" "spill" "stages" "ties" "wire"
 );
 
 /// How to run a model's PyTorch code.
@@ -51,7 +44,7 @@ pub struct Python {
 }
 
 impl Python {
-    fn program(&self) -> PathBuf {
+    pub fn program(&self) -> PathBuf {
         self.program.clone().unwrap_or_else(|| "python3".into())
     }
 }

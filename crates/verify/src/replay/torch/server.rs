@@ -26,6 +26,24 @@ pub fn time_in_python() -> Duration {
     Duration::from_micros(MICROSECONDS_IN_PYTHON.load(Ordering::Relaxed))
 }
 
+thread_local! {
+    /// Set while servers share one Python, which it then holds once that has started.
+    static KEPT: RefCell<Option<Vec<Rc<RefCell<Process>>>>> = const { RefCell::new(None) };
+}
+
+/// While the result lives, each server on this thread takes over the Python of the one before, as
+/// importing PyTorch takes seconds.
+pub fn keep_python() -> impl Sized {
+    struct Keeper;
+    impl Drop for Keeper {
+        fn drop(&mut self) {
+            KEPT.set(None);
+        }
+    }
+    KEPT.set(Some(Vec::new()));
+    Keeper
+}
+
 /// What Python may ask for tensors of.
 #[derive(Clone, Copy)]
 pub enum Owner<'a> {
@@ -42,7 +60,7 @@ struct Question {
 }
 
 pub struct Server<'a> {
-    process: RefCell<Process>,
+    process: Rc<RefCell<Process>>,
     pub python: Python,
     pub device: Device,
     /// The codes that float weights are taken to have been quantized to.
@@ -55,12 +73,22 @@ pub struct Server<'a> {
 
 impl<'a> Server<'a> {
     pub fn start(python: &Python, device: Device) -> Result<Rc<Self>> {
-        let process = if python.is_parent { Process::parent()? } else { Process::start(python)? };
-        let (assumed_codes, owners, last_id, broken) = Default::default();
-        let (process, python) = (RefCell::new(process), python.clone());
+        let idle = KEPT.with_borrow(|kept| {
+            kept.as_ref()?.first().filter(|own| Rc::strong_count(own) == 1).cloned()
+        });
+        let start = || if python.is_parent { Process::parent() } else { Process::start(python) };
+        let (is_new, process) = match idle {
+            Some(process) => (false, process),
+            None => (true, Rc::new(RefCell::new(start()?))),
+        };
+        KEPT.with_borrow_mut(|kept| kept.iter_mut().for_each(|kept| *kept = vec![process.clone()]));
+        let ((assumed_codes, owners, last_id, broken), python) =
+            (Default::default(), python.clone());
         let server = Self { process, python, device, assumed_codes, owners, last_id, broken };
-        // A new Python answers once it has imported PyTorch.
-        if !server.python.is_parent {
+        if !is_new {
+            server.call::<()>("forget", json!({}))?;
+        } else if !server.python.is_parent {
+            // A new Python answers once it has imported PyTorch.
             server.await_reply()??;
         }
         Ok(Rc::new(server))
@@ -151,7 +179,7 @@ impl<'a> Server<'a> {
 fn recorded(trace: &Trace, stored: &str) -> Result<Tensor> {
     let stage = trace.stored_names().into_iter().find(|(_, name)| name == stored);
     match stage
-        .filter(|_| trace.origin.is_dump())
+        .filter(|_| trace.origin.is_dump() && !trace.ids.is_empty())
         .and_then(|(stage, _)| trace.readings(&stage).ok())
     {
         Some(readings) if readings.len() == 1 => {

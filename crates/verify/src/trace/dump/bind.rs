@@ -28,6 +28,7 @@ pub fn bind(
     }
     for trace in traces.iter_mut().flatten().filter(|trace| !trace.origin.is_dump()) {
         given.map(|ids| trace.set_ids(ids)).transpose()?;
+        models.last().map(|model| onnx::bind(trace, model)).transpose()?;
     }
     if !traces.iter().flatten().any(|trace| trace.origin.is_dump()) {
         return if let [Some(ours), Some(theirs)] = traces {
@@ -76,7 +77,8 @@ struct Binder<'a> {
 impl Binder<'_> {
     /// Gives a dump its token ids, and checks them against the ones that the user gave.
     fn find_ids(&self, trace: &mut Trace, other: Option<&Trace>) -> Result<()> {
-        if !trace.origin.is_dump() {
+        // A model of images or sounds has no tokens.
+        if !trace.origin.is_dump() || (trace.ids.is_empty() && !trace.inputs.is_empty()) {
             return Ok(());
         }
         if let Some(model) = self.model {

@@ -9,6 +9,7 @@ mod debugger;
 mod edge_llm;
 mod llama_cpp;
 mod map;
+mod mlx;
 mod names;
 mod npy;
 mod npy_folder;
@@ -16,6 +17,7 @@ mod npz;
 mod onnx;
 mod origin;
 mod polygraphy;
+mod ranks;
 mod recover;
 mod sglang;
 mod tokens;
@@ -29,10 +31,12 @@ use bloomery_checkpoint::internal::container::{Store, map_file};
 use bloomery_checkpoint::{self as checkpoint};
 
 pub use self::bind::bind;
-pub use self::llama_cpp::{bind_for_torch, check_bound, loaded_model};
+pub use self::llama_cpp::state::decode_ggml;
+pub use self::llama_cpp::{allow_for_captured_cache, bind_for_torch, check_bound, loaded_model};
 pub use self::map::Map;
-pub use self::names::is_stage;
+pub use self::names::{is_stage, stage_of};
 pub use self::origin::{Kind, Origin};
+pub use self::recover::embedded_row;
 pub use self::vllm::name_layers;
 use crate::trace::Trace;
 use crate::{Error, Result};
@@ -51,11 +55,13 @@ pub fn open_file(path: &Path, place: Place) -> Result<Trace> {
     // A safetensors file starts with the length of its JSON header.
     if matches!(checkpoint::internal::file::head(path, 9)?[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..])
     {
-        let (store, _) = Store::open_safetensors(path)?;
+        let (store, metadata) = Store::open_safetensors(path)?;
         return if edge_llm::is_dump(&store) {
             edge_llm::open(path, &store)
         } else if vllm::is_dump(&store) {
             vllm::open(path, &store)
+        } else if mlx::is_dump(&metadata) {
+            mlx::open(path, &store, &metadata)
         } else {
             Trace::open(path)
         };
@@ -91,6 +97,9 @@ pub fn open_folder(path: &Path, place: Place) -> Result<Option<Trace>> {
     }
     if files.iter().any(|name| sglang::is_entry(name)) {
         return sglang::open_folder(path, &files).map(Some);
+    }
+    if files.iter().any(|name| ranks::rank_of(name).is_some()) {
+        return ranks::open(path, &files).map(Some);
     }
     let paths = |wanted: fn(&str) -> bool| -> Vec<_> {
         files.iter().filter(|name| wanted(name)).map(|name| path.join(name)).collect()

@@ -65,7 +65,7 @@ pub fn bind(trace: &mut Trace, model: &Model) -> Result<()> {
         if (has_bias && stored.ends_with("MatMul_output_0"))
             || (kind == Some(StageKind::Embedding) && settings.embedding.scale != 1.0)
         {
-            trace.set_aside(&stage);
+            trace.leave_out(&[stored]);
         } else if let (Some(kind @ StageKind::MixerResidual), Some(found)) =
             (kind, InLayer::of(&stage))
         {

@@ -7,7 +7,7 @@ use bloomery_runtime::internal::Quantizer;
 
 use super::llama_cpp;
 use crate::schema::{Finding, Healthy, Report};
-use crate::trace::IDS;
+use crate::trace::{Captured, IDS};
 
 #[derive(Clone, Default)]
 pub enum Kind {
@@ -21,9 +21,10 @@ pub enum Kind {
     /// With the token that the engine sampled for each position, where it did.
     EdgeLlm(Vec<Option<u32>>),
     Vllm,
+    Capture(Captured),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Origin {
     pub kind: Kind,
     /// The unit roundoff of each stage that the engine holds in a narrower type than the rest.
@@ -45,12 +46,21 @@ impl Origin {
         !matches!(self.kind, Kind::Trace)
     }
 
+    pub fn captured(&self) -> Option<&Captured> {
+        if let Kind::Capture(captured) = &self.kind { Some(captured) } else { None }
+    }
+
+    pub fn is_capture(&self) -> bool {
+        self.captured().is_some()
+    }
+
     /// With `same_weights`, `module` is stored as the engine had it.
     pub fn input_quantizer(&self, module: &Module, same_weights: bool) -> Option<Quantizer> {
         if self.int8_activations && (module.encoding.scheme().is_some() || !same_weights) {
             return Quantizer::int8_for(&module.role);
         }
-        let is_llama_cpp = matches!(self.kind, Kind::LlamaState(_) | Kind::LlamaLogits);
+        let is_llama_cpp = matches!(self.kind, Kind::LlamaState(_) | Kind::LlamaLogits)
+            || self.captured().is_some_and(|captured| captured.is_ggml);
         llama_cpp::input_quantizer(module).filter(|_| is_llama_cpp)
     }
 

@@ -147,7 +147,7 @@ fn token_count(trace: &Trace) -> Result<Option<usize>> {
 fn first_rows(trace: &Trace, model: &Model) -> Result<Option<(String, Matrix)>> {
     use StageKind::{Embedding, Key, MixerNorm, Query, Value, ValueCache};
     let graph = Graph::new(&model.settings, false);
-    let bound = BoundTrace::new(trace, &graph, model)?;
+    let bound = BoundTrace::of_any(trace, &graph, model)?;
     let in_first_layer =
         [MixerNorm, Value, ValueCache, Key, Query].map(|kind| Place::in_layer(0, kind));
     for id in [Place::outer(Embedding)]
@@ -197,6 +197,18 @@ fn look_up(
         .zip(misfits)
         .map(choose)
         .collect())
+}
+
+/// Which of `rows` is a row of the embedding, if one is.
+pub fn embedded_row(
+    model: &Model,
+    rows: &Matrix,
+    progress: &dyn Progress,
+) -> Result<Option<usize>> {
+    let found =
+        nearest(&Chain::to(model, Role::EMBEDDING)?, model.settings.vocab_size, rows, progress);
+    let nearest = found.iter().enumerate().min_by(|a, b| a.1.distance.total_cmp(&b.1.distance));
+    Ok(nearest.filter(|(_, found)| found.distance <= MATCH_DISTANCE).map(|(row, _)| row))
 }
 
 fn nearest(chain: &Chain, vocab_size: usize, rows: &Matrix, progress: &dyn Progress) -> Vec<Match> {

@@ -21,7 +21,7 @@ impl Tokens {
     pub fn of(trace: &Trace) -> Self {
         let (prompt, omits_last) = match &trace.origin.kind {
             Kind::LlamaState(state) => (None, state.is_session()),
-            Kind::Vllm => (None, false),
+            Kind::Vllm | Kind::Capture(_) => (None, false),
             _ => (Some(trace.prefill()), false),
         };
         Self { ids: trace.ids.clone(), prompt, omits_last }

@@ -1,7 +1,7 @@
 //! Converts llama.cpp's KV cache to the layout of the Hugging Face model.
 //!
 //! In some architectures, the two columns of K that rope rotates together are adjacent. A quantized
-//! cache may also have been rotated by a Hadamard matrix, which the file does not record.
+//! cache may also have been rotated by a Hadamard matrix, which older files do not record.
 
 use bloomery_checkpoint::internal::gguf::{self, Type};
 use bloomery_checkpoint::internal::{FloatTypeExt, Generic, Tensor};
@@ -14,6 +14,8 @@ use crate::tolerance::precision;
 use crate::trace::Trace;
 use crate::trace::dump::chain::{Chain, separation};
 use crate::trace::dump::names::attention;
+use crate::trace::layout::Layout;
+use crate::trace::matching::kind_and_layer;
 
 const HALVES: [&str; 2] = ["k_cache", "v_cache"];
 const SAME_SHAPE: &str = "the dump must come from a model of the same shape";
@@ -26,15 +28,6 @@ const MAX_LAYOUT_DISTANCE: f64 = 0.7;
 /// A block of 32 normal values peaks near 2.5 standard deviations, so half a step of Q8_0 is this
 /// fraction of one.
 const Q8_ROUNDOFF: f32 = 2.5 / 254.0;
-
-/// How the cache's K or V is stored.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Layout {
-    /// The size of the Hadamard matrix.
-    rotation: Option<usize>,
-    /// The head size, if paired columns lie side by side.
-    paired: Option<usize>,
-}
 
 pub fn fit_to_model(trace: &mut Trace, state: &State, model: &Model) -> Result<()> {
     let s = model.settings.attention();
@@ -58,27 +51,31 @@ pub fn fit_to_model(trace: &mut Trace, state: &State, model: &Model) -> Result<(
                 return Err(trace.error(problem, SAME_SHAPE));
             }
         }
-        let Some(&(_, Stored { kind, .. })) = stored.first() else { continue };
-        let mut layout = Layout { rotation: None, paired: paired.filter(|_| half == 0) };
-        if kind.float_type().is_none() && s.head_dim.is_multiple_of(ROTATION) {
+        let Some(&(_, Stored { kind, rotation, .. })) = stored.first() else { continue };
+        let pairs = paired.filter(|_| half == 0);
+        let mut layout =
+            Layout { rotation: rotation.filter(|&size| size > 0), pairs, ..Layout::default() };
+        if rotation.is_none() && kind.float_type().is_none() && s.head_dim.is_multiple_of(ROTATION)
+        {
             let usual = if half == 0 { 1 << s.head_dim.trailing_zeros() } else { ROTATION };
-            let layouts =
-                [Some(usual), Some(ROTATION), None].map(|rotation| Layout { rotation, ..layout });
+            let layouts = [Some(usual), Some(ROTATION), None]
+                .map(|rotation| Layout { rotation, ..layout.clone() });
             let expected = Chain::to(model, &attention(0, stage))?.run(&trace.ids[..1]);
-            layout = recognise(trace, stage, expected.row(0), &layouts)?.unwrap_or(layouts[0]);
+            layout =
+                recognise(trace, stage, expected.row(0), &layouts)?.unwrap_or(layouts[0].clone());
         }
         for &(layer, stored) in &stored {
-            layout.undo_stage(trace, &attention(layer, stage))?;
-            allow_for(trace, layer, stage, stored);
+            undo(&layout, trace, &attention(layer, stage))?;
+            allow_for(trace, layer, stage, stored.kind, stored.noise);
         }
-        trace.origin.healthy.extend(layout.healthy(stage, *kind));
+        trace.origin.healthy.extend(healthy(&layout, stage, *kind));
     }
     Ok(())
 }
 
 /// With no graph, the config's `layer_types` say which layers a cache for sliding windows holds.
 pub fn fit_to_config(trace: &mut Trace, state: &State, model: Option<&Generic>) -> Result<()> {
-    if state.caches.iter().flatten().flatten().any(|stored| stored.kind.float_type().is_none()) {
+    if state.caches.iter().flatten().flatten().any(Stored::is_coded) {
         let problem = "has a quantized cache, which is read only for a built-in family".into();
         return Err(trace.error(problem, "run llama.cpp with its default cache type"));
     }
@@ -100,8 +97,11 @@ pub fn fit_to_trace(trace: &mut Trace, state: &State, other: Option<&Trace>) -> 
     };
     let [layers] = &state.caches[..] else { return Err(needs_model(trace, "has sliding windows")) };
     for stored in layers.iter().flatten() {
-        let dtype =
-            stored.kind.float_type().ok_or_else(|| needs_model(trace, "has a quantized cache"))?;
+        let dtype = stored
+            .kind
+            .float_type()
+            .filter(|_| !stored.is_coded())
+            .ok_or_else(|| needs_model(trace, "has a quantized cache"))?;
         trace.dtype = trace.dtype.map(|own| precision::coarser(own, dtype));
     }
     let paired = state.architecture.as_deref().and_then(gguf::pairs_rows);
@@ -118,15 +118,14 @@ pub fn fit_to_trace(trace: &mut Trace, state: &State, other: Option<&Trace>) -> 
         let heads = (4..=width).step_by(2).filter(|head| width.is_multiple_of(*head)).map(Some);
         let layouts = heads
             .chain(paired.is_none().then_some(None))
-            .map(|paired| Layout { rotation: None, paired });
+            .map(|pairs| Layout { pairs, ..Layout::default() });
         layout = recognise(trace, HALVES[0], expected.row(0), &layouts.collect::<Vec<_>>())?;
     }
     let layout = layout.ok_or_else(|| {
         needs_model(trace, "has keys whose order cannot be worked out from the other side")
     })?;
-    (0..layers.len())
-        .try_for_each(|layer| layout.undo_stage(trace, &attention(layer, HALVES[0])))?;
-    trace.origin.healthy.extend(layout.healthy(HALVES[0], Type::F16));
+    (0..layers.len()).try_for_each(|layer| undo(&layout, trace, &attention(layer, HALVES[0])))?;
+    trace.origin.healthy.extend(healthy(&layout, HALVES[0], Type::F16));
     Ok(())
 }
 
@@ -170,74 +169,65 @@ fn recognise(
     let rows = trace.readings(&attention(0, half))?.swap_remove(0);
     let distances = layouts
         .iter()
-        .map(|layout| (separation(&layout.undo(rows.row(0).to_vec()), expected), *layout));
+        .map(|layout| (separation(&layout.reorder(rows.row(0).to_vec()), expected), layout));
     let nearest = distances.min_by(|a, b| a.0.total_cmp(&b.0));
-    Ok(nearest.filter(|(distance, _)| *distance < MAX_LAYOUT_DISTANCE).map(|(_, layout)| layout))
+    Ok(nearest
+        .filter(|(distance, _)| *distance < MAX_LAYOUT_DISTANCE)
+        .map(|(_, layout)| layout.clone()))
 }
 
 /// Records the rounding errors of a cache that is coarser than f16.
-fn allow_for(trace: &mut Trace, layer: usize, half: &str, stored: &Stored) {
+fn allow_for(trace: &mut Trace, layer: usize, half: &str, kind: Type, noise: f32) {
     // Queries are rounded to the keys' type, or to Q8_0, and attention's weights to the values'.
     let partner = attention(layer, if half == HALVES[0] { "q_rope" } else { "o_proj.input" });
     let roundoffs = &mut trace.origin.roundoffs;
-    match stored.kind {
+    match kind {
         Type::F32 | Type::F16 => {}
         Type::BF16 => roundoffs.extend(
             [attention(layer, half), partner].map(|stage| (stage, FloatType::Bf16.unit_roundoff())),
         ),
         _ => {
             // A roundoff u stands for a variance of 2u²/3.
-            roundoffs.insert(attention(layer, half), stored.noise * 1.5f32.sqrt());
+            roundoffs.insert(attention(layer, half), noise * 1.5f32.sqrt());
             roundoffs.extend((half == HALVES[0]).then_some((partner, Q8_ROUNDOFF)));
         }
     }
 }
 
-impl Layout {
-    fn undo_stage(self, trace: &mut Trace, stage: &str) -> Result<()> {
-        let tensor = trace.tensor(stage)?;
-        let dtype = FloatType::of(tensor.dtype).expect("a cache is read as floats");
-        let values = self.undo(tensor.to_f32().unwrap_or_default());
-        trace.replace(stage, Tensor::from_f32(dtype, &tensor.shape, &values));
-        Ok(())
-    }
-
-    fn undo(self, mut values: Vec<f32>) -> Vec<f32> {
-        if let Some(size) = self.rotation {
-            values.chunks_exact_mut(size).for_each(hadamard);
+/// The same for the `stage` that a capture has as the tensor `source`, if that is such a cache.
+pub fn allow_for_captured_cache(trace: &mut Trace, stage: &str, source: &str, layout: &Layout) {
+    let stated = trace.origin.captured().and_then(|captured| captured.caches.get(source));
+    let stored = stated.and_then(|&(id, noise)| Some((Type::from_id(id, source).ok()?, noise)));
+    let half = HALVES.into_iter().find(|half| stage.ends_with(half));
+    if let (Some((kind, noise)), Some(half), Some(layer)) = (stored, half, kind_and_layer(stage).1)
+    {
+        allow_for(trace, layer, half, kind, noise);
+        // Attention reads the queries only after it has rounded them, which no tensor shows.
+        if half == HALVES[0] {
+            trace.set_aside(&attention(layer, "q_rope"));
         }
-        let Some(head) = self.paired else { return values };
-        let half = head / 2;
-        (0..values.len())
-            .map(|at| values[at - at % head + at % half * 2 + at % head / half])
-            .collect()
-    }
-
-    fn healthy(self, half: &str, kind: Type) -> Vec<Healthy> {
-        let mut seen = Vec::new();
-        if self.paired.is_some() {
-            let detail = "llama.cpp keeps the keys in GGUF's order, with rope's pairs side by side";
-            seen.push(Healthy { id: "gguf-row-order", detail: detail.into() });
-        }
-        if kind.float_type().is_none() {
-            let rotated =
-                self.rotation.map(|size| format!(", after a Hadamard rotation of {size}"));
-            let detail =
-                format!("llama.cpp holds the {half} in {kind}{}", rotated.unwrap_or_default());
-            seen.push(Healthy { id: "quantized-cache", detail });
-        }
-        seen
+        trace.origin.healthy.extend(healthy(&Layout { pairs: None, ..layout.clone() }, half, kind));
     }
 }
 
-/// Multiplies by Sylvester's orthonormal matrix, which is its own inverse.
-fn hadamard(values: &mut [f32]) {
-    for step in (0..values.len().ilog2()).map(|level| 1 << level) {
-        for pair in values.chunks_exact_mut(2 * step) {
-            let (low, high) = pair.split_at_mut(step);
-            low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
-        }
+fn undo(layout: &Layout, trace: &mut Trace, stage: &str) -> Result<()> {
+    let tensor = trace.tensor(stage)?;
+    let dtype = FloatType::of(tensor.dtype).expect("a cache is read as floats");
+    let values = layout.reorder(tensor.to_f32().unwrap_or_default());
+    trace.replace(stage, Tensor::from_f32(dtype, &tensor.shape, &values));
+    Ok(())
+}
+
+fn healthy(layout: &Layout, half: &str, kind: Type) -> Vec<Healthy> {
+    let mut seen = Vec::new();
+    if layout.pairs.is_some() {
+        let detail = "llama.cpp keeps the keys in GGUF's order, with rope's pairs side by side";
+        seen.push(Healthy { id: "gguf-row-order", detail: detail.into() });
     }
-    let scale = (values.len() as f32).sqrt().recip();
-    values.iter_mut().for_each(|x| *x *= scale);
+    if kind.float_type().is_none() {
+        let rotated = layout.rotation.map(|size| format!(", after a Hadamard rotation of {size}"));
+        let detail = format!("llama.cpp holds the {half} in {kind}{}", rotated.unwrap_or_default());
+        seen.push(Healthy { id: "quantized-cache", detail });
+    }
+    seen
 }

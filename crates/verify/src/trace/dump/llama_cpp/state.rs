@@ -6,10 +6,13 @@
 //! one cache, or with sliding windows two: that of the full layers, then that of the others
 //!   u32 streams; per stream: u32 cells, and unless that is 0:
 //!     per cell: i32 position; u32 n; i32 sequences[n]
-//!     u32 v_transposed; u32 layers
+//!     u32 v_transposed; u32 layers; in the newest version: u32 k_rotation; u32 v_rotation
 //!     per layer, K: i32 ggml_type; u64 row_bytes; a row for each cell
 //!     per layer, V: as K, or transposed: i32 ggml_type; u32 value_bytes; u32 width; [width][cells]
+//! a slot only: the server's appendices, such as its checkpoints
 //! ```
+//!
+//! A newer server packs a slot's tokens: `i32 -1; u32 version; u32 n; i32 tokens[n]; u32 images; ...`
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -24,9 +27,12 @@ use crate::trace::dump::names::attention;
 use crate::trace::dump::{COPY_AGAIN, Kind, refuse};
 use crate::{Error, Result};
 
-/// Each kind of file, its magic, and the version that is read.
-const SESSION: (&str, &[u8], u32) = ("session", b"nsgg", 9);
-const SLOT: (&str, &[u8], u32) = ("slot", b"qsgg", 2);
+/// Each kind of file, its magic, and the oldest and the newest version that are read.
+const SESSION: (&str, &[u8], [u32; 2]) = ("session", b"nsgg", [9, 11]);
+const SLOT: (&str, &[u8], [u32; 2]) = ("slot", b"qsgg", [2, 4]);
+/// The magics of a server's context checkpoints, and of its draft model's state.
+const APPENDICES: [&[u8]; 2] = [b"SCKP", b"SDFT"];
+const PACKED: [u32; 2] = [u32::MAX, 1];
 const MAX_LAYERS: usize = 1024;
 const MAX_NAME_BYTES: usize = 64;
 const ONE_PROMPT: &str = "save the cache of one prompt that fits in the context";
@@ -48,6 +54,15 @@ pub struct Stored {
     pub kind: Type,
     /// The relative RMS error of holding it in `kind`.
     pub noise: f32,
+    /// The size of its Hadamard rotation, or 0, if the file says.
+    pub rotation: Option<usize>,
+}
+
+impl Stored {
+    /// Whether it is quantized or rotated.
+    pub fn is_coded(&self) -> bool {
+        self.kind.float_type().is_none() || self.rotation > Some(0)
+    }
 }
 
 impl State {
@@ -61,25 +76,48 @@ pub fn is_state(bytes: &[u8]) -> bool {
 }
 
 pub fn open(path: &Path, bytes: Bytes) -> Result<Trace> {
-    let mut reader = Reader { path, length: bytes.len(), rest: bytes };
+    let mut reader = Reader { path, length: bytes.len(), rest: bytes, states_rotation: false };
     let is_session = reader.take(4)? == SESSION.1;
-    let ((what, _, known), version) = (if is_session { SESSION } else { SLOT }, reader.u32()?);
-    if version != known {
+    let ((what, _, [oldest, newest]), version) =
+        (if is_session { SESSION } else { SLOT }, reader.u32()?);
+    if !(oldest..=newest).contains(&version) {
         let problem = format!(
-            "is a llama.cpp {what} file of version {version}, and only version {known} is read"
+            "is a llama.cpp {what} file of version {version}, and only versions {oldest} to {newest} are read"
         );
         return Err(refuse(
             path,
             problem,
-            "write it with build 9222 of llama.cpp, or use `llama-debug --save-logits`",
+            "run llama.cpp as `bloomery diff MODEL -- COMMAND`, which needs no file",
         ));
     }
+    reader.states_rotation = version == newest;
     let count = reader.count(4)?;
     let mut ids = (0..count).map(|_| reader.u32()).collect::<Result<Vec<_>>>()?;
+    if let Some(packed) = ids.strip_prefix(&PACKED[..1]) {
+        let tokens = packed.strip_prefix(&PACKED[1..]).and_then(<[u32]>::split_first);
+        let Some((tokens, [0, ..])) =
+            tokens.and_then(|(&count, rest)| rest.split_at_checked(count as usize))
+        else {
+            return Err(refuse(
+                path,
+                "holds an image or a sound, or tokens that are packed in an unknown way",
+                ONE_PROMPT,
+            ));
+        };
+        ids = tokens.into();
+    }
+    let count = ids.len();
+    if count == 0 && !is_session {
+        return Err(refuse(
+            path,
+            "is a slot that holds no tokens",
+            "save the slot that served the request, which its reply names as `id_slot`",
+        ));
+    }
     let architecture = is_session.then(|| reader.architecture()).transpose()?;
 
     let (mut caches, mut tensors) = (Vec::new(), BTreeMap::new());
-    while caches.is_empty() || (caches.len() == 1 && !reader.rest.is_empty()) {
+    while caches.is_empty() || (caches.len() == 1 && !reader.has_ended()) {
         let is_first = caches.is_empty();
         let (positions, layers) = reader.cache()?;
         if is_first {
@@ -100,13 +138,13 @@ pub fn open(path: &Path, bytes: Bytes) -> Result<Trace> {
             let name = format!("cache_{half}_l{layer}{}", if is_first { "" } else { "_swa" });
             let (tensor, noise) = rows.decode(&order);
             tensors.insert(name.clone(), tensor);
-            Stored { name, kind: rows.kind, noise }
+            Stored { name, kind: rows.kind, noise, rotation: rows.rotation }
         };
         let stored =
             layers.iter().enumerate().map(|(at, [k, v])| [store(at, "k", k), store(at, "v", v)]);
         caches.push(stored.collect::<Vec<_>>());
     }
-    if !reader.rest.is_empty() {
+    if !reader.has_ended() {
         return Err(reader.damaged("there are extra bytes after the cache"));
     }
     let mut trace = Trace::of_dump(path, "llama.cpp", tensors, |_| None)?;
@@ -148,6 +186,7 @@ struct Rows {
     kind: Type,
     width: usize,
     data: Bytes,
+    rotation: Option<usize>,
 }
 
 impl Rows {
@@ -159,14 +198,19 @@ impl Rows {
             .map(|cell| &self.data[cell * bytes..][..bytes])
             .collect::<Vec<_>>()
             .concat();
-        if let Some(dtype) = self.kind.float_type() {
-            return (Tensor::new(dtype.dtype(), &shape, data), dtype.unit_roundoff() / 3f32.sqrt());
-        }
-        let weight = gguf::decode(self.kind, shape, data.into());
-        let values = weight.to_f32();
-        let noise = weight.quantized().map_or(0.0, |codes| rounding_noise(codes, &values));
-        (Tensor::from_f32(FloatType::F32, &shape, &values), noise)
+        decode_ggml(self.kind, shape, data.into())
     }
+}
+
+/// Rows of a ggml type as floats, and the relative RMS error of that type.
+pub fn decode_ggml(kind: Type, shape: [usize; 2], data: Bytes) -> (Tensor, f32) {
+    if let Some(dtype) = kind.float_type() {
+        return (Tensor::new(dtype.dtype(), &shape, data), dtype.unit_roundoff() / 3f32.sqrt());
+    }
+    let weight = gguf::decode(kind, shape, data);
+    let values = weight.to_f32();
+    let noise = weight.quantized().map_or(0.0, |codes| rounding_noise(codes, &values));
+    (Tensor::from_f32(FloatType::F32, &shape, &values), noise)
 }
 
 /// A value is within half a step of its code, which has a variance of step²/12.
@@ -185,9 +229,14 @@ struct Reader<'a> {
     path: &'a Path,
     length: usize,
     rest: Bytes,
+    states_rotation: bool,
 }
 
 impl Reader<'_> {
+    fn has_ended(&self) -> bool {
+        self.rest.is_empty() || APPENDICES.iter().any(|magic| self.rest.starts_with(magic))
+    }
+
     /// The position in each cell, and each layer's K and V.
     fn cache(&mut self) -> Result<(Vec<u32>, Vec<[Rows; 2]>)> {
         let (mut positions, mut layers) = (Vec::new(), Vec::new());
@@ -208,12 +257,22 @@ impl Reader<'_> {
             if transposed > 1 || count > MAX_LAYERS {
                 return Err(self.damaged("no list of layers follows the cells"));
             }
+            let mut rotation = || self.states_rotation.then(|| self.u32()).transpose();
+            let rotations = [rotation()?, rotation()?].map(|size| size.map(|size| size as usize));
             let keys = (0..count).map(|_| self.rows(cells)).collect::<Result<Vec<_>>>()?;
             for k in keys {
-                layers.push([
-                    k,
-                    if transposed == 1 { self.columns(cells)? } else { self.rows(cells)? },
-                ]);
+                let mut both =
+                    [k, if transposed == 1 { self.columns(cells)? } else { self.rows(cells)? }];
+                for (rows, rotation) in both.iter_mut().zip(rotations) {
+                    let misfits = |size: usize| {
+                        size > 0 && !(size.is_power_of_two() && rows.width.is_multiple_of(size))
+                    };
+                    if rotation.is_some_and(misfits) {
+                        return Err(self.damaged("the cache's rotation does not fit its rows"));
+                    }
+                    rows.rotation = rotation;
+                }
+                layers.push(both);
             }
         }
         Ok((positions, layers))
@@ -232,7 +291,7 @@ impl Reader<'_> {
             return Err(self.damaged(&format!("{bytes} bytes are not a row of {kind}")));
         }
         let data = self.take(bytes.saturating_mul(cells))?;
-        Ok(Rows { kind, width: bytes / block * kind.block_len(), data })
+        Ok(Rows { kind, width: bytes / block * kind.block_len(), data, rotation: None })
     }
 
     fn columns(&mut self, cells: usize) -> Result<Rows> {
@@ -245,7 +304,12 @@ impl Reader<'_> {
         }
         let columns = self.take((width * bytes).saturating_mul(cells))?;
         let value = |at: usize| &columns[(at % width * cells + at / width) * bytes..][..bytes];
-        Ok(Rows { kind, width, data: (0..cells * width).flat_map(value).copied().collect() })
+        Ok(Rows {
+            kind,
+            width,
+            data: (0..cells * width).flat_map(value).copied().collect(),
+            rotation: None,
+        })
     }
 
     fn architecture(&mut self) -> Result<String> {

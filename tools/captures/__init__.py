@@ -1,0 +1,1 @@
+"""Runs real engines under `bloomery diff MODEL -- COMMAND`, healthy and with a wrong setting."""

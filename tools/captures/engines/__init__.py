@@ -1,0 +1,1 @@
+"""Programs such as users write. None knows of bloomery."""
