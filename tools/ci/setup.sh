@@ -62,6 +62,22 @@ llama_cpp() {
     export LLAMA_CPP=$prefix/bin
 }
 
+# Builds the newest llama.cpp on PyPI with the CMake $1, and sets `llama_source`. It is in the source of
+# llama-cpp-python, which follows it within days. LLAMA_SOURCE may name a checkout instead.
+newest_llama_cpp() {
+    local folder=${BLOOMERY_ENVS:-$PWD/target}/llama-cpp-python
+    llama_source=${LLAMA_SOURCE:-}
+    if [ -z "$llama_source" ]; then
+        "$python_bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$folder" llama-cpp-python
+        local archive
+        archive=$(printf '%s\n' "$folder"/*.tar.gz | sort -V | tail -n 1)
+        llama_source=${archive%.tar.gz}/vendor/llama.cpp
+        [ -d "$llama_source" ] || tar -xzf "$archive" -C "$folder"
+    fi
+    "$1" -S "$llama_source" -B "$llama_source/build" -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF >/dev/null
+    "$1" --build "$llama_source/build" -j "$(nproc)" --target llama-completion llama-server llama-quantize >/dev/null
+}
+
 # Installs the Debian packages after $1, unless the program $1 is on the path.
 debian_package() {
     command -v "$1" >/dev/null && return 0

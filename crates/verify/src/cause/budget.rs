@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::thresholds::{BUDGET_IN_VERDICTS, BUDGET_OF_ONE_CAUSE, LEAST_BUDGET_SECONDS};
+use super::thresholds::{
+    BUDGET_IN_VERDICTS, BUDGET_OF_ONE_CAUSE, LEAST_BUDGET_SECONDS, LEAST_SEARCH_SECONDS,
+};
 use crate::replay::torch::time_in_python;
 
 /// Measures time as an idle machine would take it, so that a busy one names the same causes.
@@ -43,6 +45,18 @@ impl Budget {
 
     pub fn none() -> Self {
         Self(Some((Stopwatch::start(), Duration::ZERO)))
+    }
+
+    /// The same with a little time left, however long settling the verdicts has taken since.
+    pub fn renewed(self) -> Self {
+        let least = Duration::from_secs_f64(LEAST_SEARCH_SECONDS);
+        let renew = |(stopwatch, limit): (Stopwatch, Duration)| {
+            (
+                stopwatch,
+                if limit.is_zero() { limit } else { limit.max(stopwatch.elapsed() + least) },
+            )
+        };
+        Self(self.0.map(renew))
     }
 
     /// The part of what is left that one cause may have.

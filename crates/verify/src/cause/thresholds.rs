@@ -117,6 +117,9 @@ pub const BUDGET_IN_VERDICTS: f64 = 3.0;
 /// It never ends before the diff has taken this long: ten seconds, less what is left to do then.
 pub const LEAST_BUDGET_SECONDS: f64 = 8.5;
 
+/// Nor before the search itself has had this long. Chosen: a simple cause of the first stage takes less.
+pub const LEAST_SEARCH_SECONDS: f64 = 3.0;
+
 /// The share of that time that one cause may take on one span, so that a slow one starves no other.
 pub const BUDGET_OF_ONE_CAUSE: f64 = 1.0 / 8.0;
 

@@ -50,11 +50,10 @@ pub fn fit_and_diff(
     });
     for (index, mut row) in rows {
         fitter.bind(&mut row, given)?;
-        let (matched, quick) = match known.take() {
+        let (matched, mut first) = match known.take() {
             Some(matched) => (matched, None),
             None => fitter.match_by_value(&row)?,
         };
-        let mut first = quick;
         for (rank, row) in ranks::views(&row, &matched)? {
             let mut report = match first.take().filter(|_| rank.is_none()) {
                 Some(report) => report,
@@ -123,7 +122,7 @@ impl<'a> Fitter<'a> {
         )
     }
 
-    /// Binds the tensors of unknown names. If that took a diff, and it agrees, it is given too.
+    /// Binds the tensors of unknown names. If that took a diff with those bindings, it is given too.
     fn match_by_value(self, row: &Row) -> Result<([Matched; 2], Option<Report>)> {
         let mut matched: [Matched; 2] = Default::default();
         let model = self.models().next_back();
@@ -147,19 +146,21 @@ impl<'a> Fitter<'a> {
         let (Some(model), Some(side)) = (model, (0..2).rfind(|&side| is_guess(side))) else {
             return Ok((matched, None));
         };
+        let first_view =
+            |matched: &[Matched; 2]| Ok::<_, Error>(ranks::views(row, matched)?.swap_remove(0).1);
+        // A stage that fails may yet turn out to be another tensor, so it is not announced.
+        let report =
+            self.diff(&first_view(&matched)?, Policy { announces: false, ..self.request.policy })?;
+        let trace = row[side].as_ref().expect("it holds a guess");
+        if guesses::failing(&report, &matched[side], trace).is_empty() {
+            return Ok((matched, Some(report)));
+        }
         let quick = Policy {
             announces: false,
             seeks_no_cause: true,
             min_coverage: 0.0,
             ..self.request.policy
         };
-        let first_view =
-            |matched: &[Matched; 2]| Ok::<_, Error>(ranks::views(row, matched)?.swap_remove(0).1);
-        let mut report = self.diff(&first_view(&matched)?, quick)?;
-        if report.verdict == Verdict::Agree {
-            self.request.policy.check_coverage(&report)?;
-            return Ok((matched, Some(report)));
-        }
         // Which tensor is which shows in the replay of this one trace.
         let alone = Request { model: None, tensors_only: true, ..self.request.clone() };
         let sides = [[self.sides[0], model], [model, self.sides[1]]][side];
@@ -170,12 +171,12 @@ impl<'a> Fitter<'a> {
             row[1 - side] = None;
             Fitter { sides, request: &alone, ..self }.diff(&row, quick)
         };
-        if self.models().count() > 1 || row.iter().all(Option::is_some) {
-            report = judge(&matched[side])?;
-        }
-        let trace = row[side].as_ref().expect("it holds a guess");
-        matched[side] = guesses::drop_look_alikes(matched[side].clone(), report, trace, judge)?;
-        Ok((matched, None))
+        // A confirmed cause corrects what later stages read, and so changes their errors.
+        let fewer =
+            guesses::drop_look_alikes(matched[side].clone(), judge(&matched[side])?, trace, judge)?;
+        let is_same = fewer.notes.is_empty();
+        matched[side] = fewer;
+        Ok((matched, is_same.then_some(report)))
     }
 
     fn diff(self, row: &Row, policy: Policy) -> Result<Report> {

@@ -31,7 +31,7 @@ pub fn drop_look_alikes(
 ) -> Result<Matched> {
     let (mut tried, mut trials) = (BTreeSet::new(), 0);
     loop {
-        let failing = failing_guesses(&report, &matched, trace);
+        let failing = self::failing(&report, &matched, trace);
         let Some(kind) = failing
             .iter()
             .map(|stage| kind_and_layer(stage).0)
@@ -58,7 +58,7 @@ pub fn drop_look_alikes(
                 tried.clear();
                 break;
             }
-            let moved_to = failing_guesses(&other, &fewer, trace)
+            let moved_to = self::failing(&other, &fewer, trace)
                 .into_iter()
                 .filter(|stage| !failing.contains(stage));
             let before = dropped.len();
@@ -72,7 +72,7 @@ pub fn drop_look_alikes(
 
 /// The stages that diverge, and that were bound by value or by a capture's own names. A name that is
 /// right in other layers is no guess.
-fn failing_guesses(report: &Report, matched: &Matched, trace: &Trace) -> Vec<String> {
+pub fn failing(report: &Report, matched: &Matched, trace: &Trace) -> Vec<String> {
     let source = |stage: &String| {
         let by_value =
             matched.bindings.iter().find(|own| own.stage == *stage).map(|own| &own.source);

@@ -263,6 +263,7 @@ impl Pairings<'_> {
                 replays[0].replayer.stages()[first].name
             ));
         }
+        let budget = budget.renewed();
         let diagnose = |Replay { replayer, outcomes, .. }: &Replay| {
             cause::diagnose(
                 replayer,

@@ -29,15 +29,6 @@ impl Policy {
         if self.strict {
             self.find_losses(report);
         }
-        self.check_coverage(report)
-    }
-
-    /// The time for causes, in a diff that began with `stopwatch`.
-    pub(super) fn budget(self, stopwatch: Stopwatch) -> Budget {
-        if self.seeks_no_cause { Budget::none() } else { stopwatch.budget() }
-    }
-
-    pub(super) fn check_coverage(self, report: &Report) -> Result<()> {
         if report.findings.is_empty() && report.coverage < self.min_coverage {
             let [found, least] = [report.coverage, self.min_coverage].map(coverage);
             return Err(Error::Incomparable {
@@ -48,6 +39,11 @@ impl Policy {
             });
         }
         Ok(())
+    }
+
+    /// The time for causes, in a diff that began with `stopwatch`.
+    pub(super) fn budget(self, stopwatch: Stopwatch) -> Budget {
+        if self.seeks_no_cause { Budget::none() } else { stopwatch.budget() }
     }
 
     fn find_losses(self, report: &mut Report) {
