@@ -98,6 +98,9 @@ def of_model(name: str, model: Path, exports: Exports) -> Iterator[Case]:
         # A long prompt shows that attention sums in f16.
         long = ["-p", " ".join(f"{n} times {n} is {n * n}." for n in range(50))]
         yield case("llama.cpp-long", lambda: ["--layers=0,1", *llama_cpp("F16", *long)])
+        yield case("vllm", lambda: script("vllm", model, IDS, "1"))
+        yield case("vllm-ranks", lambda: script("vllm", model, IDS, "3"))
+        yield case("vllm-epsilon", lambda: script("vllm", wrong(), IDS, "1"), "norm-eps")
         # mlx-lm 0.32 does not read `rope_parameters`, in which transformers 5 saves theta.
         resaved = exports.variant(model, "resaved")
         yield Case("smollm2/mlx-rope-parameters", resaved, lambda: mlx(resaved), "rope-theta")

@@ -15,7 +15,9 @@ FLAGS = {
 
 
 def set_at_start(arguments: Any, flag: str, effect: str) -> None:
-    finish = arguments.__post_init__
+    # From SGLang 1.0 they are a msgspec struct, which never looks `__post_init__` up again.
+    method = "resolve_once" if hasattr(arguments, "resolve_once") else "__post_init__"
+    finish = getattr(arguments, method)
 
     @functools.wraps(finish)
     def eager(self: Any) -> None:
@@ -24,7 +26,7 @@ def set_at_start(arguments: Any, flag: str, effect: str) -> None:
             setattr(self, flag, True)
         finish(self)
 
-    arguments.__post_init__ = eager
+    setattr(arguments, method, eager)
 
 
 def install(module: Any) -> None:
