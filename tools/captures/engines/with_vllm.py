@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+
 from serving.in_vllm import describe_h100
 
 DECODE_STEPS = 3

@@ -157,7 +157,7 @@ fn dumps() {
         "trtexec",
         "debugger",
         "sglang/TP0_PP0_Rank0_pid1",
-        "sglang-older/TP0_PP0_Rank0_pid1",
+        "sglang-late-logits/TP0_PP0_Rank0_pid1",
     ];
     let folders = folders.map(|name| Scratch::copy_of(&format!("dumps/{name}")));
     let loose = Scratch::new();

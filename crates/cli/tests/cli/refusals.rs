@@ -130,7 +130,7 @@ fn quantization_that_is_unknown() {
     bloomery!("convert", fixture("llama"), out, "--quantize=W4A16", "--targets=Liner")
         .refuses(&["`Liner`"]);
     bloomery!("convert", fixture("llama"), out, "--quantize=W4A16", "--targets=q_proj")
-        .refuses(&["nothing to quantize"]);
+        .refuses(&["no module is left to quantize"]);
     assert!(out.entries().is_empty());
 }
 
@@ -139,9 +139,10 @@ fn traces_that_cannot_be_compared() {
     let scratch = Scratch::new();
     let (trace, model) = (scratch.path("trace.safetensors"), fixture("llama"));
     edit_tensors(&trace_of("llama"), &trace, |tensors| {
-        let logits = tensors["lm_head"].clone();
+        let mut unrelated = tensors["model.norm"].clone();
+        unrelated.edit(|index, _| (index * index % 13) as f32 - 6.0);
         tensors.retain(|name, _| name == "input_ids");
-        tensors.insert("result_output".into(), logits);
+        tensors.insert("result_output".into(), unrelated);
     });
     bloomery!("diff", trace, model).refuses(&[
         "nothing to compare",

@@ -36,7 +36,7 @@ pub fn fit_and_diff(
         request.policy.assumed = request.policy.with_captured(engine, has_weights);
     }
     let fitter = Fitter { sides, request: &request, progress };
-    let native = fitter.models().filter_map(Side::model).last();
+    let native = fitter.models().filter_map(Side::model).next_back();
     let (mut traces, mut inputs) = (sides.map(|side| side.trace().cloned()), Vec::new());
     for trace in traces.iter_mut().flatten() {
         inputs.extend(matching::find_inputs(trace, native, progress)?);

@@ -104,7 +104,7 @@ fn of_one_rank(passes: &[Pass]) -> Request {
     // A request that starts from another's cached prefix shares that one's runs.
     let runs_beside = |other: &&Vec<Run>| {
         let beside =
-            |run: &Run| last.iter().any(|own| own.pass == run.pass && own.tokens != run.tokens);
+            |run: &Run| last.iter().any(|own| own.pass == run.pass && own.slot != run.slot);
         *other == last || other.iter().any(beside)
     };
     let chosen: Vec<_> = sequences.iter().filter(runs_beside).collect();

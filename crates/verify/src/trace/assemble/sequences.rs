@@ -133,7 +133,8 @@ impl Joiner<'_> {
     fn holder_of(&self, run: &Run, start: usize) -> Option<usize> {
         let mut found: Vec<_> =
             self.open(run.pass).filter(|(_, runs)| length(runs) >= start).collect();
-        let preferences: [&dyn Fn(&[Run]) -> bool; 2] =
+        type Preference<'a> = &'a dyn Fn(&[Run]) -> bool;
+        let preferences: [Preference; 2] =
             [&|runs| is_real(self.passes, runs), &|runs| length(runs) == start];
         for prefers in preferences {
             if found.iter().any(|(_, runs)| prefers(runs)) {
