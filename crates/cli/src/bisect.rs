@@ -1,9 +1,10 @@
 //! `bloomery bisect`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use bloomery_verify::internal::bisect::{Case, Error, bisect};
+use bloomery_verify::internal::endpoint::is_url;
 
 use crate::common::Common;
 use crate::console::Console;
@@ -49,6 +50,10 @@ impl Subcommand for Args {
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
+    ensure!(
+        !args.model.as_deref().and_then(Path::to_str).is_some_and(is_url),
+        "a server that runs already has no flags to search\n\nhint: write a case with its `url`, and the `command` that starts it; see docs/bisect.md"
+    );
     let (case, journal) = if args.model.is_some() {
         let mut draft = args.input.draft();
         (draft.reference, draft.model) = (Some(args.first.clone()), args.model.clone());

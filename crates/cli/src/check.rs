@@ -20,6 +20,7 @@ use crate::{Outcome, Subcommand};
 #[command(after_help = "Examples:
   bloomery check cases --junit junit.xml --markdown summary.md
   bloomery check cases --record int4 --model source --convert \"--quantize W4A16\"
+  bloomery check cases --record live --model source --url http://127.0.0.1:8080/v1
   bloomery check cases --record mine --model source -- ./engine {model} --ids {ids} --dump {dump}")]
 pub struct Args {
     /// A folder to search recursively for NAME.case.toml files, or one case file
@@ -67,6 +68,14 @@ struct Recording {
     #[arg(long, requires = "command", value_parser = PossibleValuesParser::new(["ids", "text"]).map(|form| if form == "ids" { Prints::Ids } else { Prints::Text }))]
     prints: Option<Prints>,
 
+    /// The URL of a server to check. If COMMAND starts it, both may hold {port}
+    #[arg(long, requires = "record", conflicts_with = "prints")]
+    url: Option<String>,
+
+    /// The name that the server has for the model [default: its only one, or the one named like REF]
+    #[arg(long, value_name = "NAME", requires = "url")]
+    served_model: Option<String>,
+
     /// Overwrite an existing case with the same name
     #[arg(long, requires = "record")]
     force: bool,
@@ -83,6 +92,7 @@ impl Args {
         (draft.reference, draft.model) = (recording.reference.clone(), recording.model.clone());
         draft.convert = recording.convert.iter().map(split).collect();
         (draft.command, draft.prints) = (recording.command.clone(), recording.prints);
+        (draft.url, draft.served_model) = (recording.url.clone(), recording.served_model.clone());
         draft
     }
 }

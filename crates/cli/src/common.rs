@@ -8,7 +8,7 @@ use bloomery_checkpoint::internal::{Tiling, file, hub, one_line};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::{Decisions, Image, OptionsExt};
 use bloomery_runtime::{Device, Options};
-use bloomery_verify::internal::{Python, Replay, Side};
+use bloomery_verify::internal::{Python, Replay, Side, endpoint};
 use image::{DynamicImage, ImageDecoder, ImageReader, Limits};
 
 use crate::console::Console;
@@ -164,6 +164,17 @@ pub struct Prompt {
 }
 
 impl Input {
+    /// The input that the arguments give, if any, as a server is to be sent it.
+    pub fn for_server(&self) -> Result<Option<endpoint::Prompt>> {
+        ensure!(
+            self.image.is_none(),
+            "a server is sent no image\n\nhint: capture it instead, with `bloomery diff MODEL -- COMMAND`"
+        );
+        let text = self.prompt.clone().map(endpoint::Prompt::Text);
+        let text = text.map(|text| if self.chat { text.as_chat() } else { text });
+        Ok(text.or((!self.ids.is_empty()).then(|| endpoint::Prompt::Ids(self.ids.clone()))))
+    }
+
     /// The input that the arguments give, if any. It is prepared by the first of `models` that has
     /// a tokenizer (for text) or a vision tower (for an image).
     pub fn prompt(&self, models: &[Side]) -> Result<Option<Prompt>> {

@@ -1,5 +1,7 @@
 //! `bloomery diff`.
 
+mod logprobs;
+
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -7,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::mapped;
 use bloomery_verify::internal::capture::{Hooks, onnx_command};
+use bloomery_verify::internal::endpoint::{Plan, is_url};
 use bloomery_verify::internal::{
     self, Arithmetic, OutputKind, Policy, Replay, Subject, check_outputs,
 };
@@ -15,6 +18,7 @@ use bloomery_verify::{Error, Extras, Report, Request, Sides, Verdict};
 use crate::capture::{self, CaptureArgs, Run};
 use crate::common::{Common, Input, ReplayArgs};
 use crate::console::Console;
+use crate::endpoint::ServerArgs;
 use crate::{Outcome, Subcommand};
 
 /// Find the first tensor at which an engine diverges from a reference, and the cause
@@ -25,6 +29,8 @@ use crate::{Outcome, Subcommand};
 /// diverge, and 2 if they cannot be compared.
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
+  bloomery diff source http://127.0.0.1:8080/v1         a checkpoint against a server
+  bloomery diff source rollouts.jsonl                   a checkpoint against sampled tokens
   bloomery diff source -- python my_script.py           a checkpoint against any program
   bloomery diff source model.onnx                       a checkpoint against its export
   bloomery diff ref.safetensors out                     a trace against a checkpoint
@@ -37,7 +43,8 @@ pub struct Args {
     #[arg(value_name = "REF", required_unless_present = "command")]
     reference: Option<PathBuf>,
 
-    /// The side to check: any of those, or an ONNX file, which `--python` runs in onnxruntime
+    /// The side to check: any of those, the URL of a server with OpenAI's API, its saved replies, RL
+    /// rollouts, or an ONNX file, which `--python` runs in onnxruntime
     #[arg(required_unless_present = "command")]
     engine: Option<PathBuf>,
 
@@ -93,9 +100,20 @@ pub struct Args {
     #[arg(long, hide = true, requires = "parent_python", conflicts_with = "python")]
     live: bool,
 
-    /// Also keep the capture as a trace
-    #[arg(long, value_name = "FILE", help_heading = "Capturing")]
+    /// Also keep a capture as a trace, or a server's replies, to give as ENGINE later
+    #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+
+    /// The model that REF was tuned from, to see whether a server or rollouts lack the adapter
+    #[arg(long, value_name = "MODEL")]
+    base: Option<PathBuf>,
+
+    #[command(flatten)]
+    server: ServerArgs,
+
+    /// The length of the long prompt that a server is sent [default: 600]
+    #[arg(long, value_name = "TOKENS", conflicts_with_all = ["prompt", "ids"], value_parser = clap::value_parser!(u32).range(..=Plan::MAX_PROMPT_TOKENS as i64))]
+    context: Option<u32>,
 
     #[command(flatten)]
     capture: CaptureArgs,
@@ -135,7 +153,7 @@ impl Subcommand for Args {
         }
         (
             &self.common,
-            [&mut self.reference, &mut self.engine, &mut self.model]
+            [&mut self.reference, &mut self.engine, &mut self.model, &mut self.base]
                 .into_iter()
                 .flatten()
                 .collect(),
@@ -154,18 +172,31 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
         .reference
         .as_deref()
         .context("REF is missing\n\nhint: write `diff MODEL -- COMMAND`")?;
+    ensure!(
+        !reference.to_str().is_some_and(is_url),
+        "a server cannot be REF\n\nhint: write `diff MODEL URL`"
+    );
+    let scored = args.engine.as_deref().filter(|engine| args.has_logprobs(engine));
+    if scored.is_none() {
+        args.server.refuse_if_given()?;
+        ensure!(
+            args.base.is_none() && args.context.is_none(),
+            "`--base` and `--context` are for a server\n\nhint: give its URL as ENGINE, with its http://"
+        );
+    }
     check_outputs(
         &[
             (OutputKind::Html, &args.html),
             (OutputKind::Junit, &args.junit),
-            (OutputKind::Trace, &args.save),
+            (if scored.is_some() { OutputKind::Replies } else { OutputKind::Trace }, &args.save),
         ],
-        &[&args.reference, &args.engine, &args.model, &args.map, &args.input.image]
+        &[&args.reference, &args.engine, &args.model, &args.base, &args.map, &args.input.image]
             .map(Option::as_ref),
     )?;
     let is_onnx =
         |path: &Path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx"));
     let report = match (&args.engine, &args.command[..]) {
+        (Some(engine), []) if scored.is_some() => args.diff_logprobs(reference, engine, console)?,
         (Some(file), []) if is_onnx(file) => args.diff_onnx(reference, file, console)?,
         (Some(engine), []) => {
             ensure!(
@@ -226,10 +257,8 @@ impl Args {
         })?)
     }
 
-    fn diff(&self, sides: Sides, console: &Console) -> Result<Report> {
-        let mut request = Request::default();
-        request.options = self.common.options(self.dtype)?;
-        let policy = Policy {
+    fn policy(&self) -> Policy {
+        Policy {
             assumed: self
                 .assume
                 .iter()
@@ -238,8 +267,13 @@ impl Args {
             min_coverage: self.min_coverage,
             announces: true,
             seeks_no_cause: false,
-        };
-        internal::set_policy(&mut request, policy);
+        }
+    }
+
+    fn diff(&self, sides: Sides, console: &Console) -> Result<Report> {
+        let mut request = Request::default();
+        request.options = self.common.options(self.dtype)?;
+        internal::set_policy(&mut request, self.policy());
         internal::set_python(&mut request, self.replay.python.python());
         let models = internal::sides(&sides);
         models.iter().for_each(|&side| console.opened_side(side));

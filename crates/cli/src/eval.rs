@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bloomery_checkpoint::internal::mapped;
 use bloomery_runtime::internal::OptionsExt;
-use bloomery_verify::internal::eval::{Request, eval};
+use bloomery_verify::internal::eval::{Request, eval, eval_server};
 use bloomery_verify::internal::{Subject, open_alike};
 use bytesize::ByteSize;
 
 use crate::common::{Common, ReplayArgs};
 use crate::console::Console;
+use crate::endpoint::ServerArgs;
 use crate::{Outcome, Subcommand};
 
 /// Measure what a quantized model lost: KL divergence, top-1 agreement and perplexity on a text
@@ -20,13 +21,14 @@ use crate::{Outcome, Subcommand};
 #[derive(clap::Parser)]
 #[command(after_help = "Examples:
   bloomery eval model out --text held-out.txt --max-kl 0.15
-  bloomery eval model out --text held-out.txt --sensitivity --max-size 130MB")]
+  bloomery eval model out --text held-out.txt --sensitivity --max-size 130MB
+  bloomery eval model http://127.0.0.1:8080/v1 --text held-out.txt --max-kl 0.15")]
 pub struct Args {
     /// The float model: a folder, a GGUF file or a hub id
     #[arg(value_name = "REF")]
     reference: PathBuf,
 
-    /// The model to evaluate, usually a quantization of REF
+    /// The model to evaluate, usually a quantization of REF, or the URL of a server
     engine: PathBuf,
 
     /// Plain text, or JSON lines with `text` or `messages`. It should not be the calibration text
@@ -37,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "TOKENS", default_value_t = 256, value_parser = clap::value_parser!(u32).range(2..))]
     window: u32,
 
-    /// Use only this many windows, spread evenly [default: the whole text, and 2 for --sensitivity]
+    /// Use only this many windows, spread evenly [default: the whole text, 2 for --sensitivity, and 16 for a server]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     samples: Option<u32>,
 
@@ -53,6 +55,9 @@ pub struct Args {
     /// 10% more than ENGINE's]
     #[arg(long, value_name = "SIZE", requires = "sensitivity")]
     max_size: Option<ByteSize>,
+
+    #[command(flatten)]
+    server: ServerArgs,
 
     #[command(flatten)]
     replay: ReplayArgs,
@@ -85,12 +90,19 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     request.max_size = args.max_size.map(|size| size.as_u64());
     request.python = args.replay.python.python();
     let open = |name| Subject::open_model(name, args.replay.replay(), console);
-    let mut models = [open(&args.reference)?, open(&args.engine)?];
-    open_alike(&mut models, console)?;
-    let [reference, engine] = models.each_ref().map(Subject::side);
-    console.opened_side(reference);
-    console.opened_side(engine);
-    let evaluation = eval(reference, engine, &args.text, &request, console)?;
+    let evaluation = if let Some(endpoint) = args.server.endpoint(&args.engine) {
+        let reference = open(&args.reference)?;
+        console.opened_side(reference.side());
+        eval_server(reference.side(), &endpoint, &args.text, &request, console)?
+    } else {
+        args.server.refuse_if_given()?;
+        let mut models = [open(&args.reference)?, open(&args.engine)?];
+        open_alike(&mut models, console)?;
+        let [reference, engine] = models.each_ref().map(Subject::side);
+        console.opened_side(reference);
+        console.opened_side(engine);
+        eval(reference, engine, &args.text, &request, console)?
+    };
     mapped::check_all()?;
     console.result(&evaluation, &evaluation)?;
     Ok(if evaluation.passed { Outcome::Passed } else { Outcome::Failed })

@@ -11,6 +11,7 @@ mod completions;
 mod console;
 mod convert;
 mod diff;
+mod endpoint;
 mod eval;
 mod heap;
 mod hosting;

@@ -7,6 +7,7 @@ pub use crate::diff::{
     Policy, Replay, Side, Subject, diff, fit_and_diff, open_alike, open_reference,
 };
 pub use crate::eval::Windows;
+pub use crate::logprobs::Checker;
 pub use crate::output::write_whole;
 pub use crate::overwrite::{OutputKind, check_outputs};
 pub use crate::replay::native::arithmetic::Arithmetic;
@@ -25,6 +26,10 @@ pub mod capture {
 
 pub mod check {
     pub use crate::check::*;
+}
+
+pub mod endpoint {
+    pub use crate::endpoint::*;
 }
 
 pub mod eval {

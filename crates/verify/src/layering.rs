@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// Each module may import only those before it.
-const ORDER: [&str; 22] = [
+const ORDER: [&str; 24] = [
     "error",
     "python_sources",
     "phrase",
@@ -17,6 +17,7 @@ const ORDER: [&str; 22] = [
     "schema",
     "tolerance",
     "trace",
+    "endpoint",
     "overwrite",
     "capture",
     "replay",
@@ -24,6 +25,7 @@ const ORDER: [&str; 22] = [
     "cause",
     "report",
     "diff",
+    "logprobs",
     "eval",
     "inspect",
     "bisect",

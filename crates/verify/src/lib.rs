@@ -16,6 +16,7 @@ mod check;
 mod columns;
 mod compare;
 mod diff;
+mod endpoint;
 mod error;
 mod eval;
 mod inspect;
@@ -24,6 +25,7 @@ pub mod internal;
 #[cfg(test)]
 mod layering;
 mod linalg;
+mod logprobs;
 mod output;
 mod overwrite;
 mod phrase;

@@ -7,6 +7,7 @@ use bloomery_checkpoint::internal::stamp::Stamp;
 use bloomery_checkpoint::internal::{ErrorExt, file};
 
 use crate::Result;
+use crate::endpoint::Transcript;
 use crate::output::{follow, own_stream, write_whole};
 use crate::trace::Trace;
 
@@ -16,6 +17,7 @@ pub enum OutputKind {
     Html,
     Junit,
     Markdown,
+    Replies,
     Trace,
 }
 
@@ -29,6 +31,7 @@ impl OutputKind {
                 Self::Html => "an HTML report of bloomery's",
                 Self::Junit => "a JUnit report of bloomery's",
                 Self::Markdown => "a Markdown summary of bloomery's",
+                Self::Replies => "a file of a server's replies",
                 Self::Trace => "a trace",
             };
             let problem = format!("exists and is not {kind}");
@@ -60,6 +63,7 @@ impl OutputKind {
             // The title, an empty line and the totals come before the cases.
             Self::Markdown => text_from("## bloomery check\n")
                 .is_some_and(|page| page.lines().skip(3).all(is_of_summary)),
+            Self::Replies => Transcript::is_file(path) && Transcript::open(path).is_ok(),
             Self::Trace => {
                 Trace::open(path).is_ok_and(|old| !old.ids.is_empty() || old.origin.is_capture())
             }

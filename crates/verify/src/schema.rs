@@ -42,6 +42,9 @@ pub struct Report {
     /// The healthy differences that lose precision and were not declared, each with its first stage.
     #[serde(skip)]
     pub(crate) losses: Vec<(Healthy, String)>,
+    /// Whether the text starts with the cause, as no stage would say where the fault is.
+    #[serde(skip)]
+    pub(crate) leads_with_cause: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -56,7 +59,7 @@ pub enum Verdict {
 pub struct Logits {
     /// The mean over tokens of KL(reference ‖ engine), in nats.
     pub kl: f64,
-    /// The share of tokens at which both pick the same next token.
+    /// The share of tokens at which both pick the same next token. NaN if the engine's pick is unknown.
     pub top1: f64,
 }
 
@@ -205,6 +208,7 @@ impl Report {
             notes: Vec::new(),
             model_labels: [None, None],
             losses: Vec::new(),
+            leads_with_cause: false,
         }
     }
 }

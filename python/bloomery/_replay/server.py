@@ -18,13 +18,12 @@ from torch.nn import Module
 
 from . import description, inputs, loading, samples
 from .lazy import Cache
-from .noise import Noise, Numerics
-from .operations import Operations
+from .noise import Numerics
 from .proposals import Proposer
 from .recording import Bound, Recording, bind
 from .replay import Replay, Survey
-from .running import Pass
-from .stages import RESULT, Outline, Stage, first_float
+from .scores import Scorer
+from .stages import RESULT, Stage
 from .ties import TieRules
 from .wire import Channel, Closed, Message, Refusal
 
@@ -40,11 +39,12 @@ class Server:
         self.recordings: dict[int, Recording] = {}
         self.bindings: dict[int, tuple[Survey, Bound]] = {}
         self.replays: dict[int, Replay] = {}
+        self.scorers: dict[int, Scorer] = {}
 
     def forget(self, _request: Message) -> Reply:
         for held in (self.models, self.recordings, self.bindings, self.replays, self.cache.values):
             held.clear()
-        self.cache = Cache()
+        self.cache, self.scorers = Cache(), {}
         return None, []
 
     def load(self, request: Message) -> Reply:
@@ -173,22 +173,15 @@ class Server:
         )
         return list(proposer.thorough() if request["thorough"] else proposer.quick()), []
 
-    def logits(self, request: Message) -> Reply:
-        """A causal model's logits for `ids`: exact, or with the noise of `numerics`."""
-        model = self.models[request["model"]]
-        given = inputs.for_model(model, {inputs.IDS: torch.tensor(request["ids"])}, None, False)
-        numerics = request["numerics"] and request["numerics"] | {"same_weights": frozenset()}
-        noise = numerics and Noise(Numerics(**numerics), 0, frozenset())
-        output = Pass(
-            model, given, Outline(), Operations(self.channel.tick, noise=noise), lambda *_: None
-        ).run()
-        logits = first_float(output)
-        if logits is None or logits.shape[:-1] != (1, len(request["ids"])):
-            raise Refusal(
-                f"{type(model.module).__name__} gives no logits for each token",
-                "this needs a causal language model; `bloomery diff` takes any other",
-            )
-        return None, [logits[0]]
+    def scorer(self, request: Message) -> Scorer:
+        key = request["model"]
+        return self.scorers.setdefault(key, Scorer(self.models[key], self.channel.tick))
+
+    def editable(self, request: Message) -> Reply:
+        return self.scorer(request).editable(), []
+
+    def score(self, request: Message) -> Reply:
+        return None, self.scorer(request).score(request)
 
 
 def serve(

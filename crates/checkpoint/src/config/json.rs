@@ -1,5 +1,6 @@
 //! The one JSON reader and writer for configs and side files, in Python's dialect.
 
+use std::borrow::Cow;
 use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -58,12 +59,40 @@ pub fn state(object: &mut Object, values: Value) {
     object.extend(values);
 }
 
-fn parse(text: &str) -> serde_json::Result<Object> {
-    let text = BARE_FLOAT.replace_all(text, |found: &Captures| match found.get(1) {
+/// `text` with Python's bare floats as objects, which [`number`] reads.
+fn wrap_floats(text: &str) -> Cow<'_, str> {
+    BARE_FLOAT.replace_all(text, |found: &Captures| match found.get(1) {
         Some(float) => format!(r#"{{"__bare__": "{}"}}"#, float.as_str()),
         None => found[0].to_owned(),
-    });
-    serde_json::from_str(&text)
+    })
+}
+
+pub fn parse(text: &str) -> serde_json::Result<Object> {
+    serde_json::from_str(&wrap_floats(text))
+}
+
+/// A number, be it NaN or infinite.
+pub fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value["__bare__"].as_str()?.parse().ok())
+}
+
+/// Each record of JSON lines, with the line that it ends on. A list of records counts as its items.
+pub fn records(text: &str, path: &Path, hint: &str) -> Result<Vec<(usize, Value)>> {
+    check_size(text, path)?;
+    let text = wrap_floats(text);
+    let (mut stream, mut all) = (serde_json::Deserializer::from_str(&text).into_iter(), Vec::new());
+    let (mut line, mut counted) = (1, 0);
+    while let Some(value) = stream.next() {
+        let value = value
+            .map_err(|cause| Error::file(path, format!("is not JSON lines: {cause}"), hint))?;
+        line += text[counted..stream.byte_offset()].matches('\n').count();
+        counted = stream.byte_offset();
+        match value {
+            Value::Array(items) => all.extend(items.into_iter().map(|item| (line, item))),
+            record => all.push((line, record)),
+        }
+    }
+    Ok(all)
 }
 
 fn render(object: &Object) -> String {

@@ -7,6 +7,9 @@ mod environment;
 mod retry;
 mod stated;
 
+pub use self::client::header;
+pub use self::retry::asked_wait;
+
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 

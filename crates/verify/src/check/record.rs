@@ -37,9 +37,10 @@ pub fn record(
         Ok(Subject::open_model(&locate(model, Path::new("."), host)?, host.replay, host.progress)?)
     };
     let model = draft.model.as_ref().filter(|_| draft.reference.is_none()).map(open).transpose()?;
-    // bloomery cannot trace a model that only PyTorch runs, so that model is the reference itself.
+    // bloomery cannot trace a model that only PyTorch runs, and a server's tokens are its own. The
+    // model is then the reference itself.
     let mut draft = draft.clone();
-    if model.is_some_and(|model| model.side().needs_torch()) {
+    if model.is_some_and(|model| model.side().needs_torch() || draft.url.is_some()) {
         draft.reference.clone_from(&draft.model);
     }
     let draft = &draft;
@@ -145,7 +146,7 @@ fn try_out(runner: CaseRunner, spec: &mut Spec) -> Result<Proofs> {
         spec.at_least = Some(Minimum {
             coverage,
             stages: Some(compared.stages.len()),
-            tokens: Some(compared.tokens),
+            tokens: compared.fixed_tokens(),
         });
     }
     if let Some(compared) = outcome.compared().filter(|_| outcome.agrees()) {

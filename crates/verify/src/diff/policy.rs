@@ -25,7 +25,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub(super) fn apply(self, report: &mut Report) -> Result<()> {
+    pub(crate) fn apply(self, report: &mut Report) -> Result<()> {
         if self.strict {
             self.find_losses(report);
         }

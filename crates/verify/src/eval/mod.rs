@@ -4,6 +4,7 @@ mod distribution;
 mod ignore;
 pub(crate) mod predictor;
 mod sensitivity;
+mod served;
 mod windows;
 
 use std::fmt;
@@ -19,6 +20,7 @@ use self::distribution::{Distributions, Token};
 pub use self::ignore::Suggestion;
 use self::predictor::Predictor;
 pub use self::sensitivity::{Cost, Sensitivity};
+pub use self::served::eval_server;
 pub use self::windows::Windows;
 use crate::diff::Side;
 use crate::diff::probe::PROBE;
@@ -71,7 +73,8 @@ pub struct Evaluation {
     pub engine: String,
     pub tokens: usize,
     pub windows: usize,
-    pub execution: Options,
+    /// `None` for a server.
+    pub execution: Option<Options>,
     pub kl: f64,
     pub kl_standard_error: f64,
     pub kl_p99: f64,
@@ -161,30 +164,46 @@ pub fn eval(
         progress.advance(1);
     }
 
-    let tokens = by_window.concat();
-    let mean = |of: fn(&Token) -> f64| tokens.iter().map(of).sum::<f64>() / tokens.len() as f64;
-    let kl = mean(|token| token.kl);
-    if kl.is_nan() {
-        notes.push("some logits are NaN; `bloomery diff` finds where they begin".into());
-    }
+    let names = predictors.each_ref().map(Predictor::name);
     Ok(Evaluation {
-        reference: predictors[0].name(),
-        engine: predictors[1].name(),
-        tokens: tokens.len(),
-        windows: windows.len(),
-        execution: theirs.options(),
-        kl,
-        kl_standard_error: standard_error(&by_window, kl)
-            .max(standard_error(&tokens.chunks(1).collect::<Vec<_>>(), kl)),
-        kl_p99: percentile(tokens.iter().map(|token| token.kl).collect(), 0.99),
-        top1: mean(|token| f64::from(u8::from(token.same_top))),
-        perplexity: mean(|token| token.losses[1]).exp(),
-        reference_perplexity: mean(|token| token.losses[0]).exp(),
-        max_kl: request.max_kl,
-        passed: kl <= request.max_kl.unwrap_or(f64::INFINITY),
-        notes,
         sensitivity,
+        ..Evaluation::of(names, &by_window, Some(theirs.options()), request, notes)
     })
+}
+
+impl Evaluation {
+    fn of(
+        [reference, engine]: [String; 2],
+        by_window: &[Vec<Token>],
+        execution: Option<Options>,
+        request: &Request,
+        mut notes: Vec<String>,
+    ) -> Self {
+        let tokens = by_window.concat();
+        let mean = |of: fn(&Token) -> f64| tokens.iter().map(of).sum::<f64>() / tokens.len() as f64;
+        let kl = mean(|token| token.kl);
+        if kl.is_nan() {
+            notes.push("some logits are NaN; `bloomery diff` finds where they begin".into());
+        }
+        Self {
+            reference,
+            engine,
+            tokens: tokens.len(),
+            windows: by_window.len(),
+            execution,
+            kl,
+            kl_standard_error: standard_error(by_window, kl)
+                .max(standard_error(&tokens.chunks(1).collect::<Vec<_>>(), kl)),
+            kl_p99: percentile(tokens.iter().map(|token| token.kl).collect(), 0.99),
+            top1: mean(|token| f64::from(u8::from(token.same_top))),
+            perplexity: mean(|token| token.losses[1]).exp(),
+            reference_perplexity: mean(|token| token.losses[0]).exp(),
+            max_kl: request.max_kl,
+            passed: kl <= request.max_kl.unwrap_or(f64::INFINITY),
+            notes,
+            sensitivity: None,
+        }
+    }
 }
 
 /// The standard error of the `mean` KL, taking `clusters` to be independent, but not the tokens
@@ -223,14 +242,15 @@ impl fmt::Display for Evaluation {
             f,
             "{engine} against {reference}, over {tokens} tokens in {windows} window{plural}"
         )?;
-        writeln!(f, "  run         {}", crate::phrase::execution(execution))?;
+        if let Some(options) = execution {
+            writeln!(f, "  run         {}", crate::phrase::execution(options))?;
+        }
         writeln!(f, "  KL          {kl} ± {error}, 99th percentile {p99}")?;
         writeln!(f, "  top-1       {:.1}% the same", 100.0 * self.top1)?;
-        writeln!(
-            f,
-            "  perplexity  {:.3}, the reference {:.3}",
-            self.perplexity, self.reference_perplexity
-        )?;
+        if execution.is_some() || !self.reference_perplexity.is_nan() {
+            let (own, reference) = (self.perplexity, self.reference_perplexity);
+            writeln!(f, "  perplexity  {own:.3}, the reference {reference:.3}")?;
+        }
         self.notes.iter().try_for_each(|note| writeln!(f, "note: {note}"))?;
         self.sensitivity.iter().try_for_each(|sensitivity| write!(f, "\n{sensitivity}"))?;
         match (self.max_kl, self.passed) {

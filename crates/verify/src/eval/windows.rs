@@ -87,7 +87,7 @@ fn tokens(path: &Path, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     if !is_records(path, &text) {
         return encode_long(&text, tokenizer);
     }
-    let each = records(path, &text)?
+    let each = json::records(&text, path, RECORDS)?
         .into_par_iter()
         .map(|(line, record)| encode(path, line, &record, tokenizer));
     // In two steps, so that the error is that of the first bad line.
@@ -100,24 +100,6 @@ fn is_records(path: &Path, text: &str) -> bool {
         |line: &str| line.starts_with('{') && serde_json::from_str::<IgnoredAny>(line).is_ok();
     ["json", "jsonl", "ndjson"].into_iter().any(named)
         || text.trim_start().lines().next().is_some_and(is_object)
-}
-
-/// Each record with the line that it ends on. A list of records counts as its items.
-fn records(path: &Path, text: &str) -> Result<Vec<(usize, Value)>> {
-    json::check_size(text, path)?;
-    let (mut stream, mut all) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
-    let (mut line, mut counted) = (1, 0);
-    while let Some(value) = stream.next() {
-        let value =
-            value.map_err(|cause| refuse(path, format!("is not JSON lines: {cause}"), RECORDS))?;
-        line += text[counted..stream.byte_offset()].matches('\n').count();
-        counted = stream.byte_offset();
-        match value {
-            Value::Array(items) => all.extend(items.into_iter().map(|item| (line, item))),
-            record => all.push((line, record)),
-        }
-    }
-    Ok(all)
 }
 
 fn encode(path: &Path, line: usize, record: &Value, tokenizer: &Tokenizer) -> Result<Vec<u32>> {

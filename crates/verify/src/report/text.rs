@@ -18,7 +18,10 @@ impl fmt::Display for Logits {
         let kl =
             if self.kl.abs() < 1e-6 { "below 0.000001".into() } else { format!("{:.6}", self.kl) };
         let kl = if self.kl >= 0.01 { format!("{:.3}", self.kl) } else { kl };
-        write!(f, "KL {kl}, top-1 agreement {:.0}%", (100.0 * self.top1).floor())
+        match self.top1.is_nan() {
+            true => write!(f, "KL {kl}"),
+            false => write!(f, "KL {kl}, top-1 agreement {:.0}%", (100.0 * self.top1).floor()),
+        }
     }
 }
 
@@ -51,7 +54,13 @@ impl Report {
                 Some(reservation) => writeln!(f, "AGREE in part: {}", one_line(reservation))?,
                 None => writeln!(f, "AGREE")?,
             },
-            (Verdict::Diverge, 1) => writeln!(f, "DIVERGE: 1 finding")?,
+            (Verdict::Diverge, 1) => {
+                let cause = self.findings[0].cause.as_ref();
+                match cause.filter(|cause| cause.confirmed && self.leads_with_cause) {
+                    Some(cause) => writeln!(f, "DIVERGE: {}", one_line(&cause.detail))?,
+                    None => writeln!(f, "DIVERGE: 1 finding")?,
+                }
+            }
             (Verdict::Diverge, count) => writeln!(f, "DIVERGE: {count} findings")?,
         }
         writeln!(f, "  reference  {}", one_line(&self.reference))?;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::setting::SettingSpec;
 use super::{Error, Result, Setting};
+use crate::endpoint::Plan;
 
 const FORMAT: u32 = 1;
 const MAX_BYTES: u64 = 1 << 20;
@@ -45,6 +46,9 @@ pub struct Draft {
     pub command: Vec<String>,
     /// How `command` prints what it generates, if it does.
     pub prints: Option<Prints>,
+    /// Where the engine answers, if it is a server.
+    pub url: Option<String>,
+    pub served_model: Option<String>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -86,7 +90,13 @@ pub(crate) struct Minimum {
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Engine {
+    /// With a `url`, it starts that server, and may be left out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub command: Vec<String>,
+    pub url: Option<String>,
+    pub served_model: Option<String>,
+    /// The length of a server's long prompt.
+    pub context: Option<usize>,
     pub dump: Option<String>,
     /// Where the commands run, if not beside the case.
     pub folder: Option<PathBuf>,
@@ -196,8 +206,18 @@ impl Error {
 
 impl From<&Draft> for Spec {
     fn from(draft: &Draft) -> Self {
-        let Draft { reference, model, convert, prompt, ids, max_new_tokens, command, prints } =
-            draft.clone();
+        let Draft {
+            reference,
+            model,
+            convert,
+            prompt,
+            ids,
+            max_new_tokens,
+            command,
+            prints,
+            url,
+            served_model,
+        } = draft.clone();
         let generate = prints.map(|prints| Generate { command: None, prints, pattern: None });
         Self {
             format: FORMAT,
@@ -207,8 +227,10 @@ impl From<&Draft> for Spec {
             prompt,
             ids,
             max_new_tokens,
-            engine: (!command.is_empty()).then(|| Engine {
+            engine: (!command.is_empty() || url.is_some()).then(|| Engine {
                 command,
+                url,
+                served_model,
                 generate,
                 ..Engine::default()
             }),
@@ -252,7 +274,39 @@ impl Spec {
         let generates = self.engine.as_ref().is_none_or(|engine| engine.generate.is_some());
         let expected = self.tokens.as_ref().map(Vec::len);
         let coverage = self.at_least.and_then(|least| least.coverage);
+        let server = self.engine.as_ref().filter(|engine| engine.url.is_some());
+        let other = self.engine.as_ref().filter(|engine| engine.url.is_none());
         let rules = [
+            (
+                other.is_some_and(|own| own.served_model.is_some() || own.context.is_some()),
+                "`served_model` and `context` are for a server",
+                "give the engine a `url`, or leave them out",
+            ),
+            (
+                server.is_some_and(|own| {
+                    own.dump.is_some()
+                        || own.generate.is_some()
+                        || self.map.is_some()
+                        || !self.layers.is_empty()
+                        || self.max_new_tokens.is_some()
+                        || own.bench.as_ref().is_some_and(|bench| bench.pattern.is_some())
+                }),
+                "a server has no `dump`, `map`, `layers`, `max_new_tokens`, `generate` or `pattern`",
+                "leave them out, or the `url`",
+            ),
+            (
+                server.is_some_and(|own| own.context > Some(Plan::MAX_PROMPT_TOKENS)),
+                "`context` is too long",
+                "use at most 131072",
+            ),
+            (
+                server.is_some_and(|own| own.command.is_empty())
+                    && !(self.decision.is_empty()
+                        && self.latency.is_none()
+                        && self.convert.is_empty()),
+                "`[[decision]]`, `[latency]` and `convert` cannot change a server that runs already",
+                "give the `command` that starts it",
+            ),
             (
                 own && self.model.is_none(),
                 "there is nothing to run",

@@ -12,6 +12,7 @@ mod own;
 mod process;
 mod proof;
 mod runner;
+mod server;
 mod setting;
 mod template;
 mod tokens;

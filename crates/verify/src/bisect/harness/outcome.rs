@@ -43,6 +43,9 @@ pub(crate) struct Compared {
     /// What the input could not show, in words.
     #[serde(default)]
     pub untested: Vec<String>,
+    /// Whether the engine decides how many tokens there are, as a server does.
+    #[serde(default)]
+    pub has_any_length: bool,
 }
 
 /// A finding of `diff`, in short.
@@ -97,8 +100,15 @@ impl Outcome {
         let recorded = |stage: &Stage| stage.status != "unchecked" || stage.drift.is_some();
         let stages = stages.into_iter().filter(recorded).map(|stage| stage.name).collect();
         let untested = untested.into_iter().map(|gap| gap.detail).collect();
-        let compared = Compared { coverage, tokens, stages, untested };
+        let compared = Compared { coverage, tokens, stages, untested, has_any_length: false };
         if verdict == "agree" { Self::Agrees(compared) } else { Self::Diverges(compared, findings) }
+    }
+
+    pub fn of_any_length(mut self) -> Self {
+        if let Self::Agrees(compared) | Self::Diverges(compared, _) = &mut self {
+            compared.has_any_length = true;
+        }
+        self
     }
 
     pub fn agrees(&self) -> bool {
@@ -152,10 +162,15 @@ impl Failure {
 }
 
 impl Compared {
+    /// The tokens that every run must have.
+    pub fn fixed_tokens(&self) -> Option<usize> {
+        (!self.has_any_length).then_some(self.tokens)
+    }
+
     /// Something that `other` contains and this does not.
     pub fn missing_from(&self, other: &Self) -> Option<String> {
         let least =
-            Minimum { coverage: Some(other.coverage), stages: None, tokens: Some(other.tokens) };
+            Minimum { coverage: Some(other.coverage), stages: None, tokens: other.fixed_tokens() };
         let missing = other.stages.difference(&self.stages).next();
         missing.map(|stage| format!("it lacks {stage}")).or_else(|| self.lack(least))
     }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use bloomery_checkpoint as checkpoint;
 use bloomery_checkpoint::internal::ErrorExt;
 
 use super::{Error, Failure, Host, Result};
+use crate::endpoint::redacted;
 use crate::process::Group;
 
 /// Only this much of the end of each output stream is read.
@@ -62,6 +63,11 @@ impl Finished {
 
 impl Invocation<'_> {
     pub fn run(&self, host: &Host) -> Result<Finished> {
+        let ended = self.start(host)?.wait_until(host, || Ok(false))?;
+        Ok(ended.err().expect("it is never ready"))
+    }
+
+    pub fn start(&self, host: &Host) -> Result<Running> {
         host.check_interrupt()?;
         let program = Path::new(self.words.first().map_or("".as_ref(), OsString::as_os_str));
         // Whether a relative program is found from the old folder or the new differs by system.
@@ -83,7 +89,7 @@ impl Invocation<'_> {
         command.stdout(out).stderr(err);
 
         let started = Instant::now();
-        let mut group = Group::spawn(&mut command).map_err(|cause| {
+        let group = Group::spawn(&mut command).map_err(|cause| {
             Error::refused(
                 format!(
                     "cannot start `{}` in {}: {cause}",
@@ -93,19 +99,61 @@ impl Invocation<'_> {
                 "a command is a list: a program on PATH or a path to one, then one item for each argument",
             )
         })?;
-        let (status, elapsed) = loop {
-            let status = group.try_wait().map_err(checkpoint::Error::io("wait for", program))?;
-            let elapsed = started.elapsed();
+        Ok(Running {
+            group,
+            program: program.into(),
+            started,
+            timeout: self.timeout,
+            logs: [stdout, stderr],
+        })
+    }
+}
+
+/// Dropping it ends the command.
+pub struct Running {
+    group: Group,
+    program: PathBuf,
+    started: Instant,
+    timeout: Duration,
+    logs: [File; 2],
+}
+
+impl Running {
+    /// Itself once it `is_ready`, unless it has ended or run out of time before.
+    pub fn wait_until(
+        mut self,
+        host: &Host,
+        is_ready: impl Fn() -> Result<bool>,
+    ) -> Result<Result<Self, Finished>> {
+        loop {
+            let (status, elapsed) = (self.status()?, self.started.elapsed());
             host.check_interrupt()?;
             if status.is_some() || elapsed >= self.timeout {
-                break (status, elapsed);
+                return self.finish(status, elapsed).map(Err);
+            } else if is_ready()? {
+                return Ok(Ok(self));
             }
             // The end is seen within 0.2% of the time taken.
             sleep((elapsed / 500).clamp(Duration::from_micros(200), Duration::from_millis(50)));
-        };
-        drop(group);
-        let (stdout, stderr) = (tail(stdout).map_err(failed())?, tail(stderr).map_err(failed())?);
-        Ok(Finished { status, elapsed, stdout, stderr })
+        }
+    }
+
+    /// How it failed, if it has ended by itself.
+    pub fn crash(mut self) -> Result<Option<Failure>> {
+        let (status, elapsed) = (self.status()?, self.started.elapsed());
+        Ok(status.and(Some(self.finish(status, elapsed)?.failure())))
+    }
+
+    fn status(&mut self) -> Result<Option<ExitStatus>> {
+        Ok(self.group.try_wait().map_err(checkpoint::Error::io("wait for", &self.program))?)
+    }
+
+    fn finish(self, status: Option<ExitStatus>, elapsed: Duration) -> Result<Finished> {
+        drop(self.group);
+        let read =
+            |log| tail(log).map_err(checkpoint::Error::io("record the output of", &self.program));
+        let [stdout, stderr] = self.logs.map(read);
+        Ok(Finished { status, elapsed, stdout: stdout?, stderr: redacted(&stderr?) })
     }
 }
 

@@ -53,6 +53,10 @@ impl Build {
     pub fn empty(combination: &[usize]) -> Result<Self> {
         Ok(Self { combination: combination.into(), out: scratch()? })
     }
+
+    pub fn out(&self) -> &Path {
+        self.out.path()
+    }
 }
 
 impl<'a> CaseRunner<'a> {
@@ -112,7 +116,14 @@ impl<'a> CaseRunner<'a> {
 
     /// Finds a mistake in any command now, and not after hours of searching.
     fn validate(&self) -> Result<()> {
-        let (values, _) = self.values(Path::new(""))?;
+        let (mut values, _) = self.values(Path::new(""))?;
+        if let Some(url) = &self.engine.url {
+            if self.engine.command.is_empty() {
+                return values.fill(url).map(drop);
+            }
+            values.set("port", "");
+            values.fill(url)?;
+        }
         let choices = || self.settings.iter().flat_map(|setting| &setting.values);
         let flags: Vec<_> = choices().flat_map(|choice| &choice.arguments).collect();
         let variables = choices().filter_map(|choice| choice.variable.as_ref()?.1.as_ref());
@@ -168,14 +179,15 @@ impl<'a> CaseRunner<'a> {
 
     /// Whether generating or timing may need what the main command left in `{out}`.
     pub fn needs_build(&self) -> bool {
-        [self.generating(), self.timed()]
-            .into_iter()
-            .flatten()
-            .any(|command| self.uses_out(command))
+        self.engine.url.is_none()
+            && [self.generating(), self.timed()]
+                .into_iter()
+                .flatten()
+                .any(|command| self.uses_out(command))
     }
 
     /// The placeholders of one run, and the path of its dump.
-    fn values(&self, out: &Path) -> Result<(Values, PathBuf)> {
+    pub(super) fn values(&self, out: &Path) -> Result<(Values, PathBuf)> {
         let mut values = self.values.clone();
         values.set("out", out);
         let dump =
@@ -192,6 +204,16 @@ impl<'a> CaseRunner<'a> {
     ) -> Result<(Finished, Slot)> {
         let (values, dump) = self.values(build.out.path())?;
         let slot = Slot::open(dump)?;
+        Ok((self.invocation(command, build, &values, hooks)?.run(self.host)?, slot))
+    }
+
+    pub(super) fn invocation(
+        &self,
+        command: &[String],
+        build: &Build,
+        values: &Values,
+        hooks: Option<&Hooks>,
+    ) -> Result<Invocation<'_>> {
         let flags: Vec<_> =
             self.choices(&build.combination).flat_map(|choice| &choice.arguments).collect();
         let fixed = self.engine.env.iter().map(|(name, value)| (name, Some(value)));
@@ -209,13 +231,12 @@ impl<'a> CaseRunner<'a> {
         };
         let hooked = hooks.map(|hooks| hooks.variables(own)).unwrap_or_default();
         variables.extend(hooked.into_iter().map(|(name, value)| (name, Some(value))));
-        let invocation = Invocation {
+        Ok(Invocation {
             words: values.command(command, &flags)?,
             variables,
             folder: &self.folder,
             timeout: self.case.spec.timeout(),
-        };
-        Ok((invocation.run(self.host)?, slot))
+        })
     }
 
     /// Runs `command` on `build`, or else the main command afresh.
@@ -238,7 +259,9 @@ impl<'a> CaseRunner<'a> {
 
     /// Runs the main command in the empty `build`, and compares its dump with the reference.
     pub fn examine(&self, build: &Build) -> Result<Outcome> {
-        if self.is_captured.get() {
+        if self.engine.url.is_some() {
+            return self.examine_server(build);
+        } else if self.is_captured.get() {
             return self.examine_capture(build);
         }
         let (finished, slot) = self.run(&self.engine.command, build, None)?;
@@ -294,7 +317,7 @@ impl<'a> CaseRunner<'a> {
         }
     }
 
-    fn outcome(&self, report: crate::Result<crate::Report>) -> Result<Outcome> {
+    pub(super) fn outcome(&self, report: crate::Result<crate::Report>) -> Result<Outcome> {
         self.host.check_interrupt()?;
         Ok(match report {
             Ok(report) => Outcome::of_report(serde_json::to_value(report)),
@@ -331,8 +354,11 @@ impl<'a> CaseRunner<'a> {
     pub fn prove_tokens(&self, build: &Build) -> Result<Proof> {
         let spec = &self.case.spec;
         let (expected, count) = (spec.tokens.as_deref().unwrap_or_default(), spec.new_tokens());
-        let token_checker = self.token_checker(&build.combination)?;
         let skipped = |reason| Ok(ProofStatus::NotMade.with(reason));
+        if self.engine.url.is_some() {
+            return skipped("a server's tokens are judged with its log-probabilities");
+        }
+        let token_checker = self.token_checker(&build.combination)?;
         let prints = match &self.engine.generate {
             None => return skipped("the case has no `[engine.generate]`"),
             _ if count == 0 => return skipped("no tokens were asked for"),
@@ -369,6 +395,9 @@ impl<'a> CaseRunner<'a> {
 
     /// One run's latency: the figure that it prints, or else its seconds.
     pub fn time(&self, build: &Build) -> Result<Result<f64, Failure>> {
+        if self.engine.url.is_some() {
+            return self.time_server(self.timed().unwrap_or(&self.engine.command), build);
+        }
         Ok(self.run_step(self.timed(), build)?.and_then(|finished| {
             let Some(pattern) = &self.latency_pattern else {
                 return Ok(finished.elapsed.as_secs_f64());
@@ -384,6 +413,7 @@ impl<'a> CaseRunner<'a> {
     pub fn timing_method(&self) -> &'static str {
         match (&self.latency_pattern, self.timed()) {
             _ if self.is_own() => "`bloomery bench`",
+            _ if self.engine.url.is_some() => "the time for each token of one reply",
             (Some(_), _) => "the time that the engine prints",
             (None, Some(_)) => "wall time",
             (None, None) => "wall time, including any build and the dump",

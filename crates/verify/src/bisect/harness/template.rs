@@ -52,6 +52,7 @@ impl Values {
         let hint = match name {
             "flags" => "it must be a whole argument of a command".into(),
             "model" | "prompt" => format!("give the case a `{name}`"),
+            "port" => "it is for an engine with a `url` and a `command`".into(),
             "ids" => "give the case `ids`, or a `prompt` and a `model` with a tokenizer".into(),
             _ => {
                 let known: Vec<_> = self.0.keys().map(|name| format!("{{{name}}}")).collect();

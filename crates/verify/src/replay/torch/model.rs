@@ -8,7 +8,7 @@ use bloomery_checkpoint::internal::{Encoding, FloatTypeExt, Generic, Role};
 use bloomery_runtime::Device;
 use bloomery_runtime::internal::Matrix;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use super::numerics::{Numerics, stated_rounding};
@@ -113,9 +113,18 @@ impl<'a> TorchModel<'a> {
 
     /// A causal model's logits for each of `ids`: exact, or with the noise of `numerics`.
     pub fn logits(&self, ids: &[u32], numerics: Option<&Numerics>) -> Result<Matrix> {
-        let request =
-            json!({"model": self.id, "ids": ids, "numerics": numerics.map(Numerics::to_json)});
-        Ok(self.server.call::<()>("logits", request)?.1.remove(0))
+        let request = json!({"ids": ids, "prefill": null, "rows": Vec::from_iter(0..ids.len()), "edits": [], "numerics": numerics.map(Numerics::to_json)});
+        Ok(self.ask::<()>("score", request)?.1.remove(0))
+    }
+
+    /// Sends Python a request about this model.
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        what: &str,
+        mut request: Value,
+    ) -> Result<(T, Vec<Matrix>)> {
+        request["model"] = self.id.into();
+        self.server.call(what, request)
     }
 
     /// Its name, class and weight types.

@@ -29,7 +29,7 @@ const QUOTED_LINES: usize = 3;
 const START: &str = crate::python_sources!("start")[0].1;
 const PACKAGE: &[(&str, &str)] = &crate::python_sources!(
     "choices" "dataflow" "description" "edits" "inputs" "lazy" "loading" "noise" "operations"
-    "proposals" "recording" "replay" "running" "samples" "server" "settings" "spill" "stages" "ties" "wire"
+    "proposals" "recording" "replay" "running" "samples" "scores" "server" "settings" "spill" "stages" "ties" "wire"
 );
 
 /// How to run a model's PyTorch code.

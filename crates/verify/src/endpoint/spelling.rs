@@ -1,0 +1,52 @@
+//! Finds the ids of tokens that a server gives as text.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+
+use bloomery_checkpoint::internal::Tokenizer;
+use rayon::prelude::*;
+
+use super::reply::Token;
+
+pub struct Spellings<'a> {
+    tokenizer: &'a Tokenizer,
+    ids: OnceCell<HashMap<String, u32>>,
+}
+
+/// The text that `id` adds after other text. By itself, it may lose a space at its start.
+pub fn spelling(tokenizer: &Tokenizer, anchor: &[u32], id: u32) -> Option<String> {
+    let whole = tokenizer.spell(&[anchor, &[id]].concat()).ok()?;
+    Some(whole.strip_prefix(&tokenizer.spell(anchor).ok()?)?.into())
+}
+
+impl<'a> Spellings<'a> {
+    pub fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, ids: OnceCell::new() }
+    }
+
+    fn of_text(&self, text: &str) -> Option<u32> {
+        let ids = self.ids.get_or_init(|| {
+            let tokenizer = self.tokenizer;
+            let anchor = tokenizer.encode_bare("a").unwrap_or_default();
+            let spelled = |id| Some((spelling(tokenizer, &anchor, id)?, id));
+            let all: Vec<_> =
+                (0..tokenizer.id_limit() as u32).into_par_iter().filter_map(spelled).collect();
+            // Of two with one text, the later is kept. The earlier is a fallback for its byte.
+            all.into_iter().collect()
+        });
+        // A part of a character has no text of its own.
+        let is_whole = !text.is_empty() && !text.contains(char::REPLACEMENT_CHARACTER);
+        ids.get(text).copied().or_else(|| self.tokenizer.token_id(text)).filter(|_| is_whole)
+    }
+
+    /// The id, unless it is in doubt. With `lacks_spaces`, a text may have lost the one at its start.
+    pub fn id(&self, token: &Token, lacks_spaces: bool) -> Option<u32> {
+        match token {
+            Token::Id(id) => Some(*id),
+            Token::Text(text) if lacks_spaces => {
+                self.of_text(text).xor(self.of_text(&format!(" {text}")))
+            }
+            Token::Text(text) => self.of_text(text),
+        }
+    }
+}
