@@ -27,6 +27,8 @@ class Pass:
     ids: Rows
     positions: Rows | None = None
     inputs: list[str] = field(default_factory=list)
+    # What tells the cache as the pass finds it, and as it leaves it.
+    marks: list[int | None] = field(default_factory=lambda: [None, None])
     # The rows and columns of the embedding.
     table: tuple[int, int] | None = None
     calls: Counter[str] = field(default_factory=Counter)
@@ -159,13 +161,15 @@ class Recorder(ABC):
             records.tensor(LOGITS, self.values(logits))
         elif name is None and found and current.inputs:
             records.tensor("result", self.values(found[0]))
+        rank = self.finish(self.thread.arguments, output, current)
         records.end_pass(
             model=str(id(current.first_root)),
             batch=len(current.ids),
             ids=flat(current.ids),
             positions=flat(current.positions),
             inputs=current.inputs,
-            **self.finish(self.thread.arguments, output, current),
+            marks=current.marks,
+            **rank,
         )
 
     def logits_in(self, output: Any, found: list[Any], current: Pass) -> Any:

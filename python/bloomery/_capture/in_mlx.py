@@ -33,8 +33,8 @@ class MlxRecorder(Recorder):
                 kind = "int" if getattr(module, "mode", "affine") == "affine" else "fp"
                 records.fact("assume", f"weights={kind}{module.bits}")
         caches = arguments.get("cache")
-        if any(getattr(cache, "bits", None) == 8 for cache in caches or []):
-            records.fact("assume", "cache=int8")
+        for bits in {cache.bits for cache in caches or [] if hasattr(cache, "bits")}:
+            records.fact("assume", f"cache=int{8 if bits >= 8 else 4}")
         # A batch has an offset for each row, which is negative while the row is padding.
         offsets = [cache.offset for cache in caches or [] if hasattr(cache, "offset")]
         if offsets and current.positions is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import secrets
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +19,8 @@ from .records import Values
 
 POSITIONS = ("position_ids", "positions", "input_pos", "cache_position")
 CACHE = "past_key_values"
+# Tells which pass wrote a cache last. A copy of the cache has it too.
+MARK = "_bloomery_mark"
 # The inputs that a replay makes for itself.
 IMPLIED = {"input_ids", "attention_mask", "inputs_embeds", "labels", "logits_to_keep", *POSITIONS}
 PLAIN_CACHES = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer")
@@ -61,7 +64,7 @@ class TorchRecorder(Recorder):
                     current.inputs.append(name)
         cache, past = arguments.get(CACHE), arguments.get("start_pos")
         if cache is not None and hasattr(cache, "get_seq_length"):
-            past = int(cache.get_seq_length())
+            past, current.marks[0] = int(cache.get_seq_length()), getattr(cache, MARK, None)
         elif cache is None and hasattr(root, "main_input_name") and "cache_params" not in arguments:
             past = 0
         stated = next(filter(None, (self.rows(arguments.get(name)) for name in POSITIONS)), None)
@@ -74,6 +77,9 @@ class TorchRecorder(Recorder):
 
     def finish(self, arguments: dict[str, Any], output: Any, current: Pass) -> dict[str, int]:
         cache, count = getattr(output, CACHE, None), len(current.ids[0])
+        if hasattr(cache, "get_seq_length"):
+            current.marks[1] = secrets.randbits(63)
+            setattr(cache, MARK, current.marks[1])
         for index, layer in enumerate(getattr(cache, "layers", [])):
             if self.past is None or type(layer).__name__ not in PLAIN_CACHES:
                 continue

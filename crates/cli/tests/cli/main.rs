@@ -9,6 +9,7 @@ mod convert;
 mod cuda;
 mod diff;
 mod dumps;
+mod endpoint;
 mod engines;
 mod eval;
 mod expectations;

@@ -90,10 +90,13 @@ impl Hooks {
         }
         notes.extend(switched_off.iter().map(|what| format!("the capture switched off {what}")));
         notes.extend(more);
-        notes.extend(is_full.then(|| {
-            format!("the capture ended at its limit of {limit}, and later passes are not in it")
-        }));
-        notes.extend(stray.map(|position| format!("passes from position {position} on were left out, as what they continue is not known")));
+        about.left_out = match stray {
+            _ if is_full => Some(format!("the passes after the capture's limit of {limit}")),
+            Some(position) => Some(format!(
+                "a later pass at position {position}, as what it continues is not known: an earlier request's cache, or the engine's positions are wrong"
+            )),
+            None => None,
+        };
         notes.extend(
             (!is_real).then(|| {
                 "the request has only one or two different tokens, as a warm-up has".into()
@@ -142,6 +145,7 @@ fn describe(records: &Records) -> Captured {
             .and_then(|path| Loaded::at(PathBuf::from(path))),
         caches: records.caches.clone(),
         notes: Vec::new(),
+        left_out: None,
     }
 }
 
@@ -157,8 +161,9 @@ impl Capture {
         self.about.save(path, self.sequences.clone(), &self.producer, &self.inputs)
     }
 
-    pub fn notes(&self) -> &[String] {
-        &self.about.notes
+    pub fn notes(&self) -> Vec<String> {
+        let left_out = self.about.left_out.iter().map(|what| format!("left out: {what}"));
+        self.about.notes.iter().cloned().chain(left_out).collect()
     }
 
     pub fn add_note(&mut self, note: String) {

@@ -305,10 +305,16 @@ static int record(compute run, void *sched, void *graph) {
     p.tokens = tokens->ne[0];
     bool has_rows = logits && outputs && outputs->ne[0] == logits->ne[1];
     int64_t *ids = integers(&p, tokens), *places = integers(&p, positions), *rows = integers(&p, has_rows ? outputs : NULL);
-    int64_t **cells = calloc(nodes, sizeof *cells);
+    int64_t **cells = calloc(nodes, sizeof *cells), *streams = NULL;
     for (int at = 0; at < nodes; at++) {
         const tensor *t = ggml.graph_node(graph, at);
-        if (cache_layer(t) >= 0 && keeps_layer(cache_layer(t))) cells[at] = integers(&p, t->src[1]);
+        if (cache_layer(t) < 0) continue;
+        if (keeps_layer(cache_layer(t))) cells[at] = integers(&p, t->src[1]);
+        // A cache that is not unified has a stream of cells for each sequence.
+        if (!streams && t->view_src->ne[2] > 1 && t->src[1]->ne[0] == p.tokens) {
+            streams = integers(&p, t->src[1]);
+            for (int64_t token = 0; token < p.tokens; token++) streams[token] /= t->view_src->ne[1];
+        }
     }
     fputs("\"begin\"\n", records);
     bool is_light = getenv("BLOOMERY_CAPTURE_LIGHT"), has_own = own.sched == sched;
@@ -324,11 +330,12 @@ static int record(compute run, void *sched, void *graph) {
     if (!status && !is_full) {
         fprintf(records, "{\"pass\":{\"model\":\"%" PRId64 " %p\",\"batch\":1,", table->ne[0], table->data);
         if (places) put_list("positions", places, p.tokens), fputc(',', records);
+        if (streams) put_list("streams", streams, p.tokens), fputc(',', records);
         if (rows) put_list("logit_rows", rows, outputs->ne[0]), fputc(',', records);
         put_list("ids", ids, p.tokens);
         fputs("}}\n", records);
     }
-    free(cells), free(ids), free(places), free(rows);
+    free(cells), free(ids), free(places), free(rows), free(streams);
     return status;
 }
 

@@ -49,6 +49,9 @@ struct About {
     ids: Vec<i64>,
     positions: Option<Vec<i64>>,
     logit_rows: Option<Vec<usize>>,
+    streams: Option<Vec<i64>>,
+    #[serde(default)]
+    marks: [Option<i64>; 2],
     rank: Option<usize>,
     #[serde(default)]
     inputs: Vec<String>,
@@ -105,17 +108,18 @@ impl Records {
 
     /// Adds `pass`, with the tensors since its last record.
     fn enter(&mut self, about: About, mut pass: Pass) -> Option<()> {
-        let About { model, batch, ids, positions, logit_rows, rank, inputs } = about;
+        let About { model, batch, ids, positions, logit_rows, streams, marks, rank, inputs } =
+            about;
         let fits = batch > 0
             && ids.len().is_multiple_of(batch)
-            && positions.as_ref().is_none_or(|all| all.len() == ids.len());
+            && positions.iter().chain(&streams).all(|all| all.len() == ids.len());
         let ids = ids
             .into_iter()
             .map(|id| u32::try_from(id).ok())
             .collect::<Option<_>>()
             .filter(|_| fits)?;
         pass.tensors.append(&mut self.tensors);
-        self.passes.push(Pass { model, batch, ids, positions, logit_rows, ..pass });
+        self.passes.push(Pass { model, batch, ids, positions, logit_rows, streams, marks, ..pass });
         self.rank = rank.or(self.rank);
         self.inputs.extend(inputs);
         Some(())

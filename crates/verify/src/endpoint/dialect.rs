@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::client::{Client, Trouble};
-use super::probes::{Probe, Prompt, Purpose};
+use super::probes::{Offer, Probe, Prompt, Purpose};
 use super::reply::Reply;
 use crate::Result;
 
@@ -32,8 +32,7 @@ fn fields_to_try(is_chat: bool) -> Vec<Value> {
 pub struct Dialect {
     fields: Value,
     pub is_greedy: bool,
-    pub has_logprobs: bool,
-    pub scores_prompts: bool,
+    pub offer: Offer,
 }
 
 impl Dialect {
@@ -49,8 +48,11 @@ impl Dialect {
         let probe = Probe { purpose: Purpose::Short, prompt, max_tokens: TRIAL_TOKENS };
         let mut found = Err(String::new());
         for fields in fields_to_try(is_chat) {
-            let mut dialect =
-                Self { fields, is_greedy: true, has_logprobs: false, scores_prompts: false };
+            let mut dialect = Self {
+                fields,
+                is_greedy: true,
+                offer: Offer { has_logprobs: false, scores_prompts: false },
+            };
             let mut reply = dialect.ask(client, model, &probe, TRIAL_TOKENS);
             // Log-probabilities that follow the sampler say nothing at a temperature of 0.
             if reply.as_ref().is_ok_and(|(_, reply)| reply.is_certain_of_all()) {
@@ -59,8 +61,8 @@ impl Dialect {
             }
             match reply {
                 Ok((_, reply)) if !reply.entries.is_empty() && !reply.is_certain_of_all() => {
-                    let scores_prompts = reply.echoed > 0;
-                    return Ok(Ok(Self { has_logprobs: true, scores_prompts, ..dialect }));
+                    let offer = Offer { has_logprobs: true, scores_prompts: reply.echoed > 0 };
+                    return Ok(Ok(Self { offer, ..dialect }));
                 }
                 Ok(_) => found = Ok(Self { fields: json!({}), is_greedy: true, ..dialect }),
                 Err(Trouble::Fatal(error)) => return Err(error),
@@ -83,7 +85,8 @@ impl Dialect {
     ) -> Result<(Value, Reply), Trouble> {
         let mut request = self.fields.clone();
         // vLLM does not use its cache for a prompt that it scores.
-        if !self.scores_prompts && self.has_logprobs || probe.purpose == Purpose::Cached {
+        if !self.offer.scores_prompts && self.offer.has_logprobs || probe.purpose == Purpose::Cached
+        {
             request.as_object_mut().map(|fields| fields.remove("echo"));
         }
         let (route, key, prompt) = match &probe.prompt {

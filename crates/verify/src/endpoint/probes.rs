@@ -37,6 +37,8 @@ const BRIEF_CHAT: [(&str, &str); 4] = [
 ];
 
 const NEW_TOKENS: usize = 12;
+/// A token of text alone says far less than its log-probabilities.
+const NEW_TOKENS_OF_TEXT: usize = 64;
 const NEW_TOKENS_AT_ONCE: usize = 8;
 const NEW_TOKENS_OF_OWN: usize = 32;
 /// The long prompt is also sent cut at each of these shares, which shows where a fault begins.
@@ -117,6 +119,13 @@ pub struct Probe {
     pub max_tokens: usize,
 }
 
+/// What a server gives.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Offer {
+    pub has_logprobs: bool,
+    pub scores_prompts: bool,
+}
+
 /// What to send.
 #[derive(Clone, Debug)]
 pub enum Plan {
@@ -138,11 +147,12 @@ impl Plan {
         &self,
         tokenizer: &Tokenizer,
         context: usize,
-        scores_prompts: bool,
+        Offer { has_logprobs, scores_prompts }: Offer,
     ) -> Result<Vec<Probe>> {
         let probe = |purpose, prompt, max_tokens| Probe { purpose, prompt, max_tokens };
         let text = |purpose, text: &str, count| probe(purpose, Prompt::Text(text.into()), count);
-        let short = SHORT.iter().map(|prompt| text(Purpose::Short, prompt, NEW_TOKENS));
+        let count = if has_logprobs { NEW_TOKENS } else { NEW_TOKENS_OF_TEXT };
+        let short = SHORT.iter().map(|prompt| text(Purpose::Short, prompt, count));
         let length = match self {
             Self::Standard(length) => *length,
             Self::Own(prompt) => {

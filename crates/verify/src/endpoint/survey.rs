@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::about::{About, Software};
 use super::client::{Client, Endpoint, Trouble};
 use super::dialect::Dialect;
-use super::probes::{Plan, Probe, Prompt, Purpose};
+use super::probes::{Offer, Plan, Probe, Prompt, Purpose};
 use super::reply::Reply;
 use super::transcript::{Exchange, FORMAT, Transcript};
 use crate::{Error, Result};
@@ -48,7 +48,7 @@ impl Routes {
         }
         notes.extend((!refusals.is_empty()).then(|| format!("one route was not used: {refusals}")));
         let is_chat_better = |text: &Dialect| {
-            !text.has_logprobs && chat.as_ref().is_some_and(|chat| chat.has_logprobs)
+            !text.offer.has_logprobs && chat.as_ref().is_some_and(|chat| chat.offer.has_logprobs)
         };
         Ok(Self { text: text.filter(|text| !is_chat_better(text)), chat })
     }
@@ -71,10 +71,10 @@ pub fn survey(
 ) -> Result<Transcript> {
     let client = Client::new(endpoint, progress)?;
     let mut about = About::ask(&client, endpoint.served_model.as_deref(), reference)?;
-    let probes = |scores_prompts| -> Result<Vec<_>> {
+    let probes = |offer| -> Result<Vec<_>> {
         let context = about.context.unwrap_or(usize::MAX).min(context);
         let mut counted = Vec::new();
-        for probe in plan.probes(tokenizer, context, scores_prompts)? {
+        for probe in plan.probes(tokenizer, context, offer)? {
             let tokens = probe.prompt.ids(tokenizer)?.len();
             let room = positions.min(Plan::MAX_PROMPT_TOKENS).saturating_sub(probe.max_tokens);
             if (1..=room).contains(&tokens) {
@@ -86,12 +86,19 @@ pub fn survey(
         }
         Ok(counted)
     };
-    announce(&client, &probes(false)?, progress);
+    announce(&client, &probes(Offer { has_logprobs: true, scores_prompts: false })?, progress);
 
     let mut notes = Vec::new();
     let routes = Routes::find(&client, &about, tokenizer.chat_template().is_some(), &mut notes)?;
-    let mut fitted = Vec::new();
-    for (probe, tokens) in probes(routes.text.as_ref().is_some_and(|text| text.scores_prompts))? {
+    let offer = routes.text.as_ref().or(routes.chat.as_ref()).expect("there is a route").offer;
+    let (probes, mut fitted) = (probes(offer)?, Vec::new());
+    if !offer.has_logprobs {
+        progress.announce(
+            "the server gives no log-probabilities, so its text is judged, which shows far less",
+        );
+        announce(&client, &probes, progress);
+    }
+    for (probe, tokens) in probes {
         let is_own = probe.purpose == Purpose::Own;
         match routes.fit(probe) {
             Some((probe, dialect)) => fitted.push((probe, dialect, tokens)),

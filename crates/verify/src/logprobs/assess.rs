@@ -182,7 +182,9 @@ impl Judge<'_> {
         for (precision, arithmetic) in coarser {
             if let Some(arithmetic) = arithmetic.filter(|_| !found.passes()) {
                 let floors = self.floors(&found, assumed.or(arithmetic))?;
-                self.hold_to(&mut found, precision, floors, NOISE_FLOORS);
+                // A prefill may read its keys before they are rounded.
+                let even = self.even_limit(&found.errors, &floors, |token| token.seen.at > 0);
+                self.hold_to(&mut found, precision, floors, NOISE_FLOORS.min(even));
             }
         }
         let is_settled =
@@ -204,16 +206,19 @@ impl Judge<'_> {
         if self.allowance.weights.is_none() {
             return Ok(());
         }
-        // Quantized weights make every token noisy. Greedy choices may hide that by chance.
-        let at_most =
-            |(_, own): (Group, Vec<&Token>)| match own.iter().any(|token| token.is_choice()) {
-                true => f64::INFINITY,
-                false => self.ratio(&own, &found.errors, &floors, false) * slack(own.len()),
-            };
-        let quietest = self.groups().into_iter().map(at_most).fold(f64::INFINITY, f64::min);
-        let allowed = WEIGHT_NOISE_FLOORS.min(UNEVENNESS * quietest);
-        self.hold_to(found, Precision::Weights, floors, allowed);
+        let even = self.even_limit(&found.errors, &floors, |_| true);
+        self.hold_to(found, Precision::Weights, floors, WEIGHT_NOISE_FLOORS.min(even));
         Ok(())
+    }
+
+    /// The noise floors that a group may have, given the quietest. A loss of precision makes all the
+    /// tokens that it `reaches` noisy, but greedy choices may hide that by chance.
+    fn even_limit(self, errors: &[f64], floors: &[f64], reaches: impl Fn(&Token) -> bool) -> f64 {
+        let at_most = |(_, mut own): (Group, Vec<&Token>)| {
+            own.retain(|token| reaches(token) && !token.is_choice());
+            (!own.is_empty()).then(|| self.ratio(&own, errors, floors, false) * slack(own.len()))
+        };
+        UNEVENNESS * self.groups().into_iter().filter_map(at_most).fold(f64::INFINITY, f64::min)
     }
 
     pub fn logprobs(self, predicted: &[Distribution], edits: &[Edit]) -> Vec<Logprobs> {

@@ -1,7 +1,7 @@
 //! Turns an assessment, and the edits that explain it, into a report's stages and findings.
 
 use super::assess::{Assessment, Group, Judge, Precision};
-use super::edit::Edit;
+use super::edit::{Edit, Kind};
 use super::prompts::Difference;
 use super::search::Explanation;
 use super::thresholds::{CONFIRMING_SHARES, LEAST_SHARE, LONG_FROM, SUSPICIOUS_RATIO, UNEVENNESS};
@@ -194,10 +194,14 @@ impl<'a> Findings<'a> {
             alternatives,
         };
         let groups = if groups.is_empty() { &[before.groups[0].group] } else { groups };
-        Finding { cause: Some(cause), ..self.bare(before, groups) }
+        Finding {
+            cause: Some(cause),
+            ..self.bare(before, groups, !matches!(edit.kind, Kind::Window | Kind::Cut))
+        }
     }
 
-    fn bare(&self, state: &Assessment, groups: &[Group]) -> Finding {
+    /// A window or a cut says by itself where it shows, and needs no `extent`.
+    fn bare(&self, state: &Assessment, groups: &[Group], extent: bool) -> Finding {
         let first = state.groups.iter().find(|own| own.group == groups[0]).expect("it was judged");
         let size = match (first.error.is_finite(), first.passes()) {
             (false, _) => "its log-probabilities are not numbers".into(),
@@ -207,8 +211,10 @@ impl<'a> Findings<'a> {
             ),
             (_, false) => format!("error {}, limit {}", percent(first.error), percent(first.limit)),
         };
-        let evidence =
-            Vec::from_iter([size].into_iter().chain(self.extent(state, groups))).join("; ");
+        let evidence = Vec::from_iter(
+            [size].into_iter().chain(extent.then(|| self.extent(state, groups)).flatten()),
+        )
+        .join("; ");
         let also = groups[1..].iter().map(|group| group.name().into()).collect();
         Finding { also, ..Finding::bare(groups[0].name(), Check::Engine, evidence) }
     }
@@ -285,7 +291,7 @@ impl<'a> Findings<'a> {
             self.engine()
         ));
         (!groups.is_empty())
-            .then(|| Finding { hint: Some(hints.join("; ")), ..self.bare(after, groups) })
+            .then(|| Finding { hint: Some(hints.join("; ")), ..self.bare(after, groups, true) })
     }
 
     /// A finding, and its groups, if the server counts other tokens than any known prompt has and
@@ -326,7 +332,7 @@ impl<'a> Findings<'a> {
             return None;
         }
         let reason = if in_chats {
-            "it adds a system prompt, or has another chat template"
+            "it has another system prompt or chat template"
         } else {
             "it adds or drops text, or has another tokenizer"
         };

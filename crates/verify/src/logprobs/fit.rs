@@ -2,7 +2,7 @@
 
 use super::assess::{Assessment, Judge};
 use super::edit::{Axis, Edit, Kind, Range};
-use super::thresholds::{LEAST_SHARE, ROUNDER_RATIO};
+use super::thresholds::{LEAST_NOISE, LEAST_SHARE, ROUNDER_RATIO};
 use super::tokens::{Token, norm};
 use crate::Result;
 
@@ -13,6 +13,7 @@ const WORTHWHILE: f64 = 0.98;
 const MAX_STRIDE: f64 = 3.0;
 /// In a step, no token counts as fitting better than this share of the mean.
 const LEAST_ERROR_SHARE: f64 = 0.3;
+const NEARBY: f64 = 1.05;
 /// A rounder number is tried if it is within this ratio of the fitted one.
 const NEAR_RATIO: f64 = 1.6;
 
@@ -132,6 +133,15 @@ impl Fitter<'_> {
         }
     }
 
+    /// The value of `edit` once more, now that other edits have been made.
+    pub fn refit(&self, edit: Edit, (axis, own): (Axis, f64)) -> Result<Edit> {
+        let nearby = self.try_edit(Edit { value: NEARBY * edit.value, ..edit })?;
+        let mut trials: Vec<_> = [self.unchanged(edit)].into_iter().chain(nearby).collect();
+        self.refine(&mut trials, axis, f64::INFINITY)?;
+        let best = trials.into_iter().min_by(|a, b| a.error().total_cmp(&b.error()));
+        Ok(self.rounded(best.expect("there is the start"), own)?.edit)
+    }
+
     /// Takes secant steps from the best of `trials`, unless they promise more error than `wanted`.
     fn refine(&self, trials: &mut Vec<Trial>, axis: Axis, wanted: f64) -> Result<()> {
         let place = |trial: &Trial| match axis {
@@ -183,13 +193,14 @@ impl Fitter<'_> {
         values.extend([1, 2, 3].map(digits));
         values.dedup();
         let is_near = |other: &f64| (other / value).ln().abs() < NEAR_RATIO.ln() && *other != own;
+        let unseen = self.tokens.iter().map(|token| LEAST_NOISE / self.state.floors[token.index]);
+        let most = ROUNDER_RATIO * best.error() + unseen.sum::<f64>() / self.tokens.len() as f64;
         for other in values.into_iter().filter(is_near) {
             if other == value {
                 break;
             }
             let trial = self.try_edit(Edit { kind, value: other })?;
-            if let Some(trial) = trial.filter(|trial| trial.error() <= ROUNDER_RATIO * best.error())
-            {
+            if let Some(trial) = trial.filter(|trial| trial.error() <= most) {
                 return Ok(trial);
             }
         }

@@ -23,6 +23,9 @@ const SAMPLED_SEQUENCES: usize = 3;
 /// `num_keep` without and with one. The last keeps the start alone.
 const KEPT_STARTS: [usize; 5] = [0, 1, 4, 5, usize::MAX];
 
+/// The characters of a prompt that a message quotes.
+const QUOTED: usize = 72;
+
 /// Some templates hold the day on which they are rendered.
 static DATE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]{2,8} \d{4}|[A-Z][a-z]{2,8} \d\d?, \d{4}")
@@ -64,9 +67,16 @@ impl Prompts<'_> {
                 sequences.iter_mut().filter(|own| own.prompt.is_chat() == in_chats).collect();
             let found = [self.settle_kind(&mut own)?, self.settle_cuts(&mut own)?];
             for (finding, is_stated) in found.into_iter().flatten() {
-                let detail =
-                    |finding: &Finding| finding.cause.as_ref().map(|cause| cause.detail.clone());
-                if differences.iter().all(|known| detail(&known.finding) != detail(&finding)) {
+                // A BOS is added to a plain prompt by the same fault that doubles a chat's.
+                let sign = |finding: &Finding| {
+                    let cause = finding.cause.as_ref()?;
+                    Some(if cause.detail.ends_with("BOS)") {
+                        "BOS".into()
+                    } else {
+                        cause.detail.clone()
+                    })
+                };
+                if differences.iter().all(|known| sign(&known.finding) != sign(&finding)) {
                     differences.push(Difference { finding, in_chats, is_stated });
                 }
             }
@@ -90,6 +100,10 @@ impl Prompts<'_> {
             is_plain(own) && own.stated_count.is_some_and(|count| count != ids.len())
         };
         let is_miscounted = sequences.iter().any(|own| miscounted(own, &own.prompt_ids));
+        if !is_miscounted && sequences.iter().any(|own| is_plain(own) && own.stated_count.is_some())
+        {
+            guesses.retain(|guess| matches!(guess, Guess::Stated));
+        }
         let mut best: Option<(f64, Guess, Vec<Vec<u32>>)> = None;
         for guess in guesses {
             let is_stated = matches!(guess, Guess::Stated);
@@ -121,7 +135,7 @@ impl Prompts<'_> {
         let Some((_, guess, all)) = best else { return Ok(None) };
         let mut finding = None;
         for (own, ids) in sequences.iter_mut().zip(all) {
-            finding = finding.or_else(|| self.finding(guess, &own.prompt_ids, &ids));
+            finding = finding.or_else(|| self.finding(guess, own, &ids));
             own.prompt_ids = ids;
         }
         Ok(finding.map(|finding| (finding, matches!(guess, Guess::Stated))))
@@ -154,14 +168,13 @@ impl Prompts<'_> {
         (!found.is_empty() && found.len() + sequence.output.len() <= limit).then_some(found)
     }
 
-    fn finding(&self, guess: Guess, ours: &[u32], theirs: &[u32]) -> Option<Finding> {
-        let text = |ids| self.tokenizer?.spell(ids).ok();
-        if let Some((a, b)) = text(ours).zip(text(theirs))
-            && a != b
-            && DATE.replace_all(&a, "") == DATE.replace_all(&b, "")
-        {
+    fn finding(&self, guess: Guess, sequence: &Sequence, theirs: &[u32]) -> Option<Finding> {
+        let (ours, text) = (&sequence.prompt_ids[..], |ids| self.tokenizer?.spell(ids).ok());
+        let texts = text(ours).zip(text(theirs)).filter(|(a, b)| a != b);
+        if texts.as_ref().is_some_and(|(a, b)| DATE.replace_all(a, "") == DATE.replace_all(b, "")) {
             return None;
         }
+        let is_bos = ours[1..] == *theirs || theirs[1..] == *ours;
         let mut finding = input::token_ids(ours, theirs, self.tokenizer)?;
         let cause = finding.cause.as_mut()?;
         let start = ours.iter().zip(theirs).take_while(|(a, b)| a == b).count();
@@ -176,6 +189,16 @@ impl Prompts<'_> {
                 let system =
                     system.map(|text| format!("the server adds the system prompt {text:?}"));
                 Vec::from_iter(template.into_iter().chain(system)).join(", and ")
+            }
+            Guess::Stated if sequence.prompt.is_chat() && !is_bos && texts.is_some() => {
+                let (ours, theirs) = texts?;
+                let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+                let [ours, theirs] = [ours, theirs].map(|text| -> String {
+                    text.chars().skip(same.saturating_sub(QUOTED / 4)).take(QUOTED).collect()
+                });
+                format!(
+                    "the server's chat template or system prompt differs: it has {theirs:?} where the model's has {ours:?}"
+                )
             }
             _ => return Some(finding),
         };

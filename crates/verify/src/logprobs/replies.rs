@@ -80,11 +80,7 @@ impl Replies<'_> {
             (None, Some(id)) if sequence.is_greedy && seen.chosen.is_some() => {
                 let of =
                     |id| seen.logprobs.iter().find(|(own, _)| Some(*own) == id).map(|own| own.1);
-                (of(Some(id)) > of(seen.chosen)).then_some((
-                    id,
-                    "does not take, where it is the likeliest,",
-                    true,
-                ))
+                (of(Some(id)) > of(seen.chosen)).then_some((id, "passes over", true))
             }
             _ => None,
         }

@@ -30,7 +30,9 @@ fn allowances(findings: &Findings, report: &mut Report) {
         Precision::F16 => ("precision", format!("{engine}'s noise is no more than that of f16")),
         Precision::Bf16 => ("precision", format!("{engine}'s noise is no more than that of bf16")),
         Precision::Assumed => {
-            return report.healthy.extend(allowance.assumed.describe().into_iter().map(|own| own.0));
+            return report
+                .healthy
+                .extend(allowance.assumed.describe().into_iter().map(|own| own.0));
         }
         Precision::EightBits if allowance.weights.is_some() => (
             "quantized-weights",
@@ -46,9 +48,12 @@ fn allowances(findings: &Findings, report: &mut Report) {
         Precision::Weights if allowance.is_known_quantized => {
             ("quantized-weights", format!("{engine} is quantized: its noise is {bits}"))
         }
-        Precision::Weights => {
-            ("quantized-weights", format!("{engine} seems to be quantized: its noise is {bits}"))
-        }
+        Precision::Weights => (
+            "quantized-weights",
+            format!(
+                "{engine} seems to be quantized: its noise is {bits}. If it is not, that is a fault, which `--strict` reports"
+            ),
+        ),
     };
     let healthy = Healthy { id, detail };
     report.losses.extend(

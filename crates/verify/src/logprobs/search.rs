@@ -51,7 +51,21 @@ pub fn explain(
         rivals.extend(others.into_iter().map(|other| (edit.kind, other)));
         found = Some(Explanation { after, rivals });
     }
-    found.map(|found| without_spare_edits(judge, found)).transpose()
+    let Some(mut found) = found else { return Ok(None) };
+    // Each was fitted while the later ones were still missing.
+    for edit in found.after.edits.clone().into_iter().rev().skip(1) {
+        let ranges = judge.models.reference.settings().ranges(0, false);
+        let Some(fit) = ranges.iter().find(|range| range.kind == edit.kind).and_then(|own| own.fit)
+        else {
+            continue;
+        };
+        let fitter = Fitter { judge, state: &found.after, tokens: judge.tokens.to_vec() };
+        let better = fitter.refit(edit, fit)?;
+        if better != edit {
+            found.after = judge.assess(&with(&found.after.edits, better))?;
+        }
+    }
+    without_spare_edits(judge, found).map(Some)
 }
 
 /// An early edit may only have stood in for a later one.

@@ -15,7 +15,7 @@ pub const WEIGHT_NOISE_FLOORS: f64 = 1.25;
 /// How many times the noise of the quietest group of tokens another may have, each in units of what
 /// quantized weights would give it.
 ///
-/// Fitted: llama.cpp's quantizations of SmolLM2 use up to 0.7 of the limit that this gives.
+/// Chosen: real quantizers suit some texts better than others, which the assumed grid does not.
 pub const UNEVENNESS: f64 = 2.0;
 
 /// The share of tokens, the worst, that a group's mean leaves out.
@@ -25,7 +25,7 @@ pub const TRIMMED_SHARE: f64 = 0.1;
 
 /// How many times a group's limit one token may reach, in a model that makes no such choices.
 ///
-/// Fitted: one token's noise has a long tail, as its floor comes from a single perturbed replay.
+/// Chosen: one token's noise has a long tail, as its floor comes from a single perturbed replay.
 pub const ONE_TOKEN_LIMITS: f64 = 8.0;
 
 /// How many standard deviations of its noise count as one noise floor, for the widest gap that a
@@ -51,7 +51,8 @@ pub const LONG_FROM: usize = 128;
 
 /// The share of the error that an edit must remove from tokens that it was not fitted to.
 ///
-/// Fitted: on healthy quantized servers the best edit removes under half of this.
+/// Chosen. Quantization also flattens the logits a little, as a temperature would. On the healthy
+/// servers that were measured, no edit reaches it.
 pub const LEAST_SHARE: f64 = 0.2;
 
 /// The standard errors by which it must do so.
@@ -72,8 +73,9 @@ pub const RIVAL_RATIO: f64 = 1.05;
 
 /// A rounder number is preferred if it raises the error by at most this ratio.
 ///
-/// Chosen: about what one parameter gains from 36 tokens by chance.
-pub const ROUNDER_RATIO: f64 = 1.03;
+/// Fitted: a parameter gains up to a tenth by chance, as the errors of one reply are alike. If the
+/// rounder one is wrong, a later round corrects it.
+pub const ROUNDER_RATIO: f64 = 1.12;
 
 /// A group of tokens that passes is still searched if it has this many times the short probes' error.
 ///

@@ -211,6 +211,8 @@ impl Token<'_> {
         let best = self.seen.logprobs.iter().max_by(|a, b| a.1.total_cmp(&b.1));
         match self.seen.logprobs.len() {
             0 | 1 => self.seen.chosen.filter(|_| self.sequence.is_greedy && self.seen.at >= 0),
+            // The server's own choice could not be read, and so is not among them.
+            _ if self.seen.chosen.is_none() => None,
             _ => best.map(|&(id, _)| id),
         }
     }

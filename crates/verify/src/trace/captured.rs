@@ -23,6 +23,8 @@ pub struct Captured {
     /// By tensor, the ggml type of a cache that is coarser than f16, and its relative error.
     pub caches: BTreeMap<String, (u32, f32)>,
     pub notes: Vec<String>,
+    /// What the engine computed after the request, and is not in the trace.
+    pub left_out: Option<String>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]

@@ -19,6 +19,8 @@ use crate::tolerance::thresholds::{
 
 /// PyTorch's dynamic quantization keeps to 7 bits on x86, which doubles the step.
 const SEVEN_BITS: f32 = 2.0;
+/// MLX's group. llama.cpp's is finer.
+const INT4_CACHE_GROUP: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Arithmetic {
@@ -143,6 +145,10 @@ impl FromStr for Arithmetic {
             Some(("cache", "fp8" | "e4m3")) => parsed.cache = cache(Narrow::E4M3, Scaling::None),
             Some(("cache", "e5m2")) => parsed.cache = cache(Narrow::E5M2, Scaling::None),
             Some(("cache", "int8")) => parsed.cache = cache(Narrow::Int8, calibrated),
+            Some(("cache", "int4")) => {
+                let scaling = Scaling::Peak(Group::Columns(INT4_CACHE_GROUP), 1.0);
+                parsed.cache = cache(Narrow::Int4, scaling);
+            }
             Some(("cache", "f16")) => parsed.cache = cache(Narrow::Tf32, Scaling::None),
             Some(("cache", "bf16")) => parsed.cache = cache(Narrow::Bf16, Scaling::None),
             Some(("products", "tf32" | "f16")) => parsed.operands = Some(Narrow::Tf32),
@@ -158,7 +164,7 @@ impl FromStr for Arithmetic {
 impl Arithmetic {
     pub const HELP: &str = "  weights=int2|int3|int4|int5|int6|int8|fp8|fp4
   activations=int8|int8-tensor|fp8
-  cache=fp8|e5m2|int8|f16|bf16
+  cache=fp8|e5m2|int8|int4|f16|bf16
   products=tf32|f16|bf16
   accumulation=f16
   attention=f16";

@@ -7,6 +7,7 @@ use bloomery_runtime::internal::Matrix;
 
 const E5M2_MAX: f32 = 57344.0;
 const INT8_MAX: f32 = 127.0;
+const INT4_MAX: f32 = 7.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Narrow {
@@ -18,6 +19,7 @@ pub enum Narrow {
     E4M3,
     E5M2,
     Int8,
+    Int4,
 }
 
 impl Narrow {
@@ -28,6 +30,7 @@ impl Narrow {
             Self::E4M3 => Some(E4M3_MAX),
             Self::E5M2 => Some(E5M2_MAX),
             Self::Int8 => Some(INT8_MAX),
+            Self::Int4 => Some(INT4_MAX),
         }
     }
 
@@ -39,7 +42,7 @@ impl Narrow {
             Self::Bf16 => (7, -119),
             Self::E4M3 => (3, -6),
             Self::E5M2 => (2, -14),
-            Self::Int8 => return 1.0,
+            Self::Int8 | Self::Int4 => return 1.0,
         };
         let exponent = ((x.to_bits() >> 23 & 0xff) as i32 - 127).max(least);
         f32::from_bits(((exponent - bits + 127) as u32) << 23)
@@ -70,6 +73,7 @@ impl fmt::Display for Narrow {
             Self::E4M3 => "FP8 (E4M3)",
             Self::E5M2 => "FP8 (E5M2)",
             Self::Int8 => "INT8",
+            Self::Int4 => "INT4",
         })
     }
 }

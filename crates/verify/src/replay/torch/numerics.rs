@@ -52,7 +52,7 @@ impl Numerics {
 
 /// `noise.py` explains the fields.
 fn rounding(Rounder { to, scaling }: Rounder) -> Value {
-    let float = (to != Narrow::Int8).then(|| {
+    let float = (!matches!(to, Narrow::Int8 | Narrow::Int4)).then(|| {
         let bits = -to.step(1.0).log2();
         (bits, to.step(0.0).log2() + bits)
     });

@@ -35,6 +35,10 @@ pub struct Pass {
     pub lengths: Option<Vec<usize>>,
     /// For each row of the logits, the index of its id. Otherwise they are for the last ones.
     pub logit_rows: Option<Vec<usize>>,
+    /// For each id, the part of the cache that it goes to, if each sequence has its own.
+    pub streams: Option<Vec<i64>>,
+    /// What tells the cache as the pass found it, and as it left it, where the cache could be marked.
+    pub marks: [Option<i64>; 2],
     /// In the order in which they were made. The logits are [`Role::HEAD`].
     pub tensors: Vec<(String, Tensor)>,
     /// Whether the cache has changed since the last pass in a way that no pass shows.
@@ -59,7 +63,7 @@ pub struct Request {
     pub is_real: bool,
     /// The index of its first pass.
     pub first_pass: usize,
-    /// Where the last pass that continues no known sequence starts, if it came after the request.
+    /// Where the first pass after the request starts that continues no known sequence.
     pub stray: Option<usize>,
     pub notes: Vec<String>,
 }
@@ -85,8 +89,16 @@ pub fn last_request(ranks: &[Vec<Pass>]) -> Request {
 }
 
 fn of_one_rank(passes: &[Pass]) -> Request {
-    let Joined { mut sequences, strays } = sequences::join(passes);
+    let Joined { mut sequences, mut strays } = sequences::join(passes);
     let is_real = |runs: &[Run]| is_real(passes, runs);
+    // Single tokens at position 0 may be decode steps that lost their place. A health check repeats.
+    let start =
+        sequences.iter().rposition(|runs| is_real(runs)).map_or(sequences.len(), |at| at + 1);
+    let lone =
+        sequences[start..].iter().filter(|runs| runs.len() == 1 && runs[0].tokens.len() == 1);
+    let lone: BTreeMap<_, _> =
+        lone.map(|runs| (passes[runs[0].pass].ids[runs[0].tokens.start], runs[0].pass)).collect();
+    strays.extend(lone.values().min().filter(|_| lone.len() > 1).map(|&pass| (pass, 0)));
     if sequences.iter().any(|runs| is_real(runs)) {
         sequences.retain(|runs| is_real(runs));
     }
@@ -97,7 +109,7 @@ fn of_one_rank(passes: &[Pass]) -> Request {
     let last = sequences.iter().filter(|runs| 2 * size(runs) > largest);
     let last = last.max_by_key(|runs| last_pass(runs));
     let stray = |after: Option<usize>| {
-        strays.last().filter(|(pass, _)| Some(*pass) > after).map(|(_, position)| *position)
+        strays.iter().find(|(pass, _)| Some(*pass) > after).map(|(_, position)| *position)
     };
     let Some(last) = last else { return Request { stray: stray(None), ..Request::default() } };
 

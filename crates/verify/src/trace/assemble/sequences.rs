@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Pass, is_real};
+use super::{Pass, is_real, rows};
 
 /// Consecutive tokens of one sequence, within one pass.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,10 +26,13 @@ struct Joiner<'a> {
     joined: Joined,
     /// The sequences that ended before this pass cannot be continued.
     earliest: usize,
+    /// The pass, the stream and the end of each stray run. What continues one is a stray too.
+    stray_ends: Vec<(usize, Option<i64>, usize)>,
 }
 
 pub fn join(passes: &[Pass]) -> Joined {
-    let mut joiner = Joiner { passes, joined: Joined::default(), earliest: 0 };
+    let mut joiner =
+        Joiner { passes, joined: Joined::default(), earliest: 0, stray_ends: Vec::new() };
     for (index, pass) in passes.iter().enumerate() {
         joiner.earliest = if pass.follows_gap { index } else { joiner.earliest };
         let pieces = joiner.split(index);
@@ -81,7 +84,10 @@ impl Joiner<'_> {
         let mut pieces = Vec::new();
         for row in rows {
             let tokens: Vec<_> = row.filter(|&at| positions[at] >= 0).collect();
-            let follows = |a: &usize, b: &usize| a + 1 == *b && positions[*a] + 1 == positions[*b];
+            let stream = |at: usize| pass.streams.as_ref().map(|streams| streams[at]);
+            let follows = |&a: &usize, &b: &usize| {
+                a + 1 == b && positions[a] + 1 == positions[b] && stream(a) == stream(b)
+            };
             let mut runs: Vec<_> = tokens.chunk_by(follows).collect();
             // In a padded batch, whatever comes before a row's own tokens is padding.
             if pass.batch > 1 {
@@ -89,8 +95,9 @@ impl Joiner<'_> {
             }
             for run in runs {
                 // Packed sequences may decode at consecutive positions.
-                let decodes =
-                    pass.batch == 1 && run.iter().all(|&at| ends.contains(&positions[at]));
+                let decodes = pass.batch == 1
+                    && pass.streams.is_none()
+                    && run.iter().all(|&at| ends.contains(&positions[at]));
                 let size = if decodes { 1 } else { run.len() };
                 pieces.extend(run.chunks(size).map(|run| run[0]..run[0] + run.len()));
             }
@@ -113,40 +120,90 @@ impl Joiner<'_> {
                 goes_on.map_or(0, |(_, runs)| length(runs))
             }
         };
-        if start == 0 {
+        let generating = self.generating(&run, start);
+        if start == 0 && generating.is_none() {
             return self.joined.sequences.push(vec![run]);
         }
         let in_slot = in_slot.filter(|(_, runs)| length(runs) == start).map(|(id, _)| id);
-        match in_slot.or_else(|| self.holder_of(&run, start)) {
-            Some(id) if length(&self.joined.sequences[id]) == start => {
-                self.joined.sequences[id].push(run);
-            }
-            Some(id) => {
-                let prefix = prefix(&self.joined.sequences[id], start);
-                self.joined.sequences.push([prefix, vec![run]].concat());
-            }
-            None => self.joined.strays.push((run.pass, start)),
+        let stream = self.stream(&run);
+        let follows_stray = self.stray_ends.contains(&(run.pass.wrapping_sub(1), stream, start));
+        let holder = || self.holder_of(&run, start, in_slot).filter(|_| !follows_stray);
+        let Some(id) = generating.or_else(holder) else {
+            self.stray_ends.push((run.pass, stream, start + run.tokens.len()));
+            return self.joined.strays.push((run.pass, start));
+        };
+        let runs = &mut self.joined.sequences[id];
+        // Speculative decoding takes back the drafted tokens that were wrong.
+        let takes_back = runs.len() > 1 && start > length(runs) - last(runs).tokens.len();
+        if generating.is_some() {
+            runs.push(run);
+        } else if takes_back || length(runs) == start {
+            *runs = [prefix(runs, start), vec![run]].concat();
+        } else {
+            let fork = [prefix(runs, start), vec![run]].concat();
+            self.joined.sequences.push(fork);
         }
     }
 
-    /// The sequence that holds the `start` tokens before `run`, unless several with other tokens do.
-    fn holder_of(&self, run: &Run, start: usize) -> Option<usize> {
+    fn stream(&self, run: &Run) -> Option<i64> {
+        Some(self.passes[run.pass].streams.as_ref()?[run.tokens.start])
+    }
+
+    fn ids<'r>(&'r self, runs: &'r [Run]) -> impl Iterator<Item = u32> + 'r {
+        runs.iter().flat_map(|run| &self.passes[run.pass].ids[run.tokens.clone()]).copied()
+    }
+
+    /// The one running sequence, if `run` is its greedy next token at a wrong position. The fault
+    /// would otherwise pass for a new request, or for a step back.
+    fn generating(&self, run: &Run, start: usize) -> Option<usize> {
+        let pass = &self.passes[run.pass];
+        let [(id, runs)] = self.recent(run.pass)[..] else { return None };
+        let (before, count) = (last(runs), length(runs));
+        let is_misplaced = start == 0 || start + 1 == count || start > count;
+        let is_alone = pass.ids.len() == 1 && pass.marks[0].is_none() && pass.streams.is_none();
+        let follows_step = runs.len() == 1 || before.tokens.len() == 1;
+        if !(is_misplaced && is_alone && follows_step && is_real(self.passes, runs)) {
+            return None;
+        }
+        let (tokens, logits) = rows::logits(&self.passes[before.pass], before)?;
+        let row = tokens.iter().position(|&token| token + 1 == before.tokens.len())?;
+        let logits = rows::along(&logits, 0, row..row + 1).to_f32()?;
+        let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        // A server runs the last token of a cached prompt again.
+        let is_repeat = runs.len() == 1 && self.ids(runs).nth(start) == Some(pass.ids[0]);
+        (logits.get(pass.ids[0] as usize) == Some(&best) && !is_repeat).then_some(id)
+    }
+
+    /// The sequence that holds the `start` tokens before `run`, unless several with other tokens may.
+    fn holder_of(&self, run: &Run, start: usize, in_slot: Option<usize>) -> Option<usize> {
         let mut found: Vec<_> =
             self.open(run.pass).filter(|(_, runs)| length(runs) >= start).collect();
-        type Preference<'a> = &'a dyn Fn(&[Run]) -> bool;
-        let preferences: [Preference; 2] =
-            [&|runs| is_real(self.passes, runs), &|runs| length(runs) == start];
-        for prefers in preferences {
-            if found.iter().any(|(_, runs)| prefers(runs)) {
-                found.retain(|(_, runs)| prefers(runs));
+        let mut prefer = |prefers: &dyn Fn(usize, &[Run]) -> bool| {
+            if found.iter().any(|(id, runs)| prefers(*id, runs)) {
+                found.retain(|(id, runs)| prefers(*id, runs));
             }
-        }
-        let ids = |runs: &[Run]| -> Vec<u32> {
-            let all = runs.iter().flat_map(|run| &self.passes[run.pass].ids[run.tokens.clone()]);
-            all.take(start).copied().collect()
         };
+        let mark = self.passes[run.pass].marks[0];
+        let stream = |run| self.stream(run);
+        let is_step = |run: &Run| {
+            run.tokens.len() == 1 && rows::logits(&self.passes[run.pass], run).is_some()
+        };
+        // A prompt after a decode step is a new request, which may have any cached prefix.
+        let goes_on = |runs: &[Run]| {
+            length(runs) == start && (mark.is_some() || is_step(run) || !is_step(last(runs)))
+        };
+        let in_stream = self.open(run.pass).filter(|(_, runs)| stream(last(runs)) == stream(run));
+        let in_stream = in_stream.max_by_key(|(_, runs)| last(runs).pass).map(|(id, _)| id);
+        let expected = if stream(run).is_some() { in_stream } else { in_slot };
+        prefer(&|_, runs| {
+            mark.is_some() && runs.iter().any(|own| self.passes[own.pass].marks[1] == mark)
+        });
+        prefer(&|id, runs| Some(id) == expected && goes_on(runs));
+        prefer(&|_, runs| is_real(self.passes, runs));
+        prefer(&|_, runs| goes_on(runs));
         let &(id, runs) = found.last()?;
-        found.iter().all(|(_, other)| ids(other) == ids(runs)).then_some(id)
+        let is_alike = |other| self.ids(other).take(start).eq(self.ids(runs).take(start));
+        found.iter().all(|(_, other)| is_alike(other)).then_some(id)
     }
 }
 

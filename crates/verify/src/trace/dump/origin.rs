@@ -6,7 +6,7 @@ use bloomery_checkpoint::internal::Module;
 use bloomery_runtime::internal::Quantizer;
 
 use super::llama_cpp;
-use crate::schema::{Finding, Healthy, Report};
+use crate::schema::{Finding, Healthy, Report, Untested};
 use crate::trace::{Captured, IDS};
 
 #[derive(Clone, Default)]
@@ -66,6 +66,8 @@ impl Origin {
 
     pub fn annotate(&self, report: &mut Report) {
         report.notes.extend(self.notes.iter().cloned());
+        let left_out = self.captured().and_then(|captured| captured.left_out.clone());
+        report.untested.extend(left_out.map(|detail| Untested { id: "later-passes", detail }));
         let rounded = self.int8_activations.then(|| Healthy {
             id: "int8-activations",
             detail: "a trace says that the input of quantized weights was rounded to 8 bits".into(),

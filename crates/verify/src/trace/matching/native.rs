@@ -35,7 +35,13 @@ impl Reference for Model {
                     None
                 }),
             };
-            let recorded = recorded.map(|rows| rows.piece(0..count));
+            // gpt-fast also has a `wqkv`, with its rows in another order than InternLM2's.
+            let is_foreign = |name: &&str| {
+                name.ends_with(".wqkv") && !self.naming.model_type().starts_with("intern")
+            };
+            let foreign = bound.tensor(id).filter(is_foreign).filter(|_| trace.origin.is_capture());
+            misfits.extend(foreign.map(|name| trace.names[name].clone()));
+            let recorded = recorded.filter(|_| foreign.is_none()).map(|rows| rows.piece(0..count));
             let has_pairs = matches!(
                 stage.kind(),
                 StageKind::Query

@@ -1,0 +1,124 @@
+//! Verdicts on a server's replies, and the file that keeps them.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::server::{PROMPT, Server, completion, prompt_argument, send};
+use super::{Recorded, only_cause};
+use crate::support::{Scratch, bloomery, fixture, read_json};
+
+#[test]
+fn a_healthy_server_agrees_and_says_what_that_leaves_open() {
+    let server = Server::healthy();
+    let run = bloomery!("diff", fixture("llama"), server.url, prompt_argument()).exits(0);
+    assert!(run.stdout.starts_with("AGREE in part: untested: small-faults"), "{}", run.stdout);
+    assert!(run.stdout.contains("`bloomery diff MODEL -- COMMAND`"), "{}", run.stdout);
+    assert!(run.stderr.contains("5 requests, with about"), "{}", run.stderr);
+}
+
+#[test]
+fn a_setting_that_the_server_lacks_is_named_in_the_first_line() {
+    let server = Server::healthy();
+    let model = Scratch::copy_of("llama")
+        .with_config(|config| config["rope_parameters"]["rope_theta"] = json!(5000.0));
+    let run = bloomery!("diff", model, server.url, prompt_argument()).exits(1);
+    let expected = "DIVERGE: the server's rope theta is 100000, the model's 5000; with that change";
+    assert!(run.stdout.starts_with(expected), "{}", run.stdout);
+}
+
+#[test]
+fn saved_replies_give_the_same_report_with_no_server() {
+    let (server, scratch) = (Server::healthy(), Scratch::new());
+    let (model, file) = (fixture("llama"), scratch.path("replies.json"));
+    let live = bloomery!("diff", model, server.url, prompt_argument(), "--json", "--save", file);
+    let sent = server.requests().len();
+    assert_eq!(bloomery!("diff", model, file, "--json").exits(0).json(), live.exits(0).json());
+    assert_eq!(server.requests().len(), sent);
+
+    let mut newer = read_json(&file);
+    newer["bloomery_replies"] = json!(2);
+    fs::write(&file, newer.to_string()).unwrap();
+    bloomery!("diff", model, file).refuses(&["format 2", "upgrade"]);
+    bloomery!("diff", model, server.url, "--save", file).refuses(&["exists and is not"]);
+}
+
+#[test]
+fn replies_in_format_1_still_open() {
+    let replies = fixture("stored/v1/replies.json");
+    bloomery!("diff", fixture("llama"), replies).exits(0);
+}
+
+#[test]
+fn an_echoed_prompt_is_judged_and_shows_a_doubled_bos() {
+    let echo = |with_bos: bool| {
+        let server = Server::start(move |request, _, stream| {
+            let recorded = Recorded::of("llama");
+            let name = |id: usize| format!("token_id:{id}");
+            let top =
+                |at| Value::from_iter(recorded.top(at).into_iter().map(|(id, x)| (name(id), x)));
+            let own = |at: usize| json!(recorded.logprobs(at, 1.0)[recorded.ids[at] as usize]);
+            let later = || 1..recorded.ids.len();
+            let logprobs = json!({
+                "tokens": Vec::from_iter(recorded.ids.iter().map(|&id| name(id as usize))),
+                "token_logprobs": Vec::from_iter([Value::Null].into_iter().chain(later().map(own))),
+                "top_logprobs": Vec::from_iter([Value::Null].into_iter().chain(later().map(top))),
+            });
+            let is_known = request.body["prompt"].is_array() || request.body["max_tokens"] == 3;
+            let usage =
+                json!({"prompt_tokens": PROMPT, "completion_tokens": recorded.ids.len() - PROMPT});
+            let reply = json!({"choices": [{"text": "", "logprobs": logprobs}], "usage": usage});
+            send(
+                stream,
+                "200 OK",
+                if is_known { reply } else { json!({"choices": [{"text": ""}]}) },
+            );
+        });
+        let sent = &Recorded::of("llama").ids[usize::from(!with_bos)..PROMPT];
+        bloomery!(
+            "diff",
+            fixture("llama"),
+            server.url,
+            crate::support::ids_argument(sent),
+            "--json"
+        )
+        .json()
+    };
+    let whole = echo(true);
+    assert_eq!((&whole["verdict"], &whole["tokens"]), (&json!("agree"), &json!(20)));
+    assert_eq!(only_cause(&echo(false)).0, "token-ids");
+}
+
+#[test]
+fn noise_passes_for_quantization_only_where_that_is_allowed() {
+    let server =
+        Server::start(|request, _, stream| send(stream, "200 OK", completion(request, 0.5)));
+    let diff = |flag: &str| {
+        bloomery!("diff", fixture("llama"), server.url, prompt_argument(), "--json", flag)
+    };
+    let report = diff("--threads=1").exits(0).json();
+    assert_eq!(report["healthy"][0]["id"], "quantized-weights");
+    assert!(report["healthy"][0]["detail"].as_str().unwrap().contains("bits"));
+    assert_eq!(only_cause(&diff("--strict").exits(1).json()).0, "reduced-precision");
+}
+
+#[test]
+fn log_probabilities_that_are_not_numbers_diverge() {
+    let server =
+        Server::start(|request, _, stream| send(stream, "200 OK", completion(request, f64::NAN)));
+    let run = bloomery!("diff", fixture("llama"), server.url, prompt_argument()).exits(1);
+    assert!(run.stdout.contains("not numbers"), "{}", run.stdout);
+}
+
+#[test]
+fn ids_beyond_the_vocabulary_are_another_models() {
+    let server = Server::start(|request, _, stream| {
+        send(
+            stream,
+            "200 OK",
+            completion(request, 0.0).to_string().replace("\"id\":", "\"id\":900"),
+        );
+    });
+    let run = bloomery!("diff", fixture("llama"), server.url, prompt_argument()).exits(1);
+    assert!(run.stdout.contains("serves another model"), "{}", run.stdout);
+}

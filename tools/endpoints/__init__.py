@@ -1,0 +1,1 @@
+"""Runs `bloomery diff` on servers and rollouts, healthy and with a planted fault."""
