@@ -13,6 +13,7 @@ PARTS = {
     "prompts": ("stock", "check_prompts"),
     "ollama": ("stock", "check_ollama"),
     "servers": ("planted", "check_servers"),
+    "torch": ("planted", "check_torch"),
     "formats": ("planted", "check_formats"),
     "rollouts": ("planted", "check_rollouts"),
     "smallest": ("planted", "find_smallest"),

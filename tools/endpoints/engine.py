@@ -16,7 +16,7 @@ class Faults:
 
     dtype: str = "bfloat16"
     config: dict[str, Any] = field(default_factory=dict)
-    theta: float | None = None
+    rope: dict[str, Any] = field(default_factory=dict)
     attention_scale: float = 1.0
     window: int | None = None
     # Of the positions: in decode, past 300 tokens, in a batch, and on a prompt that it has seen.
@@ -57,8 +57,7 @@ def step(id_: int, logprobs: Any) -> Step:
 class Engine:
     def __init__(self, folder: Path, faults: Faults) -> None:
         config = transformers.AutoConfig.from_pretrained(folder, **faults.config)
-        if faults.theta:
-            config.rope_parameters["rope_theta"] = faults.theta
+        config.rope_parameters.update(faults.rope)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=getattr(torch, faults.dtype)
         )

@@ -16,7 +16,7 @@ from endpoints.runner import Runner, said
 
 Rollout = dict[str, list[Any]]
 HEALTHY = Faults()
-THETA = Faults(theta=10_000)
+THETA = Faults(rope={"rope_theta": 10_000.0})
 # The layout of the replies, the faults, and the findings.
 SERVERS = {
     "echoing": ("echoing", HEALTHY, None),
@@ -27,6 +27,12 @@ SERVERS = {
     "theta": ("echoing", THETA, "rope-theta: .* is 10000, .* to rounding.*"),
     "theta-provider": ("provider", THETA, "rope-theta: .* is 10000, .*"),
     "theta-text": ("text_alone", THETA, r"rope-theta\??: .*"),
+    "scale": (
+        "echoing",
+        Faults(rope={"rope_type": "linear", "factor": 2.0}),
+        "rope-scaling: .* 2 .*",
+    ),
+    "epsilon": ("echoing", Faults(config={"rms_norm_eps": 0.01}), "norm-eps: .* is 0.01, .*"),
     "attention-scale": ("generated", Faults(attention_scale=0.8), "attention-scale: .* 0.8 .*"),
     "activation": ("generated", Faults(config={"hidden_act": "gelu"}), "activation: .*"),
     "window": ("echoing", Faults(window=128), "sliding-window: .* is 128, .*"),
@@ -44,7 +50,7 @@ SERVERS = {
 TRAINED_SERVERS = {
     "hidden-cut": ("generated", Faults(context=128, hides_cut=True), "truncated-context: .*128.*"),
     "stop-token": ("generated", Faults(ignores_stop=True), "stop-token: .*"),
-    "long": ("echoing", Faults(offsets={"long": 200}), r"long-context; .*right at 30\d.*"),
+    "long": ("echoing", Faults(offsets={"long": 200}), r"long-context; .*wrong at 30\d.*"),
 }
 ROLLOUT_PROMPTS = ["Tell a story about a ferry.", "Explain tides.", "How is salt made?", "Why?"]
 ROLLOUT_TOKENS = 64
@@ -60,12 +66,15 @@ def check_servers(runner: Runner) -> None:
         with own_server(runner.model, HEALTHY, "generated") as url:
             base = ("--base", runner.model)
             runner.check("servers/adapter", "low-rank-update: .*", url, *base, model=tuned)
-    for name in ("echoing", "theta", "attention-scale", "window"):
-        if runner.wants(f"servers/torch-{name}"):
+
+
+def check_torch(runner: Runner) -> None:
+    """The same verdicts, with the model's own code as the reference."""
+    for name in ("echoing", "theta", "scale", "epsilon", "attention-scale", "window"):
+        if runner.wants(f"torch/{name}"):
             layout, faults, expected = SERVERS[name]
             with own_server(runner.model, faults, layout) as url:
-                arguments = (url, "--replay=torch", "--context=300")
-                runner.check(f"servers/torch-{name}", expected, *arguments)
+                runner.check(f"torch/{name}", expected, url, "--replay=torch")
 
 
 def check_formats(runner: Runner) -> None:
@@ -141,7 +150,7 @@ def check_rollouts(runner: Runner) -> None:
 def find_smallest(runner: Runner) -> None:
     """For each kind of evidence from a bf16 engine, the smallest of some faults that is named."""
     ladders: dict[str, tuple[list[float], Callable[[float], Faults]]] = {
-        "rope-theta": ([1e4, 3e4, 6e4, 8e4, 9e4, 9.5e4], lambda x: Faults(theta=x)),
+        "rope-theta": ([1e4, 3e4, 6e4, 8e4, 9e4, 9.5e4], lambda x: Faults(rope={"rope_theta": x})),
         "attention-scale": ([0.7, 0.9, 0.96, 0.98, 0.99], lambda x: Faults(attention_scale=x)),
         "norm-eps": ([1e-2, 1e-3, 3e-4, 1e-4], lambda x: Faults(config={"rms_norm_eps": x})),
     }

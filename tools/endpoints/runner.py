@@ -27,7 +27,14 @@ class Runner:
         subprocess.run([self.bloomery, *arguments], check=True, capture_output=True)
 
     def diff(self, *arguments: str | Path, model: Path | None = None) -> dict[str, Any]:
-        command: list[str | Path] = [self.bloomery, "diff", model or self.model, "--json", "--python", sys.executable]
+        command: list[str | Path] = [
+            self.bloomery,
+            "diff",
+            model or self.model,
+            "--json",
+            "--python",
+            sys.executable,
+        ]
         done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
         return dict(json.loads(done.stdout or json.dumps({"error": done.stderr})))
 

@@ -40,7 +40,9 @@ pub struct Reply {
 
 pub fn ids_in(list: &Value) -> Option<Vec<u32>> {
     let ids = list.as_array().filter(|ids| !ids.is_empty())?;
-    ids.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
+    // A table with gaps saves its whole numbers as floats.
+    let id = |id: &Value| id.as_f64().filter(|&id| f64::from(id as u32) == id).map(|id| id as u32);
+    ids.iter().map(id).collect()
 }
 
 fn token(text: &str) -> Token {

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::evidence::{Evidence, Observation, Sequence};
 use super::probes::{Prompt, Purpose};
 use super::reply::ids_in;
+use super::transcript::has_key;
 use crate::Result;
 use crate::phrase::counted;
 
@@ -24,20 +25,12 @@ const MASKS: [&str; 5] = ["completion_mask", "tool_mask", "env_mask", "response_
 /// to a few percent.
 const ENOUGH_TOKENS: usize = 1024;
 const ENOUGH_ROLLOUTS: usize = 4;
-/// Enough to hold the keys of a first record.
-const HEAD_BYTES: u64 = 16 << 20;
 const LAYOUT: &str = r#"each line must be {"prompt_ids": [...], "output_ids": [...], "logprobs": [...]}; docs/rollouts.md lists other spellings"#;
 
 pub fn are_rollouts(path: &Path) -> bool {
     let has_ending =
         |ending: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
-    let has_logprobs = || {
-        let head = file::head(path, HEAD_BYTES).unwrap_or_default();
-        let head = String::from_utf8_lossy(&head);
-        head.trim_start_matches('\u{feff}').trim_start().starts_with(['{', '['])
-            && LOGPROBS.iter().any(|key| head.contains(&format!("\"{key}\"")))
-    };
-    path.is_file() && (has_ending("jsonl") || has_ending("ndjson") || has_logprobs())
+    path.is_file() && (has_ending("jsonl") || has_ending("ndjson")) || has_key(path, &LOGPROBS)
 }
 
 pub fn read_rollouts(path: &Path) -> Result<Evidence> {

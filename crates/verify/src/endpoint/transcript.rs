@@ -13,7 +13,20 @@ use crate::Result;
 
 pub(super) const FORMAT: u64 = 1;
 const FORMAT_KEY: &str = "bloomery_replies";
-const HEAD_BYTES: u64 = 256;
+/// Enough to hold all the keys of a file of replies, or of a first rollout.
+const HEAD_BYTES: u64 = 16 << 20;
+
+/// Whether `path` is a JSON file that has one of `keys` near its start.
+pub(super) fn has_key(path: &Path, keys: &[&str]) -> bool {
+    let head =
+        path.is_file().then(|| file::head(path, HEAD_BYTES).ok()).flatten().unwrap_or_default();
+    let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).trim_ascii_start();
+    let has = |key: &&str| String::from_utf8_lossy(text).contains(&format!("\"{key}\""));
+    // A safetensors file starts with a length, whose first byte may be a bracket.
+    matches!(text, [b'{' | b'[', ..])
+        && !text.iter().take(8).any(|&byte| byte == 0)
+        && keys.iter().any(has)
+}
 
 #[derive(Deserialize, Serialize)]
 pub struct Transcript {
@@ -36,8 +49,7 @@ pub(super) struct Exchange {
 
 impl Transcript {
     pub fn is_file(path: &Path) -> bool {
-        let head = path.is_file().then(|| file::head(path, HEAD_BYTES).ok()).flatten();
-        head.is_some_and(|head| String::from_utf8_lossy(&head).contains(FORMAT_KEY))
+        has_key(path, &[FORMAT_KEY])
     }
 
     pub fn open(path: &Path) -> Result<Self> {

@@ -13,11 +13,11 @@ use super::thresholds::{
     UNEVENNESS, WEIGHT_NOISE_FLOORS,
 };
 use super::tokens::{Models, Token, norm};
-use crate::Result;
 use crate::endpoint::{Evidence, Purpose};
 use crate::replay::native::arithmetic::{Arithmetic, Cache, Inputs};
 use crate::replay::native::narrow::{self, Narrow, Rounder};
 use crate::replay::torch::Numerics;
+use crate::{Error, Result};
 
 /// The bits that are allowed for where a server does not say, as fewer are rare.
 const LEAST_COMMON_BITS: u8 = 4;
@@ -161,6 +161,13 @@ impl Judge<'_> {
     pub fn assess(self, edits: &[Edit]) -> Result<Assessment> {
         let predicted = self.models.predict(self.tokens, edits, None)?;
         let expected = self.logprobs(&predicted, edits);
+        if edits.is_empty() && expected.iter().any(|own| own.0[0].1.is_nan()) {
+            let problem = "the model's own logits are not numbers".into();
+            return Err(Error::Incomparable {
+                problem,
+                hint: "`bloomery inspect` checks its weights",
+            });
+        }
         let errors = self.tokens.iter().map(|token| norm(&token.residual(&expected[token.index])));
         let mut found = Assessment {
             edits: edits.into(),

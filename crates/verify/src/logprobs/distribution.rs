@@ -42,7 +42,9 @@ impl Distribution {
             while wanted.next_if_eq(&id).is_some() {
                 is_wanted = true;
             }
-            if is_wanted || logit >= least && kept.len() < 2 * KEPT || logit > least {
+            // Many may tie, and NaN sorts above all numbers.
+            let order = logit.total_cmp(&least);
+            if is_wanted || order.is_gt() || order.is_eq() && kept.len() < 2 * KEPT {
                 kept.push((id, logit));
             } else {
                 let (mass, count) = &mut bins[bin(logit)];

@@ -184,7 +184,7 @@ impl Settings {
         }
         if let Some(eps) = self.eps {
             let up = [10.0, 100.0, 1e3, 1e4, 1e5];
-            all.push(fitted(Kind::Eps, Plain, eps, &[&up]));
+            all.push(fitted(Kind::Eps, Plain, eps, &[&up, &[0.1, 1e-3]]));
         }
         if let Some(scale) = self.attention_scale {
             let rays: [&[f64]; 2] = [&[0.9, 0.7, 0.5, scale], &[1.1, 1.4, 2.0, 1.0 / scale]];

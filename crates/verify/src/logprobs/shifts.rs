@@ -12,6 +12,8 @@ const MAX_SHIFT: isize = 3;
 /// The share of the error that a shift may leave. Unrelated tokens' values differ by far more than
 /// any precision makes them.
 const SHARE_LEFT: f64 = 0.35;
+/// In nats. Under that, as in a run of tokens that are all certain, any shift fits.
+const LEAST_ERROR: f64 = 0.25;
 /// With fewer tokens after it, a shift could fit by chance.
 const LEAST_TOKENS: usize = 8;
 
@@ -46,7 +48,8 @@ impl Pairs {
             let end = length.min(start + 2 * LEAST_TOKENS);
             let shifts = (-MAX_SHIFT..=MAX_SHIFT).filter_map(|shift| self.mean(start, end, shift));
             let least = shifts.fold(f64::INFINITY, f64::min);
-            self.mean(start, end, 0).is_some_and(|own| least < SHARE_LEFT * own)
+            self.mean(start, end, 0)
+                .is_some_and(|own| own > LEAST_ERROR && least < SHARE_LEFT * own)
         };
         (0..length).find(slips)
     }

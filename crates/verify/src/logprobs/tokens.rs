@@ -80,34 +80,38 @@ impl Models<'_> {
 /// The sequences to run, and for each of their rows the tokens that it predicts. A sequence that is
 /// the start of another is not run by itself.
 fn queries(tokens: &[Token], kept: usize, scorer: &dyn Scorer) -> (Vec<Query>, Vec<Vec<usize>>) {
-    let (mut wanted, mut start) = (Vec::new(), 0);
+    /// `rows` are positions, each with the index of a token that reads it.
+    struct Wanted {
+        ids: Vec<u32>,
+        prefill: usize,
+        rows: Vec<(usize, usize)>,
+    }
+    let (mut all, mut start) = (Vec::new(), 0);
     for run in tokens.chunk_by(|a, b| std::ptr::eq(a.sequence, b.sequence)) {
         let sequence = run[0].sequence;
         let dropped = sequence.prompt_ids.len().saturating_sub(kept);
         let row = |token: &Token| (token.position() - 1).saturating_sub(dropped);
         let rows: Vec<_> = run.iter().map(row).zip(start..).collect();
         let end = rows.iter().map(|(row, _)| row + 1).max().unwrap_or(0);
-        wanted.push((
-            sequence.ids()[dropped..][..end].to_vec(),
-            sequence.prompt_ids.len() - dropped,
-            rows,
-        ));
+        let (ids, prefill) =
+            (sequence.ids()[dropped..][..end].into(), sequence.prompt_ids.len() - dropped);
+        all.push(Wanted { ids, prefill, rows });
         start += run.len();
     }
-    wanted.sort_by_key(|(ids, ..)| std::cmp::Reverse(ids.len()));
-    let mut merged: Vec<(Vec<u32>, usize, Vec<(usize, usize)>)> = Vec::new();
-    for (ids, prefill, rows) in wanted {
-        let holds = |other: &&mut (Vec<u32>, usize, _)| {
-            other.0.starts_with(&ids)
-                && (other.1 == prefill || scorer.ignores_prefill(other.1.max(other.0.len())))
+    all.sort_by_key(|own| std::cmp::Reverse(own.ids.len()));
+    let mut merged: Vec<Wanted> = Vec::new();
+    for own in all {
+        let holds = |Wanted { ids, prefill, .. }: &&mut Wanted| {
+            ids.starts_with(&own.ids)
+                && (*prefill == own.prefill || scorer.ignores_prefill(ids.len().max(*prefill)))
         };
         match merged.iter_mut().find(holds) {
-            Some(other) => other.2.extend(rows),
-            None => merged.push((ids, prefill, rows)),
+            Some(other) => other.rows.extend(own.rows),
+            None => merged.push(own),
         }
     }
     let mut readers = Vec::new();
-    let query = |(ids, prefill, mut rows): (Vec<u32>, usize, Vec<(usize, usize)>)| {
+    let query = |Wanted { ids, prefill, mut rows }| {
         rows.sort_unstable();
         let runs = || rows.chunk_by(|a, b| a.0 == b.0);
         readers.extend(runs().map(|run| run.iter().map(|(_, reader)| *reader).collect()));
@@ -172,7 +176,10 @@ impl Token<'_> {
         let variance = norm(&spread).powi(2);
         let (shown, predicted) = if self.is_choice() {
             let rival = self.seen.chosen.filter(|&id| id != exact.0[0].0);
-            (moved(exact.0[0].0) - moved(rival.unwrap_or(exact.0[1].0)), 2.0 * variance)
+            (
+                moved(exact.0[0].0) - moved(rival.unwrap_or(exact.0[1.min(exact.0.len() - 1)].0)),
+                2.0 * variance,
+            )
         } else {
             let ids = || self.seen.logprobs.iter().map(|&(id, _)| id);
             let count = ids().count() as f64;
