@@ -131,9 +131,9 @@ def check_rollouts(runner: Runner) -> None:
         "f16": (Faults(dtype="float16"), dict, None),
         "shift": (HEALTHY, shifted, "logprob-shift: .*token after it.*"),
         "retokenized": (HEALTHY, retokenized, r"retokenization\?: .*1 more log-prob.*"),
-        "temperature": (Faults(temperature=0.7), dict, "sampler: .*temperature of 0.7;.*"),
+        "temperature": (Faults(temperature=0.7), dict, "sampler: .*temperature of 0.7,.*"),
         "top-p": (Faults(top_p=0.9), dict, "sampler: .*top-p of 0.9;.*"),
-        "both": (Faults(temperature=0.6, top_p=0.95), dict, r"(sampler: .*of 0.(6|95);.*\n? *){2}"),
+        "both": (Faults(temperature=0.7, top_p=0.9), dict, "sampler: .*top-p of 0.9, .* of 0.7;.*"),
         "theta": (THETA, dict, "rope-theta: .* is 10000, .*"),
         "bos": (
             Faults(added_bos=1),

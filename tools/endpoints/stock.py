@@ -24,6 +24,11 @@ LLAMA_SERVER = {
     "theta-Q4_K_M": ("Q4_K_M", "--rope-freq-base 10000", r"rope-theta\??: .* is 10000, .*"),
     "scale": ("F16", "--rope-freq-scale 0.25", "rope-scaling: .* of 4 over .* to rounding.*"),
     "scale-Q4_K_M": ("Q4_K_M", "--rope-freq-scale 0.5", "rope-scaling: .* of 2 over .*"),
+    "yarn": (
+        "F16",
+        "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 2048",
+        "rope-scaling: .*2048.*",
+    ),
     "epsilon": ("F16", f"--override-kv {EPSILON}", "norm-eps: .* is 0.001, .* to rounding.*"),
     "template": ("F16", "--no-jinja --chat-template zephyr", "token-ids: .*"),
     "bos": ("F16", "--override-kv tokenizer.ggml.add_bos_token=bool:true", "token-ids: .*BOS.*"),

@@ -33,6 +33,7 @@ KEYS = {
     "rope": re.compile(r"^rope_type$"),
 }
 EXPERTS = re.compile(r"experts|^moe_")
+TRAINED = "original_max_position_embeddings"
 # Each takes a run of the model.
 MAX_KEYS = 12
 
@@ -119,7 +120,9 @@ class Scorer:
                 context = self.model.config.get_text_config().max_position_embeddings
                 yield each.path, "yarn"
                 yield (*each.path[:-1], "factor"), value
-                yield (*each.path[:-1], "original_max_position_embeddings"), context
+                yield (*each.path[:-1], TRAINED), context
+        elif kind == "yarn-length":
+            yield from (((*each.path[:-1], TRAINED), int(value)) for each in self.named("rope"))
 
     def score(self, request: Message) -> list[Tensor]:
         """The logits of the request's rows, unless the model's code refuses its edits."""

@@ -3,15 +3,19 @@
 use bloomery_checkpoint::internal::Tokenizer;
 
 use super::about::{About, Stated};
+use super::mending::mend;
 use super::probes::{Plan, Prompt, Purpose};
 use super::reply::{Entry, Reply, Token};
-use super::spelling::{Spellings, spelling};
+use super::spelling::{Spellings, ids_after_text, spelling};
 use super::transcript::{Exchange, Transcript};
 use crate::phrase::counted;
 use crate::{Error, Result};
 
 /// Of a longer prompt that the server scores, this many tokens are taken, evenly spread.
 const MAX_PROMPT_OBSERVATIONS: usize = 256;
+
+pub const UNREAD_PROMPT: &str =
+    "gives no token that can be replayed in its reply to the given prompt";
 
 #[derive(Clone)]
 pub struct Evidence {
@@ -71,7 +75,7 @@ impl Evidence {
         let (spellings, mut sequences) = (Spellings::new(tokenizer), Vec::new());
         let refuse = |problem, hint| Error::Trace { trace: transcript.url.clone(), problem, hint };
         for exchange in &transcript.exchanges {
-            let reply = Reply::read(&exchange.reply).map_err(|problem| {
+            let mut reply = Reply::read(&exchange.reply).map_err(|problem| {
                 refuse(format!("has a malformed reply: {problem}"), "save the replies again")
             })?;
             if reply.entries.len().max(reply.text.len()) > 32 * Plan::MAX_PROMPT_TOKENS {
@@ -80,10 +84,19 @@ impl Evidence {
                     "check that it heeds `max_tokens`",
                 ));
             }
+            mend(&mut reply, tokenizer, exchange.is_greedy)?;
             sequences.push(Reader { exchange, reply, tokenizer, spellings: &spellings }.read()?);
         }
         let (count, mut notes) = (sequences.len(), transcript.notes.clone());
-        sequences.retain(|sequence: &Sequence| !sequence.observations.is_empty());
+        let has_own = |all: &[Sequence]| all.iter().any(|own| own.purpose == Purpose::Own);
+        let was_given = has_own(&sequences);
+        sequences.retain(|sequence| !sequence.observations.is_empty());
+        if was_given && !has_own(&sequences) && !sequences.is_empty() {
+            return Err(refuse(
+                UNREAD_PROMPT.into(),
+                "end the prompt elsewhere, or capture the server",
+            ));
+        }
         if sequences.is_empty() {
             return Err(refuse(
                 "gives no token that can be replayed: its replies are empty, or hide their reasoning".into(),
@@ -168,12 +181,8 @@ impl Reader<'_> {
         if self.reply.is_text_parsed || !sequence.is_greedy {
             return Ok(());
         }
-        // By itself, a text may get a space at its start.
-        let anchor = self.tokenizer.encode_bare("\n")?;
-        let after = self.tokenizer.encode_bare(&format!("\n{text}"))?;
-        let ids = after.strip_prefix(&anchor[..]).map(<[u32]>::to_vec);
-        let ids = self.reply.output_ids.clone().or(ids);
-        sequence.output = ids.map_or_else(|| self.tokenizer.encode_bare(text), Ok)?;
+        let stated = self.reply.output_ids.clone();
+        sequence.output = stated.map_or_else(|| ids_after_text(self.tokenizer, text), Ok)?;
         let choice = |(at, &id)| Observation { at, chosen: Some(id), logprobs: Vec::new() };
         sequence.observations = (0..).zip(&sequence.output).map(choice).collect();
         Ok(())
@@ -240,7 +249,7 @@ impl Reader<'_> {
     fn sound_entries(&self) -> usize {
         let entries = &self.reply.entries[self.reply.echoed..];
         let missing = self.reply.output_tokens.unwrap_or(0).saturating_sub(entries.len());
-        // llama.cpp and Ollama give one entry for the tokens of one character.
+        // The tokens of one character may have one entry.
         match entries.iter().position(|entry| !entry.text.is_ascii()) {
             Some(first) if missing > 0 => first,
             // A stop token may have no entry.

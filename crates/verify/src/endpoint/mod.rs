@@ -6,6 +6,7 @@ mod about;
 mod client;
 mod dialect;
 mod evidence;
+mod mending;
 mod probes;
 mod reply;
 mod rollouts;
@@ -14,7 +15,7 @@ mod survey;
 mod transcript;
 
 pub use self::client::{Endpoint, is_url, redacted};
-pub use self::evidence::{Evidence, Observation, Sequence};
+pub use self::evidence::{Evidence, Observation, Sequence, UNREAD_PROMPT};
 pub use self::probes::{Message, Plan, Probe, Prompt, Purpose};
 pub use self::rollouts::{are_rollouts, read_rollouts};
 pub use self::survey::{survey, time_one};

@@ -7,6 +7,7 @@ use bloomery_checkpoint::internal::Tokenizer;
 use rayon::prelude::*;
 
 use super::reply::Token;
+use crate::Result;
 
 pub struct Spellings<'a> {
     tokenizer: &'a Tokenizer,
@@ -17,6 +18,15 @@ pub struct Spellings<'a> {
 pub fn spelling(tokenizer: &Tokenizer, anchor: &[u32], id: u32) -> Option<String> {
     let whole = tokenizer.spell(&[anchor, &[id]].concat()).ok()?;
     Some(whole.strip_prefix(&tokenizer.spell(anchor).ok()?)?.into())
+}
+
+/// The ids of `text` after other text. By itself, it may get a space at its start.
+pub fn ids_after_text(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
+    let (anchor, whole) =
+        (tokenizer.encode_bare("\n")?, tokenizer.encode_bare(&format!("\n{text}"))?);
+    Ok(whole
+        .strip_prefix(&anchor[..])
+        .map_or_else(|| tokenizer.encode_bare(text), |ids| Ok(ids.into()))?)
 }
 
 impl<'a> Spellings<'a> {

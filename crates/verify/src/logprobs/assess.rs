@@ -9,8 +9,8 @@ use bloomery_checkpoint::internal::{Code, FloatTypeExt};
 use super::distribution::{Distribution, Logprobs};
 use super::edit::Edit;
 use super::thresholds::{
-    DEVIATIONS_OF_A_CHOICE, LEAST_NOISE, LONG_FROM, NOISE_FLOORS, ONE_TOKEN_LIMITS, TRIMMED_SHARE,
-    UNEVENNESS, WEIGHT_NOISE_FLOORS,
+    DEVIATIONS_OF_A_CHOICE, LEAST_NOISE, LEAST_SHARE, LONG_FROM, NOISE_FLOORS, ONE_TOKEN_LIMITS,
+    TRIMMED_SHARE, UNEVENNESS, WEIGHT_NOISE_FLOORS,
 };
 use super::tokens::{Models, Token, norm};
 use crate::endpoint::{Evidence, Purpose};
@@ -21,8 +21,10 @@ use crate::{Error, Result};
 
 /// The bits that are allowed for where a server does not say, as fewer are rare.
 const LEAST_COMMON_BITS: u8 = 4;
-/// llama.cpp's 8-bit caches and activations.
-const Q8_0: Rounder = Rounder::by_peak(Narrow::Int8, narrow::Group::Columns(32));
+/// llama.cpp's 8-bit caches and activations, and the activations of its k-quants, of up to 6 bits.
+pub const Q8_0: Rounder = Rounder::by_peak(Narrow::Int8, narrow::Group::Columns(32));
+pub const Q8_K: Rounder = Rounder::by_peak(Narrow::Int8, narrow::Group::Columns(K_BLOCK));
+pub const K_BLOCK: usize = 256;
 
 /// Tokens that an engine computes in the same way. A fault in one shows in most of the later ones too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -129,9 +131,12 @@ impl Allowance {
         let eight_bits = stated.map(|bits| {
             // The servers that state their bits are llama.cpp's, which has no FP8.
             let cache = if bits.is_some() { Q8_0 } else { Rounder::unscaled(Narrow::E4M3) };
-            let inputs =
-                if bits.is_none() && is_quantized { Inputs::Stated } else { Inputs::Rounded(Q8_0) };
-            let activations = (bits < Some(16)).then_some(inputs);
+            let activations = match bits {
+                None if is_quantized => Some(Inputs::Stated),
+                Some(..=6) => Some(Inputs::Rounded(Q8_K)),
+                Some(16..) => None,
+                _ => Some(Inputs::Rounded(Q8_0)),
+            };
             Arithmetic { cache: Some(Cache::new(cache)), activations, ..Arithmetic::default() }
         });
         let is_stated = stated.flatten().is_some_and(|bits| bits < 16);
@@ -205,8 +210,10 @@ impl Judge<'_> {
     /// Measures the noise in bits, and allows for it if the weights may be quantized.
     fn allow_for_weights(self, found: &mut Assessment) -> Result<()> {
         let code = self.allowance.weights.unwrap_or(Code::Int(LEAST_COMMON_BITS));
-        let floors =
-            self.floors(found, Arithmetic { weights: Some(code), ..self.allowance.assumed })?;
+        // Engines that multiply codes round their activations too.
+        let activations = self.allowance.eight_bits.and_then(|own| own.activations);
+        let quantized = Arithmetic { weights: Some(code), activations, ..Arithmetic::default() };
+        let floors = self.floors(found, self.allowance.assumed.or(quantized))?;
         let all: Vec<_> = self.tokens.iter().collect();
         found.bits =
             Some(f64::from(code.bits()) - self.ratio(&all, &found.errors, &floors, false).log2());
@@ -305,6 +312,14 @@ impl Assessment {
 
     pub fn fails(&self, group: Group) -> bool {
         self.groups.iter().any(|judged| judged.group == group && !judged.passes())
+    }
+
+    /// The groups whose error is clearly less than `before`.
+    pub fn improved_on(&self, before: &Self) -> Vec<Group> {
+        let pairs = self.groups.iter().zip(&before.groups);
+        let improved =
+            pairs.filter(|(own, other)| own.error < (1.0 - LEAST_SHARE / 2.0) * other.error);
+        improved.map(|(own, _)| own.group).collect()
     }
 
     /// The coarsest that any of `groups` needs, unless one fails.

@@ -4,7 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::distribution::RECENT_TOKENS;
 use crate::cause::native::fix_for;
-use crate::phrase::number;
+use crate::phrase::{number, short};
+
+pub const TOP_P: [f64; 12] = [0.99, 0.98, 0.97, 0.95, 0.92, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5];
+pub const TOP_K: [f64; 8] = [100.0, 64.0, 50.0, 40.0, 30.0, 20.0, 10.0, 5.0];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Edit {
@@ -21,6 +24,8 @@ pub enum Kind {
     /// Divides every frequency.
     Linear,
     Yarn,
+    /// The context that YaRN takes the model to have been trained on.
+    YarnLength,
     NoScaling,
     /// 0 pairs adjacent dimensions, and 1 undoes such an order that was never made.
     Pairing,
@@ -96,10 +101,15 @@ impl Kind {
         matches!(self, Self::Repetition | Self::RecentRepetition | Self::Frequency | Self::Presence)
     }
 
+    pub fn changes_frequencies(self) -> bool {
+        use Kind::*;
+        matches!(self, Theta | Linear | Yarn | YarnLength | NoScaling)
+    }
+
     /// Whether long prompts may show it where short ones do not.
     pub fn grows_with_length(self) -> bool {
         use Kind::*;
-        matches!(self, Theta | Linear | Yarn | NoScaling | Window | Cut)
+        matches!(self, Window | Cut) || self.changes_frequencies()
     }
 
     /// The id of its cause, and what to change.
@@ -127,7 +137,7 @@ impl Kind {
                 );
             }
             Theta => "rope-theta",
-            Linear | Yarn | NoScaling => "rope-scaling",
+            Linear | Yarn | YarnLength | NoScaling => "rope-scaling",
             Pairing => "rope-pairing",
             Eps => "norm-eps",
             AttentionScale => "attention-scale",
@@ -144,8 +154,9 @@ pub const TRUNCATED_CONTEXT: (&str, &str) = (
 );
 
 impl Settings {
-    /// Of two kinds that fit equally well, the earlier is named. `longest` is the last position.
-    pub fn ranges(&self, longest: usize, has_base: bool) -> Vec<Range> {
+    /// Of two kinds that fit equally well, the earlier is named. `longest` is the last position,
+    /// and `made` are the edits so far.
+    pub fn ranges(&self, longest: usize, has_base: bool, made: &[Edit]) -> Vec<Range> {
         use Axis::{Logarithm, Plain, Whole};
         let fitted = |kind, axis, own: f64, rays: &[&[f64]]| {
             let from = if own == 0.0 { 1.0 } else { own };
@@ -160,6 +171,14 @@ impl Settings {
         let indexed =
             |kind, count: usize| listed(kind, &Vec::from_iter((0..count).map(|n| n as f64)));
         let mut all = vec![indexed(Kind::Base, has_base.into())];
+        if let Some(context) =
+            self.context.filter(|_| made.iter().any(|own| own.kind == Kind::Yarn))
+        {
+            all.push(listed(
+                Kind::YarnLength,
+                &[2, 4, 8, 16, 32].map(|part| (context / part).max(1) as f64),
+            ));
+        }
         if let Some(theta) = self.theta {
             all.extend([
                 fitted(
@@ -207,11 +226,8 @@ impl Settings {
         all.extend([
             indexed(Kind::Key, self.keys.len()),
             fitted(Kind::Temperature, Logarithm, 1.0, &[&[0.9, 0.7, 0.4, 0.1], &[1.1, 1.5]]),
-            listed(
-                Kind::TopP,
-                &[0.99, 0.98, 0.97, 0.95, 0.92, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5],
-            ),
-            listed(Kind::TopK, &[100.0, 64.0, 50.0, 40.0, 30.0, 20.0, 10.0, 5.0]),
+            listed(Kind::TopP, &TOP_P),
+            listed(Kind::TopK, &TOP_K),
             listed(Kind::MinP, &[0.01, 0.02, 0.05, 0.1]),
             fitted(Kind::Repetition, Logarithm, 1.0, &[&[1.05, 1.2, 1.5]]),
             fitted(Kind::RecentRepetition, Logarithm, 1.0, &[&[1.05, 1.2, 1.5]]),
@@ -221,10 +237,9 @@ impl Settings {
         all
     }
 
-    /// What is wrong, if `edit` reproduces the `engine`, as in "the server".
+    /// What is wrong, if `edit` reproduces the `engine`, as in "the server". Of a sampler, it is the step.
     pub fn describe(&self, Edit { kind, value }: Edit, engine: &str) -> String {
         let (shown, own) = (number(value), |own: Option<f64>| own.map(number).unwrap_or_default());
-        let sampled = |what: String| format!("{engine}'s log-probabilities are taken after {what}");
         match kind {
             Kind::Base => {
                 format!("{engine} runs the base model, without the adapter or fine-tuning")
@@ -238,6 +253,7 @@ impl Settings {
             Kind::Yarn => {
                 format!("{engine}'s rope has a YaRN scaling of {shown}, the model's none")
             }
+            Kind::YarnLength => format!("its original context is {shown}"),
             Kind::NoScaling => format!("{engine} ignores the model's rope scaling"),
             Kind::Pairing if value == 0.0 => format!(
                 "{engine}'s rope pairs adjacent dimensions, the model's the halves of a head"
@@ -267,16 +283,16 @@ impl Settings {
                 let [name, theirs, ours] = &self.keys[value as usize];
                 format!("{engine} behaves as if `{name}` were {theirs}; the model's is {ours}")
             }
-            Kind::Temperature => sampled(format!("a temperature of {shown}")),
-            Kind::TopP => sampled(format!("renormalising over a top-p of {shown}")),
-            Kind::TopK => sampled(format!("renormalising over a top-k of {shown}")),
-            Kind::MinP => sampled(format!("renormalising over a min-p of {shown}")),
-            Kind::Repetition => sampled(format!("a repetition penalty of {shown}")),
-            Kind::RecentRepetition => sampled(format!(
-                "a repetition penalty of {shown} on the last {RECENT_TOKENS} tokens"
-            )),
-            Kind::Frequency => sampled(format!("a frequency penalty of {shown}")),
-            Kind::Presence => sampled(format!("a presence penalty of {shown}")),
+            Kind::Temperature => format!("a temperature of {}", short(value)),
+            Kind::TopP => format!("renormalising over a top-p of {shown}"),
+            Kind::TopK => format!("renormalising over a top-k of {shown}"),
+            Kind::MinP => format!("renormalising over a min-p of {shown}"),
+            Kind::Repetition => format!("a repetition penalty of {shown}"),
+            Kind::RecentRepetition => {
+                format!("a repetition penalty of {shown} on the last {RECENT_TOKENS} tokens")
+            }
+            Kind::Frequency => format!("a frequency penalty of {shown}"),
+            Kind::Presence => format!("a presence penalty of {shown}"),
         }
     }
 }

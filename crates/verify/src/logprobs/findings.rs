@@ -7,7 +7,7 @@ use super::search::Explanation;
 use super::thresholds::{CONFIRMING_SHARES, LEAST_SHARE, LONG_FROM, SUSPICIOUS_RATIO, UNEVENNESS};
 use super::tokens::Token;
 use crate::endpoint::{Evidence, Purpose};
-use crate::phrase::{counted, percent};
+use crate::phrase::{counted, percent, short};
 use crate::schema::{Cause, Check, Finding, Healthy, Logits, Report, StageReport, Status};
 
 pub struct Findings<'a> {
@@ -66,16 +66,13 @@ impl<'a> Findings<'a> {
             finding.cause.iter_mut().for_each(|cause| cause.confirmed = is_stated || is_shown);
             report.findings.push(finding);
         }
-        let improved = self.improved_groups();
-        let mut wrong = Vec::new();
-        for &edit in &after.edits {
+        let (improved, mut wrong) = (after.improved_on(before), Vec::new());
+        for edits in self.faults() {
             // A sampler may choose as it likes, and text shows nothing else of it.
-            if edit.kind.is_penalty() && self.judge.tokens.iter().all(Token::is_choice) {
-                let detail =
-                    self.describe(edit).replace("log-probabilities are taken", "tokens are chosen");
-                report.healthy.push(Healthy { id: "sampler", detail });
+            if edits[0].kind.is_samplers() && self.judge.tokens.iter().all(Token::is_choice) {
+                report.healthy.push(Healthy { id: "sampler", detail: self.describe(&edits) });
             } else {
-                report.findings.push(self.explained(edit, &improved));
+                report.findings.push(self.explained(&edits, &improved));
                 wrong.clone_from(&improved);
             }
         }
@@ -131,20 +128,40 @@ impl<'a> Findings<'a> {
             .collect()
     }
 
-    /// Those whose error the edits lower.
-    fn improved_groups(&self) -> Vec<Group> {
-        let pairs = self.before.groups.iter().zip(&self.after().groups);
-        pairs
-            .filter(|(a, b)| b.error < (1.0 - LEAST_SHARE / 2.0) * a.error)
-            .map(|(own, _)| own.group)
-            .collect()
+    /// The edits by fault. A sampler's settings are one, and so are YaRN's.
+    fn faults(&self) -> Vec<Vec<Edit>> {
+        let is_one = |a: Kind, b: Kind| {
+            a.is_samplers() && b.is_samplers() || (a, b) == (Kind::Yarn, Kind::YarnLength)
+        };
+        let mut faults: Vec<Vec<Edit>> = Vec::new();
+        for &edit in &self.after().edits {
+            match faults.iter_mut().find(|own| is_one(own[0].kind, edit.kind)) {
+                Some(own) => own.push(edit),
+                None => faults.push(vec![edit]),
+            }
+        }
+        faults
     }
 
-    fn describe(&self, edit: Edit) -> String {
-        self.judge.models.reference.settings().describe(edit, self.engine())
+    fn describe(&self, edits: &[Edit]) -> String {
+        let (settings, engine) = (self.judge.models.reference.settings(), self.engine());
+        let parts =
+            Vec::from_iter(edits.iter().map(|&own| settings.describe(own, engine))).join(", and ");
+        match edits {
+            [first, ..] if !first.kind.is_samplers() => parts,
+            _ if self.judge.tokens.iter().all(Token::is_choice) => {
+                format!("{engine}'s tokens are chosen after {parts}")
+            }
+            [Edit { kind: Kind::Temperature, value }] => format!(
+                "{engine}'s log-probabilities are taken after {parts}, or its logits are otherwise scaled by {}",
+                short(value.recip())
+            ),
+            _ => format!("{engine}'s log-probabilities are taken after {parts}"),
+        }
     }
 
-    fn explained(&self, edit: Edit, groups: &[Group]) -> Finding {
+    fn explained(&self, edits: &[Edit], groups: &[Group]) -> Finding {
+        let edit = edits[0];
         let (before, after, is_own) = (self.before, self.after(), |group| groups.contains(&group));
         let tokens = self.tokens(|token| is_own(Group::of(token)));
         let error = |state: &Assessment| {
@@ -153,9 +170,14 @@ impl<'a> Findings<'a> {
         let share = 1.0 - error(after) / error(before);
         let precision = after.precision_of(is_own);
         let is_enough = precision.is_some_and(|own| {
-            own < Precision::Weights
+            own <= Precision::Assumed
                 || share >= CONFIRMING_SHARES[usize::from(!self.judge.allowance.is_known_quantized)]
         });
+        // Two changes of the frequencies can imitate a third, down to all but the finest rounding.
+        let is_alike = |own: &&Edit| own.kind.changes_frequencies() && own.kind != Kind::YarnLength;
+        let may_stand_in = is_alike(&&edit)
+            && after.edits.iter().filter(is_alike).count() > 1
+            && precision != Some(Precision::F16);
         let changes = if after.edits.len() > 1 { "these changes" } else { "that change" };
         let effect = match self.kl(before, is_own).zip(self.kl(after, is_own)) {
             Some((from, to)) => {
@@ -185,10 +207,10 @@ impl<'a> Findings<'a> {
             .filter(|other| *other != id)
             .collect();
         alternatives.dedup();
-        let detail = format!("{}; with {changes} {effect}", self.describe(edit));
+        let detail = format!("{}; with {changes} {effect}", self.describe(edits));
         let cause = Cause {
             id,
-            confirmed: is_enough && alternatives.is_empty(),
+            confirmed: is_enough && alternatives.is_empty() && !may_stand_in,
             detail,
             fix: fix.into(),
             alternatives,
@@ -223,6 +245,17 @@ impl<'a> Findings<'a> {
     fn extent(&self, state: &Assessment, groups: &[Group]) -> Option<String> {
         let is_right =
             |group| state.groups.iter().any(|own| own.group == group) && !groups.contains(&group);
+        let ratio = |chosen: &dyn Fn(Group) -> bool| {
+            self.judge.ratio(
+                &self.tokens(|token| chosen(Group::of(token))),
+                &state.errors,
+                &state.floors,
+                true,
+            )
+        };
+        if ratio(&|group| group == groups[0]) < SUSPICIOUS_RATIO * ratio(&is_right) {
+            return None;
+        }
         let place = |group: &Group| match group {
             Group::Own => Some("on the given prompt"),
             Group::Chat => Some("in chats"),
@@ -277,7 +310,12 @@ impl<'a> Findings<'a> {
         {
             let bits = (bits as u8).min(8);
             let bits = if bits == 7 { 6 } else { bits };
-            hints.push(format!("if its weights or its cache are quantized, `--assume weights=int{bits}` allows for noise of this size"));
+            let has_floats =
+                self.evidence.server.as_ref().is_some_and(|own| own.weight_bits == Some(16));
+            hints.push(match has_floats {
+                true => "if its cache has under 8 bits, `--assume cache=int4` allows for that".into(),
+                false => format!("if its weights are quantized, `--assume weights=int{bits}` allows for noise of this size"),
+            });
         }
         if let Some(adapter) =
             self.evidence.server.as_ref().and_then(|server| server.adapters.first())

@@ -72,6 +72,8 @@ pub struct Fitter<'a> {
     pub judge: Judge<'a>,
     /// The edits so far, and what they give.
     pub state: &'a Assessment,
+    /// What each trial adds to: the state's, or others that differ only in the sampler.
+    pub edits: &'a [Edit],
     pub tokens: Vec<Token<'a>>,
 }
 
@@ -89,7 +91,7 @@ impl Fitter<'_> {
 
     /// `None` if the model's code refuses it.
     pub fn try_edit(&self, edit: Edit) -> Result<Option<Trial>> {
-        let edits = with(&self.state.edits, edit);
+        let edits = with(self.edits, edit);
         let run = match edit.kind.is_samplers() {
             true => None,
             false => match self.judge.models.try_predict(&self.tokens, &edits, None)? {
@@ -134,12 +136,15 @@ impl Fitter<'_> {
     }
 
     /// The value of `edit` once more, now that other edits have been made.
-    pub fn refit(&self, edit: Edit, (axis, own): (Axis, f64)) -> Result<Edit> {
-        let nearby = self.try_edit(Edit { value: NEARBY * edit.value, ..edit })?;
-        let mut trials: Vec<_> = [self.unchanged(edit)].into_iter().chain(nearby).collect();
+    pub fn refit(&self, edit: Edit, (axis, own): (Axis, f64)) -> Result<Option<Trial>> {
+        let nearby = Edit { value: NEARBY * edit.value, ..edit };
+        let Some((start, nearby)) = self.try_edit(edit)?.zip(self.try_edit(nearby)?) else {
+            return Ok(None);
+        };
+        let mut trials = vec![start, nearby];
         self.refine(&mut trials, axis, f64::INFINITY)?;
         let best = trials.into_iter().min_by(|a, b| a.error().total_cmp(&b.error()));
-        Ok(self.rounded(best.expect("there is the start"), own)?.edit)
+        best.map(|best| self.rounded(best, own)).transpose()
     }
 
     /// Takes secant steps from the best of `trials`, unless they promise more error than `wanted`.

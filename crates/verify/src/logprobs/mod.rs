@@ -12,6 +12,7 @@ mod native;
 mod prompts;
 mod replies;
 mod reservations;
+mod sampler;
 mod scorer;
 mod search;
 mod shifts;
@@ -34,7 +35,9 @@ use self::scorer::{Scorer, scorer};
 use self::tokens::{Models, tokens_of};
 use crate::compare::stops::Stops;
 use crate::diff::{Policy, Side};
-use crate::endpoint::{self, Endpoint, Evidence, Plan, Sequence, Transcript};
+use crate::endpoint::{
+    self, Endpoint, Evidence, Plan, Purpose, Sequence, Transcript, UNREAD_PROMPT,
+};
 use crate::replay::torch::Python;
 use crate::schema::{Check, Finding, Report, Verdict};
 use crate::{Error, Result};
@@ -139,9 +142,16 @@ impl<'a> Checker<'a> {
             };
             findings.write(differences, &mut report);
             reservations::write(&findings, &mut report);
-        } else if report.findings.is_empty() {
+        }
+        let is_own = |sequence: &Sequence| sequence.purpose == Purpose::Own;
+        let lacks_own = evidence.sequences.iter().any(is_own)
+            && !tokens.iter().any(|token| is_own(token.sequence));
+        if report.findings.is_empty() && (tokens.is_empty() || lacks_own) {
+            let what =
+                if lacks_own { UNREAD_PROMPT } else { "gives no token that can be compared" };
+            let problem = format!("{} {what}", evidence.name);
             return Err(Error::Incomparable {
-                problem: format!("{} gives no token that can be compared", evidence.name),
+                problem,
                 hint: "have the server return log-probabilities",
             });
         }

@@ -13,6 +13,7 @@ use bloomery_runtime::internal::{Activations, Kernel, Loader, Matrix, Pass, logi
 use fastrand::Rng;
 use rayon::prelude::*;
 
+use super::assess::{K_BLOCK, Q8_0, Q8_K};
 use super::edit::{Edit, Kind, Settings};
 use super::scorer::{Query, Receiver, Scorer};
 use crate::Result;
@@ -79,6 +80,12 @@ impl<'a> NativeScorer<'a> {
                     trained,
                 };
                 rope.amplitude = 1.0 + 0.1 * factor.ln();
+            }
+            (
+                Op::Rope { rope: Rope { scaling: RopeScaling::Yarn { trained, .. }, .. }, .. },
+                Kind::YarnLength,
+            ) => {
+                *trained = value as usize;
             }
             (Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. }, Kind::Eps) => *eps = value as f32,
             (Op::Attention(shape), Kind::AttentionScale) => shape.scale *= value as f32,
@@ -157,8 +164,11 @@ impl Walk<'_> {
         let (head, layers) = self.graph.stages.split_last().expect("a graph has a head");
         let (last_uses, mut live) = (self.graph.last_uses(), Vec::<Matrix>::new());
         for (id, stage) in layers.iter().enumerate() {
-            let (kernel, changed) = (self.kernel(id, stage)?, self.changed_input(stage, &live));
             let mut inputs: Vec<_> = stage.inputs.iter().map(|&input| &live[input]).collect();
+            let (kernel, changed) = (
+                self.kernel(id, stage)?,
+                inputs.first().and_then(|x| self.changed_input(stage, x)),
+            );
             changed.iter().for_each(|x| inputs[0] = x);
             let output = match stage.op.dependence() {
                 Dependence::None => kernel.run(&inputs, Pass::together(&ids, 0)),
@@ -176,6 +186,7 @@ impl Walk<'_> {
         }
         let (wanted, kernel) =
             (Matrix::new(hidden.width(), wanted), self.kernel(layers.len(), head)?);
+        let wanted = self.changed_input(head, &wanted).unwrap_or(wanted);
         for piece in logit_pieces(wanted.tokens(), head.width) {
             let logits = kernel.run(&[&wanted.piece(piece.clone())], Pass::together(&[], 0));
             receive(&self.rounded(layers.len() + piece.start, head, logits));
@@ -199,14 +210,19 @@ impl Walk<'_> {
     }
 
     /// The stage's first input as the engine has it, if that differs.
-    fn changed_input(&self, stage: &Stage, live: &[Matrix]) -> Option<Matrix> {
-        let x = &live[*stage.inputs.first()?];
+    fn changed_input(&self, stage: &Stage, x: &Matrix) -> Option<Matrix> {
         if let (Op::Rope { rope, head_dim }, Some(way)) = (&stage.op, self.pairing) {
             return Some(paired_otherwise(x, *head_dim, rope.rotary_dim(*head_dim), way == 0.0));
         }
         let arithmetic = self.noise?.arithmetic;
         let rounder = match (stage.op.category(), arithmetic.activations) {
             (Category::Cache, _) => arithmetic.cache?.rounder,
+            // A row that is no multiple of a k-quant's block has one of the older types.
+            (_, Some(Inputs::Rounded(Q8_K)))
+                if stage.op.is_product() && !x.width().is_multiple_of(K_BLOCK) =>
+            {
+                Q8_0
+            }
             (_, Some(Inputs::Rounded(rounder))) if stage.op.is_product() => rounder,
             _ => Rounder::unscaled(arithmetic.operands.filter(|_| stage.op.is_product())?),
         };

@@ -26,7 +26,16 @@ impl Replies<'_> {
     /// Finds a lost stop token. Of a reply that is only text, it drops the tokens that are in doubt.
     pub fn review(&self, sequences: &mut [Sequence]) -> Result<Option<Finding>> {
         let tokens = tokens_of(sequences);
-        let mut lost = tokens.iter().find_map(|token| self.passed_over(token));
+        let is_stop = |id: &u32| self.stop_ids.contains(id);
+        let is_followed = |token: &&Token| {
+            token.seen.at >= 0
+                && token.sequence.observations.last().is_some_and(|last| last.at > token.seen.at)
+        };
+        let overrun =
+            tokens.iter().filter(is_followed).find_map(|token| token.seen.chosen.filter(is_stop));
+        let mut passed_over: Vec<_> = tokens.iter().filter_map(Token::passed_over).collect();
+        let is_stated = !passed_over.is_empty();
+
         let choices: Vec<_> = tokens.into_iter().filter(Token::is_choice).collect();
         let mut ends = vec![isize::MAX; sequences.len()];
         for (token, predicted) in choices.iter().zip(self.models.predict(&choices, &[], None)?) {
@@ -34,24 +43,22 @@ impl Replies<'_> {
             let (end, expected) =
                 (&mut ends[index.expect("it is one of them")], token.logprobs(&predicted, &[]));
             let (likeliest, lead) = (expected.0[0].0, token.residual(&expected)[0]);
-            if token.seen.at < *end
-                && (self.stop_ids.contains(&likeliest) && lead > 0.0
-                    || self.is_in_doubt(token, &expected))
-            {
-                *end = token.seen.at;
-                // A text does not show a special token.
-                let is_lost =
-                    self.stop_ids.contains(&likeliest) && lead > CLEAR_LEAD && token.seen.at > 0;
-                lost = lost.or(is_lost.then_some((
-                    likeliest,
-                    "goes on where the model is sure of",
-                    false,
-                )));
+            if token.seen.at < *end {
+                // A text does not show a special token, so one may lie before this.
+                let is_in_doubt = self.is_in_doubt(token, &expected);
+                *end = if is_in_doubt { token.seen.at } else { *end };
+                let counts = lead > CLEAR_LEAD && (!is_in_doubt || is_stop(&likeliest));
+                passed_over.extend(counts.then_some(likeliest));
             }
         }
         for (sequence, end) in sequences.iter_mut().zip(ends) {
             sequence.observations.retain(|seen| seen.at < end);
         }
+        // A penalty passes over any token that has come before.
+        let avoided = passed_over.first().filter(|_| passed_over.iter().all(is_stop));
+        let lost = overrun
+            .map(|id| (id, "goes on after", true))
+            .or(avoided.map(|&id| (id, "passes over", is_stated)));
         Ok(lost.map(|(id, how, confirmed)| {
             let detail = format!(
                 "the server {how} the stop token {}",
@@ -68,22 +75,6 @@ impl Replies<'_> {
                 ..Finding::bare("eos_token_id", Check::Settings, evidence)
             }
         }))
-    }
-
-    /// A stop token that the server's own numbers show here, and how it treats it.
-    fn passed_over(&self, token: &Token) -> Option<(u32, &'static str, bool)> {
-        let Token { sequence, seen, .. } = token;
-        let is_stop = |id: &u32| self.stop_ids.contains(id) && seen.at >= 0;
-        let is_followed = sequence.observations.last().is_some_and(|last| last.at > seen.at);
-        match (seen.chosen.filter(is_stop), token.likeliest().filter(is_stop)) {
-            (Some(id), _) => is_followed.then_some((id, "goes on after", true)),
-            (None, Some(id)) if sequence.is_greedy && seen.chosen.is_some() => {
-                let of =
-                    |id| seen.logprobs.iter().find(|(own, _)| Some(*own) == id).map(|own| own.1);
-                (of(Some(id)) > of(seen.chosen)).then_some((id, "passes over", true))
-            }
-            _ => None,
-        }
     }
 
     /// Whether a token that the model prefers could have given the same text.

@@ -4,10 +4,16 @@ use super::assess::{Group, Precision};
 use super::findings::{Findings, brief};
 use super::tokens::Token;
 use crate::endpoint::Purpose;
+use crate::phrase::counted;
 use crate::schema::{Healthy, Report, Untested};
 
 pub fn write(findings: &Findings, report: &mut Report) {
     allowances(findings, report);
+    let passed_over = findings.judge.tokens.iter().filter_map(Token::passed_over).count();
+    report.notes.extend((passed_over > 0).then(|| {
+        let tokens = counted(passed_over, "token");
+        format!("at a temperature of 0 the server passed over its own likeliest for {tokens}: its sampler has a penalty or a bias")
+    }));
     if report.findings.is_empty() {
         report.untested =
             untested(findings).into_iter().map(|(id, detail)| Untested { id, detail }).collect();

@@ -9,6 +9,7 @@ use bloomery_checkpoint::Progress;
 use super::assess::{Assessment, Group, Judge, Precision};
 use super::edit::{Edit, Kind};
 use super::fit::{Fitter, Trial, with};
+use super::sampler::fit_together;
 use super::thresholds::{
     LEAST_SHARE, LEAST_SIGNIFICANCE, LONG_FROM, RIVAL_RATIO, SUSPICIOUS_RATIO,
 };
@@ -46,7 +47,16 @@ pub fn explain(
         }
         let search = Search { judge, state, progress };
         let Some((edit, others)) = search.next_edit()? else { break };
-        let after = judge.assess(&with(&state.edits, edit))?;
+        let mut after = judge.assess(&with(&state.edits, edit))?;
+        let together = fit_together(judge, &after)?;
+        if together != after.edits {
+            after = judge.assess(&together)?;
+        }
+        // The likeliest tokens of a very noisy engine are so partly by chance, which a temperature
+        // would seem to explain.
+        if !lowers_kl(judge, state, &after) {
+            break;
+        }
         let mut rivals = found.map(|found| found.rivals).unwrap_or_default();
         rivals.extend(others.into_iter().map(|other| (edit.kind, other)));
         found = Some(Explanation { after, rivals });
@@ -54,18 +64,33 @@ pub fn explain(
     let Some(mut found) = found else { return Ok(None) };
     // Each was fitted while the later ones were still missing.
     for edit in found.after.edits.clone().into_iter().rev().skip(1) {
-        let ranges = judge.models.reference.settings().ranges(0, false);
+        let ranges = judge.models.reference.settings().ranges(0, false, &[]);
         let Some(fit) = ranges.iter().find(|range| range.kind == edit.kind).and_then(|own| own.fit)
         else {
             continue;
         };
-        let fitter = Fitter { judge, state: &found.after, tokens: judge.tokens.to_vec() };
-        let better = fitter.refit(edit, fit)?;
+        let fitter = Fitter {
+            judge,
+            state: &found.after,
+            edits: &found.after.edits,
+            tokens: judge.tokens.to_vec(),
+        };
+        let better = fitter.refit(edit, fit)?.map_or(edit, |trial| trial.edit);
         if better != edit {
             found.after = judge.assess(&with(&found.after.edits, better))?;
         }
     }
     without_spare_edits(judge, found).map(Some)
+}
+
+/// Whether KL falls too, in the groups whose error does.
+fn lowers_kl(judge: Judge, before: &Assessment, after: &Assessment) -> bool {
+    let groups = after.improved_on(before);
+    let total = |state: &Assessment| -> f64 {
+        let own = judge.tokens.iter().filter(|token| groups.contains(&Group::of(token)));
+        own.filter_map(|token| token.kl(&state.expected[token.index])).sum()
+    };
+    total(after) <= (1.0 - LEAST_SHARE) * total(before)
 }
 
 /// An early edit may only have stood in for a later one.
@@ -96,7 +121,7 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn fitter(&self, tokens: Vec<Token<'a>>) -> Fitter<'a> {
-        Fitter { judge: self.judge, state: self.state, tokens }
+        Fitter { judge: self.judge, state: self.state, edits: &self.state.edits, tokens }
     }
 
     /// The best edit, and other kinds that fit as well.
@@ -138,7 +163,8 @@ impl<'a> Search<'a> {
         let (fitter, checker) = (self.fitter(fitted), self.fitter(held_out));
         let longest = fitter.tokens.iter().map(Token::position).max().unwrap_or(0);
         let models = self.judge.models;
-        let mut ranges = models.reference.settings().ranges(longest, models.base.is_some());
+        let mut ranges =
+            models.reference.settings().ranges(longest, models.base.is_some(), &self.state.edits);
         let only_choices = fitter.tokens.iter().all(Token::is_choice);
         ranges.retain(|range| match range.kind.is_samplers() {
             true => range.kind.is_penalty() || !only_choices,

@@ -213,6 +213,13 @@ impl Token<'_> {
         (!pairs.is_empty()).then(|| pairs.iter().chain([&rests]).map(term).sum())
     }
 
+    /// The engine's likeliest token, if it was asked for that and chose another.
+    pub fn passed_over(&self) -> Option<u32> {
+        let of = |id| self.seen.logprobs.iter().find(|(own, _)| *own == id).map(|own| own.1);
+        let chosen = self.seen.chosen.filter(|_| self.sequence.is_greedy && self.seen.at >= 0)?;
+        self.likeliest().filter(|&id| of(id) > of(chosen))
+    }
+
     /// The engine's likeliest token, where that is known.
     pub fn likeliest(&self) -> Option<u32> {
         let best = self.seen.logprobs.iter().max_by(|a, b| a.1.total_cmp(&b.1));

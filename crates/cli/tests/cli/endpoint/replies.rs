@@ -122,3 +122,24 @@ fn ids_beyond_the_vocabulary_are_another_models() {
     let run = bloomery!("diff", fixture("llama"), server.url, prompt_argument()).exits(1);
     assert!(run.stdout.contains("serves another model"), "{}", run.stdout);
 }
+
+#[test]
+fn a_stop_token_that_is_passed_over_among_others_is_a_penaltys_doing() {
+    // The trace's tokens are not greedy, so every position passes over its likeliest.
+    let likeliest = Recorded::of("llama").top(PROMPT)[0].0;
+    let model = Scratch::copy_of("llama")
+        .with_json("generation_config.json", |config| config["eos_token_id"] = json!(likeliest));
+    let server = Server::healthy();
+    let report = bloomery!("diff", model, server.url, prompt_argument(), "--json").exits(0).json();
+    assert!(report["notes"].to_string().contains("a penalty"), "{report}");
+}
+
+#[test]
+fn a_reply_to_the_given_prompt_that_cannot_be_read_is_no_agreement() {
+    let scratch = Scratch::new();
+    let replies = scratch.path("replies.json");
+    let mut saved = read_json(&fixture("stored/v1/replies.json"));
+    saved["exchanges"][0]["reply"]["choices"][0] = json!({"message": {"content": ""}});
+    fs::write(&replies, saved.to_string()).unwrap();
+    bloomery!("diff", fixture("llama"), replies).refuses(&["the given prompt"]);
+}

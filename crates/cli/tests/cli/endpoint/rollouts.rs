@@ -62,7 +62,7 @@ fn a_temperature_and_a_shift_are_named() {
     let (prompt, output, logprobs) = rollout(0.7);
     let report = diff(plain(&prompt, &output, &logprobs)).exits(1).json();
     let (id, detail) = only_cause(&report);
-    assert!(id == "sampler" && detail.contains("a temperature of 0.7;"), "{detail}");
+    assert!(id == "sampler" && detail.contains("a temperature of 0.7,"), "{detail}");
 
     let late = [&[0.0], &rollout(1.0).2[..output.len() - 1]].concat();
     let report = diff(plain(&prompt, &output, &late)).exits(1).json();
