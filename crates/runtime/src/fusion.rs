@@ -56,7 +56,7 @@ fn stack_projections(plain: &Graph, loader: &Loader, decisions: &Decisions) -> G
 fn stackable<'a>(stages: &'a [Stage], loader: &Loader, decisions: &Decisions) -> &'a [Stage] {
     let count = match stages[0].kind() {
         StageKind::Query if decisions.qkv => StageKind::QKV.len(),
-        StageKind::Gate if decisions.gate_up => StageKind::GATE_UP.len(),
+        StageKind::Gate | StageKind::SharedGate if decisions.gate_up => StageKind::GATE_UP.len(),
         _ => return &stages[..1],
     };
     // One kernel reads one layout, and a table by column would differ between the parts.
@@ -70,7 +70,14 @@ fn stackable<'a>(stages: &'a [Stage], loader: &Loader, decisions: &Decisions) ->
         (!by_column).then_some((module.encoding, module.role.bias, quantizer, stage.inputs.clone()))
     };
     let first = layout(&stages[0]);
-    let alike = first.is_some() && stages[..count].iter().all(|stage| layout(stage) == first);
+    // A layer may lack k or v, and its next stages are then of other kinds.
+    let is_whole = stages.iter().map(Stage::kind).take(count).eq(stages[0]
+        .kind()
+        .fused_group()
+        .iter()
+        .copied());
+    let alike =
+        is_whole && first.is_some() && stages[..count].iter().all(|stage| layout(stage) == first);
     &stages[..if alike { count } else { 1 }]
 }
 

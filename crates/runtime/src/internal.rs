@@ -4,7 +4,7 @@ pub use crate::cpu::{Kernel, cross, instruction_set, product};
 pub use crate::cuda::gpu;
 pub use crate::image::Image;
 pub use crate::matrix::Matrix;
-pub use crate::operands::{Loader, Operands, Pass};
+pub use crate::operands::{Loader, Operands, Pass, expert_bias};
 pub use crate::options::{Activations, Decisions, OptionsExt};
 pub use crate::pieces::logit_pieces;
 pub use crate::quantizer::{Quantizer, Scale};

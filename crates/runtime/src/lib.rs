@@ -22,7 +22,9 @@ mod session;
 mod state;
 mod tiling;
 
-use bloomery_checkpoint::internal::{Attention, Epilogue, Experts, Graph, Op, Stage, StageId};
+use bloomery_checkpoint::internal::{
+    Attention, DeltaRule, Epilogue, Experts, Graph, Op, Stage, StageId,
+};
 pub use error::{Error, Result};
 use internal::*;
 pub use options::{Device, Options};

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::slice::{ChunksExact, ChunksExactMut};
 
+use bloomery_checkpoint::internal::Run;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Matrix {
     width: usize,
@@ -71,6 +73,24 @@ impl Matrix {
     /// `width` columns of every row, from `start`.
     pub fn slice(&self, start: usize, width: usize) -> Self {
         self.columns(std::slice::from_ref(&(start..start + width)))
+    }
+
+    /// For each of `heads` in turn, the `runs` of the columns of `inputs`.
+    pub fn gather(inputs: &[&Self], heads: usize, runs: &[Run]) -> Self {
+        let width = heads * runs.iter().map(|run| run.len).sum::<usize>();
+        let mut values = Vec::with_capacity(inputs[0].tokens() * width);
+        for (token, head) in
+            (0..inputs[0].tokens()).flat_map(|token| (0..heads).map(move |head| (token, head)))
+        {
+            for run in runs {
+                let row = &inputs[run.input].row(token)[run.start + head * run.stride..];
+                match run.step {
+                    1 => values.extend_from_slice(&row[..run.len]),
+                    step => values.extend(row.iter().step_by(step).take(run.len)),
+                }
+            }
+        }
+        Self::new(width, values)
     }
 
     /// A matrix of no tokens stays as it is.

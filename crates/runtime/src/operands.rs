@@ -16,6 +16,8 @@ pub struct Operands {
     pub weights: Vec<Weight>,
     /// The stacked biases of [`Op::biased_modules`].
     pub bias: Vec<f32>,
+    /// The values of each of [`Op::parameters`].
+    pub parameters: Vec<Vec<f32>>,
     /// For each weight, how its input is quantized. Empty unless that is simulated.
     pub quantizers: Vec<Option<Quantizer>>,
 }
@@ -66,16 +68,24 @@ impl<'a> Loader<'a> {
                 x.values(),
             ))];
         }
-        let mut bias = Vec::new();
-        for module in op.biased_modules() {
-            bias.extend(self.model.bias(module)?.iter().flat_map(Weight::to_f32));
-        }
         let mut quantizers = Vec::new();
         if self.activations != Activations::Float && op.is_product() {
             quantizers =
                 op.modules().iter().map(|module| self.quantizer(module)).collect::<Result<_>>()?;
         }
-        Ok(Operands { weights, bias, quantizers })
+        Ok(Operands { weights, quantizers, ..self.load_without_weights(op)? })
+    }
+
+    /// Only the biases and the parameters.
+    pub fn load_without_weights(&self, op: &Op) -> Result<Operands> {
+        let mut operands = Operands::default();
+        for module in op.biased_modules() {
+            operands.bias.extend(self.model.bias(module)?.iter().flat_map(Weight::to_f32));
+        }
+        for module in op.parameters() {
+            operands.parameters.push(self.model.weight(module)?.to_f32());
+        }
+        Ok(operands)
     }
 }
 
@@ -88,6 +98,13 @@ impl Operands {
             .flatten()
             .map_or(Cow::Borrowed(x), |quantizer| Cow::Owned(quantizer.apply(x)))
     }
+}
+
+/// The part of the stacked `bias` of experts that belongs to projection `index`. Each expert has
+/// `inner` values for its gate, as many for its up projection, and `width` for its down projection.
+pub fn expert_bias(bias: &[f32], index: usize, inner: usize, width: usize) -> &[f32] {
+    let start = index / 3 * (2 * inner + width) + index % 3 * inner;
+    bias.get(start..start + if index % 3 == 2 { width } else { inner }).unwrap_or_default()
 }
 
 /// Consecutive tokens of a sequence.

@@ -1,7 +1,10 @@
 //! Collects the stages and the roles that blocks add, and names both by their place.
 
 use super::names::in_llama;
-use super::{Class, Epilogue, Graph, Names, Op, Place, Role, Settings, Stage, StageId, StageKind};
+use super::{
+    Class, Epilogue, Graph, LayerInputs, Names, Op, Place, Role, Run, Settings, Stage, StageId,
+    StageKind,
+};
 
 pub(crate) struct Builder {
     pub graph: Graph,
@@ -10,13 +13,21 @@ pub(crate) struct Builder {
     pub names: &'static Names,
     pub in_tower: bool,
     pub layer: Option<usize>,
+    pub layer_inputs: Option<LayerInputs>,
 }
 
 impl Builder {
     /// A whole model. Its vision tower, if it has one, is left out unless `with_tower`.
     pub fn of(s: &Settings, with_tower: bool) -> Self {
         let (graph, roles) = Default::default();
-        let mut b = Self { graph, roles, names: s.names, in_tower: false, layer: None };
+        let mut b = Self {
+            graph,
+            roles,
+            names: s.names,
+            in_tower: false,
+            layer: None,
+            layer_inputs: s.layer_inputs,
+        };
         let vision = s.vision.as_ref().filter(|_| with_tower);
         let features = vision.map(|vision| vision.build(&mut b, s.hidden_size));
 
@@ -24,6 +35,9 @@ impl Builder {
         let mut x = s.embedding.build(&mut b, s);
         if let Some((features, token)) = features.zip(vision.and_then(|v| v.image_token)) {
             x = b.follow(StageKind::ImageSplice, Op::Splice { token }, &[x, features]);
+        }
+        if let Some(inputs) = &s.layer_inputs {
+            inputs.build(&mut b, s, x);
         }
         for (index, layer) in s.layers.iter().enumerate() {
             x = layer.build(&mut b, index, x);
@@ -52,6 +66,36 @@ impl Builder {
         let name = role.name.clone();
         self.roles.push(role);
         name
+    }
+
+    /// Adds the role of a bare tensor of `len` values.
+    pub fn parameter(&mut self, kind: StageKind, len: usize) -> String {
+        self.add_role(self.new_role(self.place(kind), Class::Parameter, [1, len]))
+    }
+
+    /// The earlier stage at `place`.
+    pub fn earlier(&self, place: Place) -> StageId {
+        let found = self.graph.stages.iter().rposition(|stage| stage.place == place);
+        found.expect("the family has checked that this stage is there")
+    }
+
+    /// Adds a stage that takes `runs` of `inputs` for each of `heads`.
+    pub fn gather(
+        &mut self,
+        kind: StageKind,
+        inputs: &[StageId],
+        heads: usize,
+        runs: &[Run],
+    ) -> StageId {
+        let head_dim = runs.iter().map(|run| run.len).sum();
+        let id = self.push(kind, Op::Gather { heads, runs: runs.into() }, inputs, heads * head_dim);
+        self.with_heads(id, head_dim)
+    }
+
+    /// Says that the output of stage `id` is a row of heads.
+    pub fn with_heads(&mut self, id: StageId, head_dim: usize) -> StageId {
+        self.stage(id).head_dim = Some(head_dim);
+        id
     }
 
     /// Adds a projection of `x` to `width` outputs, with its weight.

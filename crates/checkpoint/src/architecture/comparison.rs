@@ -61,8 +61,10 @@ impl Listing {
             hidden_size,
             max_position_embeddings,
             embedding,
+            layer_inputs,
             layers,
             final_norm,
+            logits,
             tied,
             vision,
             names: _,
@@ -74,7 +76,9 @@ impl Listing {
         listing.put("num_hidden_layers", layers.len());
         listing.put("max_position_embeddings", max_position_embeddings);
         embedding.list(&mut listing);
+        listing.put_option("hidden_size_per_layer_input", layer_inputs.map(|inputs| inputs.width));
         final_norm.list(&mut listing);
+        logits.list(&mut listing);
         listing.add(layers);
 
         let mut unused = Self::default();

@@ -74,8 +74,8 @@ impl Graph {
         self.stages.iter().position(|stage| stage.place == place)
     }
 
-    /// The index after the decoder's embedding, and after each of its layers. Only the residual
-    /// stream crosses these.
+    /// The index after the decoder's embedding, and after each of its layers. Besides the residual
+    /// stream, only caches that later layers share and the layers' own inputs cross these.
     pub fn layer_ends(&self) -> Vec<StageId> {
         let is_start = |stage: &Stage| stage.place.layer.is_some() && !stage.place.in_tower;
         let is_end = |stage: &Stage| stage.kind() == StageKind::Layer && !stage.place.in_tower;

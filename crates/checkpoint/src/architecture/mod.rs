@@ -19,12 +19,13 @@ mod tests;
 mod vision;
 
 pub use block::{
-    Activation, Block, Embedding, Ffn, Layer, Mixer, Mlp, Moe, Norm, NormKind, QkNorm, Router,
-    SelfAttention,
+    Activation, Block, ClampedSwiglu, DeltaNet, Embedding, Ffn, KeyValues, Latent, Layer,
+    LayerInputs, Logits, Mixer, Mlp, Moe, Norm, NormKind, Parallel, QkNorm, Router, Scoring,
+    SelfAttention, SharedExpert, Temperature,
 };
 pub use graph::{Graph, Stage, StageId};
 pub use names::Names;
-pub use op::{Attention, Epilogue, Experts, Op};
+pub use op::{Attention, DeltaRule, Epilogue, Experts, Op, Run};
 pub use place::{Place, StageKind};
 pub use properties::{Category, Dependence, Effect, Lookup, Setting, State};
 pub use role::{Class, Role};

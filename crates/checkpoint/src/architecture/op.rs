@@ -1,6 +1,8 @@
 //! The operations that stages compute. What others need to know of them is in `properties.rs`.
 
-use super::{Activation, Rope, Router};
+use std::ops::Range;
+
+use super::{Activation, ClampedSwiglu, Rope, Router, Temperature};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -18,6 +20,11 @@ pub enum Op {
         module: String,
         eps: f32,
         plus_one: bool,
+    },
+    /// RMSNorm with no gain, over each run of `width` columns.
+    UnitNorm {
+        eps: f32,
+        width: usize,
     },
     /// `inputs[0] · Wᵀ`, with the modules' weights stacked along the output, then each epilogue.
     Linear {
@@ -39,6 +46,16 @@ pub enum Op {
     Attention(Attention),
     /// `activation(inputs[0]) · inputs[1]`.
     Gated(Activation),
+    /// `sigmoid(inputs[0]) · inputs[1]`, where the first has one value for each token.
+    GatedRows,
+    /// A causal convolution of each column along the tokens, with a kernel `[channels, size]`.
+    Convolve {
+        module: String,
+        channels: usize,
+        size: usize,
+    },
+    /// The inputs are q, k and v side by side, then `b` and `a`.
+    DeltaRule(DeltaRule),
     /// The inputs are the tokens and their router logits.
     Experts(Experts),
     Add,
@@ -55,10 +72,12 @@ pub enum Op {
         module: String,
         eps: f32,
     },
-    /// Multiplies each column by its weight.
+    /// Multiplies each column by its weight, or all by the only one.
     Scale {
         module: String,
     },
+    /// Multiplies by a constant.
+    Times(f32),
     Activate(Activation),
     /// Drops each tile's class token and joins each square of `merge²` patches into one row.
     PixelShuffle {
@@ -76,14 +95,50 @@ pub enum Op {
     Slice {
         start: usize,
     },
+    /// For each of `heads` in turn, these runs of the inputs' columns.
+    Gather {
+        heads: usize,
+        runs: Vec<Run>,
+    },
 }
 
+/// The columns of one input that each head of an [`Op::Gather`] takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Run {
+    pub input: usize,
+    pub start: usize,
+    pub len: usize,
+    /// From one column to the next.
+    pub step: usize,
+    /// From one head to the next. With 0, all heads share the run.
+    pub stride: usize,
+}
+
+impl Run {
+    /// `columns` of each head of the first input, whose heads are `stride` wide.
+    pub fn of_each_head(columns: Range<usize>, stride: usize) -> Self {
+        Self { input: 0, start: columns.start, len: columns.len(), step: 1, stride }
+    }
+
+    pub fn columns(self, head: usize) -> impl Iterator<Item = usize> {
+        (self.start + head * self.stride..).step_by(self.step).take(self.len)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     pub heads: usize,
     pub kv_heads: usize,
+    /// Of the queries and the keys.
     pub head_dim: usize,
+    /// Of the values and the output.
+    pub value_dim: usize,
     pub scale: f32,
+    pub temperature: Option<Temperature>,
+    /// Each scaled score `s` becomes `cap · tanh(s / cap)`.
+    pub soft_cap: Option<f32>,
+    /// The module with one more score for each head, which joins the softmax and has no value.
+    pub sinks: Option<String>,
     /// Admits keys at distance `0..window`.
     pub window: Option<usize>,
     /// If set, attention is not causal: each run of this many rows attends to all of itself.
@@ -91,8 +146,29 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// Causal attention, with nothing but a scale.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize, scale: f32) -> Self {
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            value_dim: head_dim,
+            scale,
+            temperature: None,
+            soft_cap: None,
+            sinks: None,
+            window: None,
+            tile: None,
+        }
+    }
+
+    /// What the scores of the query at `position` are multiplied by.
+    pub fn scale_at(&self, position: usize) -> f32 {
+        self.scale * self.temperature.map_or(1.0, |temperature| temperature.at(position))
+    }
+
     /// The keys that the query at `position` attends to.
-    pub fn keys(&self, position: usize) -> std::ops::Range<usize> {
+    pub fn keys(&self, position: usize) -> Range<usize> {
         match self.tile {
             Some(rows) => position / rows * rows..(position / rows + 1) * rows,
             None => (position + 1).saturating_sub(self.window.unwrap_or(usize::MAX))..position + 1,
@@ -107,12 +183,58 @@ pub struct Experts {
     /// The gate, up and down projections of each expert in turn.
     pub modules: Vec<String>,
     pub activation: Activation,
+    /// If set, it takes the place of `activation(gate) · up`.
+    pub clamped: Option<ClampedSwiglu>,
+    /// Whether each projection has a bias.
+    pub bias: bool,
+    /// The module with a bias for each expert's score. It enters the choice, and not the weights.
+    pub choice_bias: Option<String>,
+    /// The module with a factor for each expert's weight.
+    pub weight_scales: Option<String>,
 }
 
 impl Experts {
+    /// Gated MLPs, with nothing else.
+    pub fn new(router: Router, modules: Vec<String>, activation: Activation) -> Self {
+        let (clamped, choice_bias, weight_scales) = Default::default();
+        Self { router, modules, activation, clamped, bias: false, choice_bias, weight_scales }
+    }
+
     /// Each expert's gate, up and down projections.
     pub fn projections(&self) -> &[[String; 3]] {
         self.modules.as_chunks().0
+    }
+}
+
+/// The gated delta rule. Each value head keeps a matrix `S: [key_dim, value_dim]`, and for each token:
+///
+/// ```text
+/// S ← S · exp(−exp(a_log) · softplus(a + dt_bias))
+/// S ← S + k ⊗ sigmoid(b) · (v − Sᵀk)
+/// y = Sᵀq / √key_dim
+/// ```
+///
+/// q and k have unit length first. Neighbouring value heads share a key head.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeltaRule {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// These two modules have a value for each value head.
+    pub a_log: String,
+    pub dt_bias: String,
+}
+
+impl DeltaRule {
+    /// Added to the squared length of q and of k. No config states it.
+    pub const EPS: f32 = 1e-6;
+
+    /// Where the q, the k and the v of a value head start in the first input.
+    pub fn starts(&self, head: usize) -> [usize; 3] {
+        let keys = self.key_heads * self.key_dim;
+        let own = head / (self.value_heads / self.key_heads) * self.key_dim;
+        [own, keys + own, 2 * keys + head * self.value_dim]
     }
 }
 

@@ -7,7 +7,10 @@
 
 use std::slice;
 
-use super::{Activation, Attention, Epilogue, Experts, Op, Rope, Router};
+use super::{
+    Activation, Attention, ClampedSwiglu, DeltaRule, Epilogue, Experts, Op, Rope, Router, Scoring,
+    Temperature,
+};
 
 /// The sort of work that a stage does. Failures in one category are candidates for one finding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,6 +20,8 @@ pub enum Category {
     Projection,
     Rope,
     Attention,
+    Convolution,
+    Recurrence,
     Experts,
     PixelShuffle,
     Activation,
@@ -88,6 +93,14 @@ pub enum Setting<'a> {
     },
     Renormalize(bool),
     Activation(Activation),
+    Multiplier(f32),
+    Temperature(Option<Temperature>),
+    SoftCap(Option<f32>),
+    Scoring(Scoring),
+    /// The groups of experts, and how many of them a token may choose from.
+    Groups([usize; 2]),
+    RoutedScale(f32),
+    Clamp(Option<ClampedSwiglu>),
 }
 
 impl Op {
@@ -95,16 +108,20 @@ impl Op {
         use Op::*;
         match self {
             Embed { .. } | EmbedPositions { .. } | Positions { .. } => Category::Embedding,
-            RmsNorm { .. } | LayerNorm { .. } | Scale { .. } => Category::Norm,
+            RmsNorm { .. } | UnitNorm { .. } | LayerNorm { .. } | Scale { .. } | Times(_) => {
+                Category::Norm
+            }
+            Convolve { .. } => Category::Convolution,
+            DeltaRule(_) => Category::Recurrence,
             Linear { .. } | Bias { .. } => Category::Projection,
             Rope { .. } => Category::Rope,
             Attention(_) => Category::Attention,
             Experts(_) => Category::Experts,
             PixelShuffle { .. } => Category::PixelShuffle,
-            Gated(_) | Activate(_) => Category::Activation,
+            Gated(_) | GatedRows | Activate(_) => Category::Activation,
             Add => Category::Residual,
             Cache => Category::Cache,
-            Copy | Slice { .. } | Patches { .. } | Splice { .. } => Category::Copy,
+            Copy | Slice { .. } | Gather { .. } | Patches { .. } | Splice { .. } => Category::Copy,
         }
     }
 
@@ -136,7 +153,13 @@ impl Op {
             | PixelShuffle { .. }
             | Splice { .. }
             | Copy
-            | Slice { .. } => &[],
+            | Slice { .. }
+            | Gather { .. }
+            | Convolve { .. }
+            | DeltaRule(_)
+            | UnitNorm { .. }
+            | Times(_)
+            | GatedRows => &[],
         }
     }
 
@@ -145,7 +168,7 @@ impl Op {
         use Op::*;
         match self {
             Linear { modules, epilogues } if epilogues.contains(&Epilogue::Bias) => modules,
-            Bias { modules } => modules,
+            Bias { modules } | Experts(self::Experts { modules, bias: true, .. }) => modules,
             LayerNorm { module, .. } => slice::from_ref(module),
             Linear { .. }
             | Embed { .. }
@@ -164,14 +187,55 @@ impl Op {
             | PixelShuffle { .. }
             | Splice { .. }
             | Copy
-            | Slice { .. } => &[],
+            | Slice { .. }
+            | Gather { .. }
+            | Convolve { .. }
+            | DeltaRule(_)
+            | UnitNorm { .. }
+            | Times(_)
+            | GatedRows => &[],
+        }
+    }
+
+    /// The small modules that it reads whole, and that always stay in floats.
+    pub fn parameters(&self) -> Vec<&String> {
+        use Op::*;
+        match self {
+            Attention(shape) => Vec::from_iter(&shape.sinks),
+            Experts(shape) => shape.choice_bias.iter().chain(&shape.weight_scales).collect(),
+            Convolve { module, .. } => vec![module],
+            DeltaRule(shape) => vec![&shape.a_log, &shape.dt_bias],
+            Embed { .. }
+            | EmbedPositions { .. }
+            | RmsNorm { .. }
+            | LayerNorm { .. }
+            | Scale { .. }
+            | Linear { .. }
+            | Bias { .. }
+            | Rope { .. }
+            | Cache
+            | Gated(_)
+            | Activate(_)
+            | Add
+            | Patches { .. }
+            | Positions { .. }
+            | PixelShuffle { .. }
+            | Splice { .. }
+            | Copy
+            | Slice { .. }
+            | Gather { .. }
+            | UnitNorm { .. }
+            | Times(_)
+            | GatedRows => Vec::new(),
         }
     }
 
     pub fn dependence(&self) -> Dependence {
         use Op::*;
         match self {
-            Attention(_) | PixelShuffle { .. } | Splice { .. } => Dependence::OtherTokens,
+            Attention(_) | Convolve { .. } | DeltaRule(_) | PixelShuffle { .. } | Splice { .. } => {
+                Dependence::OtherTokens
+            }
             EmbedPositions { .. } | Rope { .. } | Positions { .. } | Patches { .. } => {
                 Dependence::Position
             }
@@ -187,7 +251,11 @@ impl Op {
             | Activate(_)
             | Add
             | Copy
-            | Slice { .. } => Dependence::None,
+            | Slice { .. }
+            | Gather { .. }
+            | UnitNorm { .. }
+            | Times(_)
+            | GatedRows => Dependence::None,
         }
     }
 
@@ -199,6 +267,8 @@ impl Op {
         use Op::*;
         match self {
             Cache => State::Growing,
+            Convolve { channels, size, .. } => State::Fixed([size - 1, *channels]),
+            DeltaRule(shape) => State::Fixed([shape.value_heads, shape.key_dim * shape.value_dim]),
             Embed { .. }
             | EmbedPositions { .. }
             | RmsNorm { .. }
@@ -217,15 +287,19 @@ impl Op {
             | PixelShuffle { .. }
             | Splice { .. }
             | Copy
-            | Slice { .. } => State::None,
+            | Slice { .. }
+            | Gather { .. }
+            | UnitNorm { .. }
+            | Times(_)
+            | GatedRows => State::None,
         }
     }
 
-    /// Whether it only hands on values of its one input, and so cannot round.
+    /// Whether it only hands on values of its inputs, and so cannot round.
     pub fn only_copies(&self) -> bool {
         use Op::*;
         match self {
-            Cache | Copy | Slice { .. } => true,
+            Cache | Copy | Slice { .. } | Gather { .. } => true,
             Embed { .. }
             | EmbedPositions { .. }
             | RmsNorm { .. }
@@ -242,7 +316,12 @@ impl Op {
             | Patches { .. }
             | Positions { .. }
             | PixelShuffle { .. }
-            | Splice { .. } => false,
+            | Splice { .. }
+            | Convolve { .. }
+            | DeltaRule(_)
+            | UnitNorm { .. }
+            | Times(_)
+            | GatedRows => false,
         }
     }
 
@@ -268,7 +347,13 @@ impl Op {
             | PixelShuffle { .. }
             | Splice { .. }
             | Copy
-            | Slice { .. } => None,
+            | Slice { .. }
+            | Gather { .. }
+            | Convolve { .. }
+            | DeltaRule(_)
+            | UnitNorm { .. }
+            | Times(_)
+            | GatedRows => None,
         }
     }
 
@@ -277,9 +362,9 @@ impl Op {
         use Op::*;
         let only = |own, effect| if slot == own { effect } else { Effect::Breaks };
         match self {
-            Cache | Copy => Effect::Carries,
+            Cache | Copy | Times(_) => Effect::Carries,
             Attention(_) => only(2, Effect::Carries),
-            Gated(_) => only(1, Effect::Carries),
+            Gated(_) | GatedRows => only(1, Effect::Carries),
             Linear { .. } | Experts(_) => only(0, Effect::Undoes),
             Embed { .. }
             | EmbedPositions { .. }
@@ -294,7 +379,11 @@ impl Op {
             | Positions { .. }
             | PixelShuffle { .. }
             | Splice { .. }
-            | Slice { .. } => Effect::Breaks,
+            | Slice { .. }
+            | Gather { .. }
+            | Convolve { .. }
+            | DeltaRule(_)
+            | UnitNorm { .. } => Effect::Breaks,
         }
     }
 
@@ -319,7 +408,13 @@ impl Op {
             | Positions { .. }
             | PixelShuffle { .. }
             | Splice { .. }
-            | Slice { .. } => Effect::Breaks,
+            | Slice { .. }
+            | Gather { .. }
+            | Convolve { .. }
+            | DeltaRule(_)
+            | UnitNorm { .. }
+            | Times(_)
+            | GatedRows => Effect::Breaks,
         }
     }
 
@@ -329,22 +424,51 @@ impl Op {
             Self::RmsNorm { module: _, eps, plus_one } => {
                 vec![Setting::GainPlusOne(plus_one), Setting::NormEps(eps)]
             }
-            Self::LayerNorm { module: _, eps } => vec![Setting::NormEps(eps)],
+            Self::LayerNorm { module: _, eps } | Self::UnitNorm { eps, width: _ } => {
+                vec![Setting::NormEps(eps)]
+            }
+            Self::Times(factor) => vec![Setting::Multiplier(factor)],
             Self::Rope { ref rope, head_dim } => vec![Setting::Rope { rope, head_dim }],
             // The head size and the tile show in the shapes.
-            Self::Attention(Attention { heads, kv_heads, head_dim: _, scale, window, tile: _ }) => {
+            Self::Attention(Attention {
+                heads,
+                kv_heads,
+                head_dim: _,
+                value_dim: _,
+                scale,
+                temperature,
+                soft_cap,
+                sinks: _,
+                window,
+                tile: _,
+            }) => {
                 vec![
                     Setting::Heads { heads, kv_heads },
                     Setting::ScoreScale(scale),
                     Setting::Window(window),
+                    Setting::Temperature(temperature),
+                    Setting::SoftCap(soft_cap),
                 ]
             }
-            Self::Experts(Experts { router, modules: _, activation }) => {
-                let Router { experts, top_k, normalize } = router;
+            Self::Experts(Experts {
+                router,
+                modules: _,
+                activation,
+                clamped,
+                bias: _,
+                choice_bias: _,
+                weight_scales: _,
+            }) => {
+                let Router { experts, top_k, normalize, scoring, groups, top_groups, scale } =
+                    router;
                 vec![
                     Setting::TopK { top_k, experts },
                     Setting::Renormalize(normalize),
                     Setting::Activation(activation),
+                    Setting::Clamp(clamped),
+                    Setting::Scoring(scoring),
+                    Setting::Groups([groups, top_groups]),
+                    Setting::RoutedScale(scale),
                 ]
             }
             Self::Gated(activation) | Self::Activate(activation) => {
@@ -355,7 +479,19 @@ impl Op {
             | Self::Positions { modules: _, grid: _ }
             | Self::PixelShuffle { grid: _, merge: _, column_major: _ }
             | Self::Splice { token: _ } => Vec::new(),
+            // All of these show in the shapes.
+            Self::DeltaRule(DeltaRule {
+                key_heads: _,
+                value_heads: _,
+                key_dim: _,
+                value_dim: _,
+                a_log: _,
+                dt_bias: _,
+            })
+            | Self::Convolve { module: _, channels: _, size: _ }
+            | Self::Gather { heads: _, runs: _ } => Vec::new(),
             Self::Linear { modules: _, epilogues: _ }
+            | Self::GatedRows
             | Self::EmbedPositions { module: _ }
             | Self::Bias { modules: _ }
             | Self::Scale { module: _ }

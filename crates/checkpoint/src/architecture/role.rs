@@ -91,10 +91,10 @@ impl Role {
     }
 
     /// Whether it is one of the decoder's projections, which quantizers take by default. The head,
-    /// routers and the vision tower are not.
+    /// routers, gates and the vision tower are not.
     pub fn is_projection(&self) -> bool {
         let Place { in_tower, layer, kind, .. } = self.place;
-        self.class == Class::Linear && !in_tower && layer.is_some() && kind != StageKind::Router
+        self.class == Class::Linear && !in_tower && layer.is_some() && !kind.is_gate()
     }
 
     /// Whether it has a row for each token of the vocabulary.

@@ -42,6 +42,11 @@ pub enum RopeScaling {
         truncate: bool,
         trained: usize,
     },
+    /// Only this `share` of the pairs turns: the fastest, each slowed by `factor`.
+    Proportional {
+        share: f64,
+        factor: f64,
+    },
     /// Divides each pair's frequency by its own factor: `long` once the context is longer than
     /// `trained`, and `short` until then. This is LongRoPE, and how GGUF stores llama3 scaling.
     Factors {
@@ -109,6 +114,9 @@ impl Rope {
             let multiplier = match self.scaling {
                 RopeScaling::None | RopeScaling::Dynamic { .. } => 1.0,
                 RopeScaling::Linear { factor } => 1.0 / factor,
+                RopeScaling::Proportional { share, factor } => {
+                    f64::from(pair < (share * d / 2.0) as usize) / factor
+                }
                 RopeScaling::Llama3 {
                     factor,
                     low_freq_factor: low,
@@ -144,6 +152,9 @@ impl fmt::Display for Rope {
         match &self.scaling {
             RopeScaling::None => {}
             RopeScaling::Linear { factor } => write!(f, ", linear x{factor}")?,
+            RopeScaling::Proportional { share, factor } => {
+                write!(f, ", on the fastest {share} of the pairs, linear x{factor}")?
+            }
             RopeScaling::Dynamic { factor, trained } => {
                 write!(f, ", dynamic x{factor} past {trained}")?
             }

@@ -1,7 +1,8 @@
 //! The settings that decide a model's numbers, whatever family spelled them.
 
 use super::{
-    Embedding, Layer, Mlp, Moe, Names, Norm, Place, Rope, RopeScaling, SelfAttention, Vision,
+    Embedding, Layer, LayerInputs, Logits, Mixer, Mlp, Moe, Names, Norm, Place, Rope, RopeScaling,
+    SelfAttention, Vision,
 };
 
 /// Eight times the deepest real model, and small enough to list every role at once.
@@ -15,8 +16,11 @@ pub struct Settings {
     pub hidden_size: usize,
     pub max_position_embeddings: usize,
     pub embedding: Embedding,
+    pub layer_inputs: Option<LayerInputs>,
     pub layers: Vec<Layer>,
     pub final_norm: Norm,
+    /// What the model does to the head's output. That is no stage.
+    pub logits: Logits,
     /// Whether the head is the embedding.
     pub tied: bool,
     pub vision: Option<Vision>,
@@ -60,9 +64,13 @@ impl Settings {
         }
     }
 
-    /// Attention as the config's top-level keys describe it, which is with no window.
+    /// Attention as the config's top-level keys describe it, which is with no window. Of latent
+    /// attention, it is the heads that the latents expand to.
     pub fn attention(&self) -> &SelfAttention {
-        let all = self.described_layers().filter_map(Layer::attention);
+        let all = self.described_layers().filter_map(|layer| match &layer.mixer.body {
+            Mixer::Latent(latent) => Some(&latent.attention),
+            _ => layer.attention(),
+        });
         all.min_by_key(|attention| attention.window.is_some()).expect("every family has attention")
     }
 
@@ -82,7 +90,10 @@ impl Settings {
 
     /// The rope of the layers with no window.
     pub fn rope(&self) -> Option<&Rope> {
-        self.attention().rope.as_ref()
+        let ropes = self.described_layers().filter_map(Layer::attention);
+        let mut ropes = ropes.filter(|own| own.window == self.attention().window);
+        // Some layers may have none.
+        self.attention().rope.as_ref().or_else(|| ropes.find_map(|own| own.rope.as_ref()))
     }
 
     /// The rope of the layers with a window, where it is another.

@@ -28,7 +28,11 @@ fn differences(a: Value, b: Value) -> Vec<String> {
 fn the_stages_read_every_role_once_and_in_order() {
     for settings in every_family() {
         let (graph, roles) = (Graph::new(&settings, false), Role::all(&settings));
-        let read: Vec<_> = graph.stages.iter().flat_map(|stage| stage.op.modules()).collect();
+        let read: Vec<_> = graph
+            .stages
+            .iter()
+            .flat_map(|stage| stage.op.modules().iter().chain(stage.op.parameters()))
+            .collect();
         assert_eq!(read, roles.iter().map(|role| &role.name).collect::<Vec<_>>());
     }
 }

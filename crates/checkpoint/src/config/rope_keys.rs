@@ -15,8 +15,11 @@ const SHARE: &str = "partial_rotary_factor";
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
     pub theta: f64,
+    pub share: f64,
     pub head_dim: usize,
     pub max_positions: usize,
+    /// Keys of the block that the family reads itself, or that a text alone does not depend on.
+    pub own_keys: &'static [&'static str],
 }
 
 /// Reads `rope_theta` with `rope_scaling`, or `rope_parameters`. Where that has a block for each
@@ -30,16 +33,18 @@ pub(crate) fn read(config: &Config, context: Context) -> Result<Rope> {
     for key in ["rope_scaling", "rope_parameters"] {
         let Some(block) = config.section(key)? else { continue };
         let block = block.section("full_attention")?.unwrap_or(block);
+        block.pass_over(context.own_keys);
         theta = agree(config, key, "rope_theta", block.positive("rope_theta")?, theta)?;
         share = agree(config, key, SHARE, block.positive(SHARE)?, share)?;
         let found = read_scaling(&block, config.size(TRAINED)?, context.max_positions)?;
         scaling = agree(config, key, "rope_scaling", Some(found), scaling)?;
     }
     let (scaling, amplitude) = scaling.unwrap_or((RopeScaling::None, 1.0));
+    let is_proportional = matches!(scaling, RopeScaling::Proportional { .. });
     let rope = Rope {
         theta: theta.unwrap_or(context.theta),
         scaling,
-        rotary_share: share.unwrap_or(1.0),
+        rotary_share: if is_proportional { 1.0 } else { share.unwrap_or(context.share) },
         amplitude,
     };
 
@@ -64,6 +69,11 @@ pub(crate) fn read(config: &Config, context: Context) -> Result<Rope> {
         return Err(config.error("rope_scaling", "gives an attention factor that is not finite"));
     }
     Ok(rope)
+}
+
+/// The block that has the rope's settings, under either name.
+pub(crate) fn block<'a>(config: &Config<'a>) -> Result<Option<Config<'a>>> {
+    Ok(config.section("rope_scaling")?.or(config.section("rope_parameters")?))
 }
 
 /// The rope of sliding layers, where a family gives them one of their own.
@@ -134,6 +144,10 @@ fn read_scaling(
     let scaling = match kind.as_deref() {
         None | Some("default") => RopeScaling::None,
         Some("linear") => RopeScaling::Linear { factor: number("factor")? },
+        Some("proportional") => RopeScaling::Proportional {
+            share: block.positive(SHARE)?.unwrap_or(1.0).min(1.0),
+            factor: block.positive("factor")?.unwrap_or(1.0),
+        },
         Some("dynamic") => {
             if block.size(TRAINED)?.is_some_and(|trained| trained != max_positions) {
                 let hint = "dynamic rope starts at `max_position_embeddings`; make the two equal";
@@ -149,7 +163,7 @@ fn read_scaling(
         },
         Some("yarn") => {
             let factor = stretch()?;
-            let growth = |weight: f64| 0.1 * weight * factor.max(1.0).ln() + 1.0;
+            let growth = |weight| yarn_amplitude(factor, weight);
             let derived = match (block.get::<f64>("mscale")?, block.get::<f64>("mscale_all_dim")?) {
                 (Some(a), Some(b)) if a != 0.0 && b != 0.0 => growth(a) / growth(b),
                 _ => growth(1.0),
@@ -177,7 +191,7 @@ fn read_scaling(
         Some(_) => {
             return Err(block.unsupported(
                 key,
-                "the rope types are default, linear, dynamic, llama3, yarn and longrope",
+                "the rope types are default, linear, dynamic, llama3, yarn, longrope and proportional",
             ));
         }
     };
@@ -213,6 +227,11 @@ fn warn_of_sglang_keys(block: &Config, amplitude: f64, derived: f64) -> Result<(
     Ok(())
 }
 
+/// What YaRN multiplies q and k by, with `mscale` as its `weight`.
+pub(crate) fn yarn_amplitude(factor: f64, weight: f64) -> f64 {
+    0.1 * weight * factor.max(1.0).ln() + 1.0
+}
+
 pub fn longrope_amplitude(stretch: f64, trained: usize) -> f64 {
     (1.0 + stretch.max(1.0).ln() / (trained as f64).ln()).sqrt()
 }
@@ -222,6 +241,9 @@ pub(crate) fn write(rope: &Rope, max_positions: usize, config: &mut Object) {
     let scaling = match &rope.scaling {
         RopeScaling::None => Value::Null,
         RopeScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
+        RopeScaling::Proportional { share, factor } => {
+            json!({"rope_type": "proportional", SHARE: share, "factor": factor})
+        }
         RopeScaling::Dynamic { factor, .. } => json!({"rope_type": "dynamic", "factor": factor}),
         RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, trained } => json!({
             "rope_type": "llama3",
@@ -267,7 +289,7 @@ pub(crate) fn write(rope: &Rope, max_positions: usize, config: &mut Object) {
 /// SGLang ignores `attention_factor`, and multiplies the amplitude that follows from `factor` by
 /// `attn_factor`. transformers warns of that key, so it is written only where it matters.
 fn with_attn_factor(amplitude: f64, factor: f64, mut block: Value) -> Value {
-    let ratio = amplitude / (0.1 * factor.max(1.0).ln() + 1.0);
+    let ratio = amplitude / yarn_amplitude(factor, 1.0);
     // An amplitude that comes from GGUF was rounded to f32.
     if (ratio - 1.0).abs() > f32::EPSILON.into() {
         block["attn_factor"] = ratio.into();

@@ -128,6 +128,14 @@ impl Store {
         Ok(Tensor::new(entry.spec.dtype, &entry.spec.shape, entry.load()?))
     }
 
+    /// Moves the tensors that `chosen` picks by name into a store of their own.
+    pub(crate) fn split_off(&mut self, chosen: impl Fn(&str) -> bool) -> Self {
+        let all = std::mem::take(&mut self.entries).into_iter();
+        let (entries, rest) = all.partition(|(name, _)| chosen(name));
+        self.entries = rest;
+        Self { entries }
+    }
+
     /// Adds another shard's tensors.
     fn merge(&mut self, shard: Self) -> Result<()> {
         for (name, entry) in shard.entries {

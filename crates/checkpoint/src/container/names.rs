@@ -85,6 +85,46 @@ impl Store {
         })
     }
 
+    /// Splits gpt-oss's `gate_up_proj: [experts, hidden, 2·inner]`, in which the outputs of gate and
+    /// up take turns, its `down_proj: [experts, inner, hidden]` and their biases into views.
+    pub(crate) fn split_interleaved_experts(&mut self) -> Result<()> {
+        self.rebuild(|entry| {
+            let Spec { name, dtype, shape } = &entry.spec;
+            let Some((block, parts, rest)) = projections(name) else {
+                return Ok(vec![entry.clone()]);
+            };
+            // The axes of one projection, its outputs first.
+            let (suffix, axes): (_, &[usize]) = match (rest, shape.len()) {
+                ("", 3) => ("weight", &[2, 1]),
+                ("_bias", 2) => ("bias", &[1]),
+                _ => return Ok(vec![entry.clone()]),
+            };
+            let (width, step) = (dtype.bitsize() / 8, entry.strides[axes[0]]);
+            if !shape[axes[0]].is_multiple_of(parts.len())
+                || shape.contains(&0)
+                || width == 0
+                || shape[0] > MAX_TENSORS
+            {
+                return Err(Error::tensor(name, "cannot be split into the experts' projections"));
+            }
+            let mut own: Vec<_> = axes.iter().map(|&axis| shape[axis]).collect();
+            let mut strides: Vec<_> = axes.iter().map(|&axis| entry.strides[axis]).collect();
+            (own[0], strides[0]) = (own[0] / parts.len(), step * parts.len());
+            let view = |index: usize| {
+                let (expert, part) = (index / parts.len(), index % parts.len());
+                let name = format!("{block}.experts.{expert}.{}.{suffix}", parts[part]);
+                let start = expert * entry.strides[0] + part * step;
+                Entry::new(
+                    Spec::new(name, *dtype, &own),
+                    &entry.source,
+                    entry.offset + (start * width) as u64,
+                )
+                .with_strides(strides.clone())
+            };
+            Ok((0..shape[0] * parts.len()).map(view).collect())
+        })
+    }
+
     /// Replaces each entry with those that `replace` gives for it.
     fn rebuild(&mut self, replace: impl Fn(&Entry) -> Result<Vec<Entry>>) -> Result<()> {
         let mut origins = BTreeMap::new();
@@ -117,13 +157,18 @@ impl Entry {
     }
 }
 
-/// The block that a stacked tensor belongs to, the projections in it, and what it is of each.
+/// The block that a tensor of all experts belongs to, the projections in it, and the rest of its name.
+fn projections(name: &str) -> Option<(&str, &'static [&'static str], &str)> {
+    let (block, rest) = name.split_once(".experts.")?;
+    Some(match rest.strip_prefix("gate_up_proj") {
+        Some(rest) => (block, &["gate_proj", "up_proj"], rest),
+        None => (block, &["down_proj"], rest.strip_prefix("down_proj")?),
+    })
+}
+
+/// The same for a stacked tensor, with what it is of each projection.
 fn stacked(entry: &Entry) -> Option<(&str, &'static [&'static str], &'static str)> {
-    let (block, rest) = entry.spec.name.split_once(".experts.")?;
-    let (parts, rest): (&[&str], _) = match rest.strip_prefix("gate_up_proj") {
-        Some(rest) => (&["gate_proj", "up_proj"], rest),
-        None => (&["down_proj"], rest.strip_prefix("down_proj")?),
-    };
+    let (block, parts, rest) = projections(&entry.spec.name)?;
     let suffix = match rest {
         "" | ".weight" => "weight",
         "_scale_inv" => "weight_scale_inv",

@@ -4,12 +4,12 @@ use serde_json::json;
 
 use super::shared_keys::{self, Decoder, Defaults};
 use super::{Family, Output, Storage, has_bias, llama, windows};
-use crate::config::{Config, rope_keys};
+use crate::config::Config;
 use crate::container::Store;
 use crate::json::{self, Object};
 use crate::{Activation, Names, NormKind, QkNorm, Result, Settings, StageKind};
 
-const DEFAULTS: Defaults = Defaults {
+pub const DEFAULTS: Defaults = Defaults {
     vocab_size: 262_208,
     hidden_size: 2304,
     intermediate_size: 9216,
@@ -24,7 +24,7 @@ const DEFAULTS: Defaults = Defaults {
 };
 
 /// `post_attention_layernorm` takes the attention's output, and not the residual stream.
-const NAMES: Names = Names {
+pub const NAMES: Names = Names {
     own: &[
         (StageKind::MixerPostNorm, "post_attention_layernorm"),
         (StageKind::MixerResidual, "pre_feedforward_layernorm.input"),
@@ -49,43 +49,42 @@ fn read(config: &Config, store: &Store) -> Result<Settings> {
             return Err(config.unsupported(cap, "Gemma3 models have no soft cap"));
         }
     }
-    let mut decoder = Decoder::read(config, &DEFAULTS)?;
+    let mut decoder = decoder(config, store, &DEFAULTS)?;
+    decoder.attention.qk_norm = Some(QkNorm::EachHead(decoder.norm));
     // Every `period`-th layer has full attention.
     let period = config
         .size("sliding_window_pattern")?
         .or(config.size("_sliding_window_pattern")?)
         .unwrap_or(6);
-    let local = rope_keys::Context {
-        theta: 10_000.0,
-        head_dim: decoder.attention.head_dim,
-        max_positions: decoder.max_position_embeddings,
-    };
+    let mut settings = stack(decoder);
+    let slides = |layer| (layer + 1) % period != 0;
+    let (window, sliding) =
+        windows::place(config, settings.layers.len(), Some(4096), true, slides)?;
+    let window = window.unwrap_or(settings.max_position_embeddings);
+    let rope = windows::local_rope(config, &settings, 10_000.0)?;
+    windows::with_rope(&mut settings, &sliding, window, &rope);
+    Ok(settings)
+}
+
+/// What Gemma2 and Gemma3 share.
+pub fn decoder(config: &Config, store: &Store, defaults: &Defaults) -> Result<Decoder> {
+    let mut decoder = Decoder::read(config, defaults)?;
     decoder.norm.kind = NormKind::RmsPlusOne;
     let attention = &mut decoder.attention;
     attention.set_bias(has_bias(config, "attention_bias", store, "self_attn.o_proj.bias")?);
-    attention.qk_norm = Some(QkNorm::EachHead(decoder.norm));
     attention.query_pre_attn_scalar = config.positive("query_pre_attn_scalar")?.unwrap_or(256.0);
     decoder.mlp.activation = Activation::read(config, "hidden_activation", Activation::GeluTanh)?;
+    Ok(decoder)
+}
 
+/// With a scaled embedding, and a norm after each block too.
+pub fn stack(decoder: Decoder) -> Settings {
     let mut settings = decoder.stack();
     settings.embedding.scale = (settings.hidden_size as f32).sqrt();
     for layer in &mut settings.layers {
         (layer.mixer.post_norm, layer.ffn.post_norm) = (layer.mixer.pre_norm, layer.ffn.pre_norm);
     }
-    let slides = |layer| (layer + 1) % period != 0;
-    let (window, sliding) =
-        windows::place(config, settings.layers.len(), Some(4096), true, slides)?;
-    let window = window.unwrap_or(settings.max_position_embeddings);
-    let rope = rope_keys::read_local(config, local)?;
-    settings.vary(
-        |layer| sliding[layer],
-        |layer| {
-            if let Some(attention) = layer.attention_mut() {
-                (attention.window, attention.rope) = (Some(window), Some(rope.clone()));
-            }
-        },
-    );
-    Ok(settings)
+    settings
 }
 
 fn write(s: &Settings, config: &mut Object) {

@@ -8,7 +8,7 @@ use crate::config::Config;
 
 const CAUSAL: &str = "attention must be causal";
 
-/// Refuses each such key, unless its value changes nothing.
+/// Refuses each such key that the family has not read, unless its value changes nothing.
 pub fn check(config: &Config) -> Result<()> {
     let refused = [
         // masking_utils.py. Gemma has a name of its own for this, which llama.cpp takes from any family.
@@ -25,8 +25,10 @@ pub fn check(config: &Config) -> Result<()> {
             "transformers picks one of these files by its version; save that one as config.json",
         ),
     ];
+    let unread = config.unread();
     for (key, harmless, hint) in refused {
-        if config.raw(key).is_some_and(|value| *value != harmless) {
+        let is_unread = unread.iter().any(|path| path.rsplit('.').next() == Some(key));
+        if config.raw(key).is_some_and(|value| is_unread && *value != harmless) {
             return Err(config.unsupported(key, hint));
         }
     }

@@ -1,5 +1,6 @@
-//! The stage names of all families, for reading a trace with no model at hand. They are taken from
-//! each family's own graph, so nothing here changes when a family is added.
+//! The stage names of the families with plain attention, for reading a trace with no model at hand.
+//! They are taken from each family's own graph. The other families order the same names in other
+//! ways, so their traces are read as any unknown model's are.
 
 use std::sync::LazyLock;
 
@@ -8,6 +9,11 @@ use crate::config::Config;
 use crate::container::Store;
 use crate::json::Object;
 use crate::{Graph, Names, Settings, Stage, StageKind};
+
+/// Those up to GPT-2.
+fn families() -> &'static [&'static Family] {
+    FAMILIES.split_inclusive(|family| family.model_type == "gpt2").next().expect("there are some")
+}
 
 static CATALOG: LazyLock<Catalog> = LazyLock::new(Catalog::of_all_families);
 
@@ -91,7 +97,7 @@ fn is_inside(name: &str, parent: &str) -> bool {
 impl Catalog {
     fn of_all_families() -> Self {
         let mut catalog = Self::default();
-        for (index, family) in FAMILIES.iter().enumerate() {
+        for (index, family) in families().iter().enumerate() {
             let mut settings = example(family);
             settings.vision = (index == 0).then(internvl::example);
             catalog.add(&settings);
@@ -199,7 +205,7 @@ mod tests {
 
     #[test]
     fn every_family_s_stages_sort_as_they_run() {
-        for family in FAMILIES {
+        for family in families() {
             let settings = Settings { vision: Some(internvl::example()), ..example(family) };
             let mut graph = Graph::new(&settings, family.names.layers == Names::LLAMA.layers);
             graph.stages.retain(|stage| stage.place.layer.is_none_or(|layer| layer < 2));

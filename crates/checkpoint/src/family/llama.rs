@@ -17,7 +17,8 @@ pub const DEFAULTS: Defaults = Defaults {
     max_position_embeddings: 2048,
     rms_norm_eps: 1e-6,
     rope_theta: 10_000.0,
-    partial_rotary: false,
+    partial_rotary: None,
+    rope_keys: &[],
     tied: false,
 };
 

@@ -3,21 +3,21 @@
 use serde_json::json;
 
 use super::shared_keys::{Decoder, Defaults};
-use super::{Family, Output, Storage, mistral, read_router, windows};
+use super::{Family, Output, Storage, experts, mistral, windows};
 use crate::{Ffn, Mlp, Moe, Names, Router, json};
 
 const DEFAULTS: Defaults = Defaults { rms_norm_eps: 1e-5, rope_theta: 1e6, ..mistral::DEFAULTS };
 
-const ROUTER: Router = Router { experts: 8, top_k: 2, normalize: true };
+const ROUTER: Router = Router::softmax(8, 2, true);
 
 pub static MIXTRAL: Family = Family {
     model_type: "mixtral",
     architecture: "MixtralForCausalLM",
     read: |config, _| {
         let mut settings = Decoder::read(config, &DEFAULTS)?.stack();
-        let router = read_router(config, settings.layers.len(), ROUTER)?;
+        let router = experts::router(config, settings.layers.len(), ROUTER)?;
         let Mlp { intermediate_size, activation, .. } = *settings.mlp();
-        let moe = Moe { router, intermediate_size, activation };
+        let moe = Moe::new(router, intermediate_size, activation);
         settings.vary(|_| true, |layer| layer.ffn.body = Ffn::Experts(moe));
         windows::read_uniform(config, &mut settings, None, true)?;
         Ok(settings)

@@ -1,21 +1,34 @@
 //! Model families. Each reads its config into blocks, and says where each role is stored.
 
 mod canonical;
+mod carried;
+mod deepseek_v3;
+mod experts;
 mod fused;
+mod gemma2;
 mod gemma3;
+mod gemma4;
 mod generic_keys;
+mod glm4_moe;
 mod gpt2;
+mod gpt_oss;
+mod granite;
 mod internlm2;
 pub(crate) mod internvl;
 pub mod known_names;
 mod llama;
+mod ministral;
 mod mistral;
 mod mixtral;
+mod olmo3;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;
 mod shared_keys;
+mod smollm3;
 pub(crate) mod windows;
 mod wrapper;
 
@@ -27,7 +40,7 @@ use crate::config::Config;
 use crate::container::Store;
 use crate::format::is_all_zeros;
 use crate::json::Object;
-use crate::{Error, Names, Result, Router, Settings};
+use crate::{Error, Names, Result, Settings};
 
 pub use canonical::{canonical_name, canonical_parent};
 use fused::Fusing;
@@ -35,10 +48,7 @@ pub use fused::{Part, fused_parts};
 pub(crate) use wrapper::{Levels, Tower};
 pub use wrapper::{Naming, Wrapper};
 
-/// Far more experts, over all layers, than any real model has.
-const MAX_EXPERTS: usize = 1 << 17;
-
-pub(crate) static FAMILIES: [&Family; 10] = [
+pub(crate) static FAMILIES: [&Family; 25] = [
     &llama::LLAMA,
     &mistral::MISTRAL,
     &mixtral::MIXTRAL,
@@ -49,6 +59,21 @@ pub(crate) static FAMILIES: [&Family; 10] = [
     &phi3::PHI3,
     &internlm2::INTERNLM2,
     &gpt2::GPT2,
+    &ministral::MINISTRAL,
+    &ministral::MINISTRAL3,
+    &granite::GRANITE,
+    &gemma2::GEMMA2,
+    &smollm3::SMOLLM3,
+    &olmo3::OLMO3,
+    &qwen3_next::QWEN3_NEXT,
+    &qwen3_5::QWEN3_5,
+    &qwen3_5::QWEN3_5_MOE,
+    &gpt_oss::GPT_OSS,
+    &deepseek_v3::DEEPSEEK_V3,
+    &deepseek_v3::KIMI_K2,
+    &glm4_moe::GLM4_MOE,
+    &glm4_moe::GLM4_MOE_LITE,
+    &gemma4::GEMMA4,
 ];
 
 pub struct Family {
@@ -72,11 +97,35 @@ struct Storage {
     bare: &'static [&'static str],
     /// The endings of stored tensors that are no weights, each with why it need not be read.
     buffers: &'static [(&'static str, &'static str)],
+    /// Why a stored tensor, under its name in a decoder on its own, is not run and yet is kept.
+    carried: fn(&str, &Settings, &Store) -> Option<&'static str>,
+    /// Whether a wrapper's towers are kept too.
+    carries_towers: bool,
+    experts: ExpertStorage,
+}
+
+/// How transformers needs a family's experts to be stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExpertStorage {
+    /// A module for each projection of each expert. They may be stacked too.
+    Separate,
+    /// `gate_up_proj: [experts, 2·inner, hidden]` and `down_proj: [experts, hidden, inner]`.
+    Stacked,
+    /// Those two transposed and with biases, where the outputs of gate and up take turns.
+    Interleaved,
 }
 
 impl Storage {
-    const PLAIN: Self =
-        Self { renames: &[], fused: |_, _| None, transposed: false, bare: &[], buffers: &[] };
+    const PLAIN: Self = Self {
+        renames: &[],
+        fused: |_, _| None,
+        transposed: false,
+        bare: &[],
+        buffers: &[],
+        carried: |_, _, _| None,
+        carries_towers: false,
+        experts: ExpertStorage::Separate,
+    };
 }
 
 /// How a model of a family is written.
@@ -103,8 +152,13 @@ impl Family {
     }
 
     pub(crate) fn settings(&self, config: &Config, store: &Store) -> Result<Settings> {
+        let settings = (self.read)(config, store)?;
         generic_keys::check(config)?;
-        Ok(Settings { names: self.names, ..(self.read)(config, store)? })
+        Ok(Settings { names: self.names, ..settings })
+    }
+
+    pub fn expert_storage(&self) -> ExpertStorage {
+        self.storage.experts
     }
 
     /// Puts the decoder's prefix before the tensors that this family is published without it.
@@ -174,15 +228,6 @@ fn has_bias(config: &Config, key: &str, store: &Store, evidence: &str) -> Result
         }
     }
     Ok(false)
-}
-
-/// `default` has the family's number of experts, and how many each token takes.
-fn read_router(config: &Config, layers: usize, default: Router) -> Result<Router> {
-    config.pass_over(&["num_experts", "num_local_experts"]);
-    let key = if config.raw("num_experts").is_some() { "num_experts" } else { "num_local_experts" };
-    let experts = config.at_most(key, default.experts, MAX_EXPERTS / layers)?;
-    let top_k = config.at_most("num_experts_per_tok", default.top_k, experts)?;
-    Ok(Router { experts, top_k, ..default })
 }
 
 fn rename(name: &str, other: impl Fn(&str) -> Option<&'static str>) -> String {

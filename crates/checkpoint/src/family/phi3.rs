@@ -11,7 +11,7 @@ const DEFAULTS: Defaults = Defaults {
     intermediate_size: 8192,
     max_position_embeddings: 4096,
     rms_norm_eps: 1e-5,
-    partial_rotary: true,
+    partial_rotary: Some(1.0),
     ..llama::DEFAULTS
 };
 

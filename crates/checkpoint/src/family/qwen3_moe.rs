@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::shared_keys::Defaults;
-use super::{Family, Output, Storage, qwen2, qwen3, read_router, windows};
+use super::{Family, Output, Storage, experts, qwen2, qwen3, windows};
 use crate::config::Config;
 use crate::container::Store;
 use crate::json::{self, Object};
@@ -17,7 +17,7 @@ const DEFAULTS: Defaults = Defaults {
     ..qwen2::DEFAULTS
 };
 
-const ROUTER: Router = Router { experts: 128, top_k: 8, normalize: false };
+const ROUTER: Router = Router::softmax(128, 8, false);
 
 pub static QWEN3_MOE: Family = Family {
     model_type: "qwen3_moe",
@@ -32,12 +32,12 @@ fn read(config: &Config, store: &Store) -> Result<Settings> {
     // Unlike in Qwen3, the window is in every layer or in none.
     config.pass_over(&["max_window_layers"]);
     let mut settings = qwen3::decoder(config, store, &DEFAULTS)?.stack();
-    let mut router = read_router(config, settings.layers.len(), ROUTER)?;
+    let mut router = experts::router(config, settings.layers.len(), ROUTER)?;
     let dense: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
     let step = config.size("decoder_sparse_step")?.unwrap_or(1);
     let intermediate_size = config.size("moe_intermediate_size")?.unwrap_or(768);
     router.normalize = config.get("norm_topk_prob")?.unwrap_or(router.normalize);
-    let moe = Moe { router, intermediate_size, activation: settings.mlp().activation };
+    let moe = Moe::new(router, intermediate_size, settings.mlp().activation);
     settings.vary(
         |layer| !dense.contains(&layer) && (layer + 1) % step == 0,
         |layer| layer.ffn.body = Ffn::Experts(moe),

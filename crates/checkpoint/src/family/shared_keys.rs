@@ -6,8 +6,8 @@ use crate::architecture::settings::{MAX_HEADS, MAX_LAYERS};
 use crate::config::{Config, rope_keys};
 use crate::json::{self, Object};
 use crate::{
-    Activation, Embedding, Ffn, Layer, Mixer, Mlp, Names, Norm, NormKind, Result, SelfAttention,
-    Settings,
+    Activation, Embedding, Ffn, Layer, Logits, Mixer, Mlp, Names, Norm, NormKind, Result,
+    SelfAttention, Settings,
 };
 
 /// What a family's config class assumes for an absent key.
@@ -23,8 +23,10 @@ pub(crate) struct Defaults {
     pub max_position_embeddings: usize,
     pub rms_norm_eps: f64,
     pub rope_theta: f64,
-    /// Whether the family heeds `partial_rotary_factor`.
-    pub partial_rotary: bool,
+    /// The default of `partial_rotary_factor`, if the family heeds it.
+    pub partial_rotary: Option<f64>,
+    /// Keys of the rope's block that are no part of the rope.
+    pub rope_keys: &'static [&'static str],
     pub tied: bool,
 }
 
@@ -61,9 +63,15 @@ impl Decoder {
         let max_positions = size("max_position_embeddings", defaults.max_position_embeddings)?;
         let rope = rope_keys::read(
             config,
-            rope_keys::Context { theta: defaults.rope_theta, head_dim, max_positions },
+            rope_keys::Context {
+                theta: defaults.rope_theta,
+                share: defaults.partial_rotary.unwrap_or(1.0),
+                head_dim,
+                max_positions,
+                own_keys: defaults.rope_keys,
+            },
         )?;
-        if rope.rotary_share != 1.0 && !defaults.partial_rotary {
+        if rope.rotary_share != 1.0 && defaults.partial_rotary.is_none() {
             return Err(config
                 .error("partial_rotary_factor", "is not 1, but this family rotates whole heads"));
         }
@@ -98,8 +106,10 @@ impl Decoder {
             hidden_size: self.hidden_size,
             max_position_embeddings: self.max_position_embeddings,
             embedding: Embedding::default(),
+            layer_inputs: None,
             layers: vec![layer; self.layers],
             final_norm: self.norm,
+            logits: Logits::UNCHANGED,
             tied: self.tied,
             vision: None,
             names: &Names::LLAMA,
@@ -130,4 +140,31 @@ pub fn write(s: &Settings, config: &mut Object) {
     if let Some(rope) = s.rope() {
         rope_keys::write(rope, s.max_position_embeddings, config);
     }
+}
+
+/// For a family whose config is kept as it was stated. A conversion changes no other setting.
+pub fn keep(s: &Settings, config: &mut Object) {
+    config.insert("tie_word_embeddings".into(), s.tied.into());
+}
+
+/// A soft cap. Null switches it off, and an absent key leaves it at `default`.
+pub fn soft_cap(config: &Config, key: &str, default: Option<f64>) -> Result<Option<f64>> {
+    Ok(config.positive(key)?.or(default.filter(|_| !config.is_null(key))))
+}
+
+/// For each layer, whether the list `key` gives it the type `chosen` and not `other`.
+pub fn layer_types(
+    config: &Config,
+    key: &str,
+    layers: usize,
+    [chosen, other]: [&str; 2],
+) -> Result<Option<Vec<bool>>> {
+    let Some(types) = config.get::<Vec<String>>(key)? else { return Ok(None) };
+    if types.len() != layers {
+        return Err(config.error(key, format!("lists {} layers, expected {layers}", types.len())));
+    }
+    if types.iter().any(|kind| kind != chosen && kind != other) {
+        return Err(config.unsupported(key, format!("the types are {chosen} and {other}")));
+    }
+    Ok(Some(types.iter().map(|kind| kind == chosen).collect()))
 }

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::shared_keys;
-use crate::config::Config;
+use crate::config::{Config, rope_keys};
 use crate::json::Object;
-use crate::{Result, Settings};
+use crate::{Result, Rope, Settings};
 
 /// Gives the layers of `settings` their windows. The other arguments are those of [`place`].
 pub fn read(
@@ -54,6 +54,26 @@ pub fn refuse(config: &Config, settings: &Settings) -> Result<()> {
         return Err(config.unsupported("sliding_window", hint));
     }
     Ok(())
+}
+
+/// The rope of the layers with a window, in a family that gives them one of their own.
+pub fn local_rope(config: &Config, settings: &Settings, theta: f64) -> Result<Rope> {
+    let (head_dim, max_positions) =
+        (settings.attention().head_dim, settings.max_position_embeddings);
+    let context = rope_keys::Context { theta, share: 1.0, head_dim, max_positions, own_keys: &[] };
+    rope_keys::read_local(config, context)
+}
+
+/// Gives the `sliding` layers the `window`, and a `rope` of their own.
+pub fn with_rope(settings: &mut Settings, sliding: &[bool], window: usize, rope: &Rope) {
+    settings.vary(
+        |layer| sliding[layer],
+        |layer| {
+            if let Some(attention) = layer.attention_mut() {
+                (attention.window, attention.rope) = (Some(window), Some(rope.clone()));
+            }
+        },
+    );
 }
 
 /// The window, if it is switched on.

@@ -2,18 +2,21 @@
 
 use serde_json::Value;
 
-use super::{Family, Part, internvl};
+use super::{Family, Part, carried, internvl};
 use crate::config::Config;
 use crate::container::Store;
 use crate::json::Object;
 use crate::{Result, Role, Settings, Vision};
 
-static GEMMA3: Wrapper =
-    Wrapper { model_type: "gemma3", decoder: "gemma3_text", tower: Tower::Ignored };
-static MISTRAL3: Wrapper =
-    Wrapper { model_type: "mistral3", decoder: "mistral", tower: Tower::Ignored };
-pub(super) static WRAPPERS: [&Wrapper; 4] =
-    [&internvl::CHAT, &internvl::NATIVE, &GEMMA3, &MISTRAL3];
+pub(super) static WRAPPERS: [&Wrapper; 7] = [
+    &internvl::CHAT,
+    &internvl::NATIVE,
+    &Wrapper::around("gemma3", "gemma3_text"),
+    &Wrapper::around("mistral3", "mistral"),
+    &Wrapper::around("qwen3_5", "qwen3_5_text"),
+    &Wrapper::around("qwen3_5_moe", "qwen3_5_moe_text"),
+    &Wrapper::around("gemma4", "gemma4_text"),
+];
 
 /// Keys that name the wrapper at one level and the decoder at the other.
 const LEVEL_KEYS: [&str; 6] = [
@@ -33,6 +36,13 @@ pub struct Wrapper {
     /// The decoder's `model_type` where its config has none.
     pub(super) decoder: &'static str,
     pub(crate) tower: Tower,
+}
+
+impl Wrapper {
+    /// One whose towers are not run.
+    const fn around(model_type: &'static str, decoder: &'static str) -> Self {
+        Self { model_type, decoder, tower: Tower::Ignored }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -182,6 +192,30 @@ impl Naming {
         };
         let transposed = self.family.storage.transposed && role.is_projection();
         (if transposed { stored.into_transposed() } else { stored }, part)
+    }
+
+    /// Whether it is a wrapper whose towers a conversion keeps, though they are not run.
+    pub fn carries_towers(&self) -> bool {
+        self.wrapper.is_some_and(|wrapper| wrapper.tower == Tower::Ignored)
+            && self.family.storage.carries_towers
+    }
+
+    /// The rule by which the stored tensor `name` is not run, and yet is kept, if there is one.
+    pub(crate) fn carries(
+        &self,
+        name: &str,
+        settings: &Settings,
+        store: &Store,
+    ) -> Option<&'static str> {
+        let own = |name: &str| (self.family.storage.carried)(name, settings, store);
+        if !self.carries_towers() {
+            return own(name);
+        }
+        match name.strip_prefix(&self.spell("model.")) {
+            Some(inner) => own(&format!("model.{inner}")),
+            None if name.starts_with(&self.spell(Role::HEAD)) => None,
+            None => own(name).or(Some(carried::TOWER)),
+        }
     }
 
     /// The rule by which the stored tensor `name` need not be read, if there is one.

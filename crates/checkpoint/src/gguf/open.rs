@@ -88,6 +88,7 @@ pub fn open(path: &Path) -> Result<Model> {
         source: std::sync::Arc::new(Gguf { file, slots }),
         held: Default::default(),
         stamps: Default::default(),
+        carried: Default::default(),
     };
     Ok(Model { name: path.display().to_string(), format: Format::Gguf, contents })
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Config;
 use crate::container::{self, Spec, Store};
-use crate::family::{Levels, Naming, Part, Tower, internvl};
+use crate::family::{ExpertStorage, Levels, Naming, Part, Tower, internvl};
 use crate::format::{
     self, ACTIVATION_SCALES, CACHE_SCALES, Codec, Format, Reader, Reading, Site, float_type_of,
 };
@@ -77,13 +77,22 @@ pub fn open(path: &Path) -> Result<Model> {
     check_named_weights(&config, path, &weight_files)?;
     let naming = naming.in_store(&store);
     naming.family.restore_prefix(&mut store)?;
-    store.split_experts(|name| Naming::of(naming.family).spell(name))?;
     let mut settings = naming.family.settings(&config, &store)?;
+    let rule = |name: &str| Some((name.to_owned(), naming.carries(name, &settings, &store)?));
+    let rules: BTreeMap<_, _> = store.names().filter_map(rule).collect();
+    let carried = store.split_off(|name| rules.contains_key(name));
+    ledger.ignored.extend(rules);
+    match naming.family.expert_storage() {
+        ExpertStorage::Interleaved => store.split_interleaved_experts()?,
+        _ => store.split_experts(|name| Naming::of(naming.family).spell(name))?,
+    }
     match naming.wrapper.map(|wrapper| wrapper.tower) {
         None => {}
         Some(Tower::Ignored) => {
             config.pass_over(&object.keys().map(String::as_str).collect::<Vec<_>>());
-            ledger.warnings.push("only the text decoder is read: images are not supported, and a conversion leaves the vision tower out".into());
+            if !naming.carries_towers() {
+                ledger.warnings.push("only the text decoder is read: images are not supported, and a conversion leaves the vision tower out".into());
+            }
         }
         Some(tower) => {
             let (decoder, unknown) = (naming.family.model_type, &mut ledger.unknown_keys);
@@ -113,6 +122,7 @@ pub fn open(path: &Path) -> Result<Model> {
         config: decoder,
         ledger,
         weight_files,
+        carried,
         modules: modules.into(),
         source: std::sync::Arc::new(folder),
         held: Default::default(),

@@ -18,6 +18,7 @@ pub use self::held::Hold;
 pub use self::ledger::{Imbalance, Ledger};
 use crate::ErrorExt;
 use crate::config::Config;
+use crate::container::Store;
 use crate::family::Naming;
 use crate::format::{Activations, Format};
 use crate::json::{self, Object};
@@ -88,6 +89,8 @@ pub struct Contents {
     pub ledger: Ledger,
     /// The files that the weights came from.
     pub weight_files: Vec<PathBuf>,
+    /// The tensors that are not run, and that a conversion keeps: towers and draft layers.
+    pub carried: Store,
     pub(crate) modules: Modules,
     pub(crate) source: Arc<dyn Source>,
     pub(crate) held: Held,
@@ -163,6 +166,7 @@ impl ModelExt for Model {
             config: self.config.clone(),
             ledger: Ledger::default(),
             weight_files: self.weight_files.clone(),
+            carried: self.carried.clone(),
             modules: self.modules().iter().filter(kept).cloned().collect::<Vec<_>>().into(),
             source: self.source.clone(),
             held: Held::default(),

@@ -64,7 +64,7 @@ pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
             }
             Op::Gated(_) => (label(stage.inputs[1]), None),
             // A calibrated scale of the V cache would no longer fit.
-            Op::Attention(shape) if source.kv_cache_scheme().is_none() => {
+            Op::Attention(ref shape) if source.kv_cache_scheme().is_none() => {
                 let v = stages[stage.inputs[2]].inputs[0];
                 // Where v is a part of one module with q and k, its rows cannot be scaled alone.
                 if !stages[v].op.is_product() {
@@ -74,7 +74,7 @@ pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
             }
             _ => continue,
         };
-        folds.push(Fold { producer, readers, through });
+        folds.push(Fold { producer, readers, through: through.cloned() });
     }
     let steps: HashMap<_, _> = steps.iter().map(|step| (&*step.source.role.name, step)).collect();
     let is_rounded = |name: &String| steps[name.as_str()].action == Action::Quantize;

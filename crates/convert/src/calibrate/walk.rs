@@ -111,8 +111,10 @@ fn mix<'a>(
     layer: &mut Layer<'a>,
     visit: &mut Visit<'_, 'a>,
 ) -> Result<Vec<Windows>> {
+    let loader = Loader::new(layer.model(), Activations::Float)?;
+    let operands = loader.load_without_weights(&Op::Experts(shape.clone()))?;
     let routes: Vec<_> =
-        logits[0].iter().flat_map(|window| reference::route(shape.router, window)).collect();
+        logits[0].iter().flat_map(|window| reference::route(shape, &operands, window)).collect();
     let site = |index: usize| {
         shape.modules[index..][..if index.is_multiple_of(3) { 2 } else { 1 }].to_vec()
     };
@@ -133,8 +135,10 @@ fn mix<'a>(
     let mut failure = None;
     let y = reference::mix(
         shape,
+        &operands,
         &[&x, &router],
         &vec![routes.clone(); tokens.len()].concat(),
+        |gate, up| reference::gate(shape, gate, up),
         |index, x| {
             project(index, x).unwrap_or_else(|error| {
                 failure.get_or_insert(error);

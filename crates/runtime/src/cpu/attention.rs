@@ -9,66 +9,54 @@ use super::simd::{Isa, LANES, Simd, with_simd};
 use super::tile::{self, DEPTH, Inputs, OUTPUTS, Outputs, TOKENS};
 use crate::{Attention, Matrix};
 
-/// `inputs` are q, whose first token is at `start`, and the key and value caches.
-pub fn attend(isa: Isa, shape: &Attention, inputs: &[&Matrix], start: usize) -> Matrix {
+/// `inputs` are q, whose first token is at `start`, and the key and value caches. `sinks` has a score
+/// for each head, or none.
+pub fn attend(
+    isa: Isa,
+    shape: &Attention,
+    sinks: &[f32],
+    inputs: &[&Matrix],
+    start: usize,
+) -> Matrix {
     let &[q, keys, values] = inputs else { panic!("attention has three inputs") };
-    let (d, sharing) = (shape.head_dim, shape.heads / shape.kv_heads);
-    let mut y = Matrix::zeros(q.tokens(), q.width());
+    let Attention { heads, head_dim: d, value_dim, .. } = *shape;
+    let sharing = heads / shape.kv_heads;
+    let queries = |q, position, head| {
+        let sink = sinks.get(head).copied().unwrap_or(f32::NEG_INFINITY);
+        Queries { shape, q, position, head, sink }
+    };
+    let mut y = Matrix::zeros(q.tokens(), heads * value_dim);
     if q.tokens() < TOKENS {
-        let queries = q.values().par_chunks(d).zip(y.values_mut().par_chunks_mut(d));
-        queries.enumerate().for_each(|(index, (q, out))| {
-            let (position, column) =
-                (start + index / shape.heads, index % shape.heads / sharing * d);
-            with_simd!(isa, |s| one(s, shape, q, [keys, values], position, column, out));
+        y.values_mut().par_chunks_mut(value_dim).enumerate().for_each(|(index, out)| {
+            let query = queries(q.row(index / heads), start + index / heads, index % heads);
+            with_simd!(isa, |s| query.attend_alone(s, [keys, values], query.head / sharing, out));
         });
         return y;
     }
-    let pack = |head| Head::new(isa, &keys.slice(head * d, d), &values.slice(head * d, d));
-    let heads: Vec<_> = (0..shape.kv_heads).into_par_iter().map(pack).collect();
-    let run = TOKENS * q.width();
-    let runs = q.values().par_chunks(run).zip(y.values_mut().par_chunks_mut(run));
+    let pack =
+        |head| Head::new(isa, &keys.slice(head * d, d), &values.slice(head * value_dim, value_dim));
+    let packed: Vec<_> = (0..shape.kv_heads).into_par_iter().map(pack).collect();
+    let outputs = y.values_mut().par_chunks_mut(TOKENS * heads * value_dim);
+    let runs = q.values().par_chunks(TOKENS * q.width()).zip(outputs);
     runs.enumerate().for_each_init(Vec::new, |scores, (index, (q, out))| {
-        for head in 0..shape.heads {
-            let queries = Queries { shape, q, position: start + index * TOKENS, column: head * d };
-            with_simd!(isa, |s| queries.attend(s, &heads[head / sharing], scores, out));
+        for head in 0..heads {
+            let queries = queries(q, start + index * TOKENS, head);
+            with_simd!(isa, |s| queries.attend(s, &packed[head / sharing], scores, out));
         }
     });
     y
 }
 
-/// One query, on the caches as they lie. Its KV head starts at `column`.
+/// Turns scores into the numerators of their softmax, and returns its denominator, in which `sink` counts too.
 #[inline(always)]
-fn one<S: Simd>(
-    s: S,
-    shape: &Attention,
-    q: &[f32],
-    [keys, values]: [&Matrix; 2],
-    position: usize,
-    column: usize,
-    out: &mut [f32],
-) {
-    let seen = shape.keys(position);
-    let mut scores = vec![0.0; seen.len()];
-    for (score, key) in scores.iter_mut().zip(seen.clone()) {
-        *score = s.dot(q, &keys.row(key)[column..][..q.len()]);
-    }
-    let total = exponentiate(&mut scores, shape.scale);
-    for (weight, key) in scores.iter().zip(seen) {
-        out.iter_mut().zip(&values.row(key)[column..]).for_each(|(sum, v)| *sum += weight * v);
-    }
-    out.iter_mut().for_each(|sum| *sum /= total);
-}
-
-/// Turns scores into the numerators of their softmax, and returns its denominator.
-#[inline(always)]
-fn exponentiate(scores: &mut [f32], scale: f32) -> f32 {
+fn exponentiate(scores: &mut [f32], scale: f32, sink: f32) -> f32 {
     let (mut tops, mut totals) = ([f32::NEG_INFINITY; LANES], [0.0; LANES]);
     for run in scores.chunks(LANES) {
         for (top, &score) in tops.iter_mut().zip(run) {
             *top = if score * scale > *top { score * scale } else { *top };
         }
     }
-    let top = tops.into_iter().fold(f32::NEG_INFINITY, f32::max);
+    let top = tops.into_iter().fold(sink, f32::max);
     let (runs, rest) = scores.as_chunks_mut::<LANES>();
     let mut last = [f32::NEG_INFINITY; LANES];
     last[..rest.len()].copy_from_slice(rest);
@@ -79,14 +67,14 @@ fn exponentiate(scores: &mut [f32], scale: f32) -> f32 {
         }
     }
     rest.copy_from_slice(&last[..rest.len()]);
-    totals.iter().sum()
+    totals.iter().sum::<f32>() + exp(sink - top)
 }
 
 /// One KV head, as panels.
 struct Head {
     /// `[keys / OUTPUTS, head_dim]`.
     keys: Vec<Outputs>,
-    /// `[head_dim / OUTPUTS, keys]`.
+    /// `[value_dim / OUTPUTS, keys]`.
     values: Vec<Outputs>,
     count: usize,
 }
@@ -98,7 +86,7 @@ impl Head {
         for (panel, rows) in keys.chunks_mut(d).zip(k.values().chunks(OUTPUTS * d)) {
             with_simd!(isa, |s| Rows::of_f32(d, rows).fill(s, 0, panel));
         }
-        let mut values = vec![Outputs::zeroed(); d.div_ceil(OUTPUTS) * count];
+        let mut values = vec![Outputs::zeroed(); v.width().div_ceil(OUTPUTS) * count];
         for (key, row) in v.rows().enumerate() {
             for (block, part) in row.chunks(OUTPUTS).enumerate() {
                 cast_slice_mut(&mut values[block * count + key])[..part.len()]
@@ -115,14 +103,46 @@ struct Queries<'a> {
     /// The tokens' whole rows.
     q: &'a [f32],
     position: usize,
-    column: usize,
+    head: usize,
+    sink: f32,
 }
 
 impl Queries<'_> {
+    /// One query, on the caches as they lie.
+    #[inline(always)]
+    fn attend_alone<S: Simd>(
+        &self,
+        s: S,
+        [keys, values]: [&Matrix; 2],
+        kv_head: usize,
+        out: &mut [f32],
+    ) {
+        let (d, seen) = (self.shape.head_dim, self.shape.keys(self.position));
+        let (q, mut scores) = (&self.q[self.head * d..][..d], vec![0.0; seen.len()]);
+        for (score, key) in scores.iter_mut().zip(seen.clone()) {
+            *score = s.dot(q, &keys.row(key)[kv_head * d..][..d]);
+        }
+        let (total, column) = (self.weigh(&mut scores, self.position), kv_head * out.len());
+        for (weight, key) in scores.iter().zip(seen) {
+            out.iter_mut().zip(&values.row(key)[column..]).for_each(|(sum, v)| *sum += weight * v);
+        }
+        out.iter_mut().for_each(|sum| *sum /= total);
+    }
+
+    /// [`exponentiate`] for the dot products of the query at `position`.
+    #[inline(always)]
+    fn weigh(&self, scores: &mut [f32], position: usize) -> f32 {
+        let scale = self.shape.scale_at(position);
+        let Some(cap) = self.shape.soft_cap else { return exponentiate(scores, scale, self.sink) };
+        scores.iter_mut().for_each(|score| *score = (*score * scale / cap).tanh());
+        exponentiate(scores, cap, self.sink)
+    }
+
     #[inline(always)]
     fn attend<S: Simd>(&self, s: S, head: &Head, scores: &mut Vec<f32>, out: &mut [f32]) {
-        let Self { shape, q, position, column } = *self;
-        let (d, width) = (shape.head_dim, shape.heads * shape.head_dim);
+        let Self { shape, q, position, .. } = *self;
+        let (d, width, column) =
+            (shape.head_dim, shape.heads * shape.head_dim, self.head * shape.head_dim);
         let first = shape.keys(position).start / OUTPUTS * OUTPUTS;
         let end = shape.keys(position + q.len() / width - 1).end;
         let (stride, mut x) = ((end - first).next_multiple_of(OUTPUTS), Inputs::zeroed());
@@ -145,8 +165,10 @@ impl Queries<'_> {
             row[..seen.start - first].fill(0.0);
             row[seen.end - first..].fill(0.0);
             totals[token] =
-                exponentiate(&mut row[seen.start - first..seen.end - first], shape.scale);
+                self.weigh(&mut row[seen.start - first..seen.end - first], position + token);
         }
+        let (d, width, column) =
+            (shape.value_dim, shape.heads * shape.value_dim, self.head * shape.value_dim);
         for (block, values) in head.values.chunks(head.count).enumerate() {
             let mut sums = Zeroable::zeroed();
             for key in (first..end).step_by(DEPTH) {

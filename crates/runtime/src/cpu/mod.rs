@@ -9,6 +9,7 @@ mod linear;
 mod packed;
 mod pointwise;
 mod pool;
+mod recurrent;
 mod rows;
 mod simd;
 #[cfg(test)]
@@ -17,7 +18,7 @@ mod tile;
 
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::Weight;
+use bloomery_checkpoint::internal::{Activation, Weight};
 
 pub use self::cross::cross;
 use self::linear::Factor;
@@ -48,16 +49,25 @@ pub struct Kernel {
     /// Any other weight, widened.
     gain: Vec<f32>,
     bias: Vec<f32>,
+    parameters: Vec<Vec<f32>>,
     quantizers: Vec<Option<Quantizer>>,
 }
 
 impl Kernel {
-    pub fn new(stage: &Stage, Operands { mut weights, bias, quantizers }: Operands) -> Self {
+    pub fn new(
+        stage: &Stage,
+        Operands { mut weights, bias, mut parameters, quantizers }: Operands,
+    ) -> Self {
         let (mut factors, mut table, mut gain) = Default::default();
         if stage.op.is_product() {
             factors = weights.into_iter().map(Factor::from).collect();
         } else if stage.op.lookup().is_some() {
             table = weights.pop();
+        } else if let Op::UnitNorm { width, .. } = stage.op {
+            gain = vec![1.0; width];
+        } else if let Op::Convolve { size, .. } = stage.op {
+            // By tap, so that the channels are side by side.
+            gain = Matrix::new(size, parameters.remove(0)).transposed().values().to_vec();
         } else {
             gain = weights.first().map(Weight::to_f32).unwrap_or_default();
         }
@@ -71,6 +81,7 @@ impl Kernel {
             table,
             gain,
             bias,
+            parameters,
             quantizers,
         }
     }
@@ -88,7 +99,9 @@ impl Kernel {
         match &self.op {
             Op::Embed { scale, .. } => self.look_up(pass.ids).map(|x| x * scale),
             Op::EmbedPositions { .. } => self.look_up(&pass.positions()),
-            Op::RmsNorm { eps, .. } => pointwise::norm(isa, inputs[0], gain, *eps, false),
+            Op::RmsNorm { eps, .. } | Op::UnitNorm { eps, .. } => {
+                pointwise::norm(isa, inputs[0], gain, *eps, false)
+            }
             Op::Linear { epilogues, .. } => {
                 let product = self.product(0..self.factors.len(), inputs[0]);
                 epilogues.iter().fold(product, |y, epilogue| match *epilogue {
@@ -102,12 +115,29 @@ impl Kernel {
             }
             Op::Bias { .. } => pointwise::add_rows(inputs[0].clone(), bias),
             Op::Rope { rope, head_dim } => pointwise::rope(inputs[0], rope, *head_dim, pass),
-            Op::Attention(shape) => attention::attend(isa, shape, inputs, pass.start),
+            Op::Attention(shape) => {
+                let sinks = self.parameters.first().map_or(&[][..], Vec::as_slice);
+                attention::attend(isa, shape, sinks, inputs, pass.start)
+            }
             Op::Gated(activation) => gated(*activation, inputs[0], inputs[1].clone()),
             Op::Add => pointwise::add_rows(inputs[0].clone(), inputs[1].values()),
-            Op::Experts(shape) => {
-                experts::mix(self, shape, inputs[0], &experts::route(shape.router, inputs[1]))
+            Op::Experts(shape) => experts::mix(
+                self,
+                shape,
+                inputs[0],
+                &experts::route(shape, &self.parameters, inputs[1]),
+            ),
+            Op::Times(factor) => inputs[0].map(|x| x * factor),
+            Op::GatedRows => {
+                let logits =
+                    inputs[0].values().iter().flat_map(|&logit| std::iter::repeat_n(logit, width));
+                gated(Activation::Sigmoid, &Matrix::new(width, logits.collect()), inputs[1].clone())
             }
+            Op::Convolve { .. } => recurrent::convolve(isa, inputs[0], gain, state),
+            Op::DeltaRule(shape) => {
+                recurrent::delta_rule(isa, shape, &self.parameters, inputs, state)
+            }
+            Op::Gather { heads, runs } => Matrix::gather(inputs, *heads, runs),
             Op::Patches { size } => {
                 pass.image.expect("the tower runs only on an image").patches(*size)
             }

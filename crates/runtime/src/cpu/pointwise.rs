@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use bloomery_checkpoint::internal::{Activation, Rope};
+use bloomery_checkpoint::internal::{Activation, ClampedSwiglu, Rope};
 use rayon::prelude::*;
 
 use super::simd::{Isa, Simd, with_simd};
@@ -75,12 +75,25 @@ pub fn gated(isa: Isa, activation: Activation, gate: &Matrix, mut up: Matrix) ->
         with_simd!(isa, |_s| for (up, &x) in up.iter_mut().zip(gate) {
             *up *= match activation {
                 Activation::Silu => x / (1.0 + exp(-x)),
+                Activation::Sigmoid => 1.0 / (1.0 + exp(-x)),
                 Activation::Gelu => x * 0.5 * libm::erfcf(-x * FRAC_1_SQRT_2),
                 // (1 + tanh u) / 2 is the sigmoid of 2u, and 1.595… is 2·√(2/π).
                 Activation::GeluTanh => {
                     x / (1.0 + exp(-1.595_769_2 * x * (1.0 + 0.044715 * x * x)))
                 }
             }
+        })
+    });
+    up
+}
+
+pub fn clamped_swiglu(isa: Isa, settings: ClampedSwiglu, gate: &Matrix, mut up: Matrix) -> Matrix {
+    let ClampedSwiglu { alpha, limit } = settings;
+    let runs = up.values_mut().par_chunks_mut(TASK).zip(gate.values().par_chunks(TASK));
+    runs.for_each(|(up, gate)| {
+        with_simd!(isa, |_s| for (up, &x) in up.iter_mut().zip(gate) {
+            let x = if x > limit { limit } else { x };
+            *up = (up.clamp(-limit, limit) + 1.0) * x / (1.0 + exp(-alpha * x));
         })
     });
     up

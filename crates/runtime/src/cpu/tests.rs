@@ -10,7 +10,8 @@ use fastrand::Rng;
 
 use super::Kernel;
 use super::simd::Isa;
-use crate::{Attention, Matrix, Op, Operands, Pass, Quantizer, Stage, reference};
+use crate::{Attention, DeltaRule, Matrix, Op, Operands, Pass, Quantizer, Stage, reference};
+use bloomery_checkpoint::internal::Temperature;
 
 /// Sums of a few hundred f32 terms in another order, relative to the largest output.
 const SUMMATION_ORDER: f32 = 1e-5;
@@ -160,14 +161,8 @@ fn attention_matches_the_reference() {
         (150, 60, Some(140), 136),
     ];
     for (tokens, start, window, head_dim) in cases {
-        let shape = Attention {
-            heads: 6,
-            kv_heads: 2,
-            head_dim,
-            scale: 1.0 / (head_dim as f32).sqrt(),
-            window,
-            tile: (tokens == 70).then_some(35),
-        };
+        let plain = Attention::new(6, 2, head_dim, 1.0 / (head_dim as f32).sqrt());
+        let shape = Attention { window, tile: (tokens == 70).then_some(35), ..plain };
         let q = random(rng, tokens, 6 * head_dim);
         let [k, v] = [0, 1].map(|_| random(rng, start + tokens, 2 * head_dim));
         check(
@@ -177,6 +172,68 @@ fn attention_matches_the_reference() {
             &[&q, &k, &v],
             Pass::together(&vec![0; tokens], start),
         );
+    }
+}
+
+#[test]
+fn attention_with_sinks_a_cap_a_temperature_and_narrow_values_matches_the_reference() {
+    let rng = &mut Rng::with_seed(20);
+    for (tokens, start, [head_dim, value_dim]) in [(1, 40, [24, 16]), (23, 5, [10, 70])] {
+        let shape = Attention {
+            value_dim,
+            temperature: Some(Temperature { beta: 0.3, trained: 9 }),
+            soft_cap: Some(4.0),
+            sinks: Some("sinks".into()),
+            ..Attention::new(6, 2, head_dim, 0.3)
+        };
+        let q = random(rng, tokens, 6 * head_dim);
+        let [k, v] = [head_dim, value_dim].map(|dim| random(rng, start + tokens, 2 * dim));
+        let parameters = vec![random(rng, 1, 6).values().to_vec()];
+        let (operands, ids) = (Operands { parameters, ..Operands::default() }, vec![0; tokens]);
+        check_with(
+            Op::Attention(shape),
+            6 * value_dim,
+            &operands,
+            &[&q, &k, &v],
+            Pass::together(&ids, start),
+        );
+    }
+}
+
+#[test]
+fn recurrent_operations_match_the_reference_however_the_tokens_are_split() {
+    let rng = &mut Rng::with_seed(21);
+    for (key_dim, value_dim, size) in [(5, 7, 4), (16, 32, 1), (40, 75, 3)] {
+        let (a_log, dt_bias) = Default::default();
+        let rule = DeltaRule { key_heads: 2, value_heads: 6, key_dim, value_dim, a_log, dt_bias };
+        let channels = 4 * key_dim + 6 * value_dim;
+        let inputs = [channels, 6, 6].map(|width| random(rng, 9, width));
+        let convolve = Op::Convolve { module: String::new(), channels, size };
+        for (op, width, lengths) in [
+            (Op::DeltaRule(rule), 6 * value_dim, vec![6, 6]),
+            (convolve, channels, vec![channels * size]),
+        ] {
+            let parameters =
+                lengths.iter().map(|&len| random(rng, 1, len).values().to_vec()).collect();
+            let (stage, operands) =
+                (Stage::alone(op, width), Operands { parameters, ..Operands::default() });
+            let pass = Pass::together(&[], 0);
+            let expected = reference::eval(&stage, &operands, &inputs.each_ref(), pass);
+            let peak = expected.values().iter().fold(0.0, |peak, x| x.abs().max(peak));
+            for isa in Isa::available() {
+                let kernel = Kernel { isa, ..Kernel::new(&stage, operands.clone()) };
+                let (mut state, mut found) = (kernel.initial.clone(), Matrix::zeros(0, width));
+                for tokens in [0..1, 1..7, 7..9] {
+                    let pieces = inputs.each_ref().map(|x| x.piece(tokens.clone()));
+                    found.append(&kernel.advance(&pieces.each_ref(), pass, &mut state));
+                }
+                assert_abs_diff_eq!(
+                    found.values(),
+                    expected.values(),
+                    epsilon = SUMMATION_ORDER * peak
+                );
+            }
+        }
     }
 }
 

@@ -67,7 +67,7 @@ impl Device {
             }
             Op::Bias { .. } => program.add_bias(&input(0)?, &weights.biases[&id], &out()?)?,
             Op::Rope { .. } | Op::Cache => self.rope(&mut program, stages, tokens)?,
-            Op::Attention(shape) => self.attention(&mut program, id, shape, tokens)?,
+            Op::Attention(ref shape) => self.attention(&mut program, id, shape, tokens)?,
             Op::Gated(act) => program.gate(activation(act), &input(0)?, &input(1)?, &out()?)?,
             Op::Experts(ref shape) => {
                 let routing =
@@ -91,6 +91,12 @@ impl Device {
                 let features = self.features.as_ref().expect("planned with the tower");
                 program.move_rows([&input(0)?, features], &self.sources[&id], &out()?)?;
             }
+            Op::UnitNorm { .. }
+            | Op::GatedRows
+            | Op::Convolve { .. }
+            | Op::DeltaRule(_)
+            | Op::Times(_)
+            | Op::Gather { .. } => todo!(),
             // Patches are uploaded.
             Op::Patches { .. } | Op::Copy | Op::Slice { .. } => {}
         }
@@ -135,10 +141,10 @@ impl Device {
         &self,
         program: &mut Program,
         id: StageId,
-        shape: Attention,
+        shape: &Attention,
         tokens: usize,
     ) -> Result<()> {
-        let Attention { scale, window, head_dim, tile, .. } = shape;
+        let Attention { scale, window, head_dim, tile, .. } = *shape;
         let (caches, past) = if tile.is_some() {
             // The kernels read keys and values in a cache's layout.
             let ([keys, values], start) = self.tile.as_ref().expect("planned with the tower");
@@ -184,6 +190,7 @@ impl Device {
 fn activation(activation: Activation) -> kernels::Activation {
     match activation {
         Activation::Silu => kernels::Activation::Silu,
+        Activation::Sigmoid => todo!(),
         Activation::Gelu => kernels::Activation::GeluErf,
         Activation::GeluTanh => kernels::Activation::GeluTanh,
     }

@@ -121,7 +121,7 @@ impl Plan {
     /// The same sizes for the keys, and for the values, of one tile. The tower's layers share them.
     pub fn tile_cache(&self) -> Option<[usize; 3]> {
         self.graph.stages.iter().find_map(|stage| match stage.op {
-            Op::Attention(shape) => Some([shape.tile?, shape.kv_heads, shape.head_dim]),
+            Op::Attention(ref shape) => Some([shape.tile?, shape.kv_heads, shape.head_dim]),
             _ => None,
         })
     }
@@ -173,7 +173,7 @@ impl Plan {
 
     pub fn attention_scratch(&self) -> usize {
         let needs = self.graph.stages.iter().map(|stage| match stage.op {
-            Op::Attention(shape) => Attention::scratch_len(shape.heads, shape.head_dim),
+            Op::Attention(ref shape) => Attention::scratch_len(shape.heads, shape.head_dim),
             _ => 1,
         });
         needs.max().unwrap_or(1)

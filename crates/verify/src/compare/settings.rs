@@ -60,6 +60,20 @@ fn describe(setting: Setting) -> (&'static str, String) {
         }
         Setting::Renormalize(true) => ("expert-routing", "expert weights renormalised".into()),
         Setting::Renormalize(false) => ("expert-routing", "expert weights not renormalised".into()),
+        Setting::Multiplier(factor) => ("scale-factor", format!("a multiplier of {factor}")),
+        Setting::Temperature(Some(own)) => ("attention-scale", format!("a temperature with {own}")),
+        Setting::Temperature(None) => ("attention-scale", "no temperature".into()),
+        Setting::SoftCap(Some(cap)) => ("soft-cap", format!("scores capped at {cap}")),
+        Setting::SoftCap(None) => ("soft-cap", "no cap on the scores".into()),
+        Setting::Scoring(scoring) => {
+            ("expert-routing", format!("experts scored by {}", scoring.name()))
+        }
+        Setting::Groups([groups, taken]) => {
+            ("expert-routing", format!("experts from {taken} of {groups} groups"))
+        }
+        Setting::RoutedScale(scale) => ("scale-factor", format!("a routed scale of {scale}")),
+        Setting::Clamp(Some(own)) => ("activation", format!("a clamped SwiGLU with {own}")),
+        Setting::Clamp(None) => ("activation", "no clamp".into()),
         Setting::Activation(activation) => {
             ("activation", format!("the activation {}", activation.name()))
         }

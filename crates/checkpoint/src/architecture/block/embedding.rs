@@ -8,13 +8,15 @@ use crate::{Class, Op, Settings, StageId, StageKind};
 pub struct Embedding {
     /// Multiplies each token's row.
     pub scale: f32,
+    /// Multiplies the output of the embedding's module.
+    pub multiplier: f32,
     /// Whether a learned row for each position is added. No text can then be longer than that table.
     pub learned_positions: bool,
 }
 
 impl Default for Embedding {
     fn default() -> Self {
-        Self { scale: 1.0, learned_positions: false }
+        Self { scale: 1.0, multiplier: 1.0, learned_positions: false }
     }
 }
 
@@ -22,7 +24,10 @@ impl Embedding {
     pub(crate) fn build(self, b: &mut Builder, s: &Settings) -> StageId {
         let (kind, width) = (StageKind::Embedding, s.hidden_size);
         let module = b.add_role(b.new_role(b.place(kind), Class::Embedding, [s.vocab_size, width]));
-        let tokens = b.push(kind, Op::Embed { module, scale: self.scale }, &[], width);
+        let mut tokens = b.push(kind, Op::Embed { module, scale: self.scale }, &[], width);
+        if self.multiplier != 1.0 {
+            tokens = b.follow(StageKind::ScaledEmbedding, Op::Times(self.multiplier), &[tokens]);
+        }
         if !self.learned_positions {
             return tokens;
         }
@@ -33,7 +38,8 @@ impl Embedding {
     }
 
     pub(crate) fn list(self, listing: &mut Listing) {
-        let Self { scale, learned_positions } = self;
+        let Self { scale, multiplier, learned_positions } = self;
+        listing.put("embedding_multiplier", multiplier);
         listing.put("embedding scale", scale);
         listing.put("learned positions", learned_positions);
     }

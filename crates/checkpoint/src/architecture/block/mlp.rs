@@ -19,6 +19,8 @@ pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    /// Only gates have this one.
+    Sigmoid,
 }
 
 impl Activation {
@@ -27,6 +29,7 @@ impl Activation {
             Self::Silu => "silu",
             Self::Gelu => "gelu",
             Self::GeluTanh => "gelu_pytorch_tanh",
+            Self::Sigmoid => "sigmoid",
         }
     }
 

@@ -16,7 +16,7 @@ const LEAST_D: f64 = 1e-2;
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let fit = |sites: Sites| {
-        let Op::Attention(own) = sites.first.stage.op else { return None };
+        let Op::Attention(own) = &sites.first.stage.op else { return None };
         // The fitted number is the `d` of `1/√d`, which is round where the scale is not.
         let edit = |d: f64| {
             sites.each(move |step| {

@@ -43,7 +43,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             if let Some(shift) = case.fit_whole(-MAX_SHIFT..=MAX_SHIFT, shifted) {
                 add(shifted(shift), format!("causal mask is off by {shift:+}"), 1);
             }
-            if matches!(sites.first.stage.op, Op::Attention(shape) if shape.window.is_none()) {
+            if matches!(&sites.first.stage.op, Op::Attention(shape) if shape.window.is_none()) {
                 break;
             }
         }
@@ -123,14 +123,17 @@ fn mask<'a>(
     let (tokens, prefill) = (case.tokens(), case.span.pass.prefill);
     sites.each(move |step| {
         let Op::Attention(shape) = &mut step.stage.op else { return };
-        let own = *shape;
+        let own = shape.clone();
         let seen = move |position| {
             let keys = keys(position, own.keys(position));
             keys.start..keys.end.min(prefill.max(position + 1))
         };
         shape.tile = Some(tokens);
+        let admitted = seen.clone();
         step.on_score(
-            move |[_, query, key], score| if seen(query).contains(&key) { score } else { f32::MIN },
+            move |[_, query, key], score| {
+                if admitted(query).contains(&key) { score } else { f32::MIN }
+            },
         );
         step.after(move |y, _| {
             crate::columns::edit(y, |token, _, x| if seen(token).is_empty() { 0.0 } else { x })

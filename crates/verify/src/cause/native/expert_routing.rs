@@ -2,7 +2,6 @@
 //! against the config, or too many or few are chosen.
 
 use bloomery_checkpoint::internal::{Experts, Op, Router};
-use bloomery_runtime::internal::reference;
 
 use super::sites::is_experts;
 use super::{Case, Edit, Hypothesis, Kind, Sites};
@@ -32,7 +31,7 @@ fn scored<'a>(sites: &Sites, score: Score, normalize: bool) -> Edit<'a> {
         let plain = step.clone();
         // Each choice is run alone, as a score may be negative.
         step.after(move |y, inputs| {
-            let routes = reference::route(shape.router, inputs[1]);
+            let routes = plain.route(&shape, inputs[1]);
             let alone =
                 Experts { router: Router { normalize: true, ..shape.router }, ..shape.clone() };
             let weight =

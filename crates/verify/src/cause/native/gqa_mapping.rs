@@ -16,7 +16,7 @@ pub(super) const KIND: Kind = Kind {
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let (mut found, side) = (Vec::new(), case.recorded_side());
     for sites in case.sites("attention", is_attention) {
-        let Op::Attention(shape) = sites.first.stage.op else { continue };
+        let Op::Attention(shape) = &sites.first.stage.op else { continue };
         let (heads, kv_heads, d) = (shape.heads, shape.kv_heads, shape.head_dim);
         let tiled = (0..heads).map(|head| head % kv_heads).collect();
         found.push(Hypothesis::new(

@@ -15,7 +15,7 @@ pub(super) const KIND: Kind = Kind {
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let tokens = case.tokens();
     let fit = |sites: Sites| {
-        let Op::Attention(own) = sites.first.stage.op else { return None };
+        let Op::Attention(own) = &sites.first.stage.op else { return None };
         let window = |width: i64| Some(width as usize).filter(|&width| width < tokens);
         let edit = |width: i64| {
             let window = window(width);

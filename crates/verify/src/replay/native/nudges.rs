@@ -83,7 +83,7 @@ fn activation(step: &mut Step) -> Option<()> {
     *activation = match activation {
         Activation::Gelu => Activation::GeluTanh,
         Activation::GeluTanh => Activation::Gelu,
-        Activation::Silu => return None,
+        Activation::Silu | Activation::Sigmoid => return None,
     };
     Some(())
 }

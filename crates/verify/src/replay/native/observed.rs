@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::Op;
-use bloomery_runtime::internal::{Matrix, reference};
+use bloomery_runtime::internal::Matrix;
 
 use super::scales::StoredScales;
 use super::span::{NativeSpan, Values};
@@ -37,7 +37,7 @@ impl Observed {
             self.misfit_scales.extend(scales.misfit(step, input(0)));
             if let Op::Experts(shape) = &step.stage.op {
                 let chosen: BTreeSet<_> =
-                    reference::route(shape.router, input(1)).into_iter().flatten().collect();
+                    step.route(shape, input(1)).into_iter().flatten().collect();
                 let idle = (0..shape.router.experts).filter(|expert| !chosen.contains(expert));
                 self.idle_experts.push((step.id, idle.collect()));
             }

@@ -219,7 +219,7 @@ impl Step {
             (Op::Attention(shape), _) => self.attend(shape, inputs, pass, |_, score| score),
             (Op::Experts(shape), Some(_)) => {
                 let project = |index, x: &Matrix| reference::project(&self.operands, index, x);
-                self.mix(shape, inputs, &reference::route(shape.router, inputs[1]), project)
+                self.mix(shape, inputs, &self.route(shape, inputs[1]), project)
             }
             (Op::Gated(_), Some(activate)) => {
                 inputs[0].zip(inputs[1], |gate, up| activate(gate) * up)
@@ -237,9 +237,14 @@ impl Step {
         pass: Pass,
         on_score: impl Fn([usize; 3], f32) -> f32 + Sync,
     ) -> Matrix {
-        reference::attend(shape, inputs, pass, |at, score| {
+        reference::attend(shape, &self.operands, inputs, pass, |at, score| {
             self.score.iter().fold(on_score(at, score), |score, change| change(at, score))
         })
+    }
+
+    /// The experts that each token takes.
+    pub fn route(&self, shape: &Experts, logits: &Matrix) -> Routes {
+        reference::route(shape, &self.operands, logits)
     }
 
     /// Mixes experts, where `project(index, x)` is the product with one of the step's weights.
@@ -248,23 +253,12 @@ impl Step {
         shape: &Experts,
         inputs: &[&Matrix],
         routes: &Routes,
-        mut project: impl FnMut(usize, &Matrix) -> Matrix,
+        project: impl FnMut(usize, &Matrix) -> Matrix,
     ) -> Matrix {
-        let Some(activate) = &self.activation else {
-            return reference::mix(shape, inputs, routes, project);
+        let gate = |gate, up| match &self.activation {
+            Some(activate) => activate(gate) * up,
+            None => reference::gate(shape, gate, up),
         };
-        // Each expert's gate, up and down products come in turn.
-        let mut halves = Vec::new();
-        reference::mix(shape, inputs, routes, |index, x| match &halves[..] {
-            [gate, up] => {
-                let gated = Matrix::zip(gate, up, |gate, up| activate(gate) * up);
-                halves.clear();
-                project(index, &gated)
-            }
-            _ => {
-                halves.push(project(index, x));
-                halves[halves.len() - 1].clone()
-            }
-        })
+        reference::mix(shape, &self.operands, inputs, routes, gate, project)
     }
 }

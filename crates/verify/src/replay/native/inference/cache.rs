@@ -97,13 +97,12 @@ impl<'a> CacheErrors<'a> {
                 }
                 return;
             }
-            (&Op::Attention(shape), pending) => {
+            (Op::Attention(shape), pending) => {
                 let inputs = [0, 1, 2].map(|slot| inputs[slot].clone());
-                *pending = (!self.are_values_recorded).then_some(Pending {
-                    shape,
-                    inputs,
-                    output_weight: None,
-                });
+                *pending = (!self.are_values_recorded
+                    && shape.sinks.is_none()
+                    && shape.value_dim == shape.head_dim)
+                    .then(|| Pending { shape: shape.clone(), inputs, output_weight: None });
             }
             (_, Some(pending)) if step.kind() == AttentionOutput => {
                 pending.output_weight = Some(linalg::of_weight(step.weight()));
@@ -125,7 +124,7 @@ impl<'a> CacheErrors<'a> {
                 .map_or(error.clone(), |weight| linalg::times(&error, weight));
             let [[prefill_keys, prefill_values], [decode_keys, decode_values]] =
                 self.phases().map(|queries| {
-                    through_attention(*shape, inputs, &carried, queries.take(MAX_QUERIES))
+                    through_attention(shape.clone(), inputs, &carried, queries.take(MAX_QUERIES))
                 });
             for (exact, guides) in [
                 (&inputs[1], [prefill_keys, decode_keys]),
@@ -166,7 +165,10 @@ impl<'a> CacheErrors<'a> {
     fn reproduce(&self, Seen(pending, error, clue): &Seen, family: &[Rounder]) -> Option<Cache> {
         let Pending { shape, inputs: [q, k, v], output_weight } = pending;
         let attend = |k: &Matrix, v: &Matrix| {
-            let y = reference::attend(shape, &[q, k, v], self.pass, |_, score| score);
+            let y =
+                reference::attend(shape, &Default::default(), &[q, k, v], self.pass, |_, score| {
+                    score
+                });
             output_weight.as_ref().map(|weight| linalg::times_transposed(&y, weight)).unwrap_or(y)
         };
         let exact = attend(k, v);

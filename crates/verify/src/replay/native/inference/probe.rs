@@ -7,7 +7,7 @@ use std::iter;
 use std::rc::Rc;
 
 use bloomery_checkpoint::internal::{Category, Op};
-use bloomery_runtime::internal::{Matrix, reference};
+use bloomery_runtime::internal::Matrix;
 use fastrand::Rng;
 
 use super::cache::CacheErrors;
@@ -185,7 +185,7 @@ impl<'r, 'a> Probe<'r, 'a> {
 
     fn simulate(&self, step: &Step, inputs: &[&Matrix]) -> Matrix {
         let routes = match &step.stage.op {
-            Op::Experts(shape) => Some(reference::route(shape.router, inputs[1])),
+            Op::Experts(shape) => Some(step.route(shape, inputs[1])),
             _ => None,
         };
         let noise = Noise::of_arithmetic(step, self.replayer.bound.trace.pass());

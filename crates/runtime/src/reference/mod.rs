@@ -1,10 +1,14 @@
 //! The reference backend: each operation of the plain graph, written to be checked by eye. It is
 //! plain f32 and shares no kernel with the backends that it judges.
 
-use bloomery_checkpoint::internal::{Activation, Rope, Router, Weight};
+mod experts;
+mod recurrent;
+
+use bloomery_checkpoint::internal::{Activation, Rope, Weight};
 use rayon::prelude::*;
 
-use crate::{Attention, Epilogue, Experts, Matrix, Op, Operands, Pass, Stage, image, state};
+pub use self::experts::{choice_scores, gate, mix, rank, route};
+use crate::{Attention, Epilogue, Matrix, Op, Operands, Pass, Stage, image, state};
 
 /// Weight rows decoded at a time, so that no whole matrix is ever widened.
 const PANEL: usize = 48;
@@ -21,7 +25,7 @@ pub fn eval(stage: &Stage, operands: &Operands, inputs: &[&Matrix], pass: Pass) 
 ///
 /// # Panics
 /// On a stage that only a fusion creates.
-pub(crate) fn advance(
+pub fn advance(
     stage: &Stage,
     operands: &Operands,
     inputs: &[&Matrix],
@@ -37,15 +41,28 @@ pub(crate) fn advance(
             by_column(project(operands, 0, inputs[0]), &operands.bias, |y, bias| y + bias)
         }
         Op::Rope { rope, head_dim } => rotate(inputs[0], rope, *head_dim, pass),
-        Op::Attention(shape) => attend(shape, inputs, pass, |_, score| score),
+        Op::Attention(shape) => attend(shape, operands, inputs, pass, |_, score| score),
         Op::Gated(activation) => {
             inputs[0].zip(inputs[1], |gate, up| activate(*activation, gate) * up)
         }
         Op::Add => inputs[0].zip(inputs[1], |a, b| a + b),
         Op::Experts(shape) => {
-            let routes = route(shape.router, inputs[1]);
-            mix(shape, inputs, &routes, |index, x| project(operands, index, x))
+            let routes = route(shape, operands, inputs[1]);
+            let project = |index, x: &Matrix| project(operands, index, x);
+            mix(shape, operands, inputs, &routes, |g, up| gate(shape, g, up), project)
         }
+        Op::UnitNorm { eps, width } => rms_norm(inputs[0], &vec![1.0; *width], *eps),
+        Op::Times(factor) => inputs[0].map(|x| x * factor),
+        Op::GatedRows => {
+            let mut y = inputs[1].clone();
+            for (row, &logit) in y.rows_mut().zip(inputs[0].values()) {
+                row.iter_mut().for_each(|y| *y *= activate(Activation::Sigmoid, logit));
+            }
+            y
+        }
+        Op::Convolve { .. } => recurrent::convolve(inputs[0], &operands.parameters[0], state),
+        Op::DeltaRule(shape) => recurrent::delta_rule(shape, operands, inputs, state),
+        Op::Gather { heads, runs } => Matrix::gather(inputs, *heads, runs),
         Op::Patches { size } => pass.image.expect("the tower runs only on an image").patches(*size),
         Op::Positions { grid, .. } => {
             let (table, class) = (operands.weights[0].to_f32(), vec![0.0; stage.width]);
@@ -82,10 +99,10 @@ pub(crate) fn advance(
     }
 }
 
-/// Combines each value with its column's, if there are any.
+/// Combines each value with its column's, or with the only one, if there are any.
 fn by_column(mut x: Matrix, columns: &[f32], f: impl Fn(f32, f32) -> f32) -> Matrix {
     x.rows_mut()
-        .flat_map(|row| row.iter_mut().zip(columns))
+        .flat_map(|row| row.iter_mut().zip(columns.iter().cycle()))
         .for_each(|(x, &column)| *x = f(*x, column));
     x
 }
@@ -94,66 +111,6 @@ fn by_column(mut x: Matrix, columns: &[f32], f: impl Fn(f32, f32) -> f32) -> Mat
 pub fn project(operands: &Operands, index: usize, x: &Matrix) -> Matrix {
     let weight = &operands.weights[index];
     product(&operands.input_of(index, x), weight.shape()[0], |row, out| weight.decode_row(row, out))
-}
-
-/// The experts from the highest logit down.
-pub fn rank(logits: &[f32]) -> Vec<usize> {
-    let mut experts: Vec<_> = (0..logits.len()).collect();
-    experts.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    experts
-}
-
-/// The experts that each token takes.
-pub fn route(router: Router, logits: &Matrix) -> Vec<Vec<usize>> {
-    logits.rows().map(|logits| rank(logits)[..router.top_k].to_vec()).collect()
-}
-
-/// `[tokens, experts]`: the weight that each expert has for a token that takes `routes`.
-fn weigh(router: Router, logits: &Matrix, routes: &[Vec<usize>]) -> Matrix {
-    let mut weights = logits.clone();
-    for (row, route) in weights.rows_mut().zip(routes) {
-        softmax(row);
-        let total =
-            if router.normalize { route.iter().map(|&expert| row[expert]).sum() } else { 1.0 };
-        row.iter_mut().for_each(|weight| *weight /= total);
-    }
-    weights
-}
-
-/// Mixes the experts that `routes` names for each token. `inputs` are the tokens and their router
-/// logits, and `project(index, x)` is the product with one of the stage's weights.
-pub fn mix(
-    shape: &Experts,
-    inputs: &[&Matrix],
-    routes: &[Vec<usize>],
-    mut project: impl FnMut(usize, &Matrix) -> Matrix,
-) -> Matrix {
-    let (x, weights) = (inputs[0], weigh(shape.router, inputs[1], routes));
-    let mut y = Matrix::zeros(x.tokens(), x.width());
-    for expert in 0..weights.width() {
-        let tokens: Vec<_> =
-            (0..x.tokens()).filter(|&token| routes[token].contains(&expert)).collect();
-        if tokens.is_empty() {
-            continue;
-        }
-        let own = Matrix::new(
-            x.width(),
-            tokens.iter().map(|&token| x.row(token)).collect::<Vec<_>>().concat(),
-        );
-        let (gate, up) = (project(3 * expert, &own), project(3 * expert + 1, &own));
-        let down = project(
-            3 * expert + 2,
-            &gate.zip(&up, |gate, up| activate(shape.activation, gate) * up),
-        );
-        for (&token, row) in tokens.iter().zip(down.rows()) {
-            let weight = weights.row(token)[expert];
-            y.values_mut()[token * x.width()..]
-                .iter_mut()
-                .zip(row)
-                .for_each(|(y, value)| *y += weight * value);
-        }
-    }
-    y
 }
 
 fn embed(table: &Weight, ids: &[u32]) -> Matrix {
@@ -208,32 +165,35 @@ fn rotate(x: &Matrix, rope: &Rope, head_dim: usize, pass: Pass) -> Matrix {
 }
 
 /// Attention over `inputs`: q, the keys and the values. Each score passes through
-/// `on_score([head, query position, key position], score)` on its way to the softmax.
+/// `on_score([head, query position, key position], score)` on its way to the softmax, after any cap.
 pub fn attend(
     shape: &Attention,
+    operands: &Operands,
     inputs: &[&Matrix],
     pass: Pass,
     on_score: impl Fn([usize; 3], f32) -> f32 + Sync,
 ) -> Matrix {
-    let Attention { heads, kv_heads, head_dim: d, scale, .. } = *shape;
+    let Attention { heads, kv_heads, head_dim: d, value_dim, soft_cap, .. } = *shape;
+    let cap = |score: f32| soft_cap.map_or(score, |cap| cap * (score / cap).tanh());
     let one_head = |head: usize| {
         let kv_head = head / (heads / kv_heads);
         let q = inputs[0].slice(head * d, d);
-        let [k, v] = [1, 2].map(|input| inputs[input].slice(kv_head * d, d));
-        let mut y = Matrix::zeros(0, d);
+        let [k, v] = [(1, d), (2, value_dim)].map(|(input, d)| inputs[input].slice(kv_head * d, d));
+        let sink = shape.sinks.as_ref().map_or(f32::NEG_INFINITY, |_| operands.parameters[0][head]);
+        let mut y = Matrix::zeros(0, value_dim);
         for queries in q.values().chunks(QUERIES * d) {
             let mut weights = matmul(&Matrix::new(d, queries.to_vec()), &k, true);
             for (position, row) in (pass.start + y.tokens()..).zip(weights.rows_mut()) {
-                let seen = shape.keys(position);
+                let (seen, scale) = (shape.keys(position), shape.scale_at(position));
                 for (key, score) in row.iter_mut().enumerate() {
                     let admitted = seen.contains(&key);
                     *score = if admitted {
-                        on_score([head, position, key], *score * scale)
+                        on_score([head, position, key], cap(*score * scale))
                     } else {
                         0.0
                     };
                 }
-                softmax(&mut row[seen]);
+                softmax(&mut row[seen], sink);
             }
             y.append(&matmul(&weights, &v, false));
         }
@@ -242,18 +202,21 @@ pub fn attend(
     side_by_side(&(0..heads).into_par_iter().map(one_head).collect::<Vec<_>>())
 }
 
-fn softmax(scores: &mut [f32]) {
-    let top = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+/// `sink` is one more score, whose weight is dropped.
+fn softmax(scores: &mut [f32], sink: f32) {
+    let top = scores.iter().copied().fold(sink, f32::max);
     scores.iter_mut().for_each(|score| *score = (*score - top).exp());
-    let total = scores.iter().map(|&weight| f64::from(weight)).sum::<f64>() as f32;
+    let weights = scores.iter().copied().chain([(sink - top).exp()]);
+    let total = weights.map(f64::from).sum::<f64>() as f32;
     scores.iter_mut().for_each(|weight| *weight /= total);
 }
 
-fn activate(activation: Activation, x: f32) -> f32 {
+pub fn activate(activation: Activation, x: f32) -> f32 {
     use std::f64::consts::{FRAC_2_PI, SQRT_2};
     let x = f64::from(x);
     (match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Gelu => 0.5 * x * (1.0 + libm::erf(x / SQRT_2)),
         Activation::GeluTanh => {
             0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
