@@ -1,6 +1,6 @@
 """Time bloomery beside its peers, print the tables, and exit 1 if a target is missed.
 
-The targets are for the 1.1B model. WORK needs 15 GB, and 45 GB for the part `scale`.
+The targets are for the 1.1B model. WORK needs 30 GB, and 60 GB for the part `scale`.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import scale
+from benchmarks import families, scale
 from benchmarks.suite import Row, Suite
 from gpu.model import SHAPES, write
 
@@ -18,8 +18,11 @@ PARTS: dict[str, Callable[[Suite], Iterator[Row]]] = {
     "quantize": Suite.quantize,
     "diff": Suite.diff,
     "run": Suite.run,
+    "families": families.rows,
     "scale": scale.rows,
 }
+# These make models of their own.
+ONCE = ("families", "scale")
 
 
 def main() -> int:
@@ -44,7 +47,7 @@ def main() -> int:
         (args.work / name).mkdir(exist_ok=True)
         suite = Suite(args.bloomery, args.llama_cpp, model, args.work / name, args.threads, group)
         print(f"\n| {name} | bloomery | peer | ratio | target |\n|---|---|---|---|---|", flush=True)
-        for part in (part for part in args.parts if part != "scale" or model == random):
+        for part in (part for part in args.parts if part not in ONCE or model == random):
             for row in PARTS[part](suite):
                 target = row.target + ("" if row.met else ", missed")
                 print(

@@ -93,10 +93,15 @@ def bf16(value: float) -> bytes:
     return struct.pack("<f", value)[2:]
 
 
-def tensors(shape: Shape, quantized: bool) -> dict[str, Tensor]:
+def patterns() -> tuple[bytes, bytes]:
+    """What fills a matrix, and what fills a norm."""
     rng = random.Random(0)
-    noise = b"".join(bf16(rng.gauss(0.0, 0.02)) for _ in range(PERIOD))
-    codes, ones, scales = rng.randbytes(4 * PERIOD), bf16(1.0) * PERIOD, bf16(0.004) * PERIOD
+    return b"".join(bf16(rng.gauss(0.0, 0.02)) for _ in range(PERIOD)), bf16(1.0) * PERIOD
+
+
+def tensors(shape: Shape, quantized: bool) -> dict[str, Tensor]:
+    noise, ones = patterns()
+    codes, scales = random.Random(1).randbytes(4 * PERIOD), bf16(0.004) * PERIOD
     found = {}
     for name, size in modules(shape).items():
         if quantized and name.endswith("_proj"):

@@ -47,6 +47,8 @@ impl Codes {
 pub struct Packed {
     pub shape: [usize; 2],
     pub codes: Codes,
+    /// Whether the table is that of E2M1.
+    pub is_fp4: bool,
     pub group: usize,
     /// `[bands, words]`, padded to whole tasks.
     words: Vec<Line>,
@@ -115,6 +117,7 @@ impl Packed {
         Some(Self {
             shape,
             codes,
+            is_fp4: code == Code::Fp4,
             group,
             words: interleave(weight, codes, order.as_deref()),
             scales,

@@ -125,11 +125,13 @@ fn products_and_lookups_match_the_reference() {
 
 #[test]
 fn the_largest_integer_products_do_not_overflow() {
-    for (bits, tokens, input) in
-        [(4, 1, -1.0), (4, 9, -1.0), (8, 1, -1.0), (8, 9, -1.0), (8, 9, 1.0)]
+    let largest = [(Code::Int(4), 15), (Code::Int(8), 255), (Code::Fp4, 7)];
+    let inputs = [(1, -1.0), (9, -1.0), (9, 1.0)];
+    for ((code, stored), (tokens, input)) in
+        largest.into_iter().flat_map(|code| inputs.map(|input| (code, input)))
     {
-        let scheme = Scheme::new(Code::Int(bits), Granularity::Channel, FloatType::F32);
-        let codes = [u8::MAX >> (8 - bits); 128];
+        let (scheme, codes) =
+            (Scheme::new(code, Granularity::Channel, FloatType::F32), [stored; 128]);
         let weights = vec![Weight::Quantized(Quantized::new(
             [2, 64],
             scheme,

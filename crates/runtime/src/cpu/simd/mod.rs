@@ -51,9 +51,12 @@ pub trait Simd: Copy {
     fn to_floats(self, a: Self::V) -> Self::V;
     /// `table[word & 15]`.
     fn lookup(self, words: Self::V, table: Self::V) -> Self::V;
+    /// `table[byte]` for each byte, none of which is above 15.
+    fn lookup_bytes(self, bytes: Self::V, table: [u8; 16]) -> Self::V;
     /// Adds to each word the dot product of its four unsigned bytes with the four signed ones.
-    /// Where [`Self::SPLITS_BYTES`], no unsigned byte is above 15, and the sums start at zero, take at
-    /// most eight of these, and mean nothing until [`Self::settle`] has had them.
+    /// Where [`Self::SPLITS_BYTES`], the sums start at zero, take at most eight of these with no
+    /// unsigned byte above 15 or four with none above 31, and mean nothing until [`Self::settle`] has
+    /// had them.
     fn dot_bytes(self, sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V;
     /// `a[0], b[0], a[1], b[1], …`.
     fn interleave(self, a: Self::V, b: Self::V) -> [Self::V; 2];

@@ -44,6 +44,9 @@ impl Simd for Neon {
                 cast(vqtbl4q_u8(table, cast(vmlaq_n_u32(vdupq_n_u32(0x0302_0100), entries, 0x0404_0404))))
             })
         }
+        fn lookup_bytes(bytes: Self::V, table: [u8; 16]) -> Self::V {
+            bytes.map(|bytes| cast(vqtbl1q_u8(cast(table), cast(bytes))))
+        }
         fn dot_bytes(sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V {
             std::array::from_fn(|n| {
                 let (unsigned, signed): (uint16x8_t, int16x8_t) = (cast(unsigned[n]), cast(signed[n]));

@@ -76,6 +76,11 @@ impl Simd for Plain {
         words.map(|word| table[word as usize & 15])
     }
 
+    fn lookup_bytes(self, bytes: Words, table: [u8; 16]) -> Words {
+        bytes
+            .map(|word| u32::from_le_bytes(word.to_le_bytes().map(|byte| table[usize::from(byte)])))
+    }
+
     fn dot_bytes(self, sums: Words, unsigned: Words, signed: Words) -> Words {
         from_fn(|n| {
             let pairs = unsigned[n].to_le_bytes().into_iter().zip(signed[n].to_le_bytes());

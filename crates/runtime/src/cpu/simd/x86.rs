@@ -61,6 +61,10 @@ impl Simd for Avx2 {
             }
             out
         }
+        fn lookup_bytes(bytes: Self::V, table: [u8; 16]) -> Self::V {
+            let table = cast([table; 2]);
+            [_mm256_shuffle_epi8(table, bytes[0]), _mm256_shuffle_epi8(table, bytes[1])]
+        }
         // Eight pairs of a nibble's products come to at most 8 · 2 · 15 · 128, which fits in 16 bits.
         fn dot_bytes(sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V {
             [
@@ -175,6 +179,9 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         }
         fn shr(a: Self::V, bits: u32) -> Self::V {
             [_mm512_srlv_epi32(a[0], _mm512_set1_epi32(bits as i32))]
+        }
+        fn lookup_bytes(bytes: Self::V, table: [u8; 16]) -> Self::V {
+            [_mm512_shuffle_epi8(cast([table; 4]), bytes[0])]
         }
         fn dot_bytes(sums: Self::V, unsigned: Self::V, signed: Self::V) -> Self::V {
             match VNNI {
