@@ -1,7 +1,7 @@
 """Prefill and decode beside llama.cpp, in the shapes of the families with blocks that Llama lacks.
 
-Each model has a published one's widths and vocabulary, and so few layers that a token takes about 1B
-parameters. Those with experts have fewer of them, of which a token takes as many as ever.
+Each model has a published one's widths and vocabulary, and so few layers that a token takes about
+1B parameters. Those with experts have fewer of them, of which a token takes as many as ever.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Write the fixtures of the families with blocks that Llama lacks, and transformers' trace of each."""
+"""Write the fixtures of the families with blocks that Llama lacks, and their traces."""
 
 import argparse
 from pathlib import Path
