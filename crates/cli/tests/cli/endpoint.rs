@@ -2,6 +2,7 @@
 //! from the fixtures' traces. `tools/endpoints` runs real servers.
 
 mod cases;
+mod eval;
 mod replies;
 mod rollouts;
 mod server;

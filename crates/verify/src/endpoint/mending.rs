@@ -85,7 +85,6 @@ fn find_choices(reply: &mut Reply, tokenizer: &Tokenizer) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use bloomery_checkpoint::Model;
-    use bloomery_checkpoint::internal::ModelExt;
     use serde_json::{Value, json};
 
     use super::*;

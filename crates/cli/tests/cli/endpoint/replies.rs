@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::server::{PROMPT, Server, completion, prompt_argument, send};
+use super::server::{PROMPT, Server, completion, echo, prompt_argument, send};
 use super::{Recorded, only_cause};
 use crate::support::{Scratch, bloomery, fixture, read_json};
 
@@ -51,28 +51,11 @@ fn replies_in_format_1_still_open() {
 
 #[test]
 fn an_echoed_prompt_is_judged_and_shows_a_doubled_bos() {
-    let echo = |with_bos: bool| {
+    let report = |with_bos: bool| {
         let server = Server::start(move |request, _, stream| {
-            let recorded = Recorded::of("llama");
-            let name = |id: usize| format!("token_id:{id}");
-            let top =
-                |at| Value::from_iter(recorded.top(at).into_iter().map(|(id, x)| (name(id), x)));
-            let own = |at: usize| json!(recorded.logprobs(at, 1.0)[recorded.ids[at] as usize]);
-            let later = || 1..recorded.ids.len();
-            let logprobs = json!({
-                "tokens": Vec::from_iter(recorded.ids.iter().map(|&id| name(id as usize))),
-                "token_logprobs": Vec::from_iter([Value::Null].into_iter().chain(later().map(own))),
-                "top_logprobs": Vec::from_iter([Value::Null].into_iter().chain(later().map(top))),
-            });
             let is_known = request.body["prompt"].is_array() || request.body["max_tokens"] == 3;
-            let usage =
-                json!({"prompt_tokens": PROMPT, "completion_tokens": recorded.ids.len() - PROMPT});
-            let reply = json!({"choices": [{"text": "", "logprobs": logprobs}], "usage": usage});
-            send(
-                stream,
-                "200 OK",
-                if is_known { reply } else { json!({"choices": [{"text": ""}]}) },
-            );
+            let reply = if is_known { echo(PROMPT) } else { json!({"choices": [{"text": ""}]}) };
+            send(stream, "200 OK", reply);
         });
         let sent = &Recorded::of("llama").ids[usize::from(!with_bos)..PROMPT];
         bloomery!(
@@ -84,9 +67,9 @@ fn an_echoed_prompt_is_judged_and_shows_a_doubled_bos() {
         )
         .json()
     };
-    let whole = echo(true);
+    let whole = report(true);
     assert_eq!((&whole["verdict"], &whole["tokens"]), (&json!("agree"), &json!(20)));
-    assert_eq!(only_cause(&echo(false)).0, "token-ids");
+    assert_eq!(only_cause(&report(false)).0, "token-ids");
 }
 
 #[test]

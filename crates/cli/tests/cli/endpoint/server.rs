@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
@@ -77,8 +78,19 @@ pub fn prompt_argument() -> String {
     crate::support::ids_argument(&Recorded::of("llama").ids[..PROMPT])
 }
 
-/// In llama.cpp's layout. Each token's likeliest candidate is off by `error`.
+/// The healthy server's reply to `request`, with the `error` of a [`continuation`].
 pub fn completion(request: &Request, error: f64) -> Value {
+    let positions = match &request.body["prompt"] {
+        Value::Array(_) => PROMPT..Recorded::of("llama").ids.len(),
+        // The trial that finds how to ask.
+        _ if request.body["max_tokens"] == 3 => 1..2,
+        _ => 0..0,
+    };
+    continuation(positions, error)
+}
+
+/// In llama.cpp's layout. Each token's likeliest candidate is off by `error`.
+pub fn continuation(positions: Range<usize>, error: f64) -> Value {
     let recorded = Recorded::of("llama");
     let entry = |position: usize| {
         let id = recorded.ids[position] as usize;
@@ -87,12 +99,22 @@ pub fn completion(request: &Request, error: f64) -> Value {
         let top: Vec<_> = top.iter().map(|(id, own)| json!({"id": id, "logprob": own})).collect();
         json!({"id": id, "token": "x", "logprob": recorded.logprobs(position, 1.0)[id], "top_logprobs": top})
     };
-    let positions = match &request.body["prompt"] {
-        Value::Array(_) => PROMPT..recorded.ids.len(),
-        // The trial that finds how to ask.
-        _ if request.body["max_tokens"] == 3 => 1..2,
-        _ => 0..0,
-    };
     let content: Vec<_> = positions.map(entry).collect();
     json!({"choices": [{"text": "", "logprobs": {"content": content}}]})
+}
+
+/// The whole trace in vLLM's layout, of which the first `prompt` tokens are the echoed prompt.
+pub fn echo(prompt: usize) -> Value {
+    let recorded = Recorded::of("llama");
+    let name = |id: usize| format!("token_id:{id}");
+    let top = |at| Value::from_iter(recorded.top(at).into_iter().map(|(id, x)| (name(id), x)));
+    let own = |at: usize| json!(recorded.logprobs(at, 1.0)[recorded.ids[at] as usize]);
+    let later = || 1..recorded.ids.len();
+    let logprobs = json!({
+        "tokens": Vec::from_iter(recorded.ids.iter().map(|&id| name(id as usize))),
+        "token_logprobs": Vec::from_iter([Value::Null].into_iter().chain(later().map(own))),
+        "top_logprobs": Vec::from_iter([Value::Null].into_iter().chain(later().map(top))),
+    });
+    let usage = json!({"prompt_tokens": prompt, "completion_tokens": recorded.ids.len() - prompt});
+    json!({"choices": [{"text": "", "logprobs": logprobs}], "usage": usage})
 }
