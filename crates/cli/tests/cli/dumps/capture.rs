@@ -97,7 +97,7 @@ fn a_capture_can_be_light_narrow_or_cut_short() {
         bloomery!("capture", scratch, "--light", "--max-size=10KB", "--json", "--", "sh", script)
             .exits(0)
             .json();
-    mentions(&cut, "untested", "limit of");
+    mentions(&cut, "notes", "left out: the passes after the capture's limit");
 }
 
 #[test]
