@@ -17,7 +17,7 @@ const DOWN: &str = "model.layers.1.mlp.down_proj";
 
 /// The page and the JSON report of one diff. The page must show all that the report says.
 #[track_caller]
-fn page(reference: impl AsRef<OsStr>, engine: impl AsRef<OsStr>) -> (String, Value) {
+pub fn page(reference: impl AsRef<OsStr>, engine: impl AsRef<OsStr>) -> (String, Value) {
     let out = Scratch::new();
     let run = bloomery!("diff", reference, engine, "--json", "--html", out);
     assert!(matches!(run.status, Some(0 | 1)), "{}", run.stderr);
@@ -33,10 +33,11 @@ fn page(reference: impl AsRef<OsStr>, engine: impl AsRef<OsStr>) -> (String, Val
         .map(|stage| &stage["name"])
         .chain(all("healthy").map(|difference| &difference["detail"]))
         .chain(all("settings").flat_map(|row| [&row["reference"], &row["engine"]]))
-        .chain(all("notes").chain(all("unknown_tensors")));
+        .chain(all("notes").chain(all("unknown_tensors")).chain(all("map")));
     for said in findings.chain(others).filter_map(Value::as_str) {
         assert!(text.contains(&said.replace('`', "")), "`{said}` is not on the page");
     }
+    assert_eq!(page.matches("<dt>by value</dt>").count(), all("map").count());
     for tag in page.split('<').filter_map(|piece| Some(piece.split_once('>')?.0)) {
         assert!(!tag.contains("NaN") || tag.starts_with("span title"), "{tag}");
     }

@@ -64,8 +64,9 @@ impl Report {
             reservation => self.reservation(),
             logits,
             findings => self.findings.iter().map(finding).collect::<Value>(),
-            chart => chart::draw(&points),
-            map => map::draw(&points),
+            // A server's stages are kinds of probes, and do not follow each other through layers.
+            chart => chart::draw(&points).filter(|_| !self.leads_with_cause),
+            sections => map::draw(&points),
             stages => points.iter().map(Point::row).collect::<Value>(),
             ..Value::from_serialize(self)
         }
