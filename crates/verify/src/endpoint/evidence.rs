@@ -188,6 +188,18 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// The id of `token`. If its text fits both a character and a part of one, only `expected` settles
+    /// which.
+    fn id(&self, token: &Token, lacks_spaces: bool, expected: Option<u32>) -> Option<u32> {
+        let fragment = self.reply.is_in_columns.then(|| self.spellings.fragment(token)).flatten();
+        match (self.spellings.id(token, lacks_spaces), fragment) {
+            (Some(whole), Some(part)) if whole != part => {
+                expected.filter(|id| [whole, part].contains(id))
+            }
+            (whole, part) => whole.or(part),
+        }
+    }
+
     fn read_entries(&self, sequence: &mut Sequence) {
         let Reply { entries, echoed, text, .. } = &self.reply;
         // SentencePiece drops the space of a token that is decoded by itself.
@@ -204,7 +216,8 @@ impl Reader<'_> {
             } else {
                 &Token::Text(whole)
             };
-            chosen.push(self.spellings.id(token, false));
+            let sent = sequence.prompt_ids.get(chosen.len()).filter(|_| chosen.len() < *echoed);
+            chosen.push(self.id(token, false, sent.copied()));
         }
         if let Some(ids) =
             self.reply.output_ids.as_ref().filter(|ids| ids.len() == entries.len() - echoed)
@@ -216,7 +229,7 @@ impl Reader<'_> {
             let mut found: Vec<(u32, f32)> = Vec::new();
             for (other, logprob) in logprobs {
                 let own = chosen[index].filter(|_| other == token);
-                let id = own.or_else(|| self.spellings.id(other, lacks_spaces));
+                let id = own.or_else(|| self.id(other, lacks_spaces, None));
                 let is_new = |id: &u32| found.iter().all(|(known, _)| known != id);
                 found.extend(id.filter(is_new).map(|id| (id, *logprob)));
             }

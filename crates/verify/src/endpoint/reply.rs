@@ -28,6 +28,8 @@ pub struct Reply {
     /// Whether the server has taken a part of the text out, such as its reasoning.
     pub is_text_parsed: bool,
     pub entries: Vec<Entry>,
+    /// Whether they came as columns, where SGLang writes the bytes of a part of a character as Latin-1.
+    pub is_in_columns: bool,
     /// How many of them are the prompt's.
     pub echoed: usize,
     pub prompt_ids: Option<Vec<u32>>,
@@ -91,12 +93,13 @@ impl Entry {
             let text = tokens[at].as_str().ok_or("a token is not a string")?;
             let top = columns["top_logprobs"][at].as_object().into_iter().flatten();
             let top = top.map(|(text, value)| Ok((token(text), logprob(value)?)));
-            Ok(Self::new(
-                token(text),
-                text,
-                logprob(&own[at])?,
-                top.collect::<Result<_, String>>()?,
-            ))
+            let (mut top, chosen) = (top.collect::<Result<Vec<_>, String>>()?, token(text));
+            let own = logprob(&own[at])?;
+            // Two tokens with one text share a key, so its value may be the other's.
+            top.retain(|(other, _)| {
+                *other != chosen || matches!(chosen, Token::Id(_)) || own.is_nan()
+            });
+            Ok(Self::new(chosen, text, own, top))
         };
         (0..tokens.len()).map(entry).collect()
     }
@@ -111,7 +114,7 @@ impl Reply {
         }
         let count = |key: &str| usage[key].as_u64().filter(|&n| n > 0).map(|n| n as usize);
         let (prompt_tokens, output_tokens) = (count("prompt_tokens"), count("completion_tokens"));
-        let (entries, may_echo) = match (logprobs["content"].as_array(), &logprobs["tokens"]) {
+        let (entries, is_in_columns) = match (logprobs["content"].as_array(), &logprobs["tokens"]) {
             (Some(objects), _) => {
                 (objects.iter().map(Entry::of_object).collect::<Result<_, _>>()?, false)
             }
@@ -120,7 +123,7 @@ impl Reply {
         };
         // Nothing predicts the first token of a prompt.
         let echoed = match (output_tokens, prompt_tokens) {
-            _ if !may_echo || !logprobs["token_logprobs"][0].is_null() => 0,
+            _ if !is_in_columns || !logprobs["token_logprobs"][0].is_null() => 0,
             (Some(output), _) => entries.len().saturating_sub(output),
             (None, prompt) => prompt.unwrap_or(0).min(entries.len()),
         };
@@ -133,6 +136,7 @@ impl Reply {
             text: choice["text"].as_str().or(message["content"].as_str()).unwrap_or("").into(),
             is_text_parsed: ["reasoning", "reasoning_content", "tool_calls"].iter().any(is_given),
             entries,
+            is_in_columns,
             echoed,
             prompt_ids: ids_in(&reply["prompt_token_ids"]).or(ids_in(&choice["prompt_token_ids"])),
             output_ids: ids_in(&choice["token_ids"]).or(ids_in(&choice["response_token_ids"])),

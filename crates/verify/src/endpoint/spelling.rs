@@ -49,6 +49,20 @@ impl<'a> Spellings<'a> {
         ids.get(text).copied().or_else(|| self.tokenizer.token_id(text)).filter(|_| is_whole)
     }
 
+    /// The part of a character whose bytes, read as Latin-1, are the text of `token`.
+    pub fn fragment(&self, token: &Token) -> Option<u32> {
+        let Token::Text(text) = token else { return None };
+        // GPT-2's `bytes_to_unicode` moves the bytes that do not print to U+0100 and on.
+        let piece = text.chars().map(|own| match u32::from(own) {
+            byte @ ..=0x20 => char::from_u32(0x100 + byte),
+            byte @ 0x7f..=0xa0 => char::from_u32(0x121 + byte - 0x7f),
+            0xad => Some('\u{143}'),
+            byte => (byte <= 0xff).then_some(own),
+        });
+        let id = self.tokenizer.token_id(&piece.collect::<Option<String>>()?)?;
+        self.tokenizer.spell(&[id]).ok()?.contains(char::REPLACEMENT_CHARACTER).then_some(id)
+    }
+
     /// The id, unless it is in doubt. With `lacks_spaces`, a text may have lost the one at its start.
     pub fn id(&self, token: &Token, lacks_spaces: bool) -> Option<u32> {
         match token {

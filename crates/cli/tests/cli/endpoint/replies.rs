@@ -4,9 +4,9 @@ use std::fs;
 
 use serde_json::json;
 
-use super::server::{PROMPT, Server, completion, echo, prompt_argument, send};
+use super::server::{PROMPT, Server, completion, echo, echo_with_names, prompt_argument, send};
 use super::{Recorded, only_cause};
-use crate::support::{Scratch, bloomery, fixture, read_json};
+use crate::support::{Scratch, bloomery, fixture, ids_argument, read_json};
 
 #[test]
 fn a_healthy_server_agrees_and_says_what_that_leaves_open() {
@@ -58,18 +58,55 @@ fn an_echoed_prompt_is_judged_and_shows_a_doubled_bos() {
             send(stream, "200 OK", reply);
         });
         let sent = &Recorded::of("llama").ids[usize::from(!with_bos)..PROMPT];
-        bloomery!(
-            "diff",
-            fixture("llama"),
-            server.url,
-            crate::support::ids_argument(sent),
-            "--json"
-        )
-        .json()
+        bloomery!("diff", fixture("llama"), server.url, ids_argument(sent), "--json").json()
     };
     let whole = report(true);
     assert_eq!((&whole["verdict"], &whole["tokens"]), (&json!("agree"), &json!(20)));
     assert_eq!(only_cause(&report(false)).0, "token-ids");
+}
+
+#[test]
+fn parts_of_characters_that_sglang_writes_as_latin_1_are_not_taken_for_characters() {
+    let tokenizer = read_json(&fixture("llama/tokenizer.json"));
+    let vocabulary = tokenizer["model"]["vocab"].as_object().unwrap();
+    // GPT-2's alphabet: the bytes that do not print follow U+00FF, in their order.
+    let hidden = Vec::from_iter((0..=0x20).chain(0x7f..=0xa0).chain([0xad]));
+    let byte = |own: char| u8::try_from(own).unwrap_or_else(|_| hidden[own as usize - 0x100]);
+    let name = |id: usize| match vocabulary.iter().find(|(_, own)| **own == id) {
+        Some((piece, _)) => String::from_utf8(piece.chars().map(byte).collect())
+            .unwrap_or_else(|_| piece.chars().map(byte).map(char::from).collect()),
+        None => format!("token_id:{id}"),
+    };
+    let ids = Recorded::of("llama").ids;
+    let mut reply = echo_with_names(ids.len(), name);
+    // The vocabulary has both "é" and the byte E9, and the prompt has the former.
+    let part = vocabulary["é"].as_u64().unwrap() as usize;
+    for at in 1..ids.len() {
+        reply["choices"][0]["logprobs"]["top_logprobs"][at][name(part)] =
+            json!(Recorded::of("llama").logprobs(at, 1.0)[part]);
+    }
+    let server = Server::start(move |request, _, stream| {
+        let is_known = request.body["prompt"].is_array() || request.body["max_tokens"] == 3;
+        send(
+            stream,
+            "200 OK",
+            if is_known { reply.clone() } else { json!({"choices": [{"text": ""}]}) },
+        );
+    });
+    let run =
+        bloomery!("diff", fixture("llama"), server.url, ids_argument(&ids), "--strict", "--json");
+    assert_eq!(run.exits(0).json()["tokens"], ids.len() - 1);
+}
+
+#[test]
+fn a_page_shows_a_servers_finding_and_its_stages() {
+    let server = Server::healthy();
+    let model = Scratch::copy_of("llama").with_config(|config| config["rms_norm_eps"] = json!(0.1));
+    let replies = model.path("replies.json");
+    bloomery!("diff", model, server.url, prompt_argument(), "--save", replies).exits(1);
+    let (page, report) = crate::html::page(&model, replies);
+    assert_eq!(only_cause(&report).0, "norm-eps");
+    assert!(!page.contains("id=\"chart\""));
 }
 
 #[test]

@@ -105,8 +105,11 @@ pub fn continuation(positions: Range<usize>, error: f64) -> Value {
 
 /// The whole trace in vLLM's layout, of which the first `prompt` tokens are the echoed prompt.
 pub fn echo(prompt: usize) -> Value {
+    echo_with_names(prompt, |id| format!("token_id:{id}"))
+}
+
+pub fn echo_with_names(prompt: usize, name: impl Fn(usize) -> String) -> Value {
     let recorded = Recorded::of("llama");
-    let name = |id: usize| format!("token_id:{id}");
     let top = |at| Value::from_iter(recorded.top(at).into_iter().map(|(id, x)| (name(id), x)));
     let own = |at: usize| json!(recorded.logprobs(at, 1.0)[recorded.ids[at] as usize]);
     let later = || 1..recorded.ids.len();
