@@ -26,7 +26,7 @@ SERVERS = {
     "text-penalty": ("text_alone", Faults(repetition_penalty=1.3), None),
     "theta": ("echoing", THETA, "rope-theta: .* is 10000, .* to rounding.*"),
     "theta-provider": ("provider", THETA, "rope-theta: .* is 10000, .*"),
-    "theta-text": ("text_alone", THETA, r"rope-theta\??: .*"),
+    "theta-text": ("text_alone", THETA, r"rope-theta\??: (?!.*only in decode).*"),
     "scale": (
         "echoing",
         Faults(rope={"rope_type": "linear", "factor": 2.0}),

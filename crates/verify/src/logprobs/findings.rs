@@ -265,6 +265,8 @@ impl<'a> Findings<'a> {
         };
         Some(match groups[0] {
             Group::Prefill if is_right(Group::Decode) => "only in prefill".into(),
+            // One greedy choice for each prompt is too little to clear the prefill.
+            Group::Decode if self.judge.tokens.iter().all(Token::is_choice) => return None,
             Group::Decode if is_right(Group::Prefill) => {
                 "only in decode: what the prefill predicts is right".into()
             }

@@ -62,8 +62,10 @@ pub fn explain(
         found = Some(Explanation { after, rivals });
     }
     let Some(mut found) = found else { return Ok(None) };
-    // Each was fitted while the later ones were still missing.
-    for edit in found.after.edits.clone().into_iter().rev().skip(1) {
+    // Each was fitted to a part of the tokens, and all but the last while others were still missing.
+    let mut unsure = found.after.edits.clone();
+    unsure.pop_if(|last| is_round(last.value));
+    for edit in unsure.into_iter().rev() {
         let ranges = judge.models.reference.settings().ranges(0, false, &[]);
         let Some(fit) = ranges.iter().find(|range| range.kind == edit.kind).and_then(|own| own.fit)
         else {
@@ -81,6 +83,11 @@ pub fn explain(
         }
     }
     without_spare_edits(judge, found).map(Some)
+}
+
+/// Whether it has one significant digit or is a power of two, which a fit seldom gives by chance.
+fn is_round(value: f64) -> bool {
+    format!("{value:.0e}").parse() == Ok(value) || value.log2().fract() == 0.0
 }
 
 /// Whether KL falls too, in the groups whose error does.
