@@ -1,50 +1,113 @@
 // The two ends of a mixture of experts. The products between them are the usual kernels, which
 // read from `Batch` whose matrix to take, so the host never learns the routes.
+#include "activation.cuh"
 #include "candidate.cuh"
 #include "routes.cuh"
 
 constexpr int MAX_EXPERTS = 1024;
+
+enum Scoring { BY_SOFTMAX, BY_SIGMOID };
 
 struct Route {
     View logits;
     Choice* choices; // [tokens, top_k]
     Origin* origins;
     Batch* batches;
+    const float* choice_bias;   // or null
+    const float* weight_scales; // or null
     int tokens;
     int experts;
     int top_k;
     int normalize;
+    int scoring;
+    int groups; // at most 32, unless all are open
+    int top_groups;
+    float scale;
     int batch_size;
     int batch_count;
 };
 
-// One warp picks a token's experts, from the highest logit down.
+// The scores of one token's experts. A whole warp makes it.
+struct Scores {
+    const Route& p;
+    const T* logits;
+    float top = 0.0f, total = 1.0f; // of the softmax
+
+    DEVICE Scores(const Route& p, int token) : p(p), logits(p.logits.row(token)) {
+        if (p.scoring != BY_SOFTMAX) return;
+        float highest = negative_infinity(), sum = 0.0f;
+        for (int expert = lane_id(); expert < p.experts; expert += 32)
+            highest = fmaxf(highest, widen(logits[expert]));
+        top = max_lanes<32>(highest);
+        for (int expert = lane_id(); expert < p.experts; expert += 32) sum += mass(expert);
+        total = sum_lanes<32>(sum);
+    }
+
+    // The score times `total`.
+    DEVICE float mass(int expert) const {
+        const float logit = widen(logits[expert]);
+        return p.scoring == BY_SOFTMAX ? expf(logit - top) : sigmoid(logit);
+    }
+
+    // What the choice goes by. A plain softmax has the order of its logits, which cannot underflow.
+    DEVICE Candidate candidate(int expert) const {
+        if (p.scoring == BY_SOFTMAX && !p.choice_bias) return {widen(logits[expert]), (u32)expert};
+        return {mass(expert) / total + (p.choice_bias ? p.choice_bias[expert] : 0.0f), (u32)expert};
+    }
+};
+
+// A bit for each group that the token may choose from. Lane g sums the best two of group g.
+DEVICE u32 open_groups(const Route& p, const Scores& scores) {
+    if (p.top_groups == p.groups) return ~0u;
+    const int size = p.experts / p.groups, group = lane_id();
+    Candidate own = Candidate::none();
+    if (group < p.groups) {
+        Candidate first = Candidate::none(), second = Candidate::none();
+        for (int expert = group * size; expert < (group + 1) * size; expert++) {
+            const Candidate next = scores.candidate(expert);
+            second.consider(next.beats(first) ? first : next);
+            first.consider(next);
+        }
+        own = {first.logit + second.logit, (u32)group};
+    }
+    u32 open = 0;
+    for (int rank = 0; rank < p.top_groups; rank++) {
+        Candidate best = open >> group & 1 ? Candidate::none() : own;
+        best.consider_warp();
+        open |= 1u << best.id;
+    }
+    return open;
+}
+
+// One warp picks a token's experts, from the best down.
 DEVICE void choose(const Route& p, int token) {
-    const T* logits = p.logits.row(token);
+    constexpr float SMALLEST_NORMAL = 1.17549435e-38f;
+    const Scores scores(p, token);
+    const u32 open = open_groups(p, scores);
+    const int size = p.experts / p.groups;
     Choice* choices = p.choices + token * p.top_k;
     Candidate last = Candidate::none();
-    float top = 0.0f, total = 0.0f;
+    float chosen = 0.0f;
     for (int rank = 0; rank < p.top_k; rank++) {
         Candidate best = Candidate::none();
         for (int expert = lane_id(); expert < p.experts; expert += 32) {
-            const Candidate candidate = {widen(logits[expert]), (u32)expert};
+            if (open != ~0u && !(open >> expert / size & 1)) continue;
+            const Candidate candidate = scores.candidate(expert);
             if (rank == 0 || last.beats(candidate)) best.consider(candidate);
         }
         best.consider_warp();
         last = best;
-        if (rank == 0) top = best.logit;
-        const float weight = expf(best.logit - top);
-        total += weight;
-        if (lane_id() == 0) choices[rank] = {(int)best.id, 0, weight};
-    }
-    if (!p.normalize) {
-        total = 0.0f;
-        for (int expert = lane_id(); expert < p.experts; expert += 32)
-            total += expf(widen(logits[expert]) - top);
-        total = sum_lanes<32>(total);
+        const float mass = scores.mass(best.id);
+        chosen += mass;
+        if (lane_id() == 0) choices[rank] = {(int)best.id, 0, mass};
     }
     if (lane_id() > 0) return;
-    for (int rank = 0; rank < p.top_k; rank++) choices[rank].weight /= total;
+    const float total = p.normalize ? fmaxf(chosen, SMALLEST_NORMAL) : scores.total;
+    for (int rank = 0; rank < p.top_k; rank++) {
+        Choice& choice = choices[rank];
+        choice.weight = choice.weight / total * p.scale;
+        if (p.weight_scales) choice.weight *= p.weight_scales[choice.expert];
+    }
 }
 
 // One block. Its warps share out the tokens, and then a thread for each expert lays out its rows.

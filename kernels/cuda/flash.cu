@@ -7,50 +7,71 @@
 
 constexpr int THREADS = 128;
 constexpr int ROWS = 64;
-constexpr int KEYS = 64;
 constexpr int MAX_SPLITS = 32;
 
-// D is head_dim rounded up. The extra columns are zeros.
-template <int D> struct Shared {
+// The tiles in shared memory. D is head_dim rounded up, and V * SLICES is value_dim rounded up. The
+// extra columns are zeros. A warp's registers hold at most 256 columns of output, so wider values
+// are cut into slices, each with a block of its own.
+template <int D_, int V_, int KEYS_ = 64, int SLICES_ = 1> struct Tiles {
+    static constexpr int D = D_, V = V_, KEYS = KEYS_, SLICES = SLICES_;
+
     uint4 q[ROWS * D / 8];
     uint4 k[KEYS * D / 8];
-    uint4 v[KEYS * D / 8];
+    uint4 v[KEYS * V / 8];
+
+    static DEVICE int kv_head() { return blockIdx.y / SLICES; }
+    static DEVICE int first_value() { return blockIdx.y % SLICES * V; }
+    static DEVICE int head(const Attention& p, int row) {
+        return kv_head() * p.group + row % p.group;
+    }
 };
 
-// Starts loading the keys or values from `first` on, with zeros from `end` on.
-template <int D>
-DEVICE void prefetch(const Attention& p, uint4* tile, const View& cache, int first, int end) {
-    constexpr int CHUNKS = D / 8;
-    const int chunk = threadIdx.x % CHUNKS;
+// Starts loading `width` columns from `column` on, of the cache's rows from `first` on. The rest of
+// the tile, and its rows from `end` on, are zeros.
+template <int KEYS, int CHUNKS>
+DEVICE void prefetch(uint4* tile, const View& cache, int column, int width, int first, int end) {
+    // The threads of one row: the largest power of two that divides CHUNKS.
+    constexpr int ACROSS = CHUNKS & -CHUNKS;
 #pragma unroll 4
-    for (int row = threadIdx.x / CHUNKS; row < KEYS; row += THREADS / CHUNKS) {
-        const T* head = cache.row(first + row) + blockIdx.y * p.head_stride;
-        copy_chunk(tile + swizzle<CHUNKS>(row, chunk), head, 8 * chunk,
-                   first + row < end ? p.head_dim : 0);
+    for (int row = threadIdx.x / ACROSS; row < KEYS; row += THREADS / ACROSS) {
+#pragma unroll
+        for (int base = 0; base < CHUNKS; base += ACROSS) {
+            const int chunk = base + threadIdx.x % ACROSS;
+            copy_chunk(tile + swizzle<CHUNKS>(row, chunk), cache.row(first + row) + column,
+                       8 * chunk, first + row < end ? width : 0);
+        }
     }
 }
 
-// The start of a row's head in `q` or `out`.
-DEVICE T* head_of(const Attention& p, const View& view, int row) {
-    return view.row(row / p.group) + (blockIdx.y * p.group + row % p.group) * p.head_dim;
+template <class S> DEVICE void prefetch_keys(const Attention& p, S& shared, int first, int end) {
+    prefetch<S::KEYS, S::D / 8>(shared.k, p.k, S::kv_head() * p.head_stride, p.head_dim, first,
+                                end);
+}
+
+template <class S> DEVICE void prefetch_values(const Attention& p, S& shared, int first, int end) {
+    prefetch<S::KEYS, S::V / 8>(shared.v, p.v, S::kv_head() * p.value_stride + S::first_value(),
+                                p.value_dim - S::first_value(), first, end);
 }
 
 // Starts loading this warp's 16 queries. A head may start at any even column, hence the pairs.
-template <int D>
-DEVICE void prefetch_queries(const Attention& p, uint4* tile, int first_row, int rows) {
+template <class S>
+DEVICE void prefetch_queries(const Attention& p, S& shared, int first_row, int rows) {
+    constexpr int D = S::D;
 #pragma unroll 1
     for (int row = 16 * warp_id(); row < 16 * warp_id() + 16; row++) {
-        const T* head = head_of(p, p.q, min(first_row + row, rows - 1));
+        const int source = min(first_row + row, rows - 1);
+        const T* head = p.q.row(source / p.group) + S::head(p, source) * p.head_dim;
 #pragma unroll
         for (int base = 0; base < D / 2; base += 32) {
             const int pair = base + lane_id();
-            u32* to = reinterpret_cast<u32*>(tile + swizzle<D / 8>(row, pair / 4)) + pair % 4;
+            u32* to = reinterpret_cast<u32*>(shared.q + swizzle<D / 8>(row, pair / 4)) + pair % 4;
             copy_async_4(to, head + 2 * pair, 2 * pair < p.head_dim ? 4 : 0);
         }
     }
 }
 
-template <int D> DEVICE void multiply_keys(float (*scores)[4], const Shared<D>& shared) {
+template <class S> DEVICE void multiply_keys(float (*scores)[4], const S& shared) {
+    constexpr int D = S::D, KEYS = S::KEYS;
     const int lane = lane_id();
 #pragma unroll
     for (int chunk = 0; chunk < D / 8; chunk += 2) {
@@ -67,8 +88,9 @@ template <int D> DEVICE void multiply_keys(float (*scores)[4], const Shared<D>& 
     }
 }
 
-template <int D>
-DEVICE void multiply_values(float (*out)[4], const float (*weights)[4], const Shared<D>& shared) {
+template <class S>
+DEVICE void multiply_values(float (*out)[4], const float (*weights)[4], const S& shared) {
+    constexpr int V = S::V, KEYS = S::KEYS;
     const int lane = lane_id();
 #pragma unroll
     for (int n = 0; n < KEYS / 8; n += 2) {
@@ -78,10 +100,10 @@ DEVICE void multiply_values(float (*out)[4], const float (*weights)[4], const Sh
         for (int i = 0; i < 4; i++)
             a[i] = pack(T(), weights[n + i / 2][i % 2 * 2], weights[n + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
-        for (int chunk = 0; chunk < D / 8; chunk += 2) {
+        for (int chunk = 0; chunk < V / 8; chunk += 2) {
             u32 v[4];
             load_matrices_transposed(v, shared.v +
-                                            swizzle<D / 8>(8 * n + lane % 16, chunk + lane / 16));
+                                            swizzle<V / 8>(8 * n + lane % 16, chunk + lane / 16));
             mma(T(), out[chunk], a, v);
             mma(T(), out[chunk + 1], a, v + 2);
         }
@@ -89,19 +111,28 @@ DEVICE void multiply_values(float (*out)[4], const float (*weights)[4], const Sh
 }
 
 // The softmax so far of one row. A lane has two: `half` 0 is row g, and 1 is row g + 8.
-struct Softmax {
+template <int KEYS> struct Softmax {
     int first_key, end_key;
+    float scale;
     float top;
     float sum; // of this lane's keys only
 
     // Turns a tile's scores into weights. Returns the factor for what has been summed before.
-    DEVICE float update(float (*scores)[4], int half, int tile_key, float scale) {
+    DEVICE float update(float (*scores)[4], int half, int tile_key, float cap) {
+        if (cap != 0.0f) {
+#pragma unroll
+            for (int i = 0; i < KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * half + i % 2];
+                score = tanhf(score * scale);
+            }
+        }
+        const float factor = cap != 0.0f ? cap : scale;
         float new_top = top;
 #pragma unroll
         for (int i = 0; i < KEYS / 4; i++) {
             const int key = tile_key + i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
             float& score = scores[i / 2][2 * half + i % 2];
-            score = key >= first_key && key < end_key ? score * scale : negative_infinity();
+            score = key >= first_key && key < end_key ? score * factor : negative_infinity();
             new_top = fmaxf(new_top, score);
         }
         new_top = max_lanes<4>(new_top);
@@ -120,33 +151,33 @@ struct Softmax {
     }
 };
 
-template <int D>
+template <class S>
 DEVICE void write_row(const Attention& p, int row, const float (*out)[4], int half, float top,
                       float sum) {
-    const int first = lane_id() % 4 * 2;
+    const int first = S::first_value() + lane_id() % 4 * 2, head = S::head(p, row);
     if (p.splits == 1) {
-        u32* pairs = reinterpret_cast<u32*>(head_of(p, p.out, row) + first);
-        const float share = 1.0f / sum;
+        u32* pairs = reinterpret_cast<u32*>(p.out.row(row / p.group) + head * p.value_dim + first);
+        const float share = 1.0f / (sum + p.sink_weight(head, top));
 #pragma unroll
-        for (int n = 0; n < D / 8; n++) {
-            if (first + 8 * n < p.head_dim)
+        for (int n = 0; n < S::V / 8; n++) {
+            if (first + 8 * n < p.value_dim)
                 pairs[4 * n] = pack(T(), out[n][2 * half] * share, out[n][2 * half + 1] * share);
         }
         return;
     }
-    float* partial =
-        p.partials + (i64)((blockIdx.y * p.group + row) * p.splits + blockIdx.z) * (p.head_dim + 2);
+    float* partial = p.partials + (i64)(head * p.splits + blockIdx.z) * (p.value_dim + 2);
     float2* pairs = reinterpret_cast<float2*>(partial + first);
 #pragma unroll
-    for (int n = 0; n < D / 8; n++) {
-        if (first + 8 * n < p.head_dim)
+    for (int n = 0; n < S::V / 8; n++) {
+        if (first + 8 * n < p.value_dim)
             pairs[4 * n] = float2{out[n][2 * half], out[n][2 * half + 1]};
     }
-    if (first == 0) pairs[p.head_dim / 2] = float2{top, sum};
+    if (first == 0) pairs[p.value_dim / 2] = float2{top, sum};
 }
 
-template <int D> DEVICE void flash(const Attention& p) {
-    Shared<D>& shared = *shared_memory<Shared<D>>();
+template <class S> DEVICE void flash(const Attention& p) {
+    constexpr int V = S::V, KEYS = S::KEYS;
+    S& shared = *shared_memory<S>();
     // Later rows see more keys, so they start first.
     const int first_row = (gridDim.x - 1 - blockIdx.x) * ROWS, rows = p.tokens * p.group;
     const int lane_row = first_row + 16 * warp_id() + lane_id() / 4;
@@ -160,44 +191,44 @@ template <int D> DEVICE void flash(const Attention& p) {
     const int first = block_first + blockIdx.z * split_keys,
               end = min(first + split_keys, block_end);
 
-    Softmax softmax[2];
+    Softmax<KEYS> softmax[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int position = past + (lane_row + 8 * half) / p.group;
-        softmax[half] = {p.first_key(position), min(p.end_key(position), end), negative_infinity(),
-                         0.0f};
+        softmax[half] = {p.first_key(position), min(p.end_key(position), end), p.scale_at(position),
+                         negative_infinity(), 0.0f};
     }
     if (first < end) {
-        prefetch<D>(p, shared.k, p.k, first, end);
-        if (has_rows) prefetch_queries<D>(p, shared.q, first_row, rows);
+        prefetch_keys(p, shared, first, end);
+        if (has_rows) prefetch_queries(p, shared, first_row, rows);
         commit_copies();
     }
 
-    float out[D / 8][4] = {};
+    float out[V / 8][4] = {};
 #pragma unroll 1
     for (int key = first; key < end; key += KEYS) {
         // V loads while K is used, and the next K while V is used.
-        prefetch<D>(p, shared.v, p.v, key, end);
+        prefetch_values(p, shared, key, end);
         commit_copies();
         wait_copies<1>();
         __syncthreads(); // K has arrived
 
         float scores[KEYS / 8][4] = {};
         if (has_rows) {
-            multiply_keys<D>(scores, shared);
+            multiply_keys(scores, shared);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const float decay = softmax[half].update(scores, half, key, p.scale_log2);
+                const float decay = softmax[half].update(scores, half, key, p.cap);
 #pragma unroll
-                for (int i = 0; i < D / 4; i++) out[i / 2][2 * half + i % 2] *= decay;
+                for (int i = 0; i < V / 4; i++) out[i / 2][2 * half + i % 2] *= decay;
             }
         }
         wait_copies<0>();
         __syncthreads(); // V has arrived, and K is free
 
-        if (key + KEYS < end) prefetch<D>(p, shared.k, p.k, key + KEYS, end);
+        if (key + KEYS < end) prefetch_keys(p, shared, key + KEYS, end);
         commit_copies();
-        if (has_rows) multiply_values<D>(out, scores, shared);
+        if (has_rows) multiply_values(out, scores, shared);
         __syncthreads(); // V is free
     }
 
@@ -205,30 +236,33 @@ template <int D> DEVICE void flash(const Attention& p) {
     for (int half = 0; half < 2; half++) {
         const float sum = sum_lanes<4>(softmax[half].sum);
         if (lane_row + 8 * half < rows)
-            write_row<D>(p, lane_row + 8 * half, out, half, softmax[half].top, sum);
+            write_row<S>(p, lane_row + 8 * half, out, half, softmax[half].top, sum);
     }
 }
 
 // A block takes a head and a thread one of its columns. Lane s weighs split s.
 DEVICE void merge(const Attention& p) {
-    const int pitch = p.head_dim + 2, lane = lane_id(), column = threadIdx.x;
+    const int pitch = p.value_dim + 2, lane = lane_id(), column = threadIdx.x;
     const float* partials = p.partials + (i64)blockIdx.x * p.splits * pitch;
     float values[MAX_SPLITS];
 #pragma unroll
     for (int s = 0; s < MAX_SPLITS; s++)
-        values[s] = s < p.splits && column < p.head_dim ? partials[s * pitch + column] : 0.0f;
-    const float top = lane < p.splits ? partials[lane * pitch + p.head_dim] : negative_infinity();
-    const float sum = lane < p.splits ? partials[lane * pitch + p.head_dim + 1] : 0.0f;
+        values[s] = s < p.splits && column < p.value_dim ? partials[s * pitch + column] : 0.0f;
+    const float top = lane < p.splits ? partials[lane * pitch + p.value_dim] : negative_infinity();
+    const float sum = lane < p.splits ? partials[lane * pitch + p.value_dim + 1] : 0.0f;
 
-    const float weight = exp2f(top - max_lanes<32>(top));
-    const float total = sum_lanes<32>(weight * sum);
+    const float highest = max_lanes<32>(top), weight = exp2f(top - highest);
+    const float total = sum_lanes<32>(weight * sum) + p.sink_weight(blockIdx.x, highest);
     float out = 0.0f;
 #pragma unroll
     for (int s = 0; s < MAX_SPLITS; s++) out += values[s] * __shfl_sync(ALL_LANES, weight, s);
-    if (column < p.head_dim) store(p.out.data + blockIdx.x * p.head_dim + column, out / total);
+    if (column < p.value_dim) store(p.out.data + blockIdx.x * p.value_dim + column, out / total);
 }
 
-KERNEL(flash_64, Attention, THREADS, 1, flash<64>)
-KERNEL(flash_128, Attention, THREADS, 1, flash<128>)
-KERNEL(flash_256, Attention, THREADS, 1, flash<256>)
-KERNEL(merge_splits, Attention, 256, 1, merge)
+KERNEL(flash_64, Attention, THREADS, 1, flash<Tiles<64, 64>>)
+KERNEL(flash_128, Attention, THREADS, 1, flash<Tiles<128, 128>>)
+KERNEL(flash_192, Attention, THREADS, 1, flash<Tiles<192, 128>>)
+KERNEL(flash_256, Attention, THREADS, 1, flash<Tiles<256, 256>>)
+// Its queries take 64 KiB of the 99 that every device has, which leaves room for 16 keys.
+KERNEL(flash_512, Attention, THREADS, 1, flash<Tiles<512, 256, 16, 2>>)
+KERNEL(merge_splits, Attention, MAX_HEAD_DIM, 1, merge)

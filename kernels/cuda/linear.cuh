@@ -4,14 +4,14 @@
 #include "matrix.cuh"
 #include "routes.cuh"
 
-enum Combine { NOTHING, GATED_HALVES, GATED_BY, RESIDUAL };
+enum Combine { NOTHING, GATED_HALVES, GATED_BY, RESIDUAL, CLAMPED_BY };
 
 struct Linear {
     Matrix w;
     View x;
     View other;
     View out;
-    const float* bias; // or null
+    const float* bias; // or null; experts have one each, in turn
     // If not null, each batch takes its expert's matrix. Experts whose matrix needs another kernel
     // than `w` does are left to another launch.
     const Batch* batches;
@@ -20,6 +20,7 @@ struct Linear {
     int outputs;
     int combine;
     int activation;
+    float alpha, limit; // for CLAMPED_BY
 
     // The product of batch `index` alone, of up to `size` tokens. It may have none.
     DEVICE Linear batch(int index, int size) const {
@@ -33,6 +34,7 @@ struct Linear {
                 p.w.encoding == w.encoding && (p.w.group_shift < 2) == (w.group_shift < 2);
             p.tokens = same_kernel ? own.count : 0;
             first = own.first;
+            if (bias) p.bias += (i64)own.expert * outputs;
         }
         p.x.data = x.row(first);
         p.other.data = other.row(first);
@@ -68,6 +70,8 @@ DEVICE void finish(const Linear& p, int tile, int row, int token, const float* s
         if (halves || p.combine == GATED_BY) {
             const float up = halves ? sums[i * pitch + TILE_ROWS / 2] * up_scale + up_bias : y;
             y = activate(p.activation, halves ? y : other[i]) * up;
+        } else if (p.combine == CLAMPED_BY) {
+            y = clamped_swiglu(other[i], y, p.alpha, p.limit);
         } else {
             y += other[i];
         }

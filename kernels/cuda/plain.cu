@@ -34,18 +34,21 @@ DEVICE void multiply(const Linear& launch) {
 
 // A warp takes one head of one token, and walks its keys with an online softmax.
 DEVICE void attend(const Attention& p) {
-    constexpr int PER_LANE = 256 / 32;
+    constexpr int PER_LANE = MAX_HEAD_DIM / 32;
     const int token = blockIdx.x, head = blockIdx.y, position = *p.past + token;
     const float* q = p.q.row(token) + head * p.head_dim;
-    const int kv_column = head / p.group * p.head_stride;
+    const int kv_head = head / p.group;
+    const float scale = p.scale_at(position);
 
     float out[PER_LANE] = {}, top = negative_infinity(), sum = 0.0f;
     for (int key = p.first_key(position); key < p.end_key(position); key++) {
-        const float *k = p.k.row(key) + kv_column, *v = p.v.row(key) + kv_column;
+        const float* k = p.k.row(key) + kv_head * p.head_stride;
+        const float* v = p.v.row(key) + kv_head * p.value_stride;
         float score = 0.0f;
         for (int column = lane_id(); column < p.head_dim; column += 32)
             score += q[column] * k[column];
-        score = sum_lanes<32>(score) * p.scale_log2;
+        score = sum_lanes<32>(score) * scale;
+        if (p.cap != 0.0f) score = p.cap * tanhf(score);
 
         const float new_top = fmaxf(top, score);
         const float decay = exp2f(top - new_top), weight = exp2f(score - new_top);
@@ -54,13 +57,14 @@ DEVICE void attend(const Attention& p) {
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
             const int column = 32 * i + lane_id();
-            if (column < p.head_dim) out[i] = out[i] * decay + weight * v[column];
+            if (column < p.value_dim) out[i] = out[i] * decay + weight * v[column];
         }
     }
+    sum += p.sink_weight(head, top);
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
         const int column = 32 * i + lane_id();
-        if (column < p.head_dim) p.out.row(token)[head * p.head_dim + column] = out[i] / sum;
+        if (column < p.value_dim) p.out.row(token)[head * p.value_dim + column] = out[i] / sum;
     }
 }
 

@@ -130,7 +130,8 @@ struct Elementwise {
     View b; // the second operand, or null
     View out;
     const float* by_column; // the second operand, or null
-    i64 width;
+    int width;
+    int a_step; // 0 if `a` has one value for each token
     int operation;
     int activation;
 };
@@ -138,13 +139,38 @@ struct Elementwise {
 DEVICE void combine_rows(const Elementwise& p) {
     const int token = blockIdx.x, column = grid_column();
     if (column >= p.width) return; // the last block is ragged
-    const float a = widen(p.a.row(token)[column]);
+    const float a = widen(p.a.row(token)[column * p.a_step]);
     const float b = p.b.data      ? widen(p.b.row(token)[column])
                     : p.by_column ? p.by_column[column]
                                   : 1.0f;
     const float y =
         p.operation == ADD ? a + b : (p.operation == ACTIVATE ? activate(p.activation, a) : a) * b;
     store(p.out.row(token) + column, y);
+}
+
+// Column i of head h is column h * stride + i * step of x.
+struct Run {
+    View x;
+    int length;
+    int step;
+    i64 stride;
+};
+
+struct JoinRuns {
+    Run first, second;
+    View out;
+    i64 width;
+};
+
+// Each head of the output is its first run and then its second.
+DEVICE void join_row(const JoinRuns& p) {
+    const int token = blockIdx.x, column = grid_column();
+    if (column >= p.width) return;
+    const int head_dim = p.first.length + p.second.length;
+    const int head = column / head_dim, beyond = column % head_dim - p.first.length;
+    const Run run = beyond < 0 ? p.first : p.second;
+    const int index = beyond < 0 ? column % head_dim : beyond;
+    p.out.row(token)[column] = run.x.row(token)[head * run.stride + index * run.step];
 }
 
 struct Argmax {
@@ -173,4 +199,5 @@ KERNEL(embed, Embed, 256, 1, embed_row)
 KERNEL(rms_norm, RmsNorm, 1024, 1, normalize_row)
 KERNEL(rope, Rope, 256, 1, rotate_row)
 KERNEL(elementwise, Elementwise, 256, 1, combine_rows)
+KERNEL(join_runs, JoinRuns, 256, 1, join_row)
 KERNEL(argmax, Argmax, 1024, 1, find_best)

@@ -1,5 +1,7 @@
 //! The KV cache, and the launches that write it (rope) and read it (attention).
 
+use std::f32::consts::LOG2_E;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::require;
@@ -7,17 +9,21 @@ use crate::memory::{MAX_EXTENT, ROW_ALIGNMENT};
 use crate::program::{Launch, RawView, Source};
 use crate::{Array, DType, Gpu, Program, Result, View};
 
-const MAX_HEAD_DIM: usize = 256;
+/// `MAX_HEAD_DIM` in cuda/attention.cuh.
+const MAX_HEAD_DIM: usize = 512;
 const MAX_HEADS: usize = 256;
 
 // These follow cuda/flash.cu.
 const FLASH_ROWS: usize = 64;
-const FLASH_KEYS: usize = 64;
 const MAX_SPLITS: usize = 32;
+/// The arguments of each kernel's `Tiles`: the columns of its keys and of its values, the keys in a
+/// tile, and the slices that values are cut into.
+const FLASH_TILES: [[usize; 4]; 5] =
+    [[64, 64, 64, 1], [128, 128, 64, 1], [192, 128, 64, 1], [256, 256, 64, 1], [512, 256, 16, 2]];
 
 /// How many positions are cached before a pass. It lives on the device, so that one captured
 /// graph serves every decode step.
-pub struct Position(Array<u32>);
+pub struct Position(pub(crate) Array<u32>);
 
 impl Position {
     pub fn new(gpu: &Gpu) -> Result<Self> {
@@ -96,19 +102,48 @@ pub struct RopePart<'a> {
 }
 
 /// The settings of attention.
-#[derive(Clone, Copy, Debug)]
-pub struct Attention {
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
     pub scale: f32,
+    pub temperature: Option<Temperature>,
+    /// Each scaled score `s` becomes `cap · tanh(s / cap)`.
+    pub soft_cap: Option<f32>,
+    /// One more score for each head, which joins the softmax and has no value.
+    pub sinks: Option<&'a Array<f32>>,
     /// A token sees this many keys, its own included.
     pub window: Option<usize>,
     /// If not, a token also sees every later key that the caches have room for.
     pub causal: bool,
 }
 
-impl Attention {
+/// Multiplies the scale by `1 + beta · ln(1 + ⌊position / trained⌋)`.
+#[derive(Clone, Copy, Debug)]
+pub struct Temperature {
+    pub beta: f32,
+    pub trained: usize,
+}
+
+impl Attention<'_> {
+    /// Causal attention, with nothing but a scale.
+    pub fn new(scale: f32) -> Self {
+        Self { scale, temperature: None, soft_cap: None, sinks: None, window: None, causal: true }
+    }
+
     /// The f32 values of scratch that a decode step needs.
-    pub fn scratch_len(heads: usize, head_dim: usize) -> usize {
-        heads * MAX_SPLITS * (head_dim + 2)
+    pub fn scratch_len(heads: usize, value_dim: usize) -> usize {
+        heads * MAX_SPLITS * (value_dim + 2)
+    }
+
+    fn check(&self, heads: usize) -> Result<()> {
+        require!(self.window != Some(0), "a window cannot be empty");
+        require!(self.soft_cap != Some(0.0), "a soft cap cannot be 0");
+        if let Some(Temperature { trained, .. }) = self.temperature {
+            require!(trained > 0, "a temperature's trained length cannot be 0");
+        }
+        if let Some(sinks) = self.sinks {
+            require!(sinks.len == heads, "{} sinks for {heads} heads", sinks.len);
+        }
+        Ok(())
     }
 }
 
@@ -145,16 +180,23 @@ struct RawAttention {
     out: RawView,
     past: u64,
     partials: u64,
+    sinks: u64,
     tokens: u32,
     heads: u32,
     group: u32,
     head_dim: u32,
     head_stride: u32,
+    value_dim: u32,
+    value_stride: u32,
     window: u32,
     capacity: u32,
     splits: u32,
-    scale_log2: f32,
     ahead: u32,
+    scale: f32,
+    cap: f32,
+    temperature: f32,
+    trained: u32,
+    padding: u32,
 }
 
 impl Program {
@@ -201,6 +243,7 @@ impl Program {
     }
 
     /// Attends from `q: [tokens, heads * head_dim]` to caches that already hold these tokens.
+    /// The heads of `out` are as wide as those of `v`.
     pub fn attention(
         &mut self,
         settings: Attention,
@@ -211,15 +254,15 @@ impl Program {
         out: &View,
     ) -> Result<()> {
         let (dtype, tokens, head_dim, capacity) = (q.dtype, q.rows, k.head_dim, k.view.rows);
-        let (heads, kv_heads) = (q.cols / head_dim, k.heads);
+        let (heads, kv_heads, value_dim) = (q.cols / head_dim, k.heads, v.head_dim);
         require_heads(heads, head_dim)?;
         require!(heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} KV heads");
-        require!(v.head_dim == head_dim, "values have head_dim {}, keys {head_dim}", v.head_dim);
-        require!(settings.window != Some(0), "a window cannot be empty");
+        settings.check(heads)?;
         q.require_shape("attention's q", k.view.dtype, tokens, heads * head_dim)?;
-        v.view.require_like("the value cache", &k.view)?;
-        out.require_like("attention's output", q)?;
-        let needed = Attention::scratch_len(heads, head_dim);
+        require!(v.heads == kv_heads, "values have {} heads, and keys {kv_heads}", v.heads);
+        v.view.require_shape("the value cache", dtype, capacity, v.view.cols)?;
+        out.require_shape("attention's output", dtype, tokens, heads * value_dim)?;
+        let needed = Attention::scratch_len(heads, value_dim);
         require!(scratch.len >= needed, "attention needs {needed} values of scratch");
 
         let (group, window) = (heads / kv_heads, settings.window.unwrap_or(capacity).min(capacity));
@@ -229,18 +272,25 @@ impl Program {
         } else {
             q.require_aligned("attention's q", 4)?;
             out.require_aligned("attention's output", 4)?;
+            let fits = |&[d, v, _, slices]: &[usize; 4]| head_dim <= d && value_dim <= v * slices;
+            let [d, v, keys, slices] =
+                FLASH_TILES.into_iter().find(fits).expect("the last takes every cache");
             if tokens == 1 {
-                splits = window.div_ceil(FLASH_KEYS).min(MAX_SPLITS);
+                splits = window.div_ceil(keys).min(MAX_SPLITS);
             }
-            let width = head_dim.next_power_of_two().max(64);
-            Launch::new(Source::Flash, dtype, format!("flash_{width}"))
-                .grid([(tokens * group).div_ceil(FLASH_ROWS), kv_heads, splits], 128)
-                .shared((FLASH_ROWS + 2 * FLASH_KEYS) * width * dtype.size())
+            Launch::new(Source::Flash, dtype, format!("flash_{d}"))
+                .grid([(tokens * group).div_ceil(FLASH_ROWS), kv_heads * slices, splits], 128)
+                .shared((FLASH_ROWS * d + keys * (d + v)) * dtype.size())
         };
         let merge = (splits > 1).then(|| {
-            let threads = head_dim.next_multiple_of(32);
+            let threads = value_dim.next_multiple_of(32);
             Launch::new(Source::Flash, dtype, "merge_splits").grid([heads, 1, 1], threads)
         });
+        let (scale, cap) = match settings.soft_cap {
+            Some(cap) => (settings.scale / cap, cap * LOG2_E),
+            None => (settings.scale * LOG2_E, 0.0),
+        };
+        let temperature = settings.temperature.unwrap_or(Temperature { beta: 0.0, trained: 1 });
         for mut launch in [launch].into_iter().chain(merge) {
             let params = RawAttention {
                 q: launch.view(q),
@@ -249,16 +299,23 @@ impl Program {
                 out: launch.view(out),
                 past: launch.array(&past.0),
                 partials: launch.array(scratch),
+                sinks: launch.array(settings.sinks),
                 tokens: tokens as u32,
                 heads: heads as u32,
                 group: group as u32,
                 head_dim: head_dim as u32,
                 head_stride: head_stride(head_dim) as u32,
+                value_dim: value_dim as u32,
+                value_stride: head_stride(value_dim) as u32,
                 window: window as u32,
                 capacity: capacity as u32,
                 splits: splits as u32,
-                scale_log2: settings.scale * std::f32::consts::LOG2_E,
                 ahead: if settings.causal { 0 } else { capacity as u32 },
+                scale,
+                cap,
+                temperature: temperature.beta,
+                trained: temperature.trained.min(i32::MAX as usize) as u32,
+                padding: 0,
             };
             launch.finish(params, self);
         }

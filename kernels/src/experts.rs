@@ -8,41 +8,106 @@ use crate::input::{Preparation, RawInput};
 use crate::linear::{Operand, batch_size};
 use crate::memory::carved_cols;
 use crate::program::{Launch, RawView, Source};
-use crate::repack::RawMatrix;
+use crate::repack::{RawMatrix, upload_any};
 use crate::{Activation, Array, Combine, Epilogue, Gpu, Layout, Matrix, Program, Result, View};
 
 /// `MAX_EXPERTS` in cuda/experts.cu.
 const MAX_EXPERTS: usize = 1024;
+/// Where only some groups are chosen, each takes a lane of one warp.
+const MAX_GROUPS: usize = 32;
 
-/// Each token takes the `top_k` experts with the highest logits, the first among equals, weighted
-/// by the softmax of the logits.
+/// Each token takes the `top_k` experts with the highest scores, the first among equals. Their
+/// scores, times `scale`, are their weights.
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
     pub top_k: usize,
-    /// Whether the softmax is over the chosen experts alone.
+    /// Whether the chosen experts' scores are first made to sum to 1.
     pub normalize: bool,
+    pub scoring: Scoring,
+    /// The experts lie in this many groups. A token chooses among the `top_groups` whose two best
+    /// experts score highest.
+    pub groups: usize,
+    pub top_groups: usize,
+    pub scale: f32,
+}
+
+/// What turns logits into scores. It is `Scoring` in cuda/experts.cu.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    Softmax,
+    Sigmoid,
+}
+
+impl Routing {
+    /// Refuses a routing that could leave a token short of experts.
+    fn check(self, count: usize) -> Result<()> {
+        let Self { top_k, groups, top_groups, .. } = self;
+        require!(
+            (1..=groups).contains(&top_groups) && count.is_multiple_of(groups),
+            "{count} experts cannot be chosen from {top_groups} of {groups} equal groups"
+        );
+        require!(
+            top_groups == groups || groups <= MAX_GROUPS.min(count / 2),
+            "{count} experts lie in {groups} groups, and the kernels take up to {MAX_GROUPS} \
+             groups of two or more"
+        );
+        let open = count / groups * top_groups;
+        require!((1..=open).contains(&top_k), "a token cannot take {top_k} of {open} experts");
+        Ok(())
+    }
+}
+
+/// What an expert makes of its gate and up projections.
+#[derive(Clone, Copy, Debug)]
+pub enum Gating {
+    /// `act(gate) * up`.
+    Plain(Activation),
+    /// As [`Combine::ClampedBy`].
+    Clamped { alpha: f32, limit: f32 },
+}
+
+/// What experts have besides their matrices. Any of these may be empty.
+#[derive(Clone, Copy, Default)]
+pub struct ExpertVectors<'a> {
+    /// The bias of each matrix in turn.
+    pub biases: &'a [f32],
+    /// Added to each expert's score for the choice, and not for its weight.
+    pub choice_bias: &'a [f32],
+    /// A factor for each expert's weight.
+    pub weight_scales: &'a [f32],
 }
 
 /// The gate, up and down projections of every expert. Their layouts may all differ.
-pub struct Experts([Projection; 3]);
+pub struct Experts {
+    projections: [Projection; 3],
+    choice_bias: Option<Array<f32>>,
+    weight_scales: Option<Array<f32>>,
+}
 
 /// One projection of every expert, with the tables by which kernels find an expert's.
 pub(crate) struct Projection {
     pub matrices: Vec<Matrix>,
     pub table: Array<RawMatrix>,
     pub inputs: Array<RawInput>,
+    /// `[experts, rows]`.
+    biases: Option<Array<f32>>,
 }
 
 impl Experts {
     /// Takes the gate, up and down projections of each expert in turn.
-    pub fn new(gpu: &Gpu, matrices: Vec<Matrix>) -> Result<Self> {
+    pub fn new(gpu: &Gpu, matrices: Vec<Matrix>, vectors: ExpertVectors) -> Result<Self> {
         let count = matrices.len();
         require!(
             count.is_multiple_of(3) && (1..=MAX_EXPERTS).contains(&(count / 3)),
             "{count} matrices are not three for each of 1 to {MAX_EXPERTS} experts"
         );
         let Layout { rows, cols, .. } = matrices[0].layout;
-        let mut parts = [const { Vec::new() }; 3];
+        let ExpertVectors { mut biases, choice_bias, weight_scales } = vectors;
+        for (values, each) in [(biases, 2 * rows + cols), (choice_bias, 1), (weight_scales, 1)] {
+            let (found, expected) = (values.len(), count / 3 * each);
+            require!(found == 0 || found == expected, "{found} values for experts with {expected}");
+        }
+        let mut parts = [const { (Vec::new(), Vec::new()) }; 3];
         for (index, matrix) in matrices.into_iter().enumerate() {
             let (layout, part) = (&matrix.layout, index % 3);
             let expected = if part == 2 { [cols, rows] } else { [rows, cols] };
@@ -53,18 +118,23 @@ impl Experts {
                 index / 3
             );
             require!(!layout.paired, "an expert's matrices cannot be paired");
-            parts[part].push(matrix);
+            parts[part].1.extend(biases.split_off(..layout.rows).unwrap_or_default());
+            parts[part].0.push(matrix);
         }
-        let [gate, up, down] = parts.map(|matrices| -> Result<_> {
+        let [gate, up, down] = parts.map(|(matrices, biases)| -> Result<_> {
             let table: Vec<_> = matrices.iter().map(Matrix::raw).collect();
             let inputs: Vec<_> = matrices.iter().map(Matrix::input).collect();
             let (table, inputs) = (Array::upload(gpu, &table)?, Array::upload(gpu, &inputs)?);
-            Ok(Projection { matrices, table, inputs })
+            Ok(Projection { matrices, table, inputs, biases: upload_any(gpu, &biases)? })
         });
-        Ok(Self([gate?, up?, down?]))
+        Ok(Self {
+            projections: [gate?, up?, down?],
+            choice_bias: upload_any(gpu, choice_bias)?,
+            weight_scales: upload_any(gpu, weight_scales)?,
+        })
     }
 
-    /// The memory that [`Experts::new`] takes besides that of its `matrices`.
+    /// The memory that [`Experts::new`] takes besides that of its `matrices` and `vectors`.
     pub fn bytes(matrices: usize) -> usize {
         matrices * (size_of::<RawMatrix>() + size_of::<RawInput>())
     }
@@ -122,10 +192,16 @@ struct Route {
     choices: u64,
     origins: u64,
     batches: u64,
+    choice_bias: u64,
+    weight_scales: u64,
     tokens: u32,
     experts: u32,
     top_k: u32,
     normalize: u32,
+    scoring: u32,
+    groups: u32,
+    top_groups: u32,
+    scale: f32,
     batch_size: u32,
     batch_count: u32,
 }
@@ -141,21 +217,22 @@ struct Mix {
 }
 
 impl Program {
-    /// `out` becomes the weighted sum of `down(act(gate(x)) * up(x))` over each token's experts,
+    /// `out` becomes the weighted sum of `down(gating(gate(x), up(x)))` over each token's experts,
     /// for `x: [tokens, cols]` and `logits: [tokens, experts]`.
     pub fn experts(
         &mut self,
         experts: &Experts,
         routing: Routing,
-        activation: Activation,
+        gating: Gating,
         [x, logits]: [&View; 2],
         (routes, scratch): (&Routes, &View),
         out: &View,
     ) -> Result<()> {
         let (dtype, tokens, top_k) = (x.dtype, x.rows, routing.top_k);
-        let layouts = experts.0.each_ref().map(|part| part.matrices.iter().map(|w| &w.layout));
+        let layouts =
+            experts.projections.each_ref().map(|part| part.matrices.iter().map(|w| &w.layout));
         let (count, widths) = (layouts[0].len(), scratch_widths(layouts.clone()));
-        require!((1..=count).contains(&top_k), "a token cannot take {top_k} of {count} experts");
+        routing.check(count)?;
         x.require_shape("the experts' input", scratch.dtype, tokens, widths[3])?;
         logits.require_shape("the router's output", dtype, tokens, count)?;
         out.require_like("the experts' output", x)?;
@@ -166,26 +243,35 @@ impl Program {
         let batch_size = batch_size(dtype, tokens);
         // Each expert leaves at most one batch short.
         let batches = (rows / batch_size + count).min(rows);
-        let routed = experts.0.each_ref().map(|projection| Routed {
+        let routed = experts.projections.each_ref().map(|projection| Routed {
             projection,
             routes,
             rows,
             batch_size,
             batches,
         });
-        self.route(logits, routing, routed[0]);
+        self.route(logits, experts, routing, routed[0]);
 
         let [gate, up, down] = routed.map(Operand::Routed);
+        let epilogue = |part: usize, combine| Epilogue {
+            bias: experts.projections[part].biases.as_ref(),
+            combine,
+        };
         let mut input = self.prepare(x, gate, true, Some(&prepared))?;
-        self.multiply(&input, gate, Epilogue::default(), &gate_out)?;
+        self.multiply(&input, gate, epilogue(0, Combine::Nothing), &gate_out)?;
         // A plain copy serves both.
         if Preparation::of(layouts.into_iter().take(2).flatten()).scratch_cols() > 0 {
             input = self.prepare(x, up, true, Some(&prepared))?;
         }
-        let combine = Combine::GatedBy(activation, &gate_out);
-        self.multiply(&input, up, Epilogue { bias: None, combine }, &gated)?;
+        let combine = match gating {
+            Gating::Plain(activation) => Combine::GatedBy(activation, &gate_out),
+            Gating::Clamped { alpha, limit } => {
+                Combine::ClampedBy { alpha, limit, gate: &gate_out }
+            }
+        };
+        self.multiply(&input, up, epilogue(1, combine), &gated)?;
         let input = self.prepare(&gated, down, false, Some(&prepared))?;
-        self.multiply(&input, down, Epilogue::default(), &down_out)?;
+        self.multiply(&input, down, epilogue(2, Combine::Nothing), &down_out)?;
 
         let mut launch = Launch::per_column(Source::Experts, "mix", out, out.cols);
         let params = Mix {
@@ -199,7 +285,7 @@ impl Program {
         Ok(())
     }
 
-    fn route(&mut self, logits: &View, routing: Routing, routed: Routed) {
+    fn route(&mut self, logits: &View, experts: &Experts, routing: Routing, routed: Routed) {
         let threads = logits.cols.next_multiple_of(32).max(32 * logits.rows).min(MAX_EXPERTS);
         let launch = Launch::new(Source::Experts, logits.dtype, "route");
         let mut launch = launch.grid([1; 3], threads).shared(MAX_EXPERTS * size_of::<[u32; 2]>());
@@ -208,10 +294,16 @@ impl Program {
             choices: launch.array(&routed.routes.choices),
             origins: launch.array(&routed.routes.origins),
             batches: launch.array(&routed.routes.batches),
+            choice_bias: launch.array(&experts.choice_bias),
+            weight_scales: launch.array(&experts.weight_scales),
             tokens: logits.rows as u32,
             experts: logits.cols as u32,
             top_k: routing.top_k as u32,
             normalize: routing.normalize.into(),
+            scoring: routing.scoring as u32,
+            groups: routing.groups as u32,
+            top_groups: routing.top_groups as u32,
+            scale: routing.scale,
             batch_size: routed.batch_size as u32,
             batch_count: routed.batches as u32,
         };

@@ -31,6 +31,9 @@ pub enum Combine<'a> {
     GatedBy(Activation, &'a View),
     /// `view + product`.
     Residual(&'a View),
+    /// `g · sigmoid(alpha · g) · (u + 1)`, where `g` is `gate` up to at most `limit`, and `u` is the
+    /// product within ±`limit`.
+    ClampedBy { alpha: f32, limit: f32, gate: &'a View },
 }
 
 /// `Linear` in cuda/linear.cuh.
@@ -48,6 +51,7 @@ struct Params {
     outputs: u32,
     combine: u32,
     activation: u32,
+    alpha_and_limit: [f32; 2],
 }
 
 /// What a product multiplies by.
@@ -104,6 +108,11 @@ impl Program {
             Combine::GatedHalves(activation) => (1, activation as u32, None),
             Combine::GatedBy(activation, gate) => (2, activation as u32, Some(gate)),
             Combine::Residual(residual) => (3, 0, Some(residual)),
+            Combine::ClampedBy { gate, .. } => (4, 0, Some(gate)),
+        };
+        let alpha_and_limit = match epilogue.combine {
+            Combine::ClampedBy { alpha, limit, .. } => [alpha, limit],
+            _ => [0.0; 2],
         };
         let halves = matches!(epilogue.combine, Combine::GatedHalves(_));
         require!(halves == layout.paired, "paired matrices and gated halves go only together");
@@ -111,7 +120,8 @@ impl Program {
         out.require_shape("a product's output", dtype, x.rows, outputs)?;
         other.map_or(Ok(()), |other| other.require_like("an epilogue's operand", out))?;
         if let Some(bias) = epilogue.bias {
-            require!(bias.len == layout.rows, "a bias of {} for {} rows", bias.len, layout.rows);
+            let rows = w.matrices().len() * layout.rows;
+            require!(bias.len == rows, "a bias of {} for {rows} rows", bias.len);
         }
         if dtype != DType::F32 {
             x.require_aligned("a product's input", 16)?;
@@ -142,6 +152,7 @@ impl Program {
                 outputs: outputs as u32,
                 combine,
                 activation,
+                alpha_and_limit,
             };
             launch.finish(params, self);
         }

@@ -131,7 +131,7 @@ impl Matrix {
     }
 }
 
-fn upload_any<T: Pod>(gpu: &Gpu, values: &[T]) -> Result<Option<Array<T>>> {
+pub(crate) fn upload_any<T: Pod>(gpu: &Gpu, values: &[T]) -> Result<Option<Array<T>>> {
     (!values.is_empty()).then(|| Array::upload(gpu, values)).transpose()
 }
 

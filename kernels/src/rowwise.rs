@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::require;
+use crate::memory::require_extents;
 use crate::program::{Launch, RawView, Source};
 use crate::repack::RawMatrix;
 use crate::{Array, Matrix, Program, Result, View};
@@ -13,6 +14,19 @@ pub enum Activation {
     Silu,
     GeluTanh,
     GeluErf,
+    Sigmoid,
+}
+
+/// The columns of `x` that each head takes in [`Program::join_runs`].
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    pub x: &'a View,
+    pub start: usize,
+    pub len: usize,
+    /// From one column to the next.
+    pub step: usize,
+    /// From one head to the next. With 0, all heads share the run.
+    pub stride: usize,
 }
 
 /// What [`Program::argmax`] found. `logit` is NaN if any logit was.
@@ -52,7 +66,8 @@ struct Elementwise {
     b: RawView,
     out: RawView,
     by_column: u64,
-    width: u64,
+    width: u32,
+    a_step: u32,
     operation: u32,
     activation: u32,
 }
@@ -70,6 +85,23 @@ enum By<'a> {
     Value(&'a View),
     Column(&'a Array<f32>),
     One,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RawRun {
+    x: RawView,
+    length: u32,
+    step: u32,
+    stride: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct JoinRuns {
+    runs: [RawRun; 2],
+    out: RawView,
+    width: u64,
 }
 
 #[repr(C)]
@@ -146,7 +178,7 @@ impl Program {
         self.elementwise(x, Operation::Activate(act), By::One, out)
     }
 
-    /// `out = act(gate) * up`.
+    /// `out = act(gate) * up`. A gate of one column serves every column of its row.
     pub fn gate(&mut self, act: Activation, gate: &View, up: &View, out: &View) -> Result<()> {
         self.elementwise(gate, Operation::Activate(act), By::Value(up), out)
     }
@@ -160,23 +192,46 @@ impl Program {
         let (b, by_column) = match by {
             By::Value(b) => (Some(b), None),
             By::Column(values) => {
-                require!(values.len == a.cols, "{} values for {} columns", values.len, a.cols);
+                require!(values.len == out.cols, "{} values for {} columns", values.len, out.cols);
                 (None, Some(values))
             }
             By::One => (None, None),
         };
-        out.require_like("an elementwise output", a)?;
-        b.map_or(Ok(()), |b| b.require_like("an elementwise operand", a))?;
-        let mut launch = Launch::per_column(Source::Rowwise, "elementwise", a, a.cols);
+        let by_row = a.cols == 1 && b.is_some();
+        let cols = b.filter(|_| by_row).unwrap_or(a).cols;
+        out.require_shape("an elementwise output", a.dtype, a.rows, cols)?;
+        b.map_or(Ok(()), |b| b.require_like("an elementwise operand", out))?;
+        let mut launch = Launch::per_column(Source::Rowwise, "elementwise", out, cols);
         let params = Elementwise {
             a: launch.view(a),
             b: launch.view(b),
             out: launch.view(out),
             by_column: launch.array(by_column),
-            width: a.cols as u64,
+            width: cols as u32,
+            a_step: (!by_row).into(),
             operation,
             activation,
         };
+        launch.finish(params, self);
+        Ok(())
+    }
+
+    /// Each of the `heads` of `out` becomes its one or two `runs`, side by side.
+    pub fn join_runs(&mut self, runs: &[Run], heads: usize, out: &View) -> Result<()> {
+        require!((1..=2).contains(&runs.len()), "a head takes 1 or 2 runs, not {}", runs.len());
+        let mut launch = Launch::per_column(Source::Rowwise, "join_runs", out, out.cols);
+        let (mut raw, mut head_dim) = ([RawRun::zeroed(); 2], 0);
+        for (raw, &Run { x, start, len, step, stride }) in raw.iter_mut().zip(runs) {
+            require_extents("a run", heads, len)?;
+            require!(start.max(step).max(stride) <= x.cols, "a run leaves {} columns", x.cols);
+            let x = x.columns(start..start + (heads - 1) * stride + (len - 1) * step + 1)?;
+            x.require_shape("a run's source", out.dtype, out.rows, x.cols)?;
+            let (length, step, stride) = (len as u32, step as u32, stride as u64);
+            *raw = RawRun { x: launch.view(&x), length, step, stride };
+            head_dim += len;
+        }
+        out.require_shape("the joined runs", out.dtype, out.rows, heads * head_dim)?;
+        let params = JoinRuns { runs: raw, out: launch.view(out), width: out.cols as u64 };
         launch.finish(params, self);
         Ok(())
     }

@@ -18,7 +18,14 @@ WITH_GPU_TESTS = "--include-ignored"
 # racecheck is slow, so it gets one test for each use of shared memory.
 SANITIZERS = {
     "memcheck": KERNEL_TESTS,
-    "racecheck": ["dense_products", "nvfp4_products", "every_even_head", "rms_norm", "argmax"],
+    "racecheck": [
+        "dense_products",
+        "nvfp4_products",
+        "every_even_head",
+        "rms_norm",
+        "argmax",
+        "delta_rule",
+    ],
 }
 
 

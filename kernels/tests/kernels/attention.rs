@@ -1,23 +1,17 @@
 //! Rope with the cache write, and attention for prefill and decode.
 
 use bloomery_kernels::{
-    Array, Attention, Cache, DType, Gpu, Position, Program, RopePart, Rotation, View,
+    Array, Attention, Cache, DType, Gpu, Position, Program, RopePart, Rotation, Temperature, View,
 };
 use fastrand::Rng;
 
 use crate::support::{
-    DTYPES, Expected, Guarded, assert_close, gpu, random, rounding, run, strided,
+    DTYPES, Expected, Guarded, assert_close, gpu, position, random, rounding, run, strided,
 };
 
 /// The error of a softmax weight. Scores here stay below 16, so their f32 rounding moves a weight
 /// by a few parts in a million.
 const SOFTMAX_WEIGHT: f64 = 1e-5;
-
-fn position(gpu: &Gpu, past: usize) -> Position {
-    let position = Position::new(gpu).unwrap();
-    position.set(past).unwrap();
-    position
-}
 
 const AMPLITUDE: f32 = 1.19;
 
@@ -55,6 +49,7 @@ fn rope_rotates_q_and_k_and_caches_k_and_v() {
             (22, 11, 5, 3),
             (128, 64, 3, 70),
             (4, 2, 2, 200_000),
+            (512, 256, 2, 1),
             (128, 48, 3, 70),
             (22, 3, 5, 3),
         ] {
@@ -102,6 +97,11 @@ struct Case {
     heads: usize,
     kv_heads: usize,
     head_dim: usize,
+    /// If it is not `head_dim`.
+    value_dim: Option<usize>,
+    temperature: Option<Temperature>,
+    soft_cap: Option<f32>,
+    sinks: bool,
     past: usize,
     tokens: usize,
     window: Option<usize>,
@@ -114,12 +114,29 @@ const BASE: Case = Case {
     heads: 6,
     kv_heads: 2,
     head_dim: 32,
+    value_dim: None,
+    temperature: None,
+    soft_cap: None,
+    sinks: false,
     past: 0,
     tokens: 1,
     window: None,
     causal: true,
     spare: 0,
 };
+
+impl Case {
+    /// Of the keys, and of the values.
+    fn dims(self) -> [usize; 2] {
+        [self.head_dim, self.value_dim.unwrap_or(self.head_dim)]
+    }
+
+    /// The first is too high for `exp`. The others range from negligible to dominant.
+    fn sinks(self) -> Option<Vec<f32>> {
+        let sink = |head| if head == 0 { 200.0 } else { 3.0 * head as f32 - 5.5 };
+        self.sinks.then(|| (0..self.heads).map(sink).collect())
+    }
+}
 
 /// Filled caches and queries for a case.
 struct Scene {
@@ -134,8 +151,9 @@ impl Scene {
     fn new(gpu: &Gpu, dtype: DType, case: Case) -> Self {
         let Case { heads, kv_heads, head_dim, past, tokens, spare, .. } = case;
         let rng = &mut Rng::with_seed((past + tokens + head_dim) as u64);
-        let kv = [(); 2].map(|()| random(rng, dtype, (past + tokens) * kv_heads * head_dim, 2.0));
-        let caches = kv.each_ref().map(|rows| {
+        let kv = case.dims().map(|dim| random(rng, dtype, (past + tokens) * kv_heads * dim, 2.0));
+        let caches = [0, 1].map(|part| {
+            let (rows, head_dim) = (&kv[part], case.dims()[part]);
             let cache = Cache::new(gpu, dtype, past + tokens + spare, kv_heads, head_dim).unwrap();
             let x = View::upload(gpu, dtype, kv_heads * head_dim, rows).unwrap();
             let part = RopePart { x: &x, rotation: None, out: None, cache: Some(&cache) };
@@ -150,11 +168,14 @@ impl Scene {
     }
 
     fn program(&self, gpu: &Gpu, past: &Position) -> (Program, Guarded) {
-        let Case { heads, head_dim, tokens, window, causal, .. } = self.case;
+        let Case { heads, tokens, temperature, soft_cap, window, causal, .. } = self.case;
+        let [head_dim, value_dim] = self.case.dims();
         let q = View::upload(gpu, self.dtype, heads * head_dim, &self.q).unwrap();
-        let scratch = Array::new(gpu, Attention::scratch_len(heads, head_dim)).unwrap();
-        let out = Guarded::new(gpu, self.dtype, tokens, heads * head_dim);
-        let settings = Attention { scale: self.scale(), window, causal };
+        let scratch = Array::new(gpu, Attention::scratch_len(heads, value_dim)).unwrap();
+        let out = Guarded::new(gpu, self.dtype, tokens, heads * value_dim);
+        let sinks = self.case.sinks().map(|sinks| Array::upload(gpu, &sinks).unwrap());
+        let (scale, sinks) = (self.scale(), sinks.as_ref());
+        let settings = Attention { scale, temperature, soft_cap, sinks, window, causal };
         let mut program = Program::default();
         program.attention(settings, &q, self.caches.each_ref(), past, &scratch, &out.view).unwrap();
         (program, out)
@@ -162,7 +183,7 @@ impl Scene {
 
     fn expected(&self, past: usize) -> Vec<Expected> {
         let Case { heads, kv_heads, head_dim, tokens, window, causal, .. } = self.case;
-        let mut expected = Vec::new();
+        let (mut expected, dims) = (Vec::new(), self.case.dims());
         for (index, q) in self.q.chunks(head_dim).enumerate() {
             let (end, kv_head) = (
                 past + if causal { index / heads + 1 } else { tokens },
@@ -170,13 +191,19 @@ impl Scene {
             );
             let keys = end.saturating_sub(window.unwrap_or(end))..end;
             let at = |part: usize, key: usize, j: usize| {
-                f64::from(self.kv[part][(key * kv_heads + kv_head) * head_dim + j])
+                f64::from(self.kv[part][(key * kv_heads + kv_head) * dims[part] + j])
             };
             let score = |key| (0..head_dim).map(|j| f64::from(q[j]) * at(0, key, j)).sum::<f64>();
-            let weights: Vec<_> =
-                keys.clone().map(|key| (score(key) * f64::from(self.scale())).exp()).collect();
-            let total: f64 = weights.iter().sum();
-            expected.extend((0..head_dim).map(|j| {
+            let sharpening = self.case.temperature.map_or(1.0, |Temperature { beta, trained }| {
+                1.0 + f64::from(beta) * (1.0 + ((end - 1) / trained) as f64).ln()
+            });
+            let cap =
+                |x: f64| self.case.soft_cap.map(f64::from).map_or(x, |cap| cap * (x / cap).tanh());
+            let weight = |key| cap(score(key) * f64::from(self.scale()) * sharpening).exp();
+            let weights: Vec<_> = keys.clone().map(weight).collect();
+            let sink = self.case.sinks().map_or(0.0, |sinks| f64::from(sinks[index % heads]).exp());
+            let total = sink + weights.iter().sum::<f64>();
+            expected.extend((0..dims[1]).map(|j| {
                 let terms = keys.clone().zip(&weights).map(|(key, w)| w / total * at(1, key, j));
                 let size: f64 = terms.clone().map(f64::abs).sum();
                 // Tensor cores take the weights rounded to the activation type.
@@ -247,6 +274,39 @@ fn every_even_head_size_works() {
         let case = Case { head_dim, past: 70, spare: 3, ..BASE };
         check(&[case, Case { tokens: 13, ..case }]);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn wide_heads_and_values_of_another_size_work() {
+    for (head_dim, value_dim) in [(192, 128), (162, 6), (20, 70), (512, 512), (258, 300), (300, 8)]
+    {
+        let case =
+            Case { head_dim, value_dim: Some(value_dim), heads: 4, past: 70, spare: 3, ..BASE };
+        check(&[case, Case { tokens: 5, ..case }]);
+    }
+}
+
+/// Checks a prompt, a decode step that is split and one that is not.
+fn check_each_path(case: Case) {
+    let steps = [Case { past: 140, spare: 200, ..case }, Case { past: 9, ..case }];
+    check(&[Case { tokens: 23, past: 50, ..case }, steps[0], steps[1]]);
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn sinks_take_their_share_of_the_softmax() {
+    check_each_path(Case { sinks: true, ..BASE });
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn scores_are_capped_after_the_scale_of_their_position() {
+    let (soft_cap, temperature) = (Some(2.5), Some(Temperature { beta: 0.3, trained: 7 }));
+    check_each_path(Case { soft_cap, ..BASE });
+    check_each_path(Case { temperature, ..BASE });
+    let all = Case { soft_cap, temperature, sinks: true, window: Some(66), ..BASE };
+    check_each_path(Case { value_dim: Some(258), ..all });
 }
 
 #[test]

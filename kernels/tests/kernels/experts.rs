@@ -1,13 +1,15 @@
 //! Routing, the routed products and the weighted sum.
 
 use bloomery_kernels::{
-    Activation, Codes, DType, Experts, Gpu, InputCodes, InputScale, Layout, Program, Quantizer,
-    Routes, Routing, View,
+    Activation, Codes, DType, ExpertVectors, Experts, Gating, Gpu, InputCodes, InputScale, Layout,
+    Matrix, Program, Quantizer, Routes, Routing, Scoring, View,
 };
 use fastrand::Rng;
 
 use crate::input::quantize;
-use crate::support::{DTYPES, Expected, Guarded, assert_close, gpu, random, round, strided};
+use crate::support::{
+    DTYPES, Expected, Guarded, activate, assert_close, gpu, random, round, strided,
+};
 use crate::weights::{AFFINE4, INT4, INT8, Kind, NVFP4, TABLE, Weights};
 
 const ACTIVATION: Activation = Activation::GeluTanh;
@@ -33,15 +35,82 @@ struct Case {
     routing: Routing,
     /// Whether the matrices differ in layout, and some quantize their input.
     mixed: bool,
+    gating: Gating,
+    /// Whether there are biases, a bias for the choice and a scale for each expert.
+    vectors: bool,
 }
 
 fn case(tokens: usize, experts: usize, top_k: usize) -> Case {
     Case {
         tokens,
         experts,
-        routing: Routing { top_k, normalize: top_k.is_multiple_of(2) },
+        routing: Routing {
+            top_k,
+            normalize: top_k.is_multiple_of(2),
+            scoring: Scoring::Softmax,
+            groups: 1,
+            top_groups: 1,
+            scale: 1.0,
+        },
         mixed: false,
+        gating: Gating::Plain(ACTIVATION),
+        vectors: false,
     }
+}
+
+impl Case {
+    fn by_sigmoid(self, groups: usize, top_groups: usize) -> Self {
+        let scoring = Scoring::Sigmoid;
+        Self {
+            routing: Routing { scoring, groups, top_groups, scale: 2.5, ..self.routing },
+            ..self
+        }
+    }
+
+    /// One value of the case's vectors, within `±spread`, or 0 if it has none.
+    fn value(self, seed: usize, spread: f32) -> f32 {
+        if self.vectors {
+            random(&mut Rng::with_seed(seed as u64), DType::F32, 1, spread)[0]
+        } else {
+            0.0
+        }
+    }
+
+    fn bias(self, matrix: usize, row: usize) -> f32 {
+        self.value(10_000 + matrix * OUTER + row, 1.0)
+    }
+
+    fn choice_bias(self, expert: usize) -> f32 {
+        self.value(2 * expert, 0.2)
+    }
+
+    fn weight_scale(self, expert: usize) -> f32 {
+        1.0 + self.value(2 * expert + 1, 0.5)
+    }
+
+    fn upload(self, gpu: &Gpu, matrices: Vec<Matrix>) -> Experts {
+        let count = if self.vectors { self.experts } else { 0 };
+        let rows = |matrix| (0..shape(matrix)[0]).map(move |row| self.bias(matrix, row));
+        let biases: &Vec<_> = &(0..3 * count).flat_map(rows).collect();
+        let [choice_bias, weight_scales] = &[Self::choice_bias, Self::weight_scale]
+            .map(|of| (0..count).map(|expert| of(self, expert)).collect::<Vec<_>>());
+        Experts::new(gpu, matrices, ExpertVectors { biases, choice_bias, weight_scales }).unwrap()
+    }
+}
+
+fn shape(matrix: usize) -> [usize; 2] {
+    if matrix % 3 == 2 { [OUTER, INNER] } else { [INNER, OUTER] }
+}
+
+fn gated(gating: Gating, gate: Expected, up: Expected) -> Expected {
+    let (alpha, limit) = match gating {
+        Gating::Plain(activation) => return gate.gate(activation, up),
+        Gating::Clamped { alpha, limit } => (f64::from(alpha), f64::from(limit)),
+    };
+    // g · sigmoid(alpha · g) is silu(alpha · g) / alpha, and a clamp widens no error.
+    let gate = Expected { value: alpha * gate.value.min(limit), slack: alpha * gate.slack };
+    let sum = Expected::sum([up.value.clamp(-limit, limit) / alpha, 1.0 / alpha]);
+    gate.gate(Activation::Silu, Expected { slack: sum.slack + up.slack / alpha, ..sum })
 }
 
 /// Only gate and up take one, since the inputs of down are not known to the last bit.
@@ -55,31 +124,54 @@ fn quantizer(case: Case, matrix: usize) -> Option<Quantizer> {
 fn run_expert(case: Case, dtype: DType, w: &[Weights], expert: usize, x: &[f32]) -> Vec<Expected> {
     let product = |matrix: usize, row| {
         let seen = quantizer(case, matrix).map_or(x.to_vec(), |quantizer| quantize(quantizer, x));
-        Expected::sum(w[matrix].terms(row, seen.into_iter().map(|x| round(dtype, x))))
+        let terms = w[matrix].terms(row, seen.into_iter().map(|x| round(dtype, x)));
+        Expected::sum(terms.chain([case.bias(matrix, row).into()]))
     };
     let gate = |row| product(3 * expert, row).rounded(dtype);
-    let gated = (0..INNER).map(|row| gate(row).gate(ACTIVATION, product(3 * expert + 1, row)));
+    let gated = (0..INNER).map(|row| gated(case.gating, gate(row), product(3 * expert + 1, row)));
     let gated: Vec<_> = gated.map(|gated| gated.rounded(dtype)).collect();
     let down = |row| {
-        let sum = Expected::sum(w[3 * expert + 2].terms(row, gated.iter().map(|x| x.value)));
+        let terms = w[3 * expert + 2].terms(row, gated.iter().map(|x| x.value));
+        let sum = Expected::sum(terms.chain([case.bias(3 * expert + 2, row).into()]));
         let carried = w[3 * expert + 2].terms(row, gated.iter().map(|x| x.slack)).map(f64::abs);
         Expected { slack: sum.slack + carried.sum::<f64>(), ..sum }.rounded(dtype)
     };
     (0..OUTER).map(down).collect()
 }
 
+/// The indices from the highest value down, with the first of equals first.
+fn ranked(values: &[f64]) -> Vec<usize> {
+    let mut indices: Vec<_> = (0..values.len()).collect();
+    indices.sort_by(|&a, &b| values[b].partial_cmp(&values[a]).unwrap());
+    indices
+}
+
+/// The experts that a token takes, with their weights.
+fn route(case: Case, logits: &[f32]) -> Vec<(usize, f64)> {
+    let Routing { top_k, normalize, scoring, groups, top_groups, scale } = case.routing;
+    let all: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+    let score = |expert: usize| match scoring {
+        Scoring::Softmax => f64::from(logits[expert]).exp() / all,
+        Scoring::Sigmoid => activate(Activation::Sigmoid, logits[expert].into()),
+    };
+    let biased: Vec<_> =
+        (0..case.experts).map(|at| score(at) + f64::from(case.choice_bias(at))).collect();
+    let (size, mut chosen) = (case.experts / groups, ranked(&biased));
+    let best_two = |group: &[f64]| ranked(group).iter().take(2).map(|&at| group[at]).sum();
+    let open = &ranked(&biased.chunks(size).map(best_two).collect::<Vec<_>>())[..top_groups];
+    chosen.retain(|expert| open.contains(&(expert / size)));
+    chosen.truncate(top_k);
+    let total = if normalize { chosen.iter().map(|&at| score(at)).sum() } else { 1.0 };
+    let weight = |at| score(at) / total * f64::from(scale) * f64::from(case.weight_scale(at));
+    chosen.into_iter().map(|expert| (expert, weight(expert))).collect()
+}
+
 fn expected(case: Case, dtype: DType, w: &[Weights], x: &[f32], logits: &[f32]) -> Vec<Expected> {
-    let Routing { top_k, normalize } = case.routing;
     let mut all = Vec::new();
     for (x, logits) in x.chunks(OUTER).zip(logits.chunks(case.experts)) {
-        let mut ranked: Vec<_> = (0..case.experts).collect();
-        ranked.sort_by(|&a, &b| logits[b].partial_cmp(&logits[a]).unwrap());
-        let mass = |&expert: &usize| f64::from(logits[expert]).exp();
-        let total: f64 =
-            ranked[..if normalize { top_k } else { case.experts }].iter().map(mass).sum();
-        let outputs = ranked[..top_k]
-            .iter()
-            .map(|expert| (mass(expert) / total, run_expert(case, dtype, w, *expert, x)));
+        let outputs = route(case, logits)
+            .into_iter()
+            .map(|(expert, weight)| (weight, run_expert(case, dtype, w, expert, x)));
         let outputs: Vec<_> = outputs.collect();
         all.extend((0..OUTER).map(|column| {
             let sum = Expected::sum(outputs.iter().map(|(weight, y)| weight * y[column].value));
@@ -93,10 +185,9 @@ fn expected(case: Case, dtype: DType, w: &[Weights], x: &[f32], logits: &[f32]) 
 fn random_experts(gpu: &Gpu, rng: &mut Rng, dtype: DType, case: Case) -> Vec<Weights> {
     let one = |matrix: usize| {
         let kind = if case.mixed { MIXED[matrix % MIXED.len()] } else { Kind::Dense(dtype) };
-        let shape = if matrix % 3 == 2 { [OUTER, INNER] } else { [INNER, OUTER] };
         let adjust =
             |layout| quantizer(case, matrix).into_iter().try_fold(layout, Layout::with_quantizer);
-        Weights::with(gpu, rng, kind, shape, adjust)
+        Weights::with(gpu, rng, kind, shape(matrix), adjust)
     };
     (0..3 * case.experts).map(one).collect()
 }
@@ -114,13 +205,13 @@ fn check_routers(gpu: &mut Gpu, dtype: DType, case: Case, routers: &[Vec<f32>]) 
         .collect();
 
     let (layouts, matrices): (Vec<_>, _) = w.into_iter().map(|w| (w.layout, w.matrix)).unzip();
-    let experts = Experts::new(gpu, matrices).unwrap();
+    let experts = case.upload(gpu, matrices);
     let scratch = View::new(gpu, dtype, rows, Experts::scratch_cols(&layouts)).unwrap();
     let (x, routes) = (strided(gpu, dtype, OUTER, &x), Routes::new(gpu, rows).unwrap());
     let logits = View::new(gpu, dtype, case.tokens, case.experts).unwrap();
     let (mut program, out) = (Program::default(), Guarded::new(gpu, dtype, case.tokens, OUTER));
     program
-        .experts(&experts, case.routing, ACTIVATION, [&x, &logits], (&routes, &scratch), &out.view)
+        .experts(&experts, case.routing, case.gating, [&x, &logits], (&routes, &scratch), &out.view)
         .unwrap();
     let graph = gpu.capture(program).unwrap();
     drop(experts);
@@ -173,10 +264,33 @@ fn experts_may_differ_in_layout() {
 
 #[test]
 #[ignore = "needs a GPU or tools/emulated-gpu"]
+fn sigmoid_scores_are_chosen_in_groups_with_a_bias() {
+    let biased = |case| Case { vectors: true, ..case };
+    check(&[
+        case(3, 5, 2).by_sigmoid(1, 1),
+        case(1, 70, 3).by_sigmoid(2, 1),
+        biased(case(5, 9, 3).by_sigmoid(3, 2)),
+        biased(case(2, 64, 6).by_sigmoid(32, 3)),
+        biased(case(1, 512, 8).by_sigmoid(8, 4)),
+    ]);
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn each_expert_has_its_own_biases_and_a_clamped_gate() {
+    let gating = Gating::Clamped { alpha: 1.702, limit: 0.6 };
+    let clamped = |case| Case { gating, vectors: true, ..case };
+    check(&[clamped(case(1, 5, 3)), clamped(Case { mixed: true, ..case(9, 4, 2) })]);
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
 fn a_nan_logit_spoils_only_its_own_token() {
     let mut gpu = gpu();
-    let logits = vec![0.0, f32::NAN, 1.0, 2.0, 0.0, 1.0];
-    let found = check_routers(&mut gpu, DType::F16, case(2, 3, 2), &[logits]).concat();
-    assert!(found[..OUTER].iter().all(|y| y.is_nan()), "{found:?}");
-    assert!(found[OUTER..].iter().all(|y| y.is_finite()), "{found:?}");
+    let logits = [vec![0.0, f32::NAN, 1.0, 2.0, 2.0, 0.0, 1.0, 0.5]];
+    for case in [case(2, 4, 2), case(2, 4, 2).by_sigmoid(2, 1)] {
+        let found = check_routers(&mut gpu, DType::F16, case, &logits).concat();
+        assert!(found[..OUTER].iter().all(|y| y.is_nan()), "{found:?}");
+        assert!(found[OUTER..].iter().all(|y| y.is_finite()), "{found:?}");
+    }
 }

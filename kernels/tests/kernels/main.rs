@@ -6,6 +6,7 @@ mod experts;
 mod input;
 mod linear;
 mod planted;
+mod recurrent;
 mod refusals;
 mod rowwise;
 mod support;

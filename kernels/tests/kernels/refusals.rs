@@ -12,7 +12,7 @@ use crate::weights::{INT4, Kind, Weights};
 const F16: DType = DType::F16;
 
 #[track_caller]
-fn assert_refused<T>(result: Result<T>, reason: &str) {
+pub fn assert_refused<T>(result: Result<T>, reason: &str) {
     let message = result.err().expect("this should have been refused").to_string();
     assert!(message.contains(reason), "refused with: {message}");
 }
@@ -36,7 +36,7 @@ fn a_vector_load_on_a_misaligned_view_is_refused() {
     let scratch = Array::new(&gpu, Attention::scratch_len(1, 8)).unwrap();
     let wide = View::new(&gpu, F16, 1, 24).unwrap();
     let (q, out) = (wide.columns(1..9).unwrap(), wide.columns(16..24).unwrap());
-    let settings = Attention { scale: 1.0, window: None, causal: true };
+    let settings = Attention::new(1.0);
     let result = Program::default().attention(settings, &q, [&cache; 2], &past, &scratch, &out);
     assert_refused(result, "attention's q is misaligned");
 }
@@ -79,7 +79,7 @@ fn sizes_out_of_range_are_refused() {
     );
     assert_refused(Array::<u32>::new(&gpu, 2).unwrap().write(1, &[1, 2]), "exceed 2");
     assert_refused(Cache::new(&gpu, F16, 4, 1, 7), "head_dim is 7");
-    assert_refused(Cache::new(&gpu, F16, 4, 1, 258), "head_dim is 258");
+    assert_refused(Cache::new(&gpu, F16, 4, 1, 514), "head_dim is 514");
     assert_refused(Position::new(&gpu).unwrap().set(usize::MAX), "beyond");
     assert_refused(Layout::quantized(4, 8, INT4, Groups::Index(&[0; 7])), "7 group indices");
 }

@@ -1,8 +1,9 @@
 //! Embedding, RMSNorm, the elementwise operations and argmax.
 
-use bloomery_kernels::{Array, Best, Codes, DType, Gpu, Layout};
+use bloomery_kernels::{Activation, Array, Best, Codes, DType, Gpu, Layout, Program, Run};
 use fastrand::Rng;
 
+use crate::refusals::assert_refused;
 use crate::support::{
     ACTIVATIONS, DTYPES, Expected, Guarded, assert_close, gpu, random, run, strided,
 };
@@ -129,6 +130,62 @@ fn gated_activations_match() {
             run(&gpu, |program| program.activate(act, &gate, &out.view));
             assert_close((act, "alone"), dtype, &out.read(), &alone);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn a_gate_of_one_column_serves_its_whole_row() {
+    let gpu = gpu();
+    let (rng, width, act) = (&mut Rng::with_seed(9), 301, Activation::Sigmoid);
+    for dtype in DTYPES {
+        let [gate, x] = [3, 3 * width].map(|count| random(rng, dtype, count, 3.0));
+        let product = |i: usize| Expected::exact(gate[i / width]).gate(act, Expected::exact(x[i]));
+        let expected: Vec<_> = (0..x.len()).map(product).collect();
+        let [gate, x] = [&gate, &x].map(|x| strided(&gpu, dtype, x.len() / 3, x));
+        let out = Guarded::new(&gpu, dtype, 3, width);
+        run(&gpu, |program| program.gate(act, &gate, &x, &out.view));
+        assert_close(width, dtype, &out.read(), &expected);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn each_head_is_joined_from_its_runs() {
+    let gpu = gpu();
+    let (rng, tokens, heads, widths) = (&mut Rng::with_seed(10), 3, 7, [7 * 45, 11]);
+    // As input, start, length, step and stride: a part of each head, pairs moved half a head apart,
+    // and a run that all heads share.
+    let cases: [&[[usize; 5]]; 3] = [
+        &[[0, 4, 41, 1, 45]],
+        &[[0, 27, 9, 2, 45], [0, 28, 9, 2, 45]],
+        &[[0, 0, 33, 1, 45], [1, 6, 5, 1, 0]],
+    ];
+    for dtype in DTYPES {
+        let values = widths.map(|width| random(rng, dtype, tokens * width, 4.0));
+        let views = [0, 1].map(|input| strided(&gpu, dtype, widths[input], &values[input]));
+        let as_run = |&[input, start, len, step, stride]: &[usize; 5]| Run {
+            x: &views[input],
+            start,
+            len,
+            step,
+            stride,
+        };
+        for runs in cases {
+            let mut expected = Vec::new();
+            for (token, head) in (0..tokens * heads).map(|at| (at / heads, at % heads)) {
+                for &[input, start, len, step, stride] in runs {
+                    let from = &values[input][token * widths[input] + head * stride + start..];
+                    expected.extend(from.iter().step_by(step).take(len).copied());
+                }
+            }
+            let out = Guarded::new(&gpu, dtype, tokens, expected.len() / tokens);
+            let runs: Vec<_> = runs.iter().map(as_run).collect();
+            run(&gpu, |program| program.join_runs(&runs, heads, &out.view));
+            assert_eq!(out.read(), expected);
+        }
+        let (beyond, out) = (as_run(&[0, 5, 41, 1, 45]), Guarded::new(&gpu, dtype, tokens, 7 * 41));
+        assert_refused(Program::default().join_runs(&[beyond], heads, &out.view), "no columns");
     }
 }
 

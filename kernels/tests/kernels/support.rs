@@ -2,13 +2,13 @@
 
 use std::fmt::Debug;
 
-use bloomery_kernels::{Activation, DType, Gpu, Program, Result, View};
+use bloomery_kernels::{Activation, DType, Gpu, Position, Program, Result, View};
 use fastrand::Rng;
 use half::{bf16, f16};
 
 pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
-pub const ACTIVATIONS: [Activation; 3] =
-    [Activation::Silu, Activation::GeluTanh, Activation::GeluErf];
+pub const ACTIVATIONS: [Activation; 4] =
+    [Activation::Silu, Activation::GeluTanh, Activation::GeluErf, Activation::Sigmoid];
 
 /// The error of f32 arithmetic, as a share of the sum of its terms' magnitudes: 16 units in the
 /// last place. Tensor cores truncate where they add, and device `expf` and `erff` are off by two.
@@ -23,6 +23,12 @@ pub fn run(gpu: &Gpu, build: impl FnOnce(&mut Program) -> Result<()>) {
     let mut program = Program::default();
     build(&mut program).unwrap();
     gpu.run(&program).unwrap();
+}
+
+pub fn position(gpu: &Gpu, past: usize) -> Position {
+    let position = Position::new(gpu).unwrap();
+    position.set(past).unwrap();
+    position
 }
 
 pub fn round(dtype: DType, x: f32) -> f32 {
@@ -51,6 +57,7 @@ pub fn random(rng: &mut Rng, dtype: DType, count: usize, spread: f32) -> Vec<f32
 pub fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::GeluTanh => {
             let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
             0.5 * x * (1.0 + inner.tanh())
@@ -76,9 +83,11 @@ impl Expected {
         Self { value, slack: size * F32_ARITHMETIC }
     }
 
-    /// Allows for a rounding to `dtype`. Below its normal range f16 rounds to multiples of 2^-24.
+    /// Allows for a rounding to `dtype`. Below its normal range f16 rounds to multiples of 2^-24,
+    /// and the others may give zero.
     pub fn rounded(self, dtype: DType) -> Self {
-        let subnormal = if dtype == DType::F16 { 0.5f64.powi(25) } else { 0.0 };
+        let subnormal =
+            if dtype == DType::F16 { 0.5f64.powi(25) } else { f32::MIN_POSITIVE.into() };
         let slack = self.slack + (self.value.abs() + self.slack) * rounding(dtype) + subnormal;
         Self { slack, ..self }
     }
@@ -86,7 +95,7 @@ impl Expected {
     /// `act(self) * up`. No activation is steeper than 1.13.
     pub fn gate(self, activation: Activation, up: Self) -> Self {
         let gate = activate(activation, self.value);
-        let gate_slack = 1.13 * self.slack + self.value.abs() * F32_ARITHMETIC;
+        let gate_slack = 1.13 * self.slack + self.value.abs().max(gate.abs()) * F32_ARITHMETIC;
         Self { value: gate * up.value, slack: gate_slack * up.value.abs() + gate.abs() * up.slack }
     }
 }

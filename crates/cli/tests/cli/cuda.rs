@@ -8,6 +8,8 @@ use std::path::Path;
 use std::process::Command;
 
 use bloomery_checkpoint::Model;
+use bloomery_runtime::internal::Session;
+use bloomery_runtime::{Device, Options};
 use serde_json::{Value, json};
 
 use crate::expectations::{LOGITS, check_each, logit_errors};
@@ -231,6 +233,45 @@ fn a_prompt_longer_than_a_chunk_agrees() {
     check_long_prompt(&fixture("llama-dynamic"), 536, F16);
     // In f32, since among so many tokens f16 would flip a nearly tied router.
     check_long_prompt(&fixture("mixtral"), 536, F32);
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn a_recurrent_state_crosses_chunks() {
+    // The second chunk has two tokens, which is less than the convolution spans.
+    check_long_prompt(&fixture("qwen3_5-text"), 518, F16);
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn a_new_sequence_forgets_the_recurrent_state() {
+    let (model, ids) = (Model::open(&fixture("qwen3-next")).unwrap(), [5, 9, 2, 7, 1]);
+    let mut session = Session::for_logits(&model, &Options::new(Device::Cuda), ids.len()).unwrap();
+    // One token takes the captured graph.
+    let mut both = || [&ids[..1], &ids].map(|ids| session.logits(ids).unwrap().values().to_vec());
+    assert_eq!(both(), both());
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn quantized_per_layer_inputs_agree() {
+    let scratch = Scratch::new();
+    let (source, model) = (fixture("gemma4-wrapper"), scratch.path("quantized"));
+    let targets = "--targets=re:.*embed_tokens_per_layer";
+    bloomery!(
+        "convert",
+        source,
+        model,
+        "--quantize=W4A16",
+        "--group-size=32",
+        targets,
+        "--no-verify"
+    )
+    .exits(0);
+    assert!(Model::open(&model).unwrap().is_quantized());
+    for precision in [F32, F16] {
+        assert_agrees(&model, &model, precision, &["--ids=5,9,2,7,1,8"]);
+    }
 }
 
 #[test]

@@ -4,17 +4,19 @@ use std::collections::BTreeMap;
 
 use bloomery_checkpoint::internal::Rope;
 use bloomery_kernels::{
-    self as kernels, Array, Best, Cache, Experts, Gpu, Matrix, Position, Rotation, Routes, View,
+    self as kernels, Array, Best, Cache, ExpertVectors, Experts, Gpu, Layout, Matrix, Position,
+    Rotation, Routes, State, View,
 };
 
 use super::plan::{Plan, Shape};
 use super::weights;
-use crate::{Loader, Op, Pass, Result, StageId, image};
+use crate::{Loader, Op, Operands, Pass, Result, Stage, StageId, image};
 
 pub struct Device {
     pub plan: Plan,
     pub weights: Weights,
     pub caches: BTreeMap<StageId, Cache>,
+    pub states: BTreeMap<StageId, State>,
     pub ids: Array<u32>,
     /// Each token's position, where those are looked up.
     pub positions: Option<Array<u32>>,
@@ -43,6 +45,8 @@ pub struct Weights {
     /// Gains, column scales and position tables, all in f32.
     pub vectors: BTreeMap<StageId, Array<f32>>,
     pub biases: BTreeMap<StageId, Array<f32>>,
+    /// One for each of [`Op::parameters`]. Experts keep their own, and their biases.
+    pub parameters: BTreeMap<StageId, Vec<Array<f32>>>,
 }
 
 impl Weights {
@@ -50,28 +54,55 @@ impl Weights {
         let mut all = Self::default();
         for (id, stage) in plan.graph.stages.iter().enumerate() {
             let operands = loader.load(&stage.op)?;
-            match (&stage.op, plan.layouts.get(&id).map(Vec::as_slice)) {
-                (Op::Experts(_), Some(layouts)) => {
-                    let parts = layouts.iter().zip(operands.weights.chunks(1));
-                    let matrices =
-                        parts.map(|(layout, weight)| weights::upload(gpu, layout, weight));
-                    all.experts.insert(id, Experts::new(gpu, matrices.collect::<Result<_>>()?)?);
-                }
-                (_, Some([layout])) => {
-                    all.matrices.insert(id, weights::upload(gpu, layout, &operands.weights)?);
-                }
-                (_, Some(_)) if !operands.weights.is_empty() => {
-                    all.vectors.insert(id, Array::upload(gpu, &operands.weights[0].to_f32())?);
-                }
-                // It has no weights, or is a tied head.
-                _ => {}
+            // A tied head has none.
+            let layouts = plan.layouts.get(&id).map_or(&[][..], Vec::as_slice);
+            if let Op::Experts(shape) = &stage.op {
+                all.experts.insert(id, upload_experts(gpu, shape, layouts, &operands)?);
+                continue;
+            }
+            if let [layout] = layouts {
+                all.matrices.insert(id, weights::upload(gpu, layout, &operands.weights)?);
+            }
+            if let Some(values) = vector(stage, &operands) {
+                all.vectors.insert(id, Array::upload(gpu, &values)?);
             }
             if !operands.bias.is_empty() {
                 all.biases.insert(id, Array::upload(gpu, &operands.bias)?);
             }
+            let parameters = operands.parameters.iter().map(|values| Array::upload(gpu, values));
+            all.parameters.insert(id, parameters.collect::<Result<_, _>>()?);
         }
         Ok(all)
     }
+}
+
+/// The gain, the scale of each column or the table that `stage` reads. A constant is spelled out,
+/// so that it needs no kernel of its own.
+fn vector(stage: &Stage, operands: &Operands) -> Option<Vec<f32>> {
+    let stored = || operands.weights[0].to_f32();
+    Some(match stage.op {
+        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Positions { .. } => stored(),
+        Op::Scale { .. } => stored().into_iter().cycle().take(stage.width).collect(),
+        Op::UnitNorm { width, .. } => vec![1.0; width],
+        Op::Times(factor) => vec![factor; stage.width],
+        _ => return None,
+    })
+}
+
+fn upload_experts(
+    gpu: &Gpu,
+    shape: &crate::Experts,
+    layouts: &[Layout],
+    operands: &Operands,
+) -> Result<Experts> {
+    let parts = layouts.iter().zip(operands.weights.chunks(1));
+    let matrices = parts.map(|(layout, weight)| weights::upload(gpu, layout, weight));
+    let mut parameters = operands.parameters.iter();
+    let [choice_bias, weight_scales] = [&shape.choice_bias, &shape.weight_scales].map(|module| {
+        module.as_ref().and_then(|_| parameters.next()).map_or(&[][..], Vec::as_slice)
+    });
+    let vectors = ExpertVectors { biases: &operands.bias, choice_bias, weight_scales };
+    Ok(Experts::new(gpu, matrices.collect::<Result<_>>()?, vectors)?)
 }
 
 impl Device {
@@ -85,7 +116,9 @@ impl Device {
             Ok(([cache(sizes)?, cache(sizes)?], Position::new(gpu)?))
         };
         let sources = plan.moves().map(|(id, rows)| Ok((id, Array::new(gpu, rows)?)));
+        let states = plan.states().map(|(id, len)| Ok((id, State::new(gpu, len)?)));
         let mut device = Self {
+            states: states.collect::<Result<_>>()?,
             caches: caches.collect::<Result<_>>()?,
             tile: plan.tile_cache().map(tile).transpose()?,
             weights: Weights::upload(gpu, loader, &plan)?,

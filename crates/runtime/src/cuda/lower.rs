@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::Activation;
-use bloomery_kernels::{self as kernels, Combine, Program, RopePart, Routing, View};
+use bloomery_checkpoint::internal::{Activation, ClampedSwiglu, Router, Run, Scoring, Temperature};
+use bloomery_kernels::{self as kernels, Combine, Gating, Program, RopePart, Routing, View};
 
 use super::device::Device;
-use crate::{Attention, Epilogue, Op, Result, StageId};
+use crate::{Attention, DeltaRule, Epilogue, Experts, Op, Result, StageId};
 
 impl Device {
     /// Every step of the decoder, and then the choice of a token.
@@ -60,7 +60,9 @@ impl Device {
                 let positions = self.positions.as_ref().expect("planned for learned positions");
                 program.embed(positions, &weights.matrices[&id], 1.0, &out()?)?
             }
-            Op::RmsNorm { eps, .. } => program.rms_norm(&input(0)?, vector(), eps, &out()?)?,
+            Op::RmsNorm { eps, .. } | Op::UnitNorm { eps, .. } => {
+                program.rms_norm(&input(0)?, vector(), eps, &out()?)?
+            }
             Op::Linear { .. } => {
                 let other = (stage.inputs.len() > 1).then(|| input(1)).transpose()?;
                 self.linear(&mut program, id, &input(0)?, other.as_ref(), &out()?)?;
@@ -69,20 +71,40 @@ impl Device {
             Op::Rope { .. } | Op::Cache => self.rope(&mut program, stages, tokens)?,
             Op::Attention(ref shape) => self.attention(&mut program, id, shape, tokens)?,
             Op::Gated(act) => program.gate(activation(act), &input(0)?, &input(1)?, &out()?)?,
+            Op::GatedRows => {
+                program.gate(kernels::Activation::Sigmoid, &input(0)?, &input(1)?, &out()?)?
+            }
+            Op::Convolve { .. } => {
+                let (taps, state) = (&weights.parameters[&id][0], &self.states[&id]);
+                program.convolve(&input(0)?, taps, state, &self.past, &out()?)?;
+            }
+            Op::DeltaRule(DeltaRule { key_heads, key_dim, value_dim, .. }) => {
+                let [a_log, dt_bias] = [0, 1].map(|index| &weights.parameters[&id][index]);
+                let eps = DeltaRule::EPS;
+                let rule =
+                    kernels::DeltaRule { key_heads, key_dim, value_dim, eps, a_log, dt_bias };
+                let inputs = [&input(0)?, &input(1)?, &input(2)?];
+                program.delta_rule(rule, inputs, &self.states[&id], &self.past, &out()?)?;
+            }
             Op::Experts(ref shape) => {
-                let routing =
-                    Routing { top_k: shape.router.top_k, normalize: shape.router.normalize };
                 let room =
                     self.routes.as_ref().zip(self.scratch.as_ref()).expect("planned for experts");
-                let (act, inputs) = (activation(shape.activation), [&input(0)?, &input(1)?]);
-                program.experts(&weights.experts[&id], routing, act, inputs, room, &out()?)?;
+                let (routing, inputs) = (routing(shape.router), [&input(0)?, &input(1)?]);
+                program.experts(
+                    &weights.experts[&id],
+                    routing,
+                    gating(shape),
+                    inputs,
+                    room,
+                    &out()?,
+                )?;
             }
             Op::Add => program.add(&input(0)?, &input(1)?, &out()?)?,
             Op::Positions { .. } => program.positions(&input(0)?, vector(), &out()?)?,
             Op::LayerNorm { eps, .. } => {
                 program.layer_norm(&input(0)?, vector(), weights.biases.get(&id), eps, &out()?)?;
             }
-            Op::Scale { .. } => program.scale(&input(0)?, vector(), &out()?)?,
+            Op::Scale { .. } | Op::Times(_) => program.scale(&input(0)?, vector(), &out()?)?,
             Op::Activate(act) => program.activate(activation(act), &input(0)?, &out()?)?,
             Op::PixelShuffle { .. } => {
                 program.move_rows([&input(0)?; 2], &self.sources[&id], &out()?)?
@@ -91,12 +113,17 @@ impl Device {
                 let features = self.features.as_ref().expect("planned with the tower");
                 program.move_rows([&input(0)?, features], &self.sources[&id], &out()?)?;
             }
-            Op::UnitNorm { .. }
-            | Op::GatedRows
-            | Op::Convolve { .. }
-            | Op::DeltaRule(_)
-            | Op::Times(_)
-            | Op::Gather { .. } => todo!(),
+            Op::Gather { heads, ref runs } => {
+                let inputs = (0..stage.inputs.len()).map(input).collect::<Result<Vec<_>>>()?;
+                let run = |&Run { input, start, len, step, stride }: &Run| kernels::Run {
+                    x: &inputs[input],
+                    start,
+                    len,
+                    step,
+                    stride,
+                };
+                program.join_runs(&runs.iter().map(run).collect::<Vec<_>>(), heads, &out()?)?;
+            }
             // Patches are uploaded.
             Op::Patches { .. } | Op::Copy | Op::Slice { .. } => {}
         }
@@ -144,7 +171,19 @@ impl Device {
         shape: &Attention,
         tokens: usize,
     ) -> Result<()> {
-        let Attention { scale, window, head_dim, tile, .. } = *shape;
+        // Every field is named, so that a new one cannot go unnoticed.
+        let Attention {
+            heads: _,
+            kv_heads: _,
+            value_dim: _,
+            sinks: _,
+            head_dim,
+            scale,
+            temperature,
+            soft_cap,
+            window,
+            tile,
+        } = *shape;
         let (caches, past) = if tile.is_some() {
             // The kernels read keys and values in a cache's layout.
             let ([keys, values], start) = self.tile.as_ref().expect("planned with the tower");
@@ -156,7 +195,15 @@ impl Device {
             let inputs = &self.plan.graph.stages[id].inputs;
             ([1, 2].map(|index| &self.caches[&inputs[index]]), &self.past)
         };
-        let settings = kernels::Attention { scale, window, causal: tile.is_none() };
+        let settings = kernels::Attention {
+            scale,
+            temperature: temperature
+                .map(|Temperature { beta, trained }| kernels::Temperature { beta, trained }),
+            soft_cap,
+            sinks: self.weights.parameters[&id].first(),
+            window,
+            causal: tile.is_none(),
+        };
         let (q, out) = (self.input(id, 0, tokens)?, self.output(id, tokens)?);
         Ok(program.attention(settings, &q, caches, past, &self.attention_scratch, &out)?)
     }
@@ -187,10 +234,26 @@ impl Device {
     }
 }
 
+fn routing(router: Router) -> Routing {
+    let Router { experts: _, top_k, normalize, scoring, groups, top_groups, scale } = router;
+    let scoring = match scoring {
+        Scoring::Softmax => kernels::Scoring::Softmax,
+        Scoring::Sigmoid => kernels::Scoring::Sigmoid,
+    };
+    Routing { top_k, normalize, scoring, groups, top_groups, scale }
+}
+
+fn gating(experts: &Experts) -> Gating {
+    match experts.clamped {
+        Some(ClampedSwiglu { alpha, limit }) => Gating::Clamped { alpha, limit },
+        None => Gating::Plain(activation(experts.activation)),
+    }
+}
+
 fn activation(activation: Activation) -> kernels::Activation {
     match activation {
         Activation::Silu => kernels::Activation::Silu,
-        Activation::Sigmoid => todo!(),
+        Activation::Sigmoid => kernels::Activation::Sigmoid,
         Activation::Gelu => kernels::Activation::GeluErf,
         Activation::GeluTanh => kernels::Activation::GeluTanh,
     }

@@ -147,6 +147,7 @@ impl Backend for Cuda {
         Ok((!best.logit.is_nan()).then_some(best.id))
     }
 
+    /// The kernels take each fixed state to be zero at position 0, so the device needs no reset.
     fn restart(&mut self) {
         self.cached = 0;
     }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::Role;
-use bloomery_kernels::{Attention, Cache, DType, Experts, Layout, Routes, View};
+use bloomery_checkpoint::internal::{Role, State};
+use bloomery_kernels::{self as kernels, Attention, Cache, DType, Experts, Layout, Routes, View};
 
 use super::weights;
 use crate::{Graph, Loader, Op, Result, Stage, StageId, state};
@@ -35,7 +35,7 @@ pub struct Plan {
     pub logits: Option<Shape>,
     /// The buffer for the tower's output on every tile.
     pub features: Option<Shape>,
-    /// The f32 values of gains, biases and position tables.
+    /// The f32 values of gains, biases, position tables and parameters.
     vectors: usize,
 }
 
@@ -68,19 +68,24 @@ impl Plan {
             vectors += match &stage.op {
                 Op::RmsNorm { module, .. } => shape(module).iter().product(),
                 Op::LayerNorm { .. } => 2 * stage.width,
-                Op::Scale { .. } => stage.width,
+                Op::UnitNorm { width, .. } => *width,
+                Op::Scale { .. } | Op::Times(_) => stage.width,
                 Op::Positions { grid, .. } => (1 + grid * grid) * stage.width,
                 op => op.biased_modules().iter().map(|role| shape(role)[0]).sum(),
             };
+            for [rows, cols] in stage.op.parameters().into_iter().map(shape) {
+                vectors += rows * cols;
+            }
         }
 
         let tower = 0..graph.stages.iter().take_while(|stage| stage.per_tile.is_some()).count();
         let last = graph.stages[tower.clone()].last();
         let features = last.and_then(|last| Some([tiles * last.per_tile?, last.width]));
-        // Rope and the cache writes that follow it are one kernel.
+        // Rope and the cache writes that follow it are one kernel, for heads of one size.
         let rotates = |id: StageId| matches!(graph.stages[id].op, Op::Rope { .. } | Op::Cache);
         let ids: Vec<StageId> = (0..head).collect();
-        let runs = ids.chunk_by(|&a, &b| rotates(a) && rotates(b));
+        let head_dim = |id: StageId| graph.stages[id].head_dim;
+        let runs = ids.chunk_by(|&a, &b| rotates(a) && rotates(b) && head_dim(a) == head_dim(b));
         let steps: Vec<_> = runs.map(|run| run[0]..run[0] + run.len()).collect();
         let chunk = capacity.min(MAX_CHUNK);
         Ok(Self {
@@ -118,7 +123,15 @@ impl Plan {
         })
     }
 
-    /// The same sizes for the keys, and for the values, of one tile. The tower's layers share them.
+    /// Each stage with a fixed state, and the number of its values.
+    pub fn states(&self) -> impl Iterator<Item = (StageId, usize)> {
+        self.graph.stages.iter().enumerate().filter_map(|(id, stage)| match stage.op.state() {
+            State::Fixed([rows, cols]) => Some((id, rows * cols)),
+            State::None | State::Growing => None,
+        })
+    }
+
+    /// A cache's sizes for the keys, and for the values, of one tile. The tower's layers share them.
     pub fn tile_cache(&self) -> Option<[usize; 3]> {
         self.graph.stages.iter().find_map(|stage| match stage.op {
             Op::Attention(ref shape) => Some([shape.tile?, shape.kv_heads, shape.head_dim]),
@@ -173,7 +186,7 @@ impl Plan {
 
     pub fn attention_scratch(&self) -> usize {
         let needs = self.graph.stages.iter().map(|stage| match stage.op {
-            Op::Attention(ref shape) => Attention::scratch_len(shape.heads, shape.head_dim),
+            Op::Attention(ref shape) => Attention::scratch_len(shape.heads, shape.value_dim),
             _ => 1,
         });
         needs.max().unwrap_or(1)
@@ -194,6 +207,7 @@ impl Plan {
             .chain(self.routes().map(Routes::bytes))
             .chain(self.positions().map(|count| count * size_of::<u32>()))
             .chain(caches.map(|[rows, heads, size]| Cache::bytes(self.dtype, rows, heads, size)))
+            .chain(self.states().map(|(_, len)| kernels::State::bytes(len)))
             .chain(views.map(|[rows, cols]| View::bytes(self.dtype, rows, cols)))
             .chain(self.moves().map(|(_, rows)| rows * size_of::<[u32; 2]>()))
             .chain([size_of::<f32>() * (self.vectors + self.attention_scratch()), SMALL_ARRAYS])

@@ -61,6 +61,17 @@ fn experts_are_routed_within_that_one_launch() {
 
 #[test]
 #[ignore = "needs tools/emulated-gpu"]
+fn a_recurrent_state_stays_on_the_device() {
+    let [short, long] = [2, 7].map(|tokens| calls(&mut generate("qwen3-next", 9, tokens)));
+    assert_eq!(named(&long, "graph").len(), 6);
+    assert_eq!(named(&long, "launch"), named(&short, "launch"));
+    for direction in ["upload", "download"] {
+        assert_eq!(total_bytes(&long, direction) - total_bytes(&short, direction), 5 * 8);
+    }
+}
+
+#[test]
+#[ignore = "needs tools/emulated-gpu"]
 fn recording_changes_no_kernel() {
     let scratch = Scratch::new();
     let trace = scratch.path("trace.safetensors");
@@ -137,6 +148,11 @@ fn the_bytes_said_to_be_needed_are_enough_and_hardly_more() {
         "qwen3-moe",
         "modelopt-int4-awq",
         "ct-nvfp4",
+        "qwen3-next",
+        "gpt-oss",
+        "deepseek-v3",
+        "gemma4-experts",
+        "gemma4-wrapper",
     ];
     let mut vision = on_cuda("run", &[fixture("internvl-chat")]);
     vision.args(["--prompt=a", "-n2", "--image"]).arg(fixture("internvl-chat.expect/picture.png"));
