@@ -97,8 +97,12 @@ fn as_epilogue(graph: &Graph, id: StageId, limit: usize) -> Option<(Op, Vec<Stag
         _ => return None,
     };
     let product = &graph.stages[source(second)];
+    // Only a bias may come before it: a shared expert's product already adds the routed experts.
+    let has_room = |epilogues: &[Epilogue]| {
+        epilogues.len() < limit && epilogues.iter().all(|&earlier| earlier == Epilogue::Bias)
+    };
     match &product.op {
-        Op::Linear { modules, epilogues } if epilogues.len() < limit => {
+        Op::Linear { modules, epilogues } if has_room(epilogues) => {
             let epilogues = epilogues.iter().copied().chain([epilogue]).collect();
             let inputs = product.inputs.iter().copied().chain(other).collect();
             Some((Op::Linear { modules: modules.clone(), epilogues }, inputs))

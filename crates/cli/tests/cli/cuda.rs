@@ -1,6 +1,7 @@
 //! `--device cuda`, through the shipped binary, on a GPU or under `tools/emulated-gpu`.
 
 mod emulated;
+mod routes;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -61,10 +62,14 @@ fn assert_agrees(reference: &Path, model: &Path, (dtype, limit): Precision, opti
 /// Checks `model` against a trace from transformers.
 fn check_trace(model: &Path, trace: &Path, precision: Precision, fusions: &[&str]) {
     let (dtype, limit) = precision;
-    let errors = logit_errors(model, trace, &[&["--device=cuda", dtype], fusions].concat());
+    let options = [&["--device=cuda", dtype], fusions].concat();
+    let errors = logit_errors(model, trace, &options);
     for (token, &error) in errors.iter().enumerate() {
+        // Rounding to 16 bits can tip a nearly tied router, and the limit is for the same experts.
+        // `diff` still holds the router's logits, and the experts that they choose, to their noise.
+        let is_rerouted = || precision != F32 && routes::differ(model, trace, &options, token);
         assert!(
-            error <= limit,
+            error <= limit || (error.is_finite() && is_rerouted()),
             "{model:?} {dtype} {fusions:?}: token {token}'s logits are off by {error:.3e}"
         );
     }

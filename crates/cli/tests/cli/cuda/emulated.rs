@@ -62,7 +62,7 @@ fn experts_are_routed_within_that_one_launch() {
 #[test]
 #[ignore = "needs tools/emulated-gpu"]
 fn a_recurrent_state_stays_on_the_device() {
-    let [short, long] = [2, 7].map(|tokens| calls(&mut generate("qwen3-next", 9, tokens)));
+    let [short, long] = [2, 7].map(|tokens| calls(&mut generate("qwen3-next", 10, tokens)));
     assert_eq!(named(&long, "graph").len(), 6);
     assert_eq!(named(&long, "launch"), named(&short, "launch"));
     for direction in ["upload", "download"] {
