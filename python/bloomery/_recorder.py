@@ -25,6 +25,8 @@ RECORDED_INPUTS = {
     "c_proj",
     "ln_2",
 }
+# A delta net's norm takes a row for each head of each token. Its input is the delta rule's output.
+BY_HEAD = ".linear_attn.norm"
 
 
 class Recorder:
@@ -48,6 +50,9 @@ class Recorder:
         if self.calls[name] > 1:
             path = name.removesuffix(".input")
             name = f"{path}#{self.calls[name]}{name.removeprefix(path)}"
+        if name.removesuffix(".input").endswith(BY_HEAD) and isinstance(value, Tensor):
+            has_rows = value.ndim == 2 and len(value) % max(self.passes[-1], 1) == 0
+            value = value.reshape(max(self.passes[-1], 1), -1) if has_rows else value
         rows = as_rows(value, self.passes[-1], token_axis)
         is_float = isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
         if rows is None and is_float and self.keeps_any_shape:
@@ -108,6 +113,6 @@ def hook_module(recorder: Recorder, undo: ExitStack, name: str, module: Module) 
         axis = token_axis_of(args[0] if args else None, recorder.passes[-1])
         recorder.add(name, first_float(output), axis)
 
-    if name.rpartition(".")[2] in RECORDED_INPUTS:
+    if name.endswith(BY_HEAD) or name.rpartition(".")[2] in RECORDED_INPUTS:
         undo.enter_context(module.register_forward_pre_hook(before))
     undo.enter_context(module.register_forward_hook(after))

@@ -1,5 +1,6 @@
 //! Moves, scales and sums the columns and rows of a stage's output.
 
+use bloomery_checkpoint::internal::Logits;
 use bloomery_runtime::internal::Matrix;
 
 /// Column `n` of the result is column `order[n]` of `x`.
@@ -70,6 +71,14 @@ pub fn weighted_sums(like: &Matrix, x: &Matrix) -> Vec<f64> {
 pub fn log_sum_exp(row: &[f32]) -> f64 {
     let top = f64::from(row.iter().copied().fold(f32::NEG_INFINITY, f32::max));
     top + row.iter().map(|&x| (f64::from(x) - top).exp()).sum::<f64>().ln()
+}
+
+/// The model's logits, from its head's output.
+pub fn finish_logits(mut x: Matrix, logits: Logits) -> Matrix {
+    if logits != Logits::UNCHANGED {
+        x.values_mut().iter_mut().for_each(|x| *x = logits.finish(*x));
+    }
+    x
 }
 
 pub fn log_softmax(mut logits: Matrix) -> Matrix {

@@ -11,7 +11,7 @@ use crate::json::Object;
 use crate::{Graph, Names, Settings, Stage, StageKind};
 
 /// Those up to GPT-2.
-fn families() -> &'static [&'static Family] {
+pub(super) fn families() -> &'static [&'static Family] {
     FAMILIES.split_inclusive(|family| family.model_type == "gpt2").next().expect("there are some")
 }
 

@@ -157,6 +157,12 @@ impl Family {
         Ok(Settings { names: self.names, ..settings })
     }
 
+    /// Whether PyTorch replays what bloomery cannot run of this family, such as a setting that is
+    /// refused. For the families up to GPT-2, that is an error.
+    pub fn falls_back_to_torch(&self) -> bool {
+        known_names::families().iter().all(|own| own.model_type != self.model_type)
+    }
+
     pub fn expert_storage(&self) -> ExpertStorage {
         self.storage.experts
     }
@@ -211,6 +217,11 @@ pub(crate) fn stated_name(config: &Config) -> Result<String> {
 /// Whether a whole config.json names a family, and one that is not built in.
 pub(crate) fn is_unknown(config: &Object) -> bool {
     matches!(Levels::of(config, &mut Vec::new()), Err(Error::Unsupported { .. }))
+}
+
+/// The family that a whole config.json names, if it is built in.
+pub fn named_by(config: &Object) -> Option<&'static Family> {
+    Some(Levels::of(config, &mut Vec::new()).ok()?.naming.family)
 }
 
 /// A bias switch. Where the config is silent, the blocks that store a tensor which ends in

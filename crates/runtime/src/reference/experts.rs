@@ -49,7 +49,12 @@ pub fn route(shape: &Experts, operands: &Operands, logits: &Matrix) -> Vec<Vec<u
 }
 
 /// `[tokens, experts]`: the weight that each expert has for a token that takes `routes`.
-fn weigh(shape: &Experts, operands: &Operands, logits: &Matrix, routes: &[Vec<usize>]) -> Matrix {
+pub fn weigh(
+    shape: &Experts,
+    operands: &Operands,
+    logits: &Matrix,
+    routes: &[Vec<usize>],
+) -> Matrix {
     let (router, mut weights) = (shape.router, logits.clone());
     for (row, route) in weights.rows_mut().zip(routes) {
         row.copy_from_slice(&scores(router, row));

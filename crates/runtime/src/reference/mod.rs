@@ -7,7 +7,7 @@ mod recurrent;
 use bloomery_checkpoint::internal::{Activation, Rope, Weight};
 use rayon::prelude::*;
 
-pub use self::experts::{choice_scores, gate, mix, rank, route};
+pub use self::experts::{choice_scores, gate, mix, rank, route, weigh};
 use crate::{Attention, Epilogue, Matrix, Op, Operands, Pass, Stage, image, state};
 
 /// Weight rows decoded at a time, so that no whole matrix is ever widened.

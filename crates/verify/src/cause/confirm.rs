@@ -172,6 +172,10 @@ fn best_fits<C: Catalog>(
     if !confirmed.iter().all(is_demoted) {
         confirmed.retain(|finalist| !is_demoted(finalist));
     }
+    let is_specific = |finalist: &Finalist<C>| finalist.candidate.hypothesis.is_specific;
+    if confirmed.iter().any(is_specific) {
+        confirmed.retain(is_specific);
+    }
     // One fitted parameter counts as none.
     confirmed.sort_by_key(|f| (f.fitted_params().saturating_sub(1), f.candidate.kind));
     // An edit with nothing to fit has predicted the output. One with several numbers only describes it.

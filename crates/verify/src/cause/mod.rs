@@ -92,6 +92,9 @@ pub struct Hypothesis<E> {
     size: Option<f64>,
     /// Whether it is a suspicion that yields to any edit that is suspected.
     is_guess: bool,
+    /// Whether it names the very part that is missing. Other edits that fit as well, such as a gain of
+    /// zero on that part, then only say the same less clearly.
+    is_specific: bool,
 }
 
 impl<E> Hypothesis<E> {
@@ -109,6 +112,7 @@ impl<E> Hypothesis<E> {
             is_vague: false,
             size: None,
             is_guess: false,
+            is_specific: false,
         }
     }
 
@@ -126,6 +130,10 @@ impl<E> Hypothesis<E> {
 
     fn corroborated(self) -> Self {
         Self { corroborated: true, ..self }
+    }
+
+    fn specific(self) -> Self {
+        Self { is_specific: true, ..self }
     }
 
     fn sized(self, size: f64) -> Self {

@@ -32,6 +32,13 @@ impl<'a> Folds<'a> {
         let (graph, mut readers) = (Graph::new(&engine.settings, false), HashMap::new());
         let reading = |id: StageId| {
             let stage = &graph.stages[id];
+            // A gate on attention's output keeps each column in its place.
+            let input = &graph.stages[stage.inputs[0]];
+            let through = if input.kind() == StageKind::GatedAttention {
+                input.inputs[1]
+            } else {
+                stage.inputs[0]
+            };
             let reads_input = |name: &&String| {
                 engine.module(name).is_some_and(|module| !is_expert_down(&module.role))
             };
@@ -40,7 +47,7 @@ impl<'a> Folds<'a> {
                 .modules()
                 .iter()
                 .filter(reads_input)
-                .map(|module| (module.clone(), stage.inputs[0]))
+                .map(move |module| (module.clone(), through))
         };
         for (id, stage) in graph.stages.iter().enumerate() {
             match (&stage.op, stage.op.modules()) {
@@ -150,11 +157,16 @@ impl<'a> Folds<'a> {
         })
     }
 
+    /// Whether `module` is a projection whose weight is a single row.
+    fn has_one_output(&self, module: &str) -> bool {
+        self.models[1].module(module).is_some_and(|own| own.role.kind() == StageKind::SharedLogit)
+    }
+
     /// The reference's `weight` with the scales that were found for `module`, if there are any. A
     /// single row is a norm's weight or a bias, and `offset` is added to it before it is used.
     pub fn apply(&self, module: &str, weight: &Weight, offset: f32) -> Option<Weight> {
         let (rows, columns) = match weight.shape() {
-            [1, _] => (None, self.found.rows.get(module)),
+            [1, _] if !self.has_one_output(module) => (None, self.found.rows.get(module)),
             _ => (self.found.rows.get(module), self.found.columns.get(module)),
         };
         rows.or(columns)?;

@@ -8,7 +8,9 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Graph, ModelExt, Op, Place, Role, StageKind, Weight};
+use bloomery_checkpoint::internal::{
+    Graph, KeyValues, Layer, ModelExt, Op, Place, Role, StageKind, Weight,
+};
 use bloomery_runtime::internal::Matrix;
 
 use crate::linalg::{self, of_weight, times, times_transposed};
@@ -95,8 +97,9 @@ pub fn align(reference: &Model, engine: &Model) -> Result<Option<Aligned>> {
 fn norm_before(place: Place) -> Option<Place> {
     use StageKind::*;
     let kind = match place.kind {
-        Query | Key | Value => MixerNorm,
-        Router | Gate | Up => FfnNorm,
+        Query | Key | Value | QueryDown | KvDown | DeltaQkv | DeltaGate | DeltaBeta
+        | DeltaDecay => MixerNorm,
+        Router | Gate | Up | SharedGate | SharedUp | SharedLogit => FfnNorm,
         Head => FinalNorm,
         _ => return None,
     };
@@ -258,6 +261,13 @@ impl Rotation {
         else {
             return Ok(None);
         };
+        // A gate does not commute with a rotation, and other layers may read these values too.
+        let lends = |other: &Layer| {
+            other.attention().is_some_and(|own| own.key_values == KeyValues::OfLayer(layer))
+        };
+        if attention.output_gate || reference.settings.layers.iter().any(lends) {
+            return Ok(None);
+        }
         let pair = |role: &Role| -> Result<_> {
             let ours = self.apply(role, reference.weight(&role.name)?, false);
             Ok([of_weight(&ours), of_weight(&engine.weight(&role.name)?)])

@@ -1,7 +1,7 @@
 //! Compares the settings of two models stage by stage. A setting may matter only for prompts longer
 //! than the one that is replayed, so replay alone could miss it.
 
-use bloomery_checkpoint::internal::{Op, Setting, Settings};
+use bloomery_checkpoint::internal::{Logits, Op, Setting, Settings};
 use bloomery_checkpoint::{Format, Model};
 
 /// What the engine's settings should be. A GGUF file only has to match the model within its context
@@ -35,6 +35,22 @@ pub fn difference(reference: &Op, engine: &Op) -> Option<(&'static str, String)>
     let [reference, engine] = [reference, engine]
         .map(|side| side.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join(" and "));
     Some((id, format!("the engine has {engine}, the reference {reference}")))
+}
+
+/// The same for what follows the head.
+pub fn of_logits(reference: Logits, engine: Logits) -> Option<(&'static str, String)> {
+    if reference.divisor != engine.divisor {
+        let [ours, theirs] = [reference, engine].map(|own| own.divisor);
+        return Some((
+            "scale-factor",
+            format!("the engine divides the logits by {theirs}, the reference by {ours}"),
+        ));
+    }
+    let [ours, theirs] = [reference, engine].map(|own| {
+        own.soft_cap.map_or("no cap on the logits".into(), |cap| format!("logits capped at {cap}"))
+    });
+    (reference != engine)
+        .then(|| ("soft-cap", format!("the engine has {theirs}, the reference {ours}")))
 }
 
 /// The id of the cause to report if `setting` differs, and the setting in words.

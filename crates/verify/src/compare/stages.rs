@@ -53,8 +53,15 @@ pub fn differences(
     for (id, stage) in graph.stages.iter().enumerate() {
         let setting =
             reference_ops.get(stage.label()).and_then(|op| settings::difference(op, &stage.op));
-        let measures: Vec<_> =
-            stage.op.modules().iter().filter_map(|module| differing.remove(module)).collect();
+        let after_head = || settings::of_logits(expected.logits, engine.settings.logits);
+        let setting = setting.or_else(|| after_head().filter(|_| id + 1 == graph.stages.len()));
+        let measures: Vec<_> = stage
+            .op
+            .modules()
+            .iter()
+            .chain(stage.op.parameters())
+            .filter_map(|module| differing.remove(module))
+            .collect();
         let weight = measures.into_iter().next();
         if setting.is_some() || weight.is_some() {
             stages.push(StageDifference { stage: id, setting, weight });

@@ -1,6 +1,7 @@
 //! Drift: how far two whole runs are apart at each stage, with all earlier error carried along.
 
 use bloomery_checkpoint::Progress;
+use bloomery_checkpoint::internal::Logits as AfterHead;
 use bloomery_runtime::internal::Matrix;
 
 use crate::replay::{Comparison, Judged, Replayer, Reviewer, Span, StageId, Verdicts};
@@ -76,7 +77,11 @@ pub fn check(
         let Some(last) = (0..stages.len()).rfind(is_usable) else { continue };
         let mut verdicts = Verdicts::new(
             stages,
-            Divergences { are_logits: replayer.is_logits(last), found: None },
+            Divergences {
+                are_logits: replayer.is_logits(last),
+                after_head: replayer.trace().after_head,
+                found: None,
+            },
         )
         .by_limits_alone();
         replayer.replay_end_to_end(last, &mut verdicts, "simulating the drift", progress)?;
@@ -113,6 +118,7 @@ struct Kl {
 /// Measures the KL divergence of recorded logits from their replay, and that of its perturbed replays.
 struct Divergences {
     are_logits: bool,
+    after_head: AfterHead,
     found: Option<Kl>,
 }
 
@@ -123,8 +129,16 @@ impl<S: Span> Reviewer<S> for Divergences {
         _: bool,
     ) -> Option<Judged<S>> {
         let expected = Some(judged.expected()).filter(|_| self.are_logits)?;
-        let kl = |other| {
-            let (reference, engine) = span.info().pair(other, expected).sides();
+        let finish = |x: &Matrix| match self.after_head {
+            AfterHead::UNCHANGED => None,
+            after_head => Some(columns::finish_logits(x.clone(), after_head)),
+        };
+        let finished = finish(expected);
+        let expected = finished.as_ref().unwrap_or(expected);
+        let kl = |other: &Matrix| {
+            let finished = finish(other);
+            let (reference, engine) =
+                span.info().pair(finished.as_ref().unwrap_or(other), expected).sides();
             logits(reference, engine).kl
         };
         let perturbed: Vec<_> = span.perturbed(&judged.replayed).take(PERTURBED_REPLAYS).collect();
@@ -132,7 +146,8 @@ impl<S: Span> Reviewer<S> for Divergences {
         let shares =
             columns::log_softmax(expected.clone()).map(|log| log.exp() * (1.0 - log.exp()));
         let own =
-            columns::dot(shares.values(), span.noise_floor(&judged.replayed).variance.values());
+            columns::dot(shares.values(), span.noise_floor(&judged.replayed).variance.values())
+                / f64::from(self.after_head.divisor).powi(2);
         let tokens = expected.tokens() as f64;
         let predicted =
             perturbed.iter().map(kl).sum::<f64>() / PERTURBED_REPLAYS as f64 + own / 2.0 / tokens;
@@ -143,13 +158,19 @@ impl<S: Span> Reviewer<S> for Divergences {
     }
 }
 
-/// Gives `take` stage `id` of both runs, for the tokens that both have. Large logits come in pieces.
+/// Gives `take` stage `id` of both runs, for the tokens that both have. Logits are the model's
+/// final ones, and large ones come in pieces.
 fn for_each_piece(
     reference: &BoundTrace,
     engine: &BoundTrace,
     id: StageId,
     mut take: impl FnMut([Matrix; 2]),
 ) -> Result<()> {
+    let finish = |bound: &BoundTrace, x| {
+        if id == bound.head() { columns::finish_logits(x, bound.left_to_apply()) } else { x }
+    };
+    let mut take =
+        |[ours, theirs]: [Matrix; 2]| take([finish(reference, ours), finish(engine, theirs)]);
     let tokens = [reference, engine].map(|bound| bound.rows(id));
     let row = |side: usize, token: usize| {
         tokens[side].map_or(Some(token), |rows| rows.iter().position(|&row| row == token))

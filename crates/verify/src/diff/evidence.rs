@@ -35,7 +35,8 @@ pub fn all_constant(traces: &str) -> Error {
 pub fn add_limits(builder: &mut ReportBuilder, replay: &Replay) -> Result<()> {
     let (stages, name) = (&replay.replayer.graph.stages, &replay.replayer.bound.trace.name);
     let is_computed = |&id: &usize| {
-        !stages[id].kind().is_lookup() && stages[id].kind() != StageKind::EmbeddingSum
+        !stages[id].kind().is_lookup()
+            && !matches!(stages[id].kind(), StageKind::EmbeddingSum | StageKind::ScaledEmbedding)
     };
     let judgements = replay.outcomes.iter().filter_map(Outcome::judgement);
     let computed: Vec<_> =
@@ -87,14 +88,18 @@ pub fn check_checkpoint(builder: &mut ReportBuilder, replay: &Replay) -> Result<
     };
     let replayed =
         outcomes.iter().filter_map(Outcome::judgement).flat_map(|Judgement { span, .. }| span);
-    let read: BTreeSet<_> =
-        replayed.filter(is_read_whole).flat_map(|&id| stages[id].op.modules()).collect();
+    let read: BTreeSet<_> = replayed
+        .filter(is_read_whole)
+        .flat_map(|&id| stages[id].op.modules().iter().chain(stages[id].op.parameters()))
+        .collect();
     let failed = outcomes
         .iter()
         .filter_map(Outcome::divergence)
         .filter(|failed| !failed.measure.error.is_finite());
-    let known: BTreeSet<_> =
-        failed.flat_map(|failed| &failed.span).flat_map(|&id| stages[id].op.modules()).collect();
+    let known: BTreeSet<_> = failed
+        .flat_map(|failed| &failed.span)
+        .flat_map(|&id| stages[id].op.modules().iter().chain(stages[id].op.parameters()))
+        .collect();
     let mut broken = Vec::new();
     for name in model
         .modules()

@@ -4,6 +4,7 @@
 mod adapter;
 mod drift;
 mod evidence;
+mod fallback;
 mod fitting;
 mod guesses;
 mod loaded;

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use bloomery_checkpoint::internal::{Checkpoint, Generic, gguf};
-use bloomery_checkpoint::{Model, Progress};
+use bloomery_checkpoint::{Format, Model, Progress};
 
-use crate::diff::{Side, fit_and_diff, loaded};
+use crate::diff::{Side, fallback, fit_and_diff, loaded};
 use crate::trace::Trace;
 use crate::trace::dump::{self, Map, Place};
 use crate::{Error, Report, Request, Result};
@@ -48,7 +48,8 @@ pub enum Subject {
 impl Subject {
     /// Opens a trace, another engine's dump, a model's folder, a GGUF file or a hub id.
     pub fn open(name: &Path, progress: &dyn Progress) -> Result<Self> {
-        Self::open_as(name, Place::Engine, Replay::Either, progress)
+        let model = || Ok(Self::of(Checkpoint::fetch(name, progress)?));
+        open_trace(name, Place::Engine)?.map_or_else(model, |trace| Ok(Self::Trace(trace)))
     }
 
     pub fn open_as(
@@ -57,14 +58,7 @@ impl Subject {
         replay: Replay,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let trace = if name.is_dir() {
-            dump::open_folder(name, place)?
-        } else if name.is_file() && !is_gguf(name) {
-            Some(dump::open_file(name, place)?)
-        } else {
-            None
-        };
-        trace.map_or_else(
+        open_trace(name, place)?.map_or_else(
             || Self::open_model(name, replay, progress),
             |trace| Ok(Self::Trace(trace)),
         )
@@ -72,7 +66,7 @@ impl Subject {
 
     pub fn open_model(name: &Path, replay: Replay, progress: &dyn Progress) -> Result<Self> {
         let checkpoint = match replay {
-            Replay::Either => Checkpoint::fetch(name, progress)?,
+            Replay::Either => fallback::fetch(name, progress)?,
             Replay::Native => Checkpoint::Known(Model::fetch(name, progress)?),
             Replay::Torch | Replay::Live if is_gguf(name) => {
                 return Err(Error::Incomparable {
@@ -85,10 +79,14 @@ impl Subject {
             }
             Replay::Torch | Replay::Live => Checkpoint::Generic(Generic::fetch(name, progress)?),
         };
-        Ok(match checkpoint {
+        Ok(Self::of(checkpoint))
+    }
+
+    fn of(checkpoint: Checkpoint) -> Self {
+        match checkpoint {
             Checkpoint::Known(model) => Self::Model(Box::new(model)),
             Checkpoint::Generic(model) => Self::Generic(Box::new(model)),
-        })
+        }
     }
 
     pub fn side(&self) -> Side<'_> {
@@ -103,6 +101,14 @@ impl Subject {
     fn trace_mut(&mut self) -> Option<&mut Trace> {
         if let Self::Trace(trace) = self { Some(trace) } else { None }
     }
+}
+
+/// `None` if `name` is no trace and no dump.
+fn open_trace(name: &Path, place: Place) -> Result<Option<Trace>> {
+    if name.is_dir() {
+        return dump::open_folder(name, place);
+    }
+    (name.is_file() && !is_gguf(name)).then(|| dump::open_file(name, place)).transpose()
 }
 
 fn is_gguf(name: &Path) -> bool {
@@ -163,6 +169,17 @@ impl Sides {
         let mut model = extras.model.as_deref().map(open).transpose()?;
         if let ([reference, Subject::Trace(engine)], None) = (&mut sides, &model) {
             model = loaded::open(engine, reference.side(), replay, progress);
+        }
+        let mut traces = sides.iter().filter_map(|own| own.side().trace());
+        if replay == Replay::Either && traces.any(fallback::has_other_inputs) {
+            for subject in sides.iter_mut().chain(&mut model) {
+                if let Subject::Model(own) = subject
+                    && own.naming.family.falls_back_to_torch()
+                    && own.format != Format::Gguf
+                {
+                    *subject = Subject::open_model(Path::new(&own.name), Replay::Torch, progress)?;
+                }
+            }
         }
         let knows_stages = !sides.iter().chain(&model).any(|own| own.side().needs_torch());
         let mut traces: Vec<_> = sides.iter_mut().filter_map(Subject::trace_mut).collect();

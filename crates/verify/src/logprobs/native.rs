@@ -87,7 +87,10 @@ impl<'a> NativeScorer<'a> {
             ) => {
                 *trained = value as usize;
             }
-            (Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. }, Kind::Eps) => *eps = value as f32,
+            (
+                Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. } | Op::UnitNorm { eps, .. },
+                Kind::Eps,
+            ) => *eps = value as f32,
             (Op::Attention(shape), Kind::AttentionScale) => shape.scale *= value as f32,
             (Op::Attention(shape), Kind::Window) => {
                 shape.window = (value > 0.0).then_some(value as usize);
@@ -189,7 +192,8 @@ impl Walk<'_> {
         let wanted = self.changed_input(head, &wanted).unwrap_or(wanted);
         for piece in logit_pieces(wanted.tokens(), head.width) {
             let logits = kernel.run(&[&wanted.piece(piece.clone())], Pass::together(&[], 0));
-            receive(&self.rounded(layers.len() + piece.start, head, logits));
+            let logits = self.rounded(layers.len() + piece.start, head, logits);
+            receive(&crate::columns::finish_logits(logits, self.loader.model.settings.logits));
         }
         Ok(())
     }
@@ -240,7 +244,7 @@ impl Walk<'_> {
 }
 
 fn is_router(stage: &Stage) -> bool {
-    stage.kind() == bloomery_checkpoint::internal::StageKind::Router
+    stage.kind().is_gate()
 }
 
 fn sign(rng: &mut Rng) -> f32 {

@@ -16,6 +16,7 @@ pub mod torch;
 pub mod toy;
 mod verdicts;
 
+use bloomery_checkpoint::internal::Logits;
 use bloomery_checkpoint::{FloatType, Progress};
 
 pub use self::span::{Comparison, Judged, Span, SpanInfo};
@@ -78,4 +79,6 @@ pub struct TraceInfo<'a> {
     pub precision: FloatType,
     /// Its tensors that record no stage.
     pub unknown: &'a [String],
+    /// What turns its last stage into the model's own logits.
+    pub after_head: Logits,
 }

@@ -73,7 +73,12 @@ impl Replayer for ToyReplayer {
     }
 
     fn trace(&self) -> TraceInfo<'_> {
-        TraceInfo { name: "toy", precision: PRECISION, unknown: &[] }
+        TraceInfo {
+            name: "toy",
+            precision: PRECISION,
+            unknown: &[],
+            after_head: bloomery_checkpoint::internal::Logits::UNCHANGED,
+        }
     }
 
     fn is_recorded(&self, stage: StageId) -> bool {

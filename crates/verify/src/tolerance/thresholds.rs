@@ -50,6 +50,18 @@ pub const MIN_SHARE_ON_GRID: f64 = 0.7;
 /// scales the scores.
 pub const ROUNDINGS_PER_OP: f32 = 2.0;
 
+/// The further roundings of a score that is soft-capped.
+///
+/// Derived: it is divided by the cap, passed through `tanh` and multiplied again.
+pub const ROUNDINGS_IN_SOFT_CAP: f32 = 3.0;
+
+/// The roundings of q, k and v inside a kernel that runs the delta rule in chunks.
+///
+/// Derived from flash-linear-attention's, which keeps its intermediate tensors in 16 bits. k is
+/// normalised, scaled by beta, and multiplied by the chunk's inverse matrix. v takes the last two
+/// steps, and is then corrected by the state.
+pub const ROUNDINGS_IN_CHUNKS: f32 = 3.0;
+
 /// The share of `u²/3` that the relative variance of one real rounding comes to.
 ///
 /// Derived. Only a value at the bottom of its binade has all of it. For a significand `m` that is

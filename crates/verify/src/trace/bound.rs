@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use bloomery_checkpoint::internal::family::{Part, fused_parts};
-use bloomery_checkpoint::internal::{Graph, Role, Stage, StageId};
+use bloomery_checkpoint::internal::{Graph, Logits, Role, Stage, StageId};
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::Matrix;
 
@@ -33,6 +33,9 @@ pub struct BoundTrace<'a> {
     /// The tokens that have logits, if not all do.
     logit_rows: Option<Vec<usize>>,
     logits: LogitForm,
+    /// What the model does to its head's output, and whether the recorded logits come after that.
+    after_head: Logits,
+    are_final: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,7 +43,8 @@ struct LogitForm {
     /// The columns that are stored and those that are compared, if either differs from the model's.
     widths: Option<[usize; 2]>,
     log_probabilities: bool,
-    type_before_softmax: Option<FloatType>,
+    /// The 16-bit type that they were in before a softmax, or a cap, in f32.
+    earlier_type: Option<FloatType>,
 }
 
 impl LogitForm {
@@ -71,9 +75,11 @@ impl LogitForm {
             widths: Some([stored, compared])
                 .filter(|&widths| is_padded && widths != [vocabulary; 2]),
             log_probabilities,
-            type_before_softmax: log_probabilities
-                .then(|| logits::type_before_softmax(&rows))
-                .flatten(),
+            earlier_type: match log_probabilities {
+                true => logits::type_before_softmax(&rows),
+                false => logits::type_before_finish(&rows, model.settings.logits)
+                    .filter(|_| trace.has_final_logits()),
+            },
         })
     }
 }
@@ -121,14 +127,25 @@ impl<'a> BoundTrace<'a> {
         };
         let mut precisions: Vec<_> =
             graph.stages.iter().zip(&taps).map(of_stage).collect::<Result<_>>()?;
-        if let Some((Some(of_logits), before)) =
-            precisions.last_mut().zip(logits.type_before_softmax)
-        {
+        if let Some((Some(of_logits), before)) = precisions.last_mut().zip(logits.earlier_type) {
             *of_logits = precision::coarser(*of_logits, before);
         }
         let precision =
             precisions.iter().flatten().copied().fold(FloatType::F32, precision::coarser);
-        Ok(Self { trace, graph, taps, precision, precisions, unknown, logit_rows, logits })
+        let after_head = trace.origin.logits.unwrap_or(settings.logits);
+        let are_final = trace.has_final_logits() || logits.log_probabilities;
+        Ok(Self {
+            trace,
+            graph,
+            taps,
+            precision,
+            precisions,
+            unknown,
+            logit_rows,
+            logits,
+            after_head,
+            are_final,
+        })
     }
 
     /// The stage of the logits.
@@ -149,6 +166,16 @@ impl<'a> BoundTrace<'a> {
             .into_iter()
             .max_by_key(count)
             .expect("there are three")
+    }
+
+    /// What was done to the output of `stage` before it was recorded.
+    pub fn applied_to(&self, stage: StageId) -> Logits {
+        if stage == self.head() && self.are_final { self.after_head } else { Logits::UNCHANGED }
+    }
+
+    /// What is still to be done to the recorded logits, to make them the model's own.
+    pub fn left_to_apply(&self) -> Logits {
+        if self.are_final { Logits::UNCHANGED } else { self.after_head }
     }
 
     pub fn has_log_probabilities(&self, stage: StageId) -> bool {

@@ -1,10 +1,11 @@
 //! The forms that engines give their logits: padded, or as log-probabilities.
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::FloatTypeExt;
+use bloomery_checkpoint::internal::{FloatTypeExt, Logits};
 use bloomery_runtime::internal::Matrix;
 
 use crate::columns;
+use crate::tolerance::precision::roundoff;
 use crate::tolerance::thresholds::{LOG_PROBABILITY_SUM, MASKED_LOGIT, MIN_SHARE_ON_GRID};
 
 /// The rows that are looked at to tell the form.
@@ -42,6 +43,19 @@ pub fn type_before_softmax(log_probabilities: &Matrix) -> Option<FloatType> {
             (steps - steps.round()).abs() * step <= 2.0 * f32::EPSILON * x.abs().max(1.0)
         };
         row.iter().filter(is_on_grid).count() as f64 >= MIN_SHARE_ON_GRID * row.len() as f64
+    })
+}
+
+/// The 16-bit type of the head's output, if `logits` was applied to that in f32 to give `finished`.
+pub fn type_before_finish(finished: &Matrix, logits: Logits) -> Option<FloatType> {
+    let row = &finished.row(0)[..unmasked_width(&finished.piece(0..1))];
+    let undo = |&y: &f32| logits.divisor * logits.soft_cap.map_or(y, |cap| cap * (y / cap).atanh());
+    let types = [FloatType::Bf16, FloatType::F16].into_iter();
+    types.filter(|_| logits != Logits::UNCHANGED && !columns::is_constant(finished)).find(|dtype| {
+        let is_on_grid =
+            |&x: &f32| (dtype.round(x) - x).abs() <= roundoff(FloatType::F32) * x.abs();
+        row.iter().map(undo).filter(is_on_grid).count() as f64
+            >= MIN_SHARE_ON_GRID * row.len() as f64
     })
 }
 

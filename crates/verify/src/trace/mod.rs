@@ -5,6 +5,7 @@ mod bound;
 mod captured;
 pub mod dump;
 mod file;
+mod final_logits;
 pub mod input;
 pub mod layout;
 pub mod logits;

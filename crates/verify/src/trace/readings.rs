@@ -53,6 +53,13 @@ impl Trace {
                 values.chunks(width * y * x).flat_map(by_patch).collect(),
             )]);
         }
+        // A short convolution has its tokens last, and may be padded after them.
+        if let ([1, channels, length], true) = (&tensor.shape[..], stage.ends_with(".conv1d"))
+            && *length >= tokens
+            && *channels != tokens
+        {
+            return Ok(vec![Matrix::new(*length, values).slice(0, tokens).transposed()]);
+        }
         let width = values.len() / tokens;
         let axes = match &tensor.shape[..] {
             _ if tokens == 1 => return Ok(vec![Matrix::new(width, values)]),
@@ -70,7 +77,10 @@ impl Trace {
                 rows.flat_map(|(token, h)| head(token, h)).copied().collect(),
             ));
         }
-        if axes.len() > 1 && axes[0] == tokens {
+        // A delta net's norm has a row for each head of each token.
+        let has_head_rows =
+            |rows: usize| stage.contains(".linear_attn.norm") && rows.is_multiple_of(tokens);
+        if axes.len() > 1 && (axes[0] == tokens || has_head_rows(axes[0])) {
             readings.push(Matrix::new(width, values));
         }
         if readings.is_empty() {

@@ -77,13 +77,14 @@ impl<'a> Run<'a> {
             bytes => Place::Disk(Scratch::new(bytes as u64)?),
         };
         let is_on_disk = matches!(place, Place::Disk(_));
-        let trace = Trace {
+        let mut trace = Trace {
             names: named().map(|stage| (stage.label().into(), stage.label().into())).collect(),
             tensors: Tensors::Recorded(Kept(Mutex::new(place)).into()),
             order: named().map(|stage| stage.label().into()).collect(),
             stored_logits: Some((0..sequence.ids.len()).collect()),
             ..stream.recording().into()
         };
+        trace.origin.logits = Some(model.settings.logits);
         if is_on_disk {
             stream.split_logits();
         }

@@ -1,6 +1,6 @@
 //! The wrong activation function.
 
-use bloomery_checkpoint::internal::{Activation, Experts, Op, Setting};
+use bloomery_checkpoint::internal::{Activation, ClampedSwiglu, Experts, Op, Setting};
 
 use super::{Case, Edit, Hypothesis, Kind, Sites, number};
 use crate::replay::native::Step;
@@ -44,13 +44,54 @@ fn sites(case: &Case) -> Vec<Sites> {
 
 fn named<'a>(case: &Case, sites: &Sites, edit: Edit<'a>, name: &str) -> Hypothesis<'a> {
     let mut first = sites.first.clone();
-    let (engine, reference) = case.sides(own(&mut first).map_or("", |own| own.name()), name);
+    let own = if clamp(&mut first).is_some() {
+        "a clamped SwiGLU"
+    } else {
+        own(&mut first).map_or("", |own| own.name())
+    };
+    let (engine, reference) = case.sides(own, name);
     Hypothesis::new(edit, format!("the engine applies {engine}, the reference {reference}"))
+}
+
+fn clamp(step: &mut Step) -> Option<&mut ClampedSwiglu> {
+    let Op::Experts(shape) = &mut step.stage.op else { return None };
+    shape.clamped.as_mut()
+}
+
+/// A clamped SwiGLU has lost its clamp, or has another limit or another alpha.
+fn of_clamped<'a>(case: &Case<'a, '_>, sites: &Sites) -> Vec<Hypothesis<'a>> {
+    let Some(&mut own) = clamp(&mut sites.first.clone()) else { return Vec::new() };
+    let with = |other: ClampedSwiglu| sites.edit(move |step| clamp(step).map(|own| *own = other));
+    let unclamped = with(ClampedSwiglu { limit: f32::INFINITY, ..own });
+    let detail = format!(
+        "the {} does not clamp the experts' gate and up at {}",
+        case.recorded_side(),
+        own.limit
+    );
+    let mut found = vec![Hypothesis::new(unclamped, detail)];
+    type Set = fn(ClampedSwiglu, f32) -> ClampedSwiglu;
+    let settings: [(Set, f32); 2] = [
+        (|own, limit| ClampedSwiglu { limit, ..own }, own.limit),
+        (|own, alpha| ClampedSwiglu { alpha, ..own }, own.alpha),
+    ];
+    for (set, near) in settings {
+        let fitted = case.fit_number(0.1..=100.0, 4, near.into(), |x| with(set(own, x as f32)));
+        found.extend(fitted.map(|x| set(own, x as f32)).map(|other| {
+            let (engine, reference) = case.sides(own, other);
+            Hypothesis::new(
+                with(other),
+                format!("the engine's clamped SwiGLU has {engine}, the reference's {reference}"),
+            )
+            .fitted(1)
+        }));
+    }
+    found
 }
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     for sites in sites(case) {
+        found.extend(of_clamped(case, &sites));
         for other in [Activation::Silu, Activation::Gelu, Activation::GeluTanh] {
             let edit = sites
                 .edit(move |step| own(step).filter(|own| **own != other).map(|own| *own = other));

@@ -1,9 +1,11 @@
 //! Attention's scores have the wrong scale: no `1/√d`, or the wrong `d`.
 
-use bloomery_checkpoint::internal::Op;
+use bloomery_checkpoint::internal::{Mixer, Op};
 
 use super::sites::is_attention;
 use super::{Case, Hypothesis, Kind, Sites, number};
+use crate::cause::thresholds::STORED_SCALE_MATCH;
+use crate::replay::native::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "attention-scale",
@@ -16,7 +18,7 @@ const LEAST_D: f64 = 1e-2;
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let fit = |sites: Sites| {
-        let Op::Attention(own) = &sites.first.stage.op else { return None };
+        let Op::Attention(shape) = &sites.first.stage.op else { return None };
         // The fitted number is the `d` of `1/√d`, which is round where the scale is not.
         let edit = |d: f64| {
             sites.each(move |step| {
@@ -25,14 +27,56 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                 }
             })
         };
-        let own = f64::from(own.scale).powi(-2);
+        let own = f64::from(shape.scale).powi(-2);
         let d = case.fit_number(LEAST_D..=1e7, 6, own, edit)?;
         let (engine, reference) = case.sides(number(own), number(d));
+        let known = recognise(case, &sites.first, d)
+            .map_or(String::new(), |what| format!(": the {} {what}", case.recorded_side()));
         let detail = format!(
-            "the engine divides attention's scores by √{engine}, the reference by √{reference}"
+            "the engine divides attention's scores by √{engine}, the reference by √{reference}{known}"
         );
         // There each token attends to one other alone, as it does after any large gain.
         Some(Hypothesis::new(edit(d), detail).fitted(1).vague_if(d <= 2.0 * LEAST_D))
     };
-    case.sites("attention", is_attention).into_iter().filter_map(fit).collect()
+    let sites = case.sites("attention", is_attention);
+    let cooled = sites.iter().map(|sites| {
+        let edit = sites.edit(|step| {
+            let Op::Attention(shape) = &mut step.stage.op else { return None };
+            shape.temperature.take().map(drop)
+        });
+        Hypothesis::new(
+            edit,
+            format!(
+                "the {} lacks the temperature that sharpens attention past the trained length",
+                case.recorded_side()
+            ),
+        )
+    });
+    sites.iter().cloned().filter_map(fit).chain(cooled).collect()
+}
+
+/// The slip that would make latent attention divide its scores by `√d`.
+fn recognise(case: &Case, step: &Step, d: f64) -> Option<&'static str> {
+    let layer = case.catalog.replayer.model.settings.layer_at(step.stage.place)?;
+    let Mixer::Latent(latent) = layer.mixer.body else { return None };
+    let turned = latent.attention.head_dim;
+    let whole = (latent.qk_nope_head_dim + turned) as f64;
+    // What YaRN's mscale multiplies `d` by.
+    let yarn = latent.attention.query_pre_attn_scalar / whole;
+    let slips = [
+        (whole, "leaves out YaRN's mscale"),
+        (whole * yarn.sqrt(), "multiplies by YaRN's mscale, and not by its square"),
+        (
+            (latent.kv_lora_rank + turned) as f64 * yarn,
+            "takes the width of the cached latent for the head size",
+        ),
+        (latent.qk_nope_head_dim as f64 * yarn, "leaves the rotated part out of the head size"),
+        (latent.v_head_dim as f64 * yarn, "takes the head size of the values"),
+        (turned as f64 * yarn, "takes the rotated part alone for the head size"),
+    ];
+    let is_near = |known: f64| {
+        (d / known - 1.0).abs()
+            <= STORED_SCALE_MATCH.min((known / (whole * yarn) - 1.0).abs() / 4.0)
+    };
+    slips.into_iter().find(|slip| is_near(slip.0)).map(|slip| slip.1)
 }

@@ -1,12 +1,13 @@
 //! What native causes may ask of a failing span, beyond what every replayer's can.
 
+use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
-use bloomery_checkpoint::internal::{Op, StageId};
+use bloomery_checkpoint::internal::{Op, StageId, StageKind};
 use bloomery_runtime::internal::Matrix;
 
 use super::{Case, Edit, Sites};
-use crate::replay::native::Step;
+use crate::replay::native::{NativeReplayer, Step};
 
 impl<'c> Case<'_, 'c> {
     pub fn tokens(&self) -> usize {
@@ -42,6 +43,29 @@ impl<'c> Case<'_, 'c> {
         &self.judged.replayed.values[&step.id].clean
     }
 
+    /// The output of any earlier stage: as it was recorded, or else computed from those that were.
+    pub fn value_of(&self, id: StageId) -> Option<Matrix> {
+        let NativeReplayer { graph, bound, .. } = self.catalog.replayer;
+        let (mut values, mut wanted, mut steps) =
+            (HashMap::new(), BTreeSet::from([id]), Vec::new());
+        while let Some(next) = wanted.pop_last() {
+            let replayed = self.judged.replayed.values.get(&next).map(|value| value.clean.clone());
+            match replayed.or_else(|| bound.read(next, None).ok()?) {
+                Some(value) => _ = values.insert(next, value),
+                None => {
+                    wanted.extend(&graph.stages[next].inputs);
+                    steps.push(next);
+                }
+            }
+        }
+        for next in steps.into_iter().rev().take_while(|_| !self.budget.is_spent()) {
+            let step = self.catalog.load(next)?;
+            let inputs: Vec<_> = step.stage.inputs.iter().map(|input| &values[input]).collect();
+            values.insert(next, step.eval(&inputs, self.span.pass));
+        }
+        values.remove(&id)
+    }
+
     /// The steps that `pick` takes: all together, and then each alone.
     pub fn sites(&self, plural: &str, pick: fn(&Step) -> bool) -> Vec<Sites> {
         Sites::of(&self.span.steps, plural, pick)
@@ -60,6 +84,20 @@ impl<'c> Case<'_, 'c> {
             let slot = match &step.stage.op {
                 _ if step.has_hooks() => break,
                 Op::Copy | Op::Cache => 0,
+                // The experts come first, and a shared one that was recorded second.
+                Op::Add if step.kind() == StageKind::Ffn && own(step.stage.inputs[1]).is_none() => {
+                    target = target.zip(self.input(step, 1), |sum, shared| sum - shared);
+                    0
+                }
+                Op::Times(factor) => {
+                    target = target.map(|x| x / factor);
+                    0
+                }
+                Op::Scale { .. } if step.kind() == StageKind::Layer => {
+                    let scalar = step.weight().to_f32()[0];
+                    target = target.map(|x| x / scalar);
+                    0
+                }
                 Op::Add => {
                     target = target.zip(self.input(step, 0), |sum, residual| sum - residual);
                     1

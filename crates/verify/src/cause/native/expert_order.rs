@@ -1,8 +1,9 @@
 //! The experts are in another order than the router's logits, as when they are sorted as text.
 
-use bloomery_checkpoint::internal::{Experts, Op, Router};
+use bloomery_checkpoint::internal::Op;
 use bloomery_runtime::internal::{Matrix, reference};
 
+use super::expert_routing::unweighted;
 use super::sites::is_experts;
 use super::{Case, Edit, Hypothesis, Kind, Sites};
 use crate::columns;
@@ -39,21 +40,15 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
 fn any_order<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hypothesis<'a>> {
     let Op::Experts(shape) = &step.stage.op else { return None };
     let (x, logits, count) = (case.input(step, 0), case.input(step, 1), shape.router.experts);
-    let alone = Experts { router: Router { normalize: true, ..shape.router }, ..shape.clone() };
+    let alone = unweighted(shape);
     let outputs: Vec<_> = (0..count)
         .map(|e| step.eval_routed(&alone, &[x, logits], &vec![vec![e]; x.tokens()]))
         .collect();
     let mut shares = vec![Vec::new(); count];
-    for (token, logits) in logits.rows().enumerate() {
-        let ranked = reference::rank(logits);
-        let weight = |&e: &usize| (logits[e] - logits[ranked[0]]).exp();
-        let total: f32 = ranked[..if shape.router.normalize { shape.router.top_k } else { count }]
-            .iter()
-            .map(weight)
-            .sum();
-        ranked[..shape.router.top_k]
-            .iter()
-            .for_each(|e| shares[*e].push((token, weight(e) / total)));
+    let routes = step.route(shape, logits);
+    let weights = reference::weigh(shape, &step.operands, logits, &routes);
+    for (token, route) in routes.iter().enumerate() {
+        route.iter().for_each(|&e| shares[e].push((token, weights.row(token)[e])));
     }
     let (mut order, weights): (Vec<_>, _) = ((0..count).collect(), columns::token_weights(target));
     let mut left = target.zip(case.output(step), |a, b| a - b);
@@ -89,9 +84,12 @@ fn any_order<'a>(case: &Case<'a, '_>, step: &Step, target: &Matrix) -> Option<Hy
 }
 
 fn reorder<'a>(sites: &Sites, order: Vec<usize>) -> Edit<'a> {
-    let order = columns::by_runs(&order, 3);
     sites.each(move |step| {
-        let weights = order.iter().map(|&from| step.operands.weights[from].clone()).collect();
-        step.operands_mut().weights = weights;
+        let operands = step.operands_mut();
+        let weights =
+            columns::by_runs(&order, 3).into_iter().map(|from| operands.weights[from].clone());
+        let biases = columns::by_runs(&order, operands.bias.len() / order.len()).into_iter();
+        (operands.weights, operands.bias) =
+            (weights.collect(), biases.map(|from| operands.bias[from]).collect());
     })
 }

@@ -2,9 +2,10 @@
 
 use bloomery_checkpoint::internal::Op;
 
-use super::sites::is_attention;
+use super::sites::{is_attention, is_recurrence};
 use super::{Case, Edit, Hypothesis, Kind, Sites};
 use crate::columns;
+use crate::replay::native::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "gqa-mapping",
@@ -17,7 +18,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let (mut found, side) = (Vec::new(), case.recorded_side());
     for sites in case.sites("attention", is_attention) {
         let Op::Attention(shape) = &sites.first.stage.op else { continue };
-        let (heads, kv_heads, d) = (shape.heads, shape.kv_heads, shape.head_dim);
+        let (heads, kv_heads, d) = (shape.heads, shape.kv_heads, shape.value_dim);
         let tiled = (0..heads).map(|head| head % kv_heads).collect();
         found.push(Hypothesis::new(
             reads(&sites, tiled),
@@ -44,7 +45,25 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             found.push(Hypothesis::new(reads(&sites, map), detail).fitted(2));
         }
     }
+    for sites in case.sites("the delta rule", is_recurrence) {
+        let detail = format!(
+            "in the {side}'s delta rule, the value heads take the key heads in turn, where neighbours should share one"
+        );
+        found.push(Hypothesis::new(sites.edit(tile_key_heads), detail));
+    }
     found
+}
+
+/// Makes value head `h` read key head `h % key_heads`.
+fn tile_key_heads(step: &mut Step) -> Option<()> {
+    let Op::DeltaRule(shape) = &mut step.stage.op else { return None };
+    let (keys, values) = (shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim);
+    let tiled =
+        |start: usize| (start..start + keys).cycle().take(shape.value_heads * shape.key_dim);
+    let order: Vec<_> = tiled(0).chain(tiled(keys)).chain(2 * keys..2 * keys + values).collect();
+    shape.key_heads = shape.value_heads;
+    step.before(move |inputs| inputs[0] = columns::gather(&inputs[0], &order));
+    Some(())
 }
 
 /// An edit after which query head `h` reads KV head `map[h]`.
@@ -52,10 +71,11 @@ fn reads<'a>(sites: &Sites, map: Vec<usize>) -> Edit<'a> {
     sites.edit(move |step| {
         let Op::Attention(shape) = &mut step.stage.op else { return None };
         let fits = map.len() == shape.heads && map.iter().all(|&kv| kv < shape.kv_heads);
-        let order = fits.then(|| columns::by_runs(&map, shape.head_dim))?;
+        let order =
+            fits.then(|| [shape.head_dim, shape.value_dim].map(|d| columns::by_runs(&map, d)))?;
         shape.kv_heads = shape.heads;
         step.before(move |inputs| {
-            inputs[1..].iter_mut().for_each(|x| *x = columns::gather(x, &order))
+            inputs[1..].iter_mut().zip(&order).for_each(|(x, order)| *x = columns::gather(x, order))
         });
         Some(())
     })

@@ -1,10 +1,9 @@
 //! Keys or values are written to, or read from, the wrong place in the cache, or lost from it.
 
-use bloomery_checkpoint::internal::Op;
 use bloomery_runtime::internal::{Matrix, Pass};
 
 use super::sites::is_causal;
-use super::{Case, Edit, Hypothesis, Kind, Sites, at, lost_positions};
+use super::{Case, Edit, Hypothesis, Kind, Sites, at, lost_positions, shared_cache};
 use crate::columns;
 use crate::phrase::listed;
 
@@ -21,7 +20,9 @@ pub(super) type Slots = Vec<Option<usize>>;
 /// A recorded cache: each head of each slot is looked up among the right ones.
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let step = case.span.last();
-    let (Op::Cache, Some(d)) = (&step.stage.op, step.stage.head_dim) else { return Vec::new() };
+    let Some(d) = step.stage.head_dim.filter(|_| step.is_cache()) else {
+        return shared_cache::hypotheses(case);
+    };
     let [own, recorded] =
         [case.output(step), case.recorded].map(|x| Matrix::new(d, x.values().to_vec()));
     let heads = step.stage.width / d;

@@ -3,8 +3,6 @@
 
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::Category;
-
 use super::kv_cache_slot::{Slots, misread};
 use super::{Case, Edit, Hypothesis, Sites};
 use crate::cause::thresholds::{FOREIGN_ROWS_ERROR_LEFT, UNRELATED_COSINE};
@@ -131,9 +129,7 @@ pub fn through_attention<'a>(case: &Case<'a, '_>, sites: &Sites) -> Vec<Hypothes
 pub fn in_recorded_cache<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
     let (step, wrong) = (case.span.last(), &case.wrong);
     let run = *wrong.first()?..wrong.last()? + 1;
-    let is_run = step.stage.op.category() == Category::Cache
-        && run.len() == wrong.len()
-        && run.len() < case.tokens();
+    let is_run = step.is_cache() && run.len() == wrong.len() && run.len() < case.tokens();
     let [own, recorded] =
         [case.output(step), case.recorded].map(|x| columns::gather_rows(x, wrong));
     // Keys and values share a mean, which another sequence's have too.

@@ -4,7 +4,7 @@ use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::StageKind;
 use bloomery_runtime::internal::Matrix;
 
-use super::sites::is_linear;
+use super::sites::{is_linear, is_recurrence};
 use super::{Case, Edit, Hypothesis, Kind, at};
 use crate::cause::thresholds::{SIGNIFICANT_DEVIATIONS, STEADY_BIAS};
 use crate::columns;
@@ -29,6 +29,13 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                 format!("the {} {what} the bias of {}", case.recorded_side(), sites.name),
             ));
         }
+    }
+    for sites in case.sites("the delta rule", is_recurrence) {
+        let edit = sites.each(|step| step.operands_mut().parameters[1].fill(0.0));
+        found.push(Hypothesis::new(
+            edit,
+            format!("the {} drops the delta rule's dt_bias", case.recorded_side()),
+        ));
     }
     found
 }

@@ -2,7 +2,7 @@
 
 use bloomery_checkpoint::internal::StageKind;
 
-use super::sites::{is_norm, is_rope};
+use super::sites::{is_any_norm, is_rope};
 use super::{Case, Hypothesis, Kind, at};
 use crate::tolerance::measure;
 
@@ -16,7 +16,7 @@ pub(super) const KIND: Kind = Kind {
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let mut found = Vec::new();
     if !case.undoing() {
-        for sites in case.sites("the norms", is_norm) {
+        for sites in case.sites("the norms", is_any_norm) {
             let edit = sites.each(|step| step.after(|_, inputs| inputs[0].clone()));
             found.push(Hypothesis::new(edit, format!("the engine leaves out {}", sites.name)));
         }

@@ -7,10 +7,12 @@ mod control;
 mod lost_positions;
 mod phase;
 mod rotation;
+mod shared_cache;
 mod sites;
 
 mod activation;
 mod attention_scale;
+mod attention_sink;
 mod causal_mask;
 mod expert_order;
 mod expert_routing;
@@ -30,6 +32,7 @@ mod partial_write;
 mod position_offset;
 mod qkv_split;
 mod rank_shard;
+mod recurrent_state;
 mod residual;
 mod rope_pairing;
 mod rope_scaling;
@@ -37,6 +40,7 @@ mod rope_theta;
 mod saturation;
 mod scale_factor;
 mod scale_layout;
+mod skipped_module;
 mod sliding_window;
 mod soft_cap;
 mod spliced_weight;
@@ -85,6 +89,9 @@ const KINDS: &[Kind] = &[
     tied_head::KIND,
     unloaded_weight::KIND,
     missing_norm::KIND,
+    skipped_module::KIND,
+    attention_sink::KIND,
+    recurrent_state::KIND,
     swapped_projections::KIND,
     expert_routing::KIND,
     rope_theta::KIND,
@@ -125,6 +132,8 @@ const KINDS: &[Kind] = &[
 /// The causes that are also tried in the prefill or in decode alone.
 const SETTINGS: &[Kind] = &[
     missing_norm::KIND,
+    skipped_module::KIND,
+    attention_sink::KIND,
     expert_routing::KIND,
     rope_theta::KIND,
     rope_pairing::KIND,

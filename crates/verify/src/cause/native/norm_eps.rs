@@ -2,7 +2,7 @@
 
 use bloomery_checkpoint::internal::Op;
 
-use super::sites::is_norm;
+use super::sites::{is_any_norm, is_norm};
 use super::{Case, Hypothesis, Kind, Sites, number};
 use crate::columns;
 
@@ -18,13 +18,18 @@ const NEGLIGIBLE_EPS: f64 = 1e-12;
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let fit = |sites: Sites| {
-        let (Op::RmsNorm { eps: own, .. } | Op::LayerNorm { eps: own, .. }) = sites.first.stage.op
+        let (Op::RmsNorm { eps: own, .. }
+        | Op::LayerNorm { eps: own, .. }
+        | Op::UnitNorm { eps: own, .. }) = sites.first.stage.op
         else {
             return None;
         };
         let edit = |value: f64| {
             sites.each(move |step| {
-                if let Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. } = &mut step.stage.op {
+                if let Op::RmsNorm { eps, .. }
+                | Op::LayerNorm { eps, .. }
+                | Op::UnitNorm { eps, .. } = &mut step.stage.op
+                {
                     *eps = value as f32;
                 }
             })
@@ -38,7 +43,7 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     };
     let outside = case.sites("every norm", is_norm).into_iter().filter(|_| !case.undoing());
     let outside = outside.filter_map(|sites| outside_the_root(case, &sites));
-    case.sites("every norm", is_norm).into_iter().filter_map(fit).chain(outside).collect()
+    case.sites("every norm", is_any_norm).into_iter().filter_map(fit).chain(outside).collect()
 }
 
 /// `x / (rms + eps)`, where the model has `x / √(rms² + eps)`.

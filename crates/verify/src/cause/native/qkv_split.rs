@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use bloomery_checkpoint::internal::{StageKind, Weight};
+use bloomery_checkpoint::internal::{Op, StageKind, Weight};
 
 use super::{Case, Edit, Hypothesis, Kind};
 use crate::columns;
@@ -24,6 +24,8 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
                 .iter()
                 .map(|&kind| catalog.sibling(step, kind))
                 .collect::<Option<_>>()?;
+            // A q_proj that holds gates too is never fused by KV head.
+            (parts[0].stage.head_dim == parts[1].stage.head_dim).then_some(())?;
             let [heads, kv_heads] = [0, 1].map(|part| parts[part].stage.width / d);
             // A stage that computes all three holds every row itself.
             let (part, parts) = match step.kind() {
@@ -61,5 +63,21 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     vec![
         Hypothesis::new(split(made), "a qkv that is stored by KV head is cut as [Q; K; V]"),
         Hypothesis::new(split(undone), "a qkv that is stored as [Q; K; V] is cut by KV head"),
+        Hypothesis::new(
+            Rc::new(gates_last) as Edit,
+            "q_proj is cut as [Q; gate], though each head has its query and then its gate",
+        )
+        .specific(),
     ]
+}
+
+/// Takes the queries from the first half of `q_proj`, and the gates from the second.
+fn gates_last(step: &mut Step) -> Option<()> {
+    let start = match step.kind() {
+        StageKind::QueryHalf => 0,
+        StageKind::GateHalf => step.stage.width,
+        _ => return None,
+    };
+    step.stage.op = Op::Slice { start };
+    Some(())
 }

@@ -1,5 +1,6 @@
 //! A residual is dropped, scaled, or taken from the wrong place.
 
+use bloomery_checkpoint::internal::Op;
 use bloomery_runtime::internal::Pass;
 
 use super::sites::is_norm;
@@ -14,7 +15,7 @@ pub(super) const KIND: Kind = Kind {
 };
 
 fn is_sum(step: &Step) -> bool {
-    step.kind().is_residual_sum()
+    step.kind().is_residual_sum() && step.stage.op == Op::Add
 }
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {

@@ -1,11 +1,12 @@
 //! Rope pairs adjacent dimensions where it should pair a head's two halves, or turns backwards.
 
-use bloomery_checkpoint::internal::StageKind;
+use bloomery_checkpoint::internal::{Op, Run, StageKind};
 
 use super::rotation::{rope_of, with_angles};
 use super::sites::is_rope;
 use super::{Case, Hypothesis, Kind};
 use crate::columns;
+use crate::replay::native::Step;
 
 pub(super) const KIND: Kind = Kind {
     id: "rope-pairing",
@@ -15,7 +16,7 @@ pub(super) const KIND: Kind = Kind {
 };
 
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
-    let mut found = Vec::new();
+    let mut found = Vec::from_iter(of_latent(case));
     // A checkpoint does not set how rope pairs dimensions. If it seems to, its rows are permuted.
     if case.undoing() && case.span.steps.iter().any(|step| step.kind() == StageKind::Query) {
         return found;
@@ -46,4 +47,33 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         found.push(Hypothesis::new(backwards, "the engine's rope turns each pair the other way"));
     }
     found
+}
+
+/// Latent attention says in `rope_interleave` whether its projections give each pair side by side.
+fn of_latent<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
+    let is_rotary =
+        |step: &Step| matches!(step.kind(), StageKind::QueryRotary | StageKind::KeyRotary);
+    let sites = case.sites("the rotated parts", is_rotary).into_iter().next()?;
+    let edit = sites.edit(|step| {
+        let Op::Gather { runs, .. } = &mut step.stage.op else { return None };
+        *runs = match runs[..] {
+            [evens, _] => vec![Run { len: 2 * evens.len, step: 1, ..evens }],
+            [all] => (0..2)
+                .map(|odd| Run { start: all.start + odd, len: all.len / 2, step: 2, ..all })
+                .collect(),
+            _ => return None,
+        };
+        Some(())
+    });
+    let is_interleaved =
+        matches!(&sites.first.stage.op, Op::Gather { runs, .. } if runs.len() == 2);
+    let [own, other] = [is_interleaved, !is_interleaved]
+        .map(|is| if is { "adjacent dimensions" } else { "each head's two halves" });
+    let (engine, reference) = case.sides(own, other);
+    Some(Hypothesis::new(
+        edit,
+        format!(
+            "the engine's rope pairs {engine}, the reference's {reference}: see `rope_interleave`"
+        ),
+    ))
 }

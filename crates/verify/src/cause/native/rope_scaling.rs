@@ -1,11 +1,13 @@
 //! Rope's scaling is missing, added or doubled, covers the wrong width, or is computed in 16 bits.
 
 use std::f64::consts::{PI, TAU};
+use std::rc::Rc;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{FloatTypeExt, Rope, RopeScaling};
+use bloomery_checkpoint::internal::{FloatTypeExt, Rope, RopeScaling, StageKind};
+use bloomery_runtime::internal::Pass;
 
-use super::rotation::{change, phasors, rope_of, with_angles};
+use super::rotation::{change, phasors, rope_of, turn, with_angles};
 use super::sites::is_rope;
 use super::{Case, Edit, Hypothesis, Kind, Sites, number};
 use crate::columns;
@@ -17,8 +19,31 @@ pub(super) const KIND: Kind = Kind {
     search: Some(search),
 };
 
+/// A layer that has no rope gets that of the others.
+fn in_layer_without<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
+    let (settings, prefill) = (&case.catalog.replayer.model.settings, case.span.pass.prefill);
+    let rope = settings.rope()?;
+    let added: Edit = Rc::new(move |step| {
+        let is_rotated = matches!(step.kind(), StageKind::KeyCache | StageKind::Attention)
+            && !step.stage.place.in_tower;
+        let attention = settings.layers.get(step.stage.place.layer?)?.attention();
+        let head_dim = attention.filter(|own| is_rotated && own.rope.is_none())?.head_dim;
+        let (rope, pass) = (rope.clone(), Pass { ids: &[], start: 0, prefill, image: None });
+        step.before(move |inputs| {
+            let angle = |position, f| f64::from(position as f32 * f);
+            inputs[0] =
+                turn(inputs[0].clone(), &rope, head_dim, pass, rope.amplitude as f32, angle);
+        });
+        Some(())
+    });
+    Some(Hypothesis::new(
+        added,
+        format!("the {} applies rope in a layer that has none", case.recorded_side()),
+    ))
+}
+
 fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
-    let mut found = Vec::new();
+    let mut found = Vec::from_iter(in_layer_without(case));
     for sites in case.sites("rope", is_rope) {
         let side = case.recorded_side();
         let ((own, head_dim), prefill) = (rope_of(&sites.first), case.span.pass.prefill);
@@ -44,6 +69,21 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             found.push(Hypothesis::new(slowed(factor), detail).fitted(1));
         }
         found.extend(other_factor(case, &sites, own));
+        // Gemma 4 turns only the fastest pairs, and Olmo 3 scales only the layers with no window.
+        let settings = &case.catalog.replayer.model.settings;
+        let of_others = settings.rope().into_iter().chain(settings.local_rope());
+        let scaled_alike = of_others.map(|other| Rope { theta: own.theta, ..other.clone() });
+        found.extend(
+            scaled_alike
+                .filter(|other| {
+                    own.scaling == RopeScaling::None
+                        && matches!(
+                            other.scaling,
+                            RopeScaling::Yarn { .. } | RopeScaling::Proportional { .. }
+                        )
+                })
+                .map(|other| replaced(case, &sites, other, 0)),
+        );
         let never = with_angles(&sites, prefill, |_, _| 0.0);
         found.push(Hypothesis::new(never, format!("the {side} applies no rope")));
 

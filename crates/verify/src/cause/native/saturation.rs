@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use bloomery_checkpoint::internal::{Category, StageKind};
+use bloomery_checkpoint::internal::StageKind;
 use bloomery_runtime::internal::Matrix;
 
 use super::sites::{is_causal, is_linear};
@@ -40,9 +40,13 @@ pub(super) struct Held {
 impl Held {
     pub fn in_caches(case: &Case) -> Vec<Self> {
         let last = case.span.last();
-        if last.stage.op.category() == Category::Cache {
-            let name = if last.kind() == StageKind::KeyCache { "keys" } else { "values" };
-            let sites = case.sites("", |step| step.stage.op.category() == Category::Cache).pop();
+        if last.is_cache() {
+            let name = match last.kind() {
+                StageKind::KeyCache | StageKind::RotaryCache => "keys",
+                StageKind::LatentCache => "latents",
+                _ => "values",
+            };
+            let sites = case.sites("", Step::is_cache).pop();
             return Vec::from_iter(sites.map(|sites| Self {
                 sites,
                 slots: &[0],

@@ -1,9 +1,9 @@
 //! An output is right but for one factor: a scale dropped, inverted, shared or applied twice.
 
-use bloomery_checkpoint::internal::{Quantized, Scaling, StageKind};
+use bloomery_checkpoint::internal::{Op, Quantized, Scaling, StageKind};
 
 use super::codes::edit_codes;
-use super::sites::{has_codes, is_product};
+use super::sites::{has_codes, is_convolution, is_experts, is_product};
 use super::{Case, Edit, Hypothesis, Kind, Sites, at, number, together};
 use crate::cause::thresholds::STORED_SCALE_MATCH;
 use crate::replay::native::Step;
@@ -21,6 +21,8 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     let weighted = |step: &Step| !step.operands.weights.is_empty() && !is_product(step);
     let mut sites = case.sites("every projection", is_product);
     sites.extend(case.sites("every norm", weighted).into_iter().filter(Sites::is_single));
+    sites.extend(case.sites("every multiplier", is_multiplier));
+    sites.extend(case.sites("the convolutions", is_convolution));
     if case.span.last().operands.weights.is_empty() {
         sites.extend(case.sites("", |_| true).pop());
     }
@@ -34,7 +36,27 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         found.extend(by_weights_alone(case, &sites));
     }
     found.extend(by_hidden_embedding(case));
+    found.extend(
+        case.sites("the experts", is_experts)
+            .iter()
+            .map(|sites| without_expert_scales(case, sites)),
+    );
     found
+}
+
+fn is_multiplier(step: &Step) -> bool {
+    matches!(step.stage.op, Op::Times(_))
+}
+
+fn without_expert_scales<'a>(case: &Case<'a, '_>, sites: &Sites) -> Hypothesis<'a> {
+    let edit = sites.edit(|step| {
+        let Op::Experts(shape) = &mut step.stage.op else { return None };
+        shape.weight_scales.take().map(drop)
+    });
+    Hypothesis::new(
+        edit,
+        format!("the {} drops the scale of each expert's weight", case.recorded_side()),
+    )
 }
 
 /// A factor on the weights, which leaves the bias as it is.
@@ -55,15 +77,19 @@ fn by_weights_alone<'a>(case: &Case<'a, '_>, sites: &Sites) -> Option<Hypothesis
 fn by_hidden_embedding<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
     let (catalog, steps) = (case.catalog, &case.span.steps);
     let is_hidden = |id: usize| {
-        catalog.replayer.graph.stages[id].kind() == StageKind::Embedding
-            && !catalog.replayer.bound.has(id)
+        matches!(
+            catalog.replayer.graph.stages[id].kind(),
+            StageKind::Embedding | StageKind::ScaledEmbedding
+        ) && !catalog.replayer.bound.has(id)
             && steps.iter().all(|step| step.id != id)
     };
     let sum = steps
         .iter()
         .find(|step| step.kind().is_residual_sum() && is_hidden(step.stage.inputs[0]))?;
     let embed = catalog.load(sum.stage.inputs[0])?;
-    let own = embed.eval(&[], case.span.pass);
+    let rows: Vec<_> =
+        embed.stage.inputs.iter().map(|&id| case.value_of(id)).collect::<Option<_>>()?;
+    let own = embed.eval(&Vec::from_iter(&rows), case.span.pass);
     let edit = |gain: f64| {
         let scaled = own.map(|x| x * gain as f32);
         at(sum, move |step| {
@@ -162,6 +188,19 @@ fn recognise(case: &Case, step: &Step, factor: f64) -> Option<String> {
     let mut known = Vec::new();
     if step.kind() == StageKind::Embedding {
         known.push(((step.stage.width as f64).sqrt(), "√hidden_size".to_owned()));
+    }
+    match &step.stage.op {
+        Op::Times(factor) => known.push((f64::from(*factor), "its multiplier".into())),
+        Op::Experts(shape) if shape.router.scale != 1.0 => {
+            known.push((shape.router.scale.into(), "`routed_scaling_factor`".into()))
+        }
+        Op::Scale { .. } if step.kind() == StageKind::Layer => {
+            known.push((step.weight().to_f32()[0].into(), "its `layer_scalar`".into()))
+        }
+        _ if step.logits.divisor != 1.0 => {
+            known.push((step.logits.divisor.into(), "`logits_scaling`".into()))
+        }
+        _ => {}
     }
     if let Some(own) = scale_of(step) {
         known.extend([

@@ -106,7 +106,12 @@ pub fn has_codes(step: &Step) -> bool {
     step.operands.weights.iter().any(|weight| weight.quantized().is_some())
 }
 
+/// A norm with a gain.
 pub fn is_norm(step: &Step) -> bool {
+    is_any_norm(step) && !step.operands.weights.is_empty()
+}
+
+pub fn is_any_norm(step: &Step) -> bool {
     step.stage.op.settings().iter().any(|setting| matches!(setting, Setting::NormEps(_)))
 }
 
@@ -125,4 +130,12 @@ pub fn is_causal(step: &Step) -> bool {
 
 pub fn is_experts(step: &Step) -> bool {
     step.stage.op.category() == Category::Experts
+}
+
+pub fn is_recurrence(step: &Step) -> bool {
+    step.stage.op.category() == Category::Recurrence
+}
+
+pub fn is_convolution(step: &Step) -> bool {
+    step.stage.op.category() == Category::Convolution
 }

@@ -3,7 +3,7 @@
 use bloomery_checkpoint::internal::StageKind;
 
 use super::codes::{edit_weights, rearranged};
-use super::sites::is_product;
+use super::sites::{is_convolution, is_product};
 use super::{Case, Hypothesis, Kind};
 
 pub(super) const KIND: Kind = Kind {
@@ -30,6 +30,15 @@ fn hypotheses<'a>(case: &Case<'a, '_>, square: bool) -> Vec<Hypothesis<'a>> {
             let how = if square { "transposed" } else { "reshaped where it should be transposed" };
             found.push(Hypothesis::new(edit, format!("the weight of {} is {how}", sites.name)));
         }
+    }
+    for sites in case.sites("the convolutions", is_convolution).into_iter().filter(|_| square) {
+        let edit = sites.each(|step| {
+            let channels = step.stage.width;
+            let kernel = &mut step.operands_mut().parameters[0];
+            let size = kernel.len() / channels;
+            kernel.chunks_mut(size).for_each(<[f32]>::reverse);
+        });
+        found.push(Hypothesis::new(edit, "the taps of the convolution are in reverse order"));
     }
     found
 }

@@ -21,7 +21,8 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
     };
     let layers = catalog.replayer.graph.stages.iter().filter_map(|stage| stage.place.layer).max();
     let sites = case.sites("the whole layer", |step| {
-        !step.operands.weights.is_empty() && step.stage.place.layer.is_some()
+        !(step.operands.weights.is_empty() && step.operands.parameters.is_empty())
+            && step.stage.place.layer.is_some()
     });
     for (sites, layer) in sites
         .iter()
@@ -52,7 +53,8 @@ fn search<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
         let varied = || {
             sites.first.weight().map_rows(|_, row| row.iter().any(|&x| x != row[0])).contains(&true)
         };
-        if case.undoing() && sites.is_single() && is_copy() && varied() {
+        let has_weights = !sites.first.operands.weights.is_empty();
+        if case.undoing() && sites.is_single() && has_weights && is_copy() && varied() {
             found.push(Hypothesis::suspicion(format!(
                 "the engine's {} is a copy of layer {layer}'s",
                 sites.name

@@ -53,6 +53,12 @@ pub fn diff<'a>(
             hint: "`--assume products=bf16` allows for about as much",
         });
     }
+    if request.policy.assumed.state.is_some() {
+        return Err(Error::Incomparable {
+            problem: "a replay by PyTorch cannot simulate `--assume state=`".into(),
+            hint: "`--assume products=bf16` allows for about as much",
+        });
+    }
     if let [Side::Trace(reference), Side::Trace(engine)] = sides
         && let Some(report) = input::report_difference(reference, engine)?
     {

@@ -34,6 +34,8 @@ pub struct Arithmetic {
     /// Whether float weights are rounded to INT8, a row at a time, to go with such activations.
     pub int8_weights: bool,
     pub cache: Option<Cache>,
+    /// A type narrower than the activations' that the state of a recurrence is kept in.
+    pub state: Option<Cache>,
     /// The codes of weights whose quantized checkpoint is not at hand.
     pub weights: Option<Code>,
 }
@@ -71,6 +73,7 @@ impl Arithmetic {
             activations: self.activations.or(other.activations),
             int8_weights: self.int8_weights || other.int8_weights,
             cache: self.cache.or(other.cache),
+            state: self.state.or(other.state),
             weights: self.weights.or(other.weights),
         }
     }
@@ -110,11 +113,15 @@ impl Arithmetic {
         let sums = self
             .f16_attention
             .then(|| ("f16-attention", "attention sums its values in f16".into()));
+        let state = self.state.map(|Cache { rounder, .. }| {
+            ("narrow-state", format!("the recurrent state is kept in {rounder}"))
+        });
         let in_products =
             [operands, accumulation, activations, weights].map(|part| (part, Category::Projection));
         let parts =
             in_products.into_iter().chain([cache, sums].map(|part| (part, Category::Attention)));
         parts
+            .chain([(state, Category::Recurrence)])
             .filter_map(|(part, at)| part.map(|(id, detail)| (Healthy { id, detail }, at)))
             .collect()
     }
@@ -151,6 +158,8 @@ impl FromStr for Arithmetic {
             }
             Some(("cache", "f16")) => parsed.cache = cache(Narrow::Tf32, Scaling::None),
             Some(("cache", "bf16")) => parsed.cache = cache(Narrow::Bf16, Scaling::None),
+            Some(("state", "f16")) => parsed.state = cache(Narrow::Tf32, Scaling::None),
+            Some(("state", "bf16")) => parsed.state = cache(Narrow::Bf16, Scaling::None),
             Some(("products", "tf32" | "f16")) => parsed.operands = Some(Narrow::Tf32),
             Some(("products", "bf16")) => parsed.operands = Some(Narrow::Bf16),
             Some(("attention", "f16")) => parsed.f16_attention = true,
@@ -167,7 +176,8 @@ impl Arithmetic {
   cache=fp8|e5m2|int8|int4|f16|bf16
   products=tf32|f16|bf16
   accumulation=f16
-  attention=f16";
+  attention=f16
+  state=f16|bf16";
 }
 
 impl Step {
@@ -175,11 +185,11 @@ impl Step {
     pub fn loses_precision(&self) -> bool {
         let Arithmetic { operands, accumulation, activations, int8_weights, cache, .. } =
             self.arithmetic;
+        let rounds_cache = cache.is_some_and(|cache| !cache.is_read_as_recorded);
         match self.stage.op.category() {
-            Category::Attention => {
-                self.arithmetic.f16_attention
-                    || cache.is_some_and(|cache| !cache.is_read_as_recorded)
-            }
+            Category::Attention => self.arithmetic.f16_attention || rounds_cache,
+            Category::Recurrence => self.arithmetic.state.is_some(),
+            _ if rounds_cache && self.latent_cache_slot().is_some() => true,
             _ if self.stage.op.is_product() => {
                 let quantizes = match activations {
                     Some(Inputs::Stated) => self.quantizers.iter().any(Option::is_some),

@@ -1,7 +1,7 @@
 //! Harmless changes of basis. AWQ and SmoothQuant scale a stage's columns and undo that in the next
 //! projection. GGUF interleaves the halves of each q and k head, which leaves attention unchanged.
 
-use bloomery_checkpoint::internal::{Effect, Graph, Op, Stage, StageId};
+use bloomery_checkpoint::internal::{Effect, Graph, Op, Stage, StageId, StageKind};
 use bloomery_runtime::internal::Matrix;
 use fastrand::Rng;
 
@@ -28,6 +28,12 @@ impl BasisChange {
     pub fn effect(self, stage: &Stage, slot: usize) -> Effect {
         match self {
             Self::Scaled => stage.op.under_column_scales(slot),
+            // Latent attention's rotated parts join the heads of q and of k, whose products undo it.
+            Self::Interleaved
+                if slot == 1 && matches!(stage.kind(), StageKind::Queries | StageKind::Keys) =>
+            {
+                Effect::Undoes
+            }
             Self::Interleaved => stage.op.under_interleaving(slot),
         }
     }
@@ -132,6 +138,6 @@ impl Basis {
 /// A value for each column of `stage`'s output, from those of the input that it carries.
 pub fn spread(values: &[f32], stage: &Stage) -> Vec<f32> {
     let Op::Attention(shape) = &stage.op else { return values.to_vec() };
-    let heads = values.chunks(shape.head_dim);
+    let heads = values.chunks(shape.value_dim);
     heads.flat_map(|head| head.repeat(shape.heads / shape.kv_heads)).collect()
 }

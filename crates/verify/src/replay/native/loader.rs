@@ -1,6 +1,6 @@
 //! Loads a replayer's stages with their weights, and with the noise that each is allowed.
 
-use bloomery_checkpoint::internal::Category;
+use bloomery_checkpoint::internal::{Category, FloatTypeExt, Mixer, StageKind};
 use bloomery_runtime::internal::{Activations, Loader};
 
 use super::arithmetic::{Arithmetic, Inputs};
@@ -34,6 +34,10 @@ impl<'r, 'a> StepLoader<'r, 'a> {
         let mut step = Step::new(id, stage.clone(), self.exact.load(&stage.op)?);
         step.storage_roundoff = bound.storage_roundoff(id)?;
         step.log_softmax = bound.has_log_probabilities(id);
+        step.logits = bound.applied_to(id);
+        let parameters = stage.op.parameters().into_iter();
+        let roundings = parameters.filter_map(|name| allowances.get(name)?.rounding);
+        step.parameter_roundoff = roundings.map(|dtype| dtype.unit_roundoff()).fold(0.0, f32::max);
         for (allowance, name) in step.allowances.iter_mut().zip(stage.op.modules()) {
             *allowance = allowances.get(name).copied().unwrap_or_default();
         }
@@ -78,6 +82,22 @@ impl<'r, 'a> StepLoader<'r, 'a> {
                 .chain(of_cache)
                 .map(|narrow| narrow.unit_roundoff());
             step.storage_roundoff = roundoffs.fold(step.storage_roundoff, f32::max);
+        }
+        // So are the chunks of the delta rule.
+        if let (Category::Recurrence, Some(narrow)) =
+            (step.stage.op.category(), arithmetic.operands)
+        {
+            step.storage_roundoff = step.storage_roundoff.max(narrow.unit_roundoff());
+        }
+        // Latent attention caches its latent, and not the heads that are made from it.
+        let layer = step.stage.place.layer.and_then(|layer| model.settings.layers.get(layer));
+        if layer.is_some_and(|layer| matches!(layer.mixer.body, Mixer::Latent(_)))
+            && matches!(
+                step.kind(),
+                StageKind::KeyCache | StageKind::ValueCache | StageKind::Attention
+            )
+        {
+            arithmetic.cache = None;
         }
         step.arithmetic = arithmetic;
         Ok(step)

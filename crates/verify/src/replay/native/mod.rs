@@ -12,6 +12,7 @@ mod noise;
 mod nudges;
 mod observed;
 mod pieces;
+pub mod recurrence;
 mod refine;
 mod routing;
 pub mod scales;
@@ -24,7 +25,7 @@ mod untested;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use bloomery_checkpoint::internal::{Category, Graph, Module, Stage, some_of};
+use bloomery_checkpoint::internal::{Category, Graph, Module, Stage, StageKind, some_of};
 use bloomery_checkpoint::{FloatType, Model, Progress};
 use bloomery_runtime::internal::Activations;
 
@@ -195,7 +196,12 @@ impl<'a> Replayer for NativeReplayer<'a> {
 
     fn trace(&self) -> TraceInfo<'_> {
         let BoundTrace { trace, unknown, .. } = self.bound;
-        TraceInfo { name: &trace.name, precision: self.precision, unknown }
+        TraceInfo {
+            name: &trace.name,
+            precision: self.precision,
+            unknown,
+            after_head: self.bound.left_to_apply(),
+        }
     }
 
     fn is_recorded(&self, stage: StageId) -> bool {
@@ -264,11 +270,19 @@ impl<'a> Replayer for NativeReplayer<'a> {
     }
 }
 
+/// The category of its operation, except that latent attention's copies are what engines cache.
+fn category(stage: &Stage) -> Category {
+    match stage.kind() {
+        StageKind::LatentCache | StageKind::RotaryCache => Category::Cache,
+        _ => stage.op.category(),
+    }
+}
+
 /// The stages of `graph`, with the weights of `model`.
 pub fn stages(graph: &Graph, model: &Model) -> Vec<StageInfo> {
     let describe = |stage: &Stage| StageInfo {
         name: stage.label().into(),
-        category: stage.op.category(),
+        category: category(stage),
         inputs: stage.inputs.clone(),
         stored_as: model.module(stage.label()).map(|module| module.stored_as.clone()),
     };

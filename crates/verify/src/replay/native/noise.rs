@@ -6,15 +6,20 @@
 
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::{
-    Attention, Category, Code, FloatTypeExt, Op, Quantized, Scaling, State,
+    Attention, Category, Code, FloatTypeExt, Logits, Op, Quantized, Scaling,
 };
 use bloomery_runtime::internal::{Matrix, Pass, reference};
 use fastrand::Rng;
 
+use super::narrow::Rounder;
+use super::recurrence;
 use super::routing::Routes;
 use super::step::Step;
 use crate::columns;
-use crate::tolerance::thresholds::{MEAN_ROUNDING_SHARE, MXFP4_GAIN_DEVIATION, ROUNDINGS_PER_OP};
+use crate::tolerance::thresholds::{
+    MEAN_ROUNDING_SHARE, MXFP4_GAIN_DEVIATION, ROUNDINGS_IN_CHUNKS, ROUNDINGS_IN_SOFT_CAP,
+    ROUNDINGS_PER_OP,
+};
 use crate::tolerance::{self, precision};
 
 /// The largest relative error of one rounding in `step`: of `dtype`, a weight or the stored output.
@@ -24,7 +29,7 @@ pub fn roundoff(step: &Step, dtype: FloatType) -> f32 {
 
 pub fn weight_roundoff(step: &Step) -> f32 {
     let weights = step.allowances.iter().filter_map(|allowance| allowance.rounding);
-    weights.map(FloatType::unit_roundoff).fold(0.0, f32::max)
+    weights.map(FloatType::unit_roundoff).fold(step.parameter_roundoff, f32::max)
 }
 
 /// The noise that a correct engine adds in one step.
@@ -36,6 +41,7 @@ pub struct Noise<'a> {
     /// The same for one rounding of the weights, if they may have had one since the trace was made.
     weight_deviation: f32,
     underflow: f32,
+    dtype: FloatType,
 }
 
 impl<'a> Noise<'a> {
@@ -43,12 +49,26 @@ impl<'a> Noise<'a> {
         // A uniform error within ±u has deviation u/√3.
         let deviation = precision::roundoff(dtype).max(step.storage_roundoff) / 3f32.sqrt();
         let weight_deviation = weight_roundoff(step) / 3f32.sqrt();
-        Self { step, pass, deviation, weight_deviation, underflow: precision::underflow(dtype) }
+        Self {
+            step,
+            pass,
+            deviation,
+            weight_deviation,
+            underflow: precision::underflow(dtype),
+            dtype,
+        }
     }
 
     /// With no rounding at all, so that a perturbed step shows the engine's arithmetic alone.
     pub fn of_arithmetic(step: &'a Step, pass: Pass<'a>) -> Self {
-        Self { step, pass, deviation: 0.0, weight_deviation: 0.0, underflow: 0.0 }
+        Self {
+            step,
+            pass,
+            deviation: 0.0,
+            weight_deviation: 0.0,
+            underflow: 0.0,
+            dtype: FloatType::F32,
+        }
     }
 
     /// The codes of a stage that is one quantized product or lookup.
@@ -88,12 +108,7 @@ impl<'a> Noise<'a> {
         let variance = self
             .output_variance(output)
             .zip(output, |own, y| own + ROUNDINGS_PER_OP * coarser * y * y);
-        match self
-            .step
-            .arithmetic
-            .cache
-            .filter(|_| self.step.stage.op.category() == Category::Cache)
-        {
+        match self.step.arithmetic.cache.filter(|_| self.step.is_cache()) {
             Some(cache) => variance.zip(&cache.rounder.variance(output), |a, b| a + b),
             None => variance,
         }
@@ -131,6 +146,52 @@ impl<'a> Noise<'a> {
         weight_errors: bool,
         rng: &mut Rng,
     ) -> Matrix {
+        let rounded = self.with_rounded_parameters(rng);
+        let noise = Noise { step: rounded.as_ref().unwrap_or(self.step), ..*self };
+        let cached = noise.through_latent_cache(inputs, rng);
+        let mut inputs = inputs.to_vec();
+        cached.iter().for_each(|(slot, x)| inputs[*slot] = x);
+        noise.perturb_operation(&inputs, routes, weight_errors, rng)
+    }
+
+    /// The step with its parameters moved by a rounding: the checkpoint's, or the engine's as it loads
+    /// them. A routing bias is left alone, as it only enters the choice.
+    fn with_rounded_parameters(&self, rng: &mut Rng) -> Option<Step> {
+        if self.step.operands.parameters.is_empty()
+            || self.step.stage.op.category() == Category::Experts
+        {
+            return None;
+        }
+        let mut step = self.step.clone();
+        for value in step.operands_mut().parameters.iter_mut().flatten() {
+            let on_loading = if self.dtype.round(*value) == *value { 0.0 } else { self.deviation };
+            *value *= 1.0 + self.weight_deviation.max(on_loading) * sign(rng.u64(..));
+        }
+        Some(step)
+    }
+
+    /// The input that comes from a quantized cache of latents, as it is read back, and its slot.
+    fn through_latent_cache(&self, inputs: &[&Matrix], rng: &mut Rng) -> Option<(usize, Matrix)> {
+        let cache = self.step.arithmetic.cache.filter(|cache| !cache.is_read_as_recorded)?;
+        let slot = self.step.latent_cache_slot()?;
+        Some((slot, self.through(cache.rounder, inputs[slot], rng)))
+    }
+
+    /// The arithmetic alone is matched with a trace value by value, so it rounds as an engine would.
+    fn through(&self, rounder: Rounder, x: &Matrix, rng: &mut Rng) -> Matrix {
+        match self.deviation == 0.0 {
+            true => rounder.round(x),
+            false => dither(x, &rounder.variance(x), rng),
+        }
+    }
+
+    fn perturb_operation(
+        &self,
+        inputs: &[&Matrix],
+        routes: Option<&Routes>,
+        weight_errors: bool,
+        rng: &mut Rng,
+    ) -> Matrix {
         let step = self.step;
         if step.stage.op.only_copies() {
             return step.eval(inputs, self.pass);
@@ -156,6 +217,7 @@ impl<'a> Noise<'a> {
                         self.nudge(&product, rng)
                     })
                 }
+                (Op::DeltaRule(_), _) => self.delta_rule(nudged, rng),
                 (Op::Linear { .. }, _) => {
                     self.multiply(0, nudged[0], |x| step.operate(&[x], self.pass), rng)
                 }
@@ -166,10 +228,14 @@ impl<'a> Noise<'a> {
                 None => y,
             };
             // Logits are rounded before their softmax, and may be far larger than what it gives.
-            if step.log_softmax { dither(&y, &self.output_variance(&y), rng) } else { y }
+            if step.log_softmax || step.logits != Logits::UNCHANGED {
+                dither(&y, &self.output_variance(&y), rng)
+            } else {
+                y
+            }
         });
         step.merge(y, |other| {
-            Noise { step: other, ..*self }.perturb(inputs, routes, weight_errors, rng)
+            Noise { step: other, ..*self }.perturb_operation(inputs, routes, weight_errors, rng)
         })
     }
 
@@ -197,14 +263,44 @@ impl<'a> Noise<'a> {
             .unwrap_or(y)
     }
 
+    /// The delta rule, with the roundings of a kernel that works in chunks, and those of one that
+    /// rounds its state after every token. A correct engine may be either.
+    fn delta_rule(&self, inputs: &[&Matrix], rng: &mut Rng) -> Matrix {
+        let variance = self.deviation.powi(2);
+        let qkv =
+            dither(inputs[0], &inputs[0].map(|x| ROUNDINGS_IN_CHUNKS * variance * x * x), rng);
+        // Rounding `sigmoid(b)` moves it as far as this does: its slope is `1 − sigmoid(b)` of its
+        // value, and that is a half at 0.
+        let b = dither(inputs[1], &inputs[1].map(|_| 4.0 * variance), rng);
+        // The sum with `dt_bias` is rounded, and then the logarithm of the decay.
+        let dt_bias = &self.step.operands.parameters[1];
+        let of_a = |_, head: usize, a: f32| variance * ((a + dt_bias[head]).powi(2) + 1.0);
+        let a = dither(inputs[2], &columns::edit(inputs[2].clone(), of_a), rng);
+        let narrow = self.step.arithmetic.state;
+        let mut round = |token: usize, state: &mut Matrix| {
+            if let Some(narrow) = narrow.filter(|narrow| token >= narrow.first_reader) {
+                *state = self.through(narrow.rounder, state, rng);
+            }
+            for values in state.values_mut().chunks_mut(u64::BITS as usize) {
+                let bits = rng.u64(..);
+                values
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(n, x)| *x *= 1.0 + self.deviation * sign(bits >> n));
+            }
+        };
+        recurrence::run(self.step, &[&qkv, &b, &a], self.pass, Some(&mut round))
+    }
+
     /// Attention over a cache that may be quantized.
     fn attend(&self, shape: &Attention, inputs: &[&Matrix], rng: &mut Rng) -> Matrix {
         // Eager attention rounds each score before and after scaling, and then each weight.
         let seed = rng.u64(..);
+        let roundings = ROUNDINGS_PER_OP + shape.soft_cap.map_or(0.0, |_| ROUNDINGS_IN_SOFT_CAP);
         let over = |inputs: &[&Matrix]| {
             self.step.attend(shape, inputs, self.pass, |[head, query, key], score| {
                 let place = ((head as u64) << 48) ^ ((query as u64) << 24) ^ key as u64;
-                let deviation = self.deviation * (ROUNDINGS_PER_OP * score * score + 1.0).sqrt();
+                let deviation = self.deviation * (roundings * score * score + 1.0).sqrt();
                 score + deviation * sign(Rng::with_seed(seed ^ place).u64(..))
             })
         };
@@ -212,11 +308,7 @@ impl<'a> Noise<'a> {
         else {
             return over(inputs);
         };
-        // The arithmetic alone is matched with a trace value by value, so it rounds as an engine would.
-        let [k, v] = [inputs[1], inputs[2]].map(|x| match self.deviation == 0.0 {
-            true => cache.rounder.round(x),
-            false => dither(x, &cache.rounder.variance(x), rng),
-        });
+        let [k, v] = [inputs[1], inputs[2]].map(|x| self.through(cache.rounder, x, rng));
         let (cached, direct) =
             (over(&[inputs[0], &k, &v]), (cache.first_reader > 0).then(|| over(inputs)));
         let Some(direct) = direct else { return cached };
@@ -250,8 +342,7 @@ impl<'a> Noise<'a> {
     ) -> Matrix {
         let output = self.perturb(inputs, routes, true, rng);
         // A cache may round what it stores.
-        let op = &self.step.stage.op;
-        if op.only_copies() && op.state() == State::None {
+        if self.step.stage.op.only_copies() && !self.step.is_cache() {
             return output;
         }
         dither(&output, &self.output_variance(&output), rng)

@@ -21,7 +21,8 @@ type Change = fn(&mut Step) -> Option<()>;
 pub fn of<'a>(span: &NativeSpan<'a>) -> Vec<Edit<'a>> {
     let products = span.steps.iter().filter(|step| step.stage.op.is_product()).count();
     let every_product: Change = |step| step.stage.op.is_product().then(|| gain(step));
-    let settings: [Change; 7] = [eps, norm_offset, theta, score_scale, soft_cap, bias, activation];
+    let settings: [Change; 8] =
+        [eps, norm_offset, theta, score_scale, soft_cap, bias, activation, parameters];
     let settings = settings.into_iter().chain((products > 1).then_some(every_product));
     let has_gain = |step: &&Step| !step.operands.weights.is_empty() || step.id == span.last().id;
     let gain_of = |id| -> Edit { Rc::new(move |step| (step.id == id).then(|| gain(step))) };
@@ -34,7 +35,9 @@ fn gain(step: &mut Step) {
 }
 
 fn eps(step: &mut Step) -> Option<()> {
-    let (Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. }) = &mut step.stage.op else {
+    let (Op::RmsNorm { eps, .. } | Op::LayerNorm { eps, .. } | Op::UnitNorm { eps, .. }) =
+        &mut step.stage.op
+    else {
         return None;
     };
     *eps += ADDED_EPS;
@@ -42,7 +45,7 @@ fn eps(step: &mut Step) -> Option<()> {
 }
 
 fn norm_offset(step: &mut Step) -> Option<()> {
-    let shifted = (step.stage.op.category() == Category::Norm)
+    let shifted = (step.stage.op.category() == Category::Norm && !step.operands.weights.is_empty())
         .then(|| step.weight().shifted(FACTOR - 1.0))?;
     step.operands_mut().weights[0] = shifted;
     Some(())
@@ -61,6 +64,12 @@ fn soft_cap(step: &mut Step) -> Option<()> {
 fn bias(step: &mut Step) -> Option<()> {
     (!step.operands.bias.is_empty())
         .then(|| step.operands_mut().bias.iter_mut().for_each(|bias| *bias *= FACTOR))
+}
+
+/// A sink that takes little of the softmax leaves little error when it is lost.
+fn parameters(step: &mut Step) -> Option<()> {
+    (step.stage.op.mixes_tokens() && !step.operands.parameters.is_empty())
+        .then(|| step.operands_mut().parameters[0].iter_mut().for_each(|x| *x += FACTOR - 1.0))
 }
 
 fn theta(step: &mut Step) -> Option<()> {

@@ -46,8 +46,12 @@ const ROTATIONS: [Rotated; 2] = {
                 Ffn,
                 Layer,
                 FinalNorm,
+                DeltaOutput,
+                RoutedExperts,
+                SharedDown,
+                SharedWeighted,
             ],
-            writers: &[AttentionOutput, Down],
+            writers: &[AttentionOutput, DeltaOutput, Down, SharedDown],
             name: "the residual stream",
         },
         Rotated {

@@ -70,7 +70,8 @@ impl<'a> StoredScales<'a> {
     pub fn misfit(&self, step: &Step, input: &Matrix) -> Option<(String, String)> {
         let (name, kept, top) = match &step.stage.op {
             _ if self.scales.is_empty() => return None,
-            Op::Cache => self.through_cache(step, input)?,
+            // Latent attention caches no heads.
+            Op::Cache if self.has_plain_attention(step) => self.through_cache(step, input)?,
             Op::Linear { modules, .. } => {
                 let quantizer = self.loader.quantizer(&modules[0]).ok()??;
                 let (lowest, highest) = quantizer.range();
@@ -112,6 +113,14 @@ impl<'a> StoredScales<'a> {
                 "this scale stands for values up to {top}, and they reach {peak}: they {fate}, and a typical token loses {lost}"
             ),
         ))
+    }
+
+    fn has_plain_attention(&self, step: &Step) -> bool {
+        self.loader
+            .model
+            .settings
+            .layer_at(step.stage.place)
+            .is_some_and(|layer| layer.attention().is_some())
     }
 
     /// The scale's name, `input` as the cache would return it, and the largest value that it can hold.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{Category, FloatTypeExt, Op, Role, StageKind};
+use bloomery_checkpoint::internal::{FloatTypeExt, Op, Role, StageKind};
 use bloomery_runtime::internal::{Matrix, Pass};
 use fastrand::Rng;
 
@@ -134,8 +134,7 @@ impl<'a> Span for NativeSpan<'a> {
         let (noise, inputs) = (self.noise(step), replayed.inputs(step));
         let predicted = noise.quantization_variance(&cleans(&inputs), &output.clean);
         let mut variance = noise.recorded_variance(&output.clean);
-        let is_quantized_cache =
-            step.stage.op.category() == Category::Cache && step.arithmetic.cache.is_some();
+        let is_quantized_cache = step.is_cache() && step.arithmetic.cache.is_some();
         if let Some(predicted) = &predicted {
             variance = variance.zip(predicted, |a, b| a + b);
         }
@@ -217,6 +216,7 @@ impl NativeSpan<'_> {
         let perturb = self.feeds_later_spans
             || self.inputs.values().any(|input| input.quantized || !input.perturbed.is_empty())
             || earlier.iter().any(Step::is_quantized)
+            || earlier.iter().any(Step::loses_precision)
             || earlier.iter().any(|step| !step.stage.op.only_copies());
         let mut values = self.inputs.clone();
         (0..last).for_each(|at| drop(self.advance(at, &mut values, recorded, perturb)));
@@ -266,7 +266,7 @@ impl NativeSpan<'_> {
         let clean = if let Op::Experts(shape) = &step.stage.op {
             let logits = inputs[1];
             let variance = noise.logit_variance(&logits.clean, &logits.perturbed);
-            routes = routing::candidates(shape, &logits.clean, &variance);
+            routes = routing::candidates(step, shape, &logits.clean, &variance, self.precision);
             // Until the next attention, the recorded output shows which experts each token took.
             let apart = |step: &Step| !step.stage.op.mixes_tokens();
             if let Some(recorded) = recorded

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bloomery_checkpoint::internal::{
-    Attention, Category, Experts, Op, Quantized, Stage, StageId, StageKind, Weight,
+    Attention, Category, Experts, Logits, Op, Quantized, Stage, StageId, StageKind, Weight,
 };
 use bloomery_runtime::internal::{Matrix, Operands, Pass, Quantizer, reference};
 
 use super::arithmetic::Arithmetic;
+use super::recurrence::{self, Handover};
 use super::routing::Routes;
 use crate::columns;
 use crate::tolerance::Allowance;
@@ -28,7 +29,13 @@ pub struct Step {
     pub quantizers: Vec<Option<Quantizer>>,
     /// The unit roundoff of a type narrower than the trace's that the output is stored in.
     pub storage_roundoff: f32,
+    /// The unit roundoff of a rounding that its [`Op::parameters`] may have had since the trace was made.
+    pub parameter_roundoff: f32,
     pub arithmetic: Arithmetic,
+    /// What was done to the head's output before the trace took it. That comes after every change.
+    pub logits: Logits,
+    /// If set, it changes the state between one pass and the next.
+    pub handover: Option<Handover>,
     /// Whether the trace holds the log-softmax of the output. That comes after every change.
     pub log_softmax: bool,
     /// If set, only these tokens take this step. The rest take the other.
@@ -63,7 +70,10 @@ impl Step {
             allowances: vec![Allowance::default(); count],
             quantizers: vec![None; count],
             storage_roundoff: 0.0,
+            parameter_roundoff: 0.0,
             arithmetic: Arithmetic::default(),
+            logits: Logits::UNCHANGED,
+            handover: None,
             log_softmax: false,
             split: None,
             piece: None,
@@ -99,6 +109,19 @@ impl Step {
         self.stage.op.category() == Category::Projection
     }
 
+    pub fn is_cache(&self) -> bool {
+        super::category(&self.stage) == Category::Cache
+    }
+
+    /// The input of latent attention's step that is read from an engine's cache, if it has one.
+    pub fn latent_cache_slot(&self) -> Option<usize> {
+        match self.kind() {
+            StageKind::KvUp => Some(0),
+            StageKind::Keys => Some(1),
+            _ => None,
+        }
+    }
+
     pub fn weight(&self) -> &Weight {
         &self.operands.weights[0]
     }
@@ -111,7 +134,9 @@ impl Step {
     pub fn take_weights(&mut self, other: &Self) -> Option<()> {
         let shapes =
             |step: &Self| step.operands.weights.iter().map(Weight::shape).collect::<Vec<_>>();
-        (shapes(self) == shapes(other)).then(|| {
+        let lengths =
+            |step: &Self| step.operands.parameters.iter().map(Vec::len).collect::<Vec<_>>();
+        (shapes(self) == shapes(other) && lengths(self) == lengths(other)).then(|| {
             (self.operands, self.stored) = (other.operands.clone(), other.stored.clone());
             self.allowances.clone_from(&other.allowances);
         })
@@ -139,6 +164,7 @@ impl Step {
     pub fn has_hooks(&self) -> bool {
         !self.before.is_empty()
             || !self.after.is_empty()
+            || self.logits != Logits::UNCHANGED
             || self.log_softmax
             || self.split.is_some()
     }
@@ -197,6 +223,7 @@ impl Step {
         let piece: Vec<_> = piece.iter().collect();
         let inputs = if piece.is_empty() { inputs } else { &piece };
         let y = self.after.iter().fold(operate(inputs), |y, change| change(y, inputs));
+        let y = columns::finish_logits(y, self.logits);
         if self.log_softmax { columns::log_softmax(y) } else { y }
     }
 
@@ -225,6 +252,7 @@ impl Step {
                 inputs[0].zip(inputs[1], |gate, up| activate(gate) * up)
             }
             (Op::Activate(_), Some(activate)) => inputs[0].map(|x| activate(x)),
+            _ if self.handover.is_some() => recurrence::run(self, inputs, pass, None),
             _ => reference::eval(&self.stage, &self.operands, inputs, pass),
         }
     }

@@ -12,8 +12,8 @@ use super::{NativeReplayer, StepLoader, pieces};
 use crate::Result;
 use crate::replay::{Reviewer, StageId, Verdicts};
 
-/// The stages that are in memory at once: two layers and a little more. Causes are sought only
-/// among them.
+/// The stages that are in memory at once, unless two layers have more. Causes are sought only among
+/// them.
 const MAX_SPAN: usize = 48;
 
 /// What a sweep does once the walk over the graph has reached stage `due`.
@@ -40,6 +40,8 @@ pub struct Sweep<'r, 'a> {
 /// no earlier one.
 pub fn tasks(replayer @ NativeReplayer { graph, .. }: &NativeReplayer) -> Vec<Task> {
     let (mut reached, mut tasks) = (vec![false; graph.stages.len()], Vec::<Task>::new());
+    let ends = graph.layer_ends();
+    let max_span = ends.windows(2).map(|ends| 2 * (ends[1] - ends[0])).fold(MAX_SPAN, usize::max);
     for id in (0..graph.stages.len()).filter(|&id| replayer.records(id)) {
         let (mut span, mut pending) = (Vec::new(), vec![id]);
         while let Some(next) = pending.pop() {
@@ -49,7 +51,7 @@ pub fn tasks(replayer @ NativeReplayer { graph, .. }: &NativeReplayer) -> Vec<Ta
             }
         }
         span.sort_unstable();
-        let (early, late) = span.split_at(span.len().saturating_sub(MAX_SPAN));
+        let (early, late) = span.split_at(span.len().saturating_sub(max_span));
         let before = tasks.last().map_or(0, |task| task.due);
         let unjudged = |&id: &StageId| Task { due: id.max(before), stages: vec![id], judges: None };
         tasks.extend(early.iter().map(unjudged));

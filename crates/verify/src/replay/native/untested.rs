@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bloomery_checkpoint::internal::{Category, Op, Rope, RopeScaling};
+use bloomery_checkpoint::internal::{Category, Logits, Op, Rope, RopeScaling};
 
 use super::Replay;
 use crate::phrase::listed;
@@ -40,6 +40,19 @@ pub fn untested(Replay { replayer, observed, .. }: &Replay) -> Vec<Untested> {
             "sliding-window",
             format!("the sliding window, which takes effect after {window} tokens"),
         );
+    }
+    let temperatures =
+        ops().filter_map(|op| if let Op::Attention(shape) = op { shape.temperature } else { None });
+    if let Some(trained) = temperatures.map(|own| own.trained).find(|&trained| tokens <= trained) {
+        add(
+            "attention",
+            format!("attention's temperature, which takes effect after {trained} tokens"),
+        );
+    }
+    if replayer.model.settings.logits != Logits::UNCHANGED
+        && !replayer.bound.trace.shows_final_logits()
+    {
+        add("final-logits", "the divisor or the soft cap after lm_head, as the model's final logits were not recorded".into());
     }
     let least_angle = PART_MARGIN as f32 * roundoff(replayer.precision);
     let hides_scaling = |op: &Op| matches!(op, Op::Rope { rope, head_dim } if !shows_scaling(rope, *head_dim, tokens, least_angle));

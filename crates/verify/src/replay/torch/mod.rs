@@ -185,7 +185,12 @@ impl<'a> Replayer for TorchReplayer<'a> {
 
     fn trace(&self) -> TraceInfo<'_> {
         let Binding { name, precision, unknown, .. } = &*self.binding;
-        TraceInfo { name, precision: *precision, unknown }
+        TraceInfo {
+            name,
+            precision: *precision,
+            unknown,
+            after_head: bloomery_checkpoint::internal::Logits::UNCHANGED,
+        }
     }
 
     fn is_recorded(&self, stage: StageId) -> bool {

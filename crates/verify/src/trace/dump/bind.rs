@@ -6,7 +6,7 @@ use bloomery_checkpoint::{Model, Progress};
 use bloomery_runtime::internal::Image;
 
 use super::tokens::Tokens;
-use super::{Kind, edge_llm, llama_cpp, onnx, recover, vllm};
+use super::{Kind, edge_llm, llama_cpp, meanings, recover, vllm};
 use crate::Result;
 use crate::trace::{Trace, input};
 
@@ -28,7 +28,7 @@ pub fn bind(
     }
     for trace in traces.iter_mut().flatten().filter(|trace| !trace.origin.is_dump()) {
         given.map(|ids| trace.set_ids(ids)).transpose()?;
-        models.last().map(|model| onnx::bind(trace, model)).transpose()?;
+        models.last().map(|model| meanings::bind(trace, model)).transpose()?;
     }
     if !traces.iter().flatten().any(|trace| trace.origin.is_dump()) {
         return if let [Some(ours), Some(theirs)] = traces {
@@ -82,7 +82,7 @@ impl Binder<'_> {
             return Ok(());
         }
         if let Some(model) = self.model {
-            onnx::bind(trace, model)?;
+            meanings::bind(trace, model)?;
         }
         if trace.ids.is_empty() {
             let theirs = other.filter(|other| !other.ids.is_empty()).map(Tokens::of);
@@ -161,6 +161,11 @@ impl Binder<'_> {
 
 /// With no model to replay them, two traces' logits are compared for the tokens that both have.
 fn share_logits(reference: &mut Trace, engine: &mut Trace, models: &[&Model]) -> Result<()> {
+    // A head's output is not compared with final logits if that trace has its own.
+    if models.is_empty() && reference.has_final_logits() != engine.has_final_logits() {
+        reference.check_final_logits(None)?;
+        engine.check_final_logits(None)?;
+    }
     let comparable = |trace: &Trace| trace.has(Role::HEAD) && !trace.ids.is_empty();
     if !models.is_empty()
         || reference.ids != engine.ids

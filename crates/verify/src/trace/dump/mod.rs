@@ -9,6 +9,7 @@ mod debugger;
 mod edge_llm;
 mod llama_cpp;
 mod map;
+mod meanings;
 mod mlx;
 mod names;
 mod npy;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::internal::Module;
+use bloomery_checkpoint::internal::{Logits, Module};
 use bloomery_runtime::internal::Quantizer;
 
 use super::llama_cpp;
@@ -31,6 +31,12 @@ pub struct Origin {
     pub roundoffs: HashMap<String, f32>,
     /// Whether the trace says that the input of quantized weights was rounded to 8 bits.
     pub int8_activations: bool,
+    /// Whether the engine dumps the model's final logits, whatever it calls them.
+    pub gives_final_logits: bool,
+    /// Whether the final logits were recorded beside the head's output, and follow from it.
+    pub final_logits_agree: bool,
+    /// In bloomery's own run, what its model does to the head's output.
+    pub logits: Option<Logits>,
     /// How llama.cpp's weights were shown to have been made from the model's.
     pub recipe: Option<llama_cpp::Recipe>,
     pub notes: Vec<String>,

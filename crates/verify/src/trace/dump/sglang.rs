@@ -140,6 +140,7 @@ fn join(path: &Path, files: &[Vec<PathBuf>]) -> Result<Trace> {
         ));
     }
     let mut trace = request.into_trace(path, "SGLang", stage_of)?;
+    trace.origin.gives_final_logits = true;
     if !trace.has(Role::HEAD) && !trace.has_ranks() {
         let note = "the logits are not compared: Pass00000.pt and the next pass are needed to tell which pass they belong to";
         trace.origin.notes.push(note.into());

@@ -98,7 +98,8 @@ pub fn bind(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progress) -
 }
 
 fn first_input(graph: &Graph) -> String {
-    graph.stages[graph.layer_ends()[0] - 1].label().into()
+    let sum = graph.at(Place::in_layer(0, StageKind::MixerResidual)).expect("a model has a layer");
+    graph.stages[graph.stages[sum].inputs[0]].label().into()
 }
 
 /// Infers the layer ids, unless the user gave them.
@@ -129,7 +130,10 @@ fn infer_layers(trace: &mut Trace, model: Option<&Model>, progress: &dyn Progres
     trace.readings(&slot_name(0))?;
     let stages: HashMap<_, _> = chain::record(model, trace.pass(), progress)?.into_iter().collect();
     let graph = Graph::new(&model.settings, false);
-    let after = |layers: usize| &stages[graph.stages[graph.layer_ends()[layers] - 1].label()];
+    let after = |layers: usize| match layers {
+        0 => &stages[&first_input(&graph)],
+        _ => &stages[graph.stages[graph.layer_ends()[layers] - 1].label()],
+    };
     let mut layers: Vec<usize> = Vec::new();
     for slot in 0..slots {
         let state = trace.readings(&slot_name(slot))?.swap_remove(0);

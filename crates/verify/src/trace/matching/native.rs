@@ -49,8 +49,12 @@ impl Reference for Model {
                     | StageKind::QueryRope
                     | StageKind::KeyRope
                     | StageKind::KeyCache
+                    | StageKind::QueryRotary
+                    | StageKind::KeyRotary
+                    | StageKind::RotaryCache
             );
-            if stage.op != Op::Copy || recorded.is_some() {
+            let is_cache = matches!(stage.kind(), StageKind::LatentCache | StageKind::RotaryCache);
+            if stage.op != Op::Copy || is_cache || recorded.is_some() {
                 stages.push(Expected {
                     names: stage.names().map(String::from).collect(),
                     values: columns::gather_rows(&own, tokens),

@@ -5,9 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use bloomery_checkpoint::internal::{Attention, Op, StageKind};
-use bloomery_runtime::internal::{Matrix, Pass, reference};
+use bloomery_checkpoint::internal::{Attention, Op, Run, StageKind};
+use bloomery_runtime::internal::{Matrix, Operands, Pass, reference};
 
 use crate::replay::native::Step;
 use crate::replay::native::arithmetic::Cache;
@@ -41,8 +42,51 @@ struct Clue {
 /// An attention whose values were not recorded, and the projection after it.
 struct Pending {
     shape: Attention,
+    operands: Arc<Operands>,
     inputs: [Matrix; 3],
+    /// What its output is multiplied by, if it has a gate.
+    gate: Option<Matrix>,
     output_weight: Option<Matrix>,
+}
+
+impl Pending {
+    fn gated(&self, x: Matrix) -> Matrix {
+        self.gate.as_ref().map(|gate| x.zip(gate, |x, gate| x * gate)).unwrap_or(x)
+    }
+}
+
+/// What latent attention caches, and the weight that makes keys and values of the first.
+struct Latents {
+    latent: Matrix,
+    weight: Matrix,
+    rotary: Option<Matrix>,
+}
+
+impl Latents {
+    /// The clues to the two caches, from those to the heads that are made of them.
+    fn clues(self, shape: &Attention, [keys, values]: [Clue; 2]) -> Option<[Clue; 2]> {
+        let (rotary, &Attention { heads, head_dim, value_dim, .. }) = (self.rotary?, shape);
+        let still = head_dim - rotary.width();
+        let of_latent = |phase: usize| {
+            let runs = [
+                Run::of_each_head(0..still, head_dim),
+                Run { input: 1, ..Run::of_each_head(0..value_dim, value_dim) },
+            ];
+            let both = Matrix::gather(&[&keys.guides[phase], &values.guides[phase]], heads, &runs);
+            linalg::times(&both, &self.weight)
+        };
+        let of_rotary = |phase: usize| {
+            let parts = (0..heads)
+                .map(|head| keys.guides[phase].slice(head * head_dim + still, rotary.width()));
+            parts.fold(rotary.map(|_| 0.0), |sum, part| sum.zip(&part, |a, b| a + b))
+        };
+        let (of_latent, of_rotary) = ([0, 1].map(of_latent), [0, 1].map(of_rotary));
+        Some([(self.latent, of_latent), (rotary, of_rotary)].map(|(exact, guides)| Clue {
+            head_dim: exact.width(),
+            exact,
+            guides,
+        }))
+    }
 }
 
 /// Such an attention, the error that was recorded after it, and the index of its keys' clue.
@@ -53,6 +97,7 @@ pub struct CacheErrors<'a> {
     clues: Vec<Clue>,
     are_values_recorded: bool,
     pending: Option<Pending>,
+    latents: Option<Latents>,
     seen: Vec<Seen>,
 }
 
@@ -63,6 +108,7 @@ impl<'a> CacheErrors<'a> {
             clues: Vec::new(),
             are_values_recorded: false,
             pending: None,
+            latents: None,
             seen: Vec::new(),
         }
     }
@@ -85,7 +131,15 @@ impl<'a> CacheErrors<'a> {
                 .map(|x| unit_rows(x.zip(exact, |a, b| a - b)))
         };
         match (&step.stage.op, &mut self.pending) {
-            (Op::Cache, _) => {
+            _ if step.kind() == KvUp => {
+                let weight = linalg::of_weight(step.weight());
+                self.latents = Some(Latents { latent: inputs[0].clone(), weight, rotary: None });
+            }
+            _ if step.kind() == Keys => {
+                self.latents.iter_mut().for_each(|own| own.rotary = Some(inputs[1].clone()))
+            }
+            (Op::Cache, _) if self.latents.is_some() && recorded.is_none() => return,
+            _ if step.is_cache() => {
                 // A dump may hold what was written to the cache, before it was rounded.
                 self.are_values_recorded = recorded.is_some_and(|recorded| recorded != exact);
                 if let Some((error, head_dim)) = error().zip(step.stage.head_dim) {
@@ -99,10 +153,17 @@ impl<'a> CacheErrors<'a> {
             }
             (Op::Attention(shape), pending) => {
                 let inputs = [0, 1, 2].map(|slot| inputs[slot].clone());
-                *pending = (!self.are_values_recorded
-                    && shape.sinks.is_none()
-                    && shape.value_dim == shape.head_dim)
-                    .then(|| Pending { shape: shape.clone(), inputs, output_weight: None });
+                let (shape, operands) = (shape.clone(), step.operands.clone());
+                *pending = (!self.are_values_recorded).then_some(Pending {
+                    shape,
+                    operands,
+                    inputs,
+                    gate: None,
+                    output_weight: None,
+                });
+            }
+            (_, Some(pending)) if step.kind() == GatedAttention => {
+                pending.gate = Some(step.eval(&[inputs[0], &inputs[1].map(|_| 1.0)], self.pass));
             }
             (_, Some(pending)) if step.kind() == AttentionOutput => {
                 pending.output_weight = Some(linalg::of_weight(step.weight()));
@@ -112,30 +173,47 @@ impl<'a> CacheErrors<'a> {
         // The residual stream carries the attention's error to these as it is.
         let carries = matches!(
             step.kind(),
-            Attention | AttentionOutput | MixerPostNorm | MixerResidual | FfnNorm | Layer
+            Attention
+                | GatedAttention
+                | AttentionOutput
+                | MixerPostNorm
+                | MixerResidual
+                | FfnNorm
+                | Layer
         );
         if carries
             && let Some(error) = error()
             && let Some(pending) = self.pending.take()
         {
-            let Pending { shape, inputs, output_weight } = &pending;
+            let Pending { shape, inputs, output_weight, .. } = &pending;
             let carried = output_weight
                 .as_ref()
                 .map_or(error.clone(), |weight| linalg::times(&error, weight));
-            let [[prefill_keys, prefill_values], [decode_keys, decode_values]] =
-                self.phases().map(|queries| {
-                    through_attention(shape.clone(), inputs, &carried, queries.take(MAX_QUERIES))
-                });
-            for (exact, guides) in [
+            let carried = pending.gated(carried);
+            let [[prefill_keys, prefill_values], [decode_keys, decode_values]] = self
+                .phases()
+                .map(|queries| through_attention(&pending, &carried, queries.take(MAX_QUERIES)));
+            let clues = [
                 (&inputs[1], [prefill_keys, decode_keys]),
                 (&inputs[2], [prefill_values, decode_values]),
-            ] {
-                self.clues.push(Clue { exact: exact.clone(), head_dim: shape.head_dim, guides });
+            ]
+            .map(|(exact, guides)| Clue {
+                exact: exact.clone(),
+                head_dim: shape.head_dim,
+                guides,
+            });
+            match self.latents.take() {
+                Some(latents) => {
+                    self.clues.extend(latents.clues(shape, clues).into_iter().flatten())
+                }
+                None => {
+                    self.clues.extend(clues);
+                    self.seen.push(Seen(pending, error, self.clues.len() - 2));
+                }
             }
-            self.seen.push(Seen(pending, error, self.clues.len() - 2));
         }
         if step.kind() == Layer {
-            self.pending = None;
+            (self.pending, self.latents) = (None, None);
         }
     }
 
@@ -163,12 +241,15 @@ impl<'a> CacheErrors<'a> {
 
     /// The cache, if the likeliest of `family` for the keys and for the values reproduce the error.
     fn reproduce(&self, Seen(pending, error, clue): &Seen, family: &[Rounder]) -> Option<Cache> {
-        let Pending { shape, inputs: [q, k, v], output_weight } = pending;
+        let Pending { shape, operands, inputs: [q, k, v], output_weight, .. } = pending;
         let attend = |k: &Matrix, v: &Matrix| {
-            let y =
-                reference::attend(shape, &Default::default(), &[q, k, v], self.pass, |_, score| {
-                    score
-                });
+            let y = pending.gated(reference::attend(
+                shape,
+                operands,
+                &[q, k, v],
+                self.pass,
+                |_, score| score,
+            ));
             output_weight.as_ref().map(|weight| linalg::times_transposed(&y, weight)).unwrap_or(y)
         };
         let exact = attend(k, v);
@@ -283,29 +364,35 @@ fn unit_rows(x: Matrix) -> Matrix {
 
 /// The gradients, in the keys and in the values, of the product of attention's output with `error`.
 fn through_attention(
-    shape: Attention,
-    [q, k, v]: &[Matrix; 3],
+    Pending { shape, operands, inputs: [q, k, v], .. }: &Pending,
     error: &Matrix,
     queries: impl Iterator<Item = usize>,
 ) -> [Matrix; 2] {
-    let (d, width, mut gradients) = (shape.head_dim, k.width(), [k, v].map(|x| x.map(|_| 0.0)));
+    let mut gradients = [k, v].map(|x| x.map(|_| 0.0));
     for (query, head) in queries.flat_map(|query| (0..shape.heads).map(move |head| (query, head))) {
-        let [own_query, own_error] = [q, error].map(|x| &x.row(query)[head * d..][..d]);
-        let first = head / (shape.heads / shape.kv_heads) * d;
+        let [own_query, own_error] = [(q, shape.head_dim), (error, shape.value_dim)]
+            .map(|(x, d)| &x.row(query)[head * d..][..d]);
+        let kv_head = head / (shape.heads / shape.kv_heads);
         let with = |own: &[f32], x: &Matrix| {
-            shape
-                .keys(query)
-                .map(|key| columns::dot(own, &x.row(key)[first..][..d]) as f32)
-                .collect::<Vec<_>>()
+            let of_key =
+                |key| columns::dot(own, &x.row(key)[kv_head * own.len()..][..own.len()]) as f32;
+            shape.keys(query).map(of_key).collect::<Vec<_>>()
         };
-        let scores = Matrix::new(shape.keys(query).len(), with(own_query, k))
-            .map(|score| score * shape.scale);
-        let (shares, pulls) = (columns::log_softmax(scores).map(f32::exp), with(own_error, v));
+        let scores = with(own_query, k).into_iter().map(|score| score * shape.scale_at(query));
+        let scores =
+            scores.map(|score| shape.soft_cap.map_or(score, |cap| cap * (score / cap).tanh()));
+        let scores: Vec<_> =
+            scores.chain(shape.sinks.as_ref().map(|_| operands.parameters[0][head])).collect();
+        let (shares, pulls) = (
+            columns::log_softmax(Matrix::new(scores.len(), scores)).map(f32::exp),
+            with(own_error, v),
+        );
         let mean_pull = columns::dot(shares.values(), &pulls) as f32;
         for ((key, share), pull) in shape.keys(query).zip(shares.values()).zip(pulls) {
             let terms = [(share * (pull - mean_pull), own_query), (*share, own_error)];
             for (gradient, (factor, direction)) in gradients.iter_mut().zip(terms) {
-                let row = &mut gradient.values_mut()[key * width + first..][..d];
+                let first = key * gradient.width() + kv_head * direction.len();
+                let row = &mut gradient.values_mut()[first..];
                 row.iter_mut().zip(direction).for_each(|(sum, x)| *sum += factor * x);
             }
         }

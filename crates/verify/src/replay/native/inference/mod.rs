@@ -8,7 +8,7 @@ mod cache;
 mod probe;
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::{Category, FloatTypeExt, ModelExt};
+use bloomery_checkpoint::internal::{Category, FloatTypeExt, ModelExt, StageKind};
 use bloomery_runtime::internal::Activations;
 
 use self::probe::{Probe, Sample};
@@ -78,6 +78,7 @@ pub fn infer(replayer: &NativeReplayer, outcomes: &[Outcome]) -> Result<Inferenc
                 Cache { is_read_as_recorded: reads_recorded_cache(replayer, outcomes), ..cache }
             });
     }
+    shown = shown.or(best(|c| c.state.is_some()));
     if probe.is_distant() {
         shown = shown.or(stated(replayer));
     }
@@ -142,6 +143,18 @@ fn candidates(replayer: &NativeReplayer, few: bool) -> Vec<Arithmetic> {
         let cache = Cache { first_reader, ..Cache::new(Rounder::unscaled(Narrow::E4M3)) };
         Arithmetic { cache: Some(cache), ..none }
     }));
+    // A state is rounded after every token, or only where a pass stores it.
+    let has_state = replayer.stages.iter().any(|stage| stage.category == Category::Recurrence);
+    for narrow in [Narrow::Tf32, Narrow::Bf16]
+        .into_iter()
+        .filter(is_coarser)
+        .filter(|_| has_state && assumed.state.is_none())
+    {
+        all.extend([0].into_iter().chain(decode).map(|first_reader| {
+            let state = Cache { first_reader, ..Cache::new(Rounder::unscaled(narrow)) };
+            Arithmetic { state: Some(state), ..none }
+        }));
+    }
     all
 }
 
@@ -189,9 +202,11 @@ fn is_same_size(a: f64, b: f64) -> bool {
 fn reads_recorded_cache(replayer: &NativeReplayer, outcomes: &[Outcome]) -> bool {
     let stages = &replayer.graph.stages;
     let is_recorded_cache =
-        |&id: &usize| stages[id].op.category() == Category::Cache && replayer.records(id);
-    let reads_them =
-        |&id: &usize| stages[id].inputs.iter().filter(|id| is_recorded_cache(id)).count() == 2;
+        |&id: &usize| replayer.stages[id].category == Category::Cache && replayer.records(id);
+    let reads_them = |&id: &usize| {
+        let caches = if stages[id].kind() == StageKind::KvUp { 1 } else { 2 };
+        stages[id].inputs.iter().filter(|id| is_recorded_cache(id)).count() == caches
+    };
     let readers =
         outcomes.iter().filter_map(Outcome::judgement).filter(|j| j.span.iter().any(reads_them));
     readers.map(|j| if j.measure.is_clearly_noise() { 1 } else { -1 }).sum::<i32>() > 0
@@ -203,6 +218,7 @@ fn flag(candidate: Arithmetic) -> &'static str {
         Arithmetic { operands: Some(_), .. } => "products=tf32",
         Arithmetic { accumulation: Some(_), .. } => "accumulation=f16",
         Arithmetic { cache: Some(_), .. } => "cache=fp8",
+        Arithmetic { state: Some(_), .. } => "state=bf16",
         _ => "activations=int8",
     }
 }

@@ -6,7 +6,7 @@ use std::collections::hash_map::Entry;
 use std::iter;
 use std::rc::Rc;
 
-use bloomery_checkpoint::internal::{Category, Op};
+use bloomery_checkpoint::internal::{Category, Op, StageKind};
 use bloomery_runtime::internal::Matrix;
 use fastrand::Rng;
 
@@ -93,7 +93,14 @@ impl<'r, 'a> Probe<'r, 'a> {
         let mut spans: Vec<_> =
             tasks(replayer).into_iter().filter_map(|task| task.judges).collect();
         let has_product = |span: &Vec<StageId>| span.iter().any(|&id| stages[id].op.is_product());
-        let end = replayer.graph.layer_ends().get(PROBED_LAYERS).copied().unwrap_or(stages.len());
+        // Where most layers have no attention, the first few may have no cache.
+        let attentions = stages
+            .iter()
+            .filter(|stage| stage.kind() == StageKind::Attention && !stage.place.in_tower);
+        let with_cache =
+            attentions.filter_map(|stage| stage.place.layer).take(PROBED_LAYERS - 1).last();
+        let layers = with_cache.map_or(0, |layer| layer + 1).max(PROBED_LAYERS);
+        let end = replayer.graph.layer_ends().get(layers).copied().unwrap_or(stages.len());
         let early = spans.iter().take_while(|span| span[span.len() - 1] < end).count();
         let later =
             spans.split_off(early.max(spans.iter().position(has_product).map_or(0, |at| at + 1)));
@@ -113,9 +120,13 @@ impl<'r, 'a> Probe<'r, 'a> {
     /// Whether the first recorded product lies beyond the probed layers. Rounding errors change later
     /// roundings, so there a simulation soon loses track of them.
     pub fn is_distant(&self) -> bool {
-        let is_attention =
-            |&&id: &&StageId| self.replayer.graph.stages[id].op.category() == Category::Attention;
-        let depth = |span: &Vec<StageId>| span.iter().filter(is_attention).count();
+        let is_mixer = |&&id: &&StageId| {
+            matches!(
+                self.replayer.graph.stages[id].op.category(),
+                Category::Attention | Category::Recurrence
+            )
+        };
+        let depth = |span: &Vec<StageId>| span.iter().filter(is_mixer).count();
         self.spans.iter().map(depth).find(|&depth| depth > 0).is_some_and(|depth| depth > 1)
             && self.spans.iter().filter(|span| span.len() > 1).count() <= 2
     }
