@@ -19,6 +19,15 @@ BINARIES = {
 }
 
 
+def copy_fixtures(source: Path, target: Path) -> None:
+    """Copies only what the CUDA tests read, since all of the fixtures would not fit."""
+    expectations = sorted(source.glob("*.expect"))
+    checkpoints = [folder.with_suffix("") for folder in expectations]
+    decoded_weights = shutil.ignore_patterns("weights.safetensors")
+    for folder in [*checkpoints, *expectations, source / "gguf", source / "eval"]:
+        shutil.copytree(folder, target / folder.name, ignore=decoded_weights)
+
+
 def stage(tools: Path, staging: Path) -> None:
     root = tools.parent
     build = ["cargo", "test", "--release", "--no-run", "--message-format=json-render-diagnostics"]
@@ -31,7 +40,7 @@ def stage(tools: Path, staging: Path) -> None:
     }
 
     shutil.rmtree(staging, ignore_errors=True)
-    shutil.copytree(root / "fixtures", staging / "fixtures")
+    copy_fixtures(root / "fixtures", staging / "fixtures")
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(tools / "gpu", staging / "gpu", ignore=ignore)
     shutil.copy(tools / "gpu-check", staging)
