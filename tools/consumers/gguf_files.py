@@ -17,8 +17,9 @@ import numpy as np
 import torch
 import transformers
 
-from consumers import formats
+from consumers import formats, gguf_blocks
 from consumers.formats import FIXTURES, FLOAT_LIMIT, Bloomery, close, require
+from consumers.gguf_blocks import GELU_LIMIT
 from oracle import awq, llama_cpp, tiny_llama, tiny_tokenizer
 from oracle.folder import Checkpoint, Json, read_json
 from oracle.llama_cpp import AWKWARD, LlamaCpp
@@ -26,10 +27,11 @@ from real_model.variants import AWQ_GROUP, write_variant
 
 PROMPT = "The first three planets from the Sun are Mercury,"
 NEW_TOKENS = 24
-PRE_TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o")
+PRE_TOKENIZERS = (
+    *("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o"),
+    *("glm4", "qwen35", "deepseek-v3", "kimi-k2"),
+)
 TINY_PROMPT = "The café in the harbour serves tea to the user."
-# llama.cpp looks GELU up in a table of f16, and is otherwise as exact as any f32 engine.
-GELU_LIMIT = 2e-3
 
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 288}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
@@ -227,8 +229,10 @@ def same_bits(file: Path, model: Path, bloomery: Bloomery) -> str:
     return f"bits of {len(theirs)} tensors"
 
 
-def checks(llama: LlamaCpp, model: Path) -> Iterator[tuple[str, Callable[[Bloomery], str]]]:
-    check = Checks(llama)
+def checks(
+    args: argparse.Namespace, model: Path
+) -> Iterator[tuple[str, Callable[[Bloomery], str]]]:
+    check = Checks(LlamaCpp(args.llama_cpp))
     for name, (model_type, settings) in FAMILIES.items():
         yield f"tiny {name}", partial(check.family, model_type, settings)
     yield "tiny InternLM2, biases", partial(check.same_logits, FIXTURES / "internlm2")
@@ -240,9 +244,11 @@ def checks(llama: LlamaCpp, model: Path) -> Iterator[tuple[str, Callable[[Bloome
         yield f"the model as {kind}", partial(check.written, model, ("--quantize", kind))
     yield "the model from AWQ", partial(check.from_awq, model)
     yield "the model as llama-quantize's Q4_K_M", partial(check.read, model, "Q4_K_M")
+    yield from gguf_blocks.checks(check.llama, args.llama_source, args.work)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs")
-    return formats.run(parser, lambda args, model: checks(LlamaCpp(args.llama_cpp), model))
+    parser.add_argument("--llama-source", type=Path, help="its source, to check its converter too")
+    return formats.run(parser, checks)

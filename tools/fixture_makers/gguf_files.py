@@ -15,6 +15,7 @@ import numpy as np
 import sentencepiece
 import torch
 
+from fixture_makers import gguf_blocks
 from oracle import internlm2, llama_cpp, tiny_llama
 from oracle.folder import BF16, Array, Checkpoint, Json, fresh, write_json, write_tensors
 from oracle.llama_cpp import AWKWARD, LlamaCpp
@@ -223,9 +224,12 @@ def write_mistral3(root: Path, llama: LlamaCpp) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
-    llama = LlamaCpp(parser.parse_args().llama_cpp)
+    parser.add_argument("llama_source", type=Path, help="its source, which has the converter")
+    args = parser.parse_args()
+    llama = LlamaCpp(args.llama_cpp)
     write_sentencepiece(fresh(FIXTURES / "sentencepiece"))
     write_blocks(fresh(FIXTURES / "gguf"))
     write_quantized_digests(FIXTURES / "gguf")
     write_quantized_model(FIXTURES / "gguf", llama)
     write_mistral3(FIXTURES / "gguf", llama)
+    gguf_blocks.write(fresh(FIXTURES / "gguf-blocks"), args.llama_source)

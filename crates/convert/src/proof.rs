@@ -3,9 +3,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bloomery_checkpoint::internal::gguf::Description;
+use bloomery_checkpoint::internal::gguf::{Description, stored_values};
 use bloomery_checkpoint::internal::{
-    Code, Encoding, ModelExt, Module, Scheme, Tensor, Tokenizer, Weight,
+    Code, Encoding, ModelExt, Module, Scheme, StageKind, Tensor, Tokenizer, Weight,
 };
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::{self, PROBE, Side, Trace, diff};
@@ -140,7 +140,8 @@ pub(crate) fn prove(
     // Each setting that GGUF changes is in the plan, as a loss or as exact within the context.
     let planned: Vec<_> =
         source.settings.differences(plan.settings()).iter().map(|change| change.0).collect();
-    if gguf.is_some() && !planned.is_empty() {
+    let is_restated = source.format == Format::Gguf && !plan.losses.is_empty();
+    if (gguf.is_some() || is_restated) && !planned.is_empty() {
         (source, subject) = (&restated, "the source's weights under the file's settings");
         shown += &format!(", but for the planned change to {}", planned.join(" and "));
     }
@@ -230,7 +231,11 @@ fn check_weights(
     if output.format == Format::Gguf && output.modules().iter().any(|module| module.role.plus_one) {
         proof
             .shown
-            .push("Gemma's norms count as the gain `1 + w`, which is what GGUF stores".into());
+            .push("norms with an offset count as their gain `1 + w`, which GGUF stores".into());
+    }
+    let is_decay = |module: &Module| module.role.kind() == StageKind::DecayRate;
+    if output.format == Format::Gguf && output.modules().iter().any(is_decay) {
+        proof.shown.push("`A_log` counts as the rate `-exp(A_log)`, which GGUF stores".into());
     }
     if output.modules().iter().any(|module| is_ggml_fp4(module, output)) {
         proof.shown.push("MXFP4's negative zero counts as zero, as ggml reads it".into());
@@ -246,10 +251,9 @@ fn is_ggml_fp4(module: &Module, output: &Model) -> bool {
 
 /// `weight` without the bits that GGUF does not keep, and that do not affect any result.
 fn as_computed(weight: Weight, module: &Module, output: &Model) -> Weight {
-    let is_gain = output.format == Format::Gguf && module.role.plus_one;
-    match (is_gain, is_ggml_fp4(module, output)) {
-        (true, _) => weight.shifted(1.0),
-        (_, true) => weight.shifted(0.0),
+    match output.format {
+        _ if is_ggml_fp4(module, output) => weight.shifted(0.0),
+        Format::Gguf => stored_values(&module.role, &weight),
         _ => weight,
     }
 }

@@ -4,7 +4,7 @@ use crate::container::Store;
 use crate::{KeyValues, Names, Settings};
 
 pub const TOWER: &str = "only the text decoder is run; a conversion keeps the towers";
-const DRAFT: &str = "a draft layer serves only speculative decoding; a conversion keeps it";
+pub const DRAFT: &str = "a draft layer serves only speculative decoding; a conversion keeps it";
 const SHARED: &str =
     "this layer reads an earlier layer's cache; a conversion keeps its unused weights";
 

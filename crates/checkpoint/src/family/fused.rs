@@ -38,7 +38,8 @@ impl Part {
         Some(Self::stacked(module, &[mlp.intermediate_size; 2], index))
     }
 
-    fn stacked(module: &'static str, widths: &[usize], index: usize) -> Self {
+    /// Part `index` of a `module` that holds parts of these `widths`, one after another.
+    pub(crate) fn stacked(module: &'static str, widths: &[usize], index: usize) -> Self {
         let start = widths[..index].iter().sum();
         let ranges = std::iter::once(start..start + widths[index]).collect();
         Self { module, width: widths.iter().sum(), ranges }

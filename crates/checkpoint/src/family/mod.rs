@@ -1,7 +1,7 @@
 //! Model families. Each reads its config into blocks, and says where each role is stored.
 
 mod canonical;
-mod carried;
+pub(crate) mod carried;
 mod deepseek_v3;
 mod experts;
 mod fused;

@@ -1,17 +1,21 @@
 //! The metadata that describes a model to llama.cpp, and what it leaves unsaid.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::json;
 
-use super::layout::{Architecture, Layout};
+use super::architecture::Architecture;
+use super::keys::{self, Evidence, rope};
+use super::layout::{Layout, QKV, TensorNames};
 use super::open::ARCHITECTURE;
-use super::settings::{self, Evidence};
-use super::{rope, vocabulary};
-use crate::config::Config;
+use super::{obstacles, vocabulary};
+use crate::family::carried;
 use crate::json::Object;
 use crate::tokenizer::Gaps;
-use crate::{Error, Ledger, Model, Result, RopeScaling, Settings};
+use crate::{Error, Layer, Ledger, Model, Result, RopeScaling, Settings};
+
+const NO_TOWER: &str = "the vision tower is left out, which `--text-only` asks for";
 
 #[non_exhaustive]
 pub struct Description {
@@ -37,67 +41,48 @@ impl Layout {
         };
         let architecture =
             Architecture::for_family(family).ok_or_else(|| refuse(family.model_type))?;
-        let attention = settings.attention();
-        let square = attention.heads * attention.head_dim == settings.hidden_size;
-        let obstacle = match architecture {
-            Architecture::Llama | Architecture::Gpt2 => None,
-            _ if attention.o_bias => Some("a bias on `o_proj`"),
-            _ if settings.moe().is_some()
-                && settings.layers.iter().any(|layer| layer.moe().is_none()) =>
-            {
-                Some("dense layers among the sparse")
-            }
-            Architecture::Qwen2 | Architecture::Phi3 if !square => {
-                Some("heads that do not add up to `hidden_size`")
-            }
-            _ => None,
-        };
-        match obstacle {
-            Some(obstacle) => {
-                Err(refuse(&format!("a {} model with {obstacle}", family.model_type)))
-            }
-            None => Ok(Self {
-                architecture,
-                settings: settings.clone(),
-                fused_qkv: architecture == Architecture::Phi3,
-            }),
+        if let Some(obstacle) = obstacles::find(architecture, settings) {
+            return Err(refuse(&format!("a {} model with {obstacle}", family.model_type)));
         }
+        let fused = (0..settings.layers.len()).filter(|_| architecture == Architecture::Phi3);
+        let names = TensorNames(fused.map(|layer| format!("blk.{layer}.{QKV}.weight")).collect());
+        Ok(Self { architecture, settings: settings.clone(), names })
     }
 }
 
 impl Description {
     /// Describes `model`'s text decoder.
     pub fn new(model: &Model) -> Result<Self> {
-        let source = model.settings.clone();
-        let architecture = Layout::new(model, &source)?.architecture;
+        let mut layout = Layout::new(model, &model.settings)?;
+        // A copy of the embedding changes no number.
+        layout.settings.tied &= !layout.architecture.needs_head();
+        let (architecture, source) = (layout.architecture, layout.settings.clone());
         let name = Path::new(&model.name).file_name().unwrap_or_default().to_string_lossy();
         let mut metadata = Object::new();
         crate::json::state(
             &mut metadata,
             json!({ARCHITECTURE: architecture.name(), "general.type": "model", vocabulary::NAME: name.trim_end_matches(".gguf")}),
         );
-        settings::write(architecture, &source, &mut metadata);
+        keys::write(architecture, &source, &mut metadata);
 
         let evidence = Evidence {
             vocab_size: source.vocab_size,
-            tied: source.tied,
-            qkv_bias: source.attention().qkv_bias,
-            o_bias: source.attention().o_bias,
-            mlp_bias: source.mlp().bias,
+            names: layout.all_names(),
             rope: rope::factors(architecture, &source),
         };
-        let keys = Config::new(&metadata, "the output");
-        let (_, settings, _) =
-            settings::read(&keys, architecture, &evidence, "the output", &mut Ledger::default())?;
+        let ledger = &mut Ledger::default();
+        let settings =
+            keys::read(&metadata, architecture, &evidence, "the output", ledger)?.settings;
         let mut this = Self {
             metadata,
             settings,
             losses: Vec::new(),
-            warnings: Vec::new(),
+            warnings: Vec::from_iter(keys::warning(&source)),
             same_ids: [true; 2],
         };
         this.compare(source);
-        this.add_tokenizer(model)?;
+        this.leave_out_carried(model);
+        this.add_tokenizer(model, architecture)?;
         Ok(this)
     }
 
@@ -116,7 +101,10 @@ impl Description {
             _ => {}
         }
         if source.vision.take().is_some() {
-            self.losses.push("the vision tower is left out, which `--text-only` asks for".into());
+            self.losses.push(NO_TOWER.into());
+        }
+        for attention in source.layers.iter_mut().filter_map(Layer::attention_mut) {
+            attention.temperature.take_if(|own| own.trained >= context);
         }
         for (name, ours, theirs) in
             source.within_context(&self.settings).differences(&self.settings)
@@ -125,10 +113,30 @@ impl Description {
         }
     }
 
-    fn add_tokenizer(&mut self, model: &Model) -> Result<()> {
+    /// A file holds only what the text decoder runs.
+    fn leave_out_carried(&mut self, model: &Model) {
+        let rule = |name| model.naming.carries(name, &model.settings, &model.carried);
+        let rules: BTreeSet<_> = model.carried.names().filter_map(rule).collect();
+        if rules.contains(carried::TOWER) {
+            self.losses.push(NO_TOWER.into());
+        }
+        if rules.contains(carried::DRAFT) {
+            self.warnings.push(
+                "the draft layers are left out, so llama.cpp cannot speculate with them".into(),
+            );
+        }
+    }
+
+    fn add_tokenizer(&mut self, model: &Model, architecture: Architecture) -> Result<()> {
         let (tokenizer, mut gaps) = (model.tokenizer()?, Gaps::default());
         let written = tokenizer.as_ref().map(|tokenizer| {
-            vocabulary::write(tokenizer, self.settings.vocab_size, &mut self.metadata, &mut gaps)
+            vocabulary::write(
+                tokenizer,
+                architecture,
+                self.settings.vocab_size,
+                &mut self.metadata,
+                &mut gaps,
+            )
         });
         match &written {
             Some(Ok(())) => {}

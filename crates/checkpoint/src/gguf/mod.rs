@@ -1,6 +1,7 @@
 //! GGUF, llama.cpp's container. A file is read as llama.cpp reads it, and presented as the Hugging
 //! Face model with the same numbers.
 
+mod architecture;
 mod blocks;
 pub(crate) mod choices;
 mod codec;
@@ -8,26 +9,30 @@ mod describe;
 mod file;
 mod header;
 mod k_quants;
+mod keys;
 mod layout;
+mod obstacles;
 mod open;
 mod quantize;
 mod quantized_model;
-mod rope;
-mod settings;
+mod slot;
 mod types;
 mod vocabulary;
 mod writer;
 
 use std::path::Path;
 
+pub use self::architecture::{architecture_of, pairs_rows};
 pub use self::codec::decode;
 pub(crate) use self::codec::with_codes;
 pub use self::describe::Description;
 pub use self::k_quants::quantize_for;
-pub use self::layout::{Layout, architecture_of, pairs_rows};
+pub use self::layout::Layout;
 pub(crate) use self::open::open;
+pub use self::open::settings_of_config;
 pub use self::quantize::quantize;
 pub use self::quantized_model::quantized_model;
+pub use self::slot::stored_values;
 pub use self::types::Type;
 pub use self::writer::Writer;
 

@@ -5,10 +5,14 @@ use std::path::Path;
 
 use serde_json::json;
 
+use super::architecture::{ARCHITECTURES, Architecture};
 use super::file::File;
-use super::layout::{self, ARCHITECTURES, Architecture, Layout, Slot};
-use super::settings::{self, Evidence};
-use super::{Type, codec, rope, vocabulary};
+use super::keys::{self, Evidence, Read, rope};
+use super::layout::{EMBEDDING, Layout, TensorNames};
+use super::slot::{Piece, Slot};
+use super::{Type, codec, vocabulary};
+use crate::config::Config;
+use crate::container::Store;
 use crate::family::Naming;
 use crate::format::{Activations, Format};
 use crate::json::Object;
@@ -16,11 +20,13 @@ use crate::mapped::MappedFile;
 use crate::model::Source;
 use crate::tokenizer::chat::ChatTemplate;
 use crate::{
-    Contents, Encoding, Error, ErrorExt, FloatType, Imbalance, Ledger, Model, Module, Result, Role,
+    Contents, Error, ErrorExt, Imbalance, KeyValues, Ledger, Model, Module, Result, Role, Settings,
     Tensor, Tokenizer, Weight,
 };
 
 pub const ARCHITECTURE: &str = "general.architecture";
+/// Set where llama.cpp rotates the inputs of some weights as it runs.
+const ROTATED_INPUTS: &str = "prism.hadamard.version";
 
 /// There is one for each pair in a head. A longer tensor stays unmatched.
 const MAX_ROPE_FACTORS: usize = 1 << 16;
@@ -34,7 +40,7 @@ pub fn open(path: &Path) -> Result<Model> {
     let file = File::open(path)?;
     let (keys, mut ledger) = (file.keys(), Ledger::default());
     let name: String = keys.required(ARCHITECTURE)?;
-    let Some(&(architecture, ..)) = ARCHITECTURES.iter().find(|row| row.1 == name) else {
+    let Some(architecture) = Architecture::named(&name) else {
         let hint = format!("the architectures are {}", ARCHITECTURES.map(|row| row.1).join(", "));
         return Err(Error::unsupported(format!("the GGUF architecture `{name}`"), hint));
     };
@@ -44,13 +50,15 @@ pub fn open(path: &Path) -> Result<Model> {
             "pass a whole model; merge an adapter into its base first",
         ));
     }
+    if keys.raw(ROTATED_INPUTS).is_some() {
+        return Err(keys.unsupported(ROTATED_INPUTS, "weights with rotated inputs are not read"));
+    }
     let evidence = evidence(&file, architecture)?;
-    let (family, settings, mut config) =
-        settings::read(&keys, architecture, &evidence, &file.name, &mut ledger)?;
+    let Read { family, settings, mut config, drafts } =
+        keys::read(&file.metadata, architecture, &evidence, &file.name, &mut ledger)?;
     name_special_ids(&file, &mut config)?;
 
-    let fused_qkv = file.info("blk.0.attn_qkv.weight").is_some();
-    let layout = Layout { architecture, settings, fused_qkv };
+    let layout = Layout { architecture, settings, names: evidence.names };
     let mut claims = Claims {
         file: &file,
         used: evidence.rope.keys().map(|&name| name.into()).collect(),
@@ -58,25 +66,34 @@ pub fn open(path: &Path) -> Result<Model> {
     };
     let (mut modules, mut slots) = (Vec::new(), HashMap::new());
     for role in Role::all(&layout.settings) {
-        let slot = layout.slot(&role);
-        let kind = claims.claim(format!("{}.weight", slot.stem), &slot.shape)?;
-        let bias = role.bias.then(|| claims.claim(format!("{}.bias", slot.stem), &slot.shape[..1]));
+        let (slot, mut bytes) = (layout.slot(&role), 0);
+        let mut kinds = Vec::new();
+        for piece in &slot.pieces {
+            let (kind, [rows, columns]) =
+                (claims.claim(piece, role.class.is_quantizable())?, piece.matrix());
+            bytes += rows * kind.row_bytes(columns);
+            kinds.push(kind);
+        }
+        let bias = role.bias.then(|| claims.claim(&slot.bias(), false)).transpose()?;
+        bytes += bias.map_or(0, |kind| kind.row_bytes(role.outputs()));
         modules.push(Module {
             role: role.clone(),
-            encoding: if role.plus_one { Encoding::Dense(FloatType::F32) } else { kind.encoding() },
-            bias_type: bias.transpose()?.and_then(Type::float_type),
+            encoding: slot.encoding(&kinds),
+            bias_type: bias.and_then(Type::float_type),
             activations: Activations::default(),
-            stored_as: slot.stem.clone(),
+            stored_as: slot.pieces[0].name.trim_end_matches(".weight").into(),
             group: None,
         });
-        let info = |suffix| file.info(&format!("{}.{suffix}", slot.stem));
-        let weight = info("weight").map_or(0, |info| info.row_bytes() * slot.rows.len());
-        let bias = info("bias").map_or(0, |info| info.kind.row_bytes(slot.biases().len()));
-        ledger.bytes.insert(role.name.clone(), weight + bias);
+        ledger.bytes.insert(role.name.clone(), bytes);
         slots.insert(role.name, slot);
     }
+    for name in file.names() {
+        if let Some(rule) = why_unused(name, &layout.settings, drafts) {
+            ledger.ignore(name.into(), rule);
+        }
+    }
     ledger.used.clone_from(&claims.used);
-    claims.balance(architecture)?;
+    claims.balance(architecture, &ledger)?;
     let contents = Contents {
         folder: path.to_owned(),
         naming: Naming::of(family),
@@ -93,13 +110,16 @@ pub fn open(path: &Path) -> Result<Model> {
     Ok(Model { name: path.display().to_string(), format: Format::Gguf, contents })
 }
 
+/// The settings that `model`'s config states. Those of a GGUF file may be ones that no config can.
+pub fn settings_of_config(model: &Model) -> Result<Settings> {
+    model.naming.family.settings(&Config::new(&model.config, &model.name), &Store::default())
+}
+
 fn evidence(file: &File, architecture: Architecture) -> Result<Evidence> {
-    let has = |name: &str| file.info(name).is_some();
-    let embedding = format!("{}.weight", layout::EMBEDDING);
     let missing = || {
         Error::file(
             &file.paths[0],
-            format!("has no `{embedding}`"),
+            format!("has no `{EMBEDDING}`"),
             "pass a file with a model's weights, not its vocabulary alone",
         )
     };
@@ -115,13 +135,23 @@ fn evidence(file: &File, architecture: Architecture) -> Result<Evidence> {
         }
     }
     Ok(Evidence {
-        vocab_size: file.info(&embedding).ok_or_else(missing)?.rows(),
-        tied: !has(&format!("{}.weight", layout::HEAD)),
-        qkv_bias: has("blk.0.attn_q.bias") || has("blk.0.attn_qkv.bias"),
-        o_bias: has("blk.0.attn_output.bias"),
-        mlp_bias: has("blk.0.ffn_up.bias"),
+        vocab_size: file.info(EMBEDDING).ok_or_else(missing)?.rows(),
+        names: TensorNames(file.names().map(String::from).collect()),
         rope,
     })
+}
+
+/// The rule by which the tensor `name` is not read, if there is one.
+fn why_unused(name: &str, s: &Settings, drafts: usize) -> Option<&'static str> {
+    let (layer, rest) = name.strip_prefix("blk.")?.split_once('.')?;
+    let layer: usize = layer.parse().ok()?;
+    let Some(own) = s.layers.get(layer) else {
+        let rule = "a draft layer serves only speculative decoding; a conversion leaves it out";
+        return (layer - s.layers.len() < drafts).then_some(rule);
+    };
+    let is_shared = matches!(own.attention()?.key_values, KeyValues::OfLayer(_));
+    let fills_cache = ["attn_k.weight", "attn_v.weight", "attn_k_norm.weight"].contains(&rest);
+    (is_shared && fills_cache).then_some("this layer reads an earlier layer's cache")
 }
 
 fn name_special_ids(file: &File, config: &mut Object) -> Result<()> {
@@ -145,18 +175,19 @@ struct Claims<'a> {
 
 impl Claims<'_> {
     /// The type of a tensor that a role needs. If it is not stored, [`Self::balance`] will say so.
-    fn claim(&mut self, name: String, shape: &[usize]) -> Result<Type> {
+    fn claim(&mut self, piece: &Piece, is_matrix: bool) -> Result<Type> {
+        let (name, shape) = (piece.name.clone(), &piece.shape[..]);
         let Some(info) = self.file.info(&name) else {
             self.empty.insert(name);
             return Ok(Type::F32);
         };
-        let (found, expected, hint) = if info.shape != shape {
+        let (found, expected, hint) = if inner_axes(&info.shape) != inner_axes(shape) {
             (
                 format!("of shape {:?}", info.shape),
                 format!("{shape:?}"),
                 "the file's sizes and head counts do not describe its tensors; convert it again",
             )
-        } else if shape.len() == 1 && info.kind.float_type().is_none() {
+        } else if !is_matrix && info.kind.float_type().is_none() {
             (
                 format!("of type {}", info.kind),
                 "floats".into(),
@@ -169,8 +200,8 @@ impl Claims<'_> {
         Err(Error::Shape { name, file: self.file.name.clone(), found, expected, hint })
     }
 
-    fn balance(self, architecture: Architecture) -> Result<()> {
-        let unmatched = self.file.names().filter(|&name| !self.used.contains(name));
+    fn balance(self, architecture: Architecture, ledger: &Ledger) -> Result<()> {
+        let unmatched = self.file.names().filter(|&name| !ledger.has(name));
         let unmatched: Vec<_> = unmatched.map(String::from).collect();
         if unmatched.is_empty() && self.empty.is_empty() {
             return Ok(());
@@ -185,6 +216,11 @@ impl Claims<'_> {
     }
 }
 
+/// ggml does not tell outer axes of length 1 from none, and llama-quantize drops them.
+fn inner_axes(shape: &[usize]) -> &[usize] {
+    &shape[shape.iter().take_while(|&&length| length == 1).count()..]
+}
+
 impl Source for Gguf {
     fn open_files(&self) -> Vec<std::sync::Arc<MappedFile>> {
         self.file.open_files()
@@ -192,18 +228,25 @@ impl Source for Gguf {
 
     fn weight(&self, role: &str) -> Result<Weight> {
         let slot = &self.slots[role];
-        let name = format!("{}.weight", slot.stem);
-        let kind = self.file.info(&name).expect("claimed when opened").kind;
-        let shape = [slot.rows.len(), slot.shape[slot.shape.len() - 1]];
-        Ok(slot.restored(&codec::decode(kind, shape, self.file.rows(&name, slot.rows.clone())?)))
+        let read = |piece: &Piece| {
+            let kind = self.file.info(&piece.name).expect("claimed when opened").kind;
+            let runs = piece.rows.iter().map(|rows| self.file.rows(&piece.name, rows.clone()));
+            let mut runs = runs.collect::<Result<Vec<_>>>()?;
+            let data = if runs.len() == 1 { runs.remove(0) } else { runs.concat().into() };
+            Ok(codec::decode(kind, piece.matrix(), data))
+        };
+        Ok(slot.restored(slot.pieces.iter().map(read).collect::<Result<_>>()?))
     }
 
     fn bias(&self, role: &str) -> Result<Option<Weight>> {
         let slot = &self.slots[role];
-        let name = format!("{}.bias", slot.stem);
-        let Some(info) = self.file.info(&name) else { return Ok(None) };
-        let whole = codec::decode(info.kind, [info.shape[0], 1], self.file.rows(&name, 0..1)?);
-        Ok(Some(slot.restored(&whole.select_rows(&[slot.biases()]))))
+        let Piece { name, rows, .. } = slot.bias();
+        // Some weights are themselves called a bias.
+        let info = self.file.info(&name).filter(|_| name != slot.pieces[0].name);
+        let Some(info) = info else { return Ok(None) };
+        let data = self.file.rows(&name, 0..info.rows())?;
+        let whole = codec::decode(info.kind, [info.shape.iter().product(), 1], data);
+        Ok(Some(slot.restored(vec![whole.select_rows(&rows)])))
     }
 
     fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::architecture::Architecture;
 use super::header::float;
 use crate::config::Config;
 use crate::json::Object;
@@ -24,6 +25,8 @@ const MERGES: &str = "tokenizer.ggml.merges";
 const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
 const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
+/// BPE on characters, by a list of merges.
+const GEMMA4: &str = "gemma4";
 pub const NAME: &str = "general.name";
 
 pub const BOS: &str = "tokenizer.ggml.bos_token_id";
@@ -53,9 +56,10 @@ fn strips_in_phi3(token: &Token) -> [bool; 2] {
 
 pub fn read(keys: &Config) -> Result<Option<Vocabulary>> {
     let ids_hint = "token ids still work: pass them with `--ids`";
-    let (algorithm, adds_bos) = match keys.get::<String>(MODEL)?.as_deref() {
+    let model = keys.get::<String>(MODEL)?;
+    let (algorithm, adds_bos) = match model.as_deref() {
         None | Some("none" | "no_vocab") => return Ok(None),
-        Some("llama") => (Algorithm::Scores, true),
+        Some("llama" | GEMMA4) => (Algorithm::Scores, true),
         Some("gpt2") => {
             let splitter = keys.get::<String>(PRE)?.and_then(|name| Splitter::named(&name));
             let known = SPLITTERS.each_ref().map(|splitter| splitter.names[0]).join(", ");
@@ -66,7 +70,8 @@ pub fn read(keys: &Config) -> Result<Option<Vocabulary>> {
         }
         Some(_) => return Err(keys.unsupported(MODEL, ids_hint)),
     };
-    let by_score = matches!(algorithm, Algorithm::Scores);
+    let (by_score, is_gemma4) =
+        (model.as_deref() == Some("llama"), model.as_deref() == Some(GEMMA4));
     let mut vocabulary = Vocabulary { is_gguf: true, ..Vocabulary::new(algorithm) };
     let texts: Vec<String> = keys.required(TOKENS)?;
     let scores = keys.get(SCORES)?.unwrap_or_else(|| vec![0f32; texts.len()]);
@@ -94,7 +99,9 @@ pub fn read(keys: &Config) -> Result<Option<Vocabulary>> {
             .special
             .extend(id.filter(|&id| id < vocabulary.tokens.len()).map(|id| (name, id)));
     }
-    vocabulary.add_bos = keys.get(ADD_BOS)?.unwrap_or(adds_bos);
+    vocabulary.ranked_merges = is_gemma4.then(|| keys.required(MERGES)).transpose()?;
+    // llama.cpp overrules a Gemma 4 file that says otherwise.
+    vocabulary.add_bos = keys.get(ADD_BOS)?.unwrap_or(adds_bos) || is_gemma4;
     vocabulary.add_eos = keys.get(ADD_EOS)?.unwrap_or(false);
     vocabulary.space_prefix = by_score && keys.get(SPACE_PREFIX)?.unwrap_or(true);
     Ok(Some(vocabulary))
@@ -123,6 +130,7 @@ pub fn write_none(metadata: &mut Object) {
 /// Writes `tokenizer` for an embedding of `rows` rows, or says why GGUF cannot hold it at all.
 pub fn write(
     tokenizer: &Tokenizer,
+    architecture: Architecture,
     rows: usize,
     metadata: &mut Object,
     gaps: &mut Gaps,
@@ -151,6 +159,13 @@ pub fn write(
         put(MODEL, "gpt2".into());
         put(PRE, splitter.names[0].into());
         put(MERGES, json!(merges));
+        put(TOKENS, tokens().map(|token| token.text.as_str()).collect());
+    } else if let Some(merges) =
+        gemma4_merges(&vocabulary).filter(|_| architecture == Architecture::Gemma4)
+    {
+        put(MODEL, GEMMA4.into());
+        put(MERGES, json!(merges));
+        put(SPACE_PREFIX, false.into());
         put(TOKENS, tokens().map(|token| token.text.as_str()).collect());
     } else {
         // llama.cpp looks for added tokens before it marks spaces.
@@ -189,6 +204,14 @@ pub fn write(
         put(TEMPLATE_NAMES, named.keys().map(String::as_str).collect());
     }
     Ok(())
+}
+
+/// The merges, if llama.cpp's tokenizer for Gemma 4 can run them. It always adds a BOS, and merges
+/// no line break with anything else.
+fn gemma4_merges(vocabulary: &Vocabulary) -> Option<&[String]> {
+    let mixes = |merge: &String| merge.contains('\n') && merge.contains(|c| c != '\n' && c != ' ');
+    let merges = vocabulary.ranked_merges.as_deref()?;
+    (vocabulary.add_bos && !vocabulary.space_prefix && !merges.iter().any(mixes)).then_some(merges)
 }
 
 fn find_corners(vocabulary: &Vocabulary, gaps: &mut Gaps) {

@@ -1,12 +1,14 @@
 //! Writes a GGUF file of version 3, whose modules are announced first and arrive one at a time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use serde_json::Value;
 
 use super::header::{DEFAULT_ALIGNMENT, MAGIC, TensorInfo, code};
-use super::{Layout, Type, codec, rope};
+use super::keys::rope;
+use super::slot::Piece;
+use super::{Layout, Type, codec};
 use crate::container::Output;
 use crate::json::Object;
 use crate::{FloatType, FloatTypeExt, Module, Result, Role, Weight};
@@ -32,16 +34,16 @@ impl Writer {
         let vector = |length| TensorInfo { kind: Type::F32, shape: vec![length] };
         let mut listed: Vec<_> =
             factors.iter().map(|(&name, list)| (name.to_owned(), vector(list.len()))).collect();
+        let mut seen = HashSet::new();
         for module in modules {
             let slot = layout.slot(&module.role);
-            if slot.rows.start > 0 || (layout.settings.tied && module.role.name == Role::HEAD) {
-                continue;
-            }
             let kind = Type::of(module.encoding).expect("a module of a GGUF type");
-            let bias =
-                module.role.bias.then(|| (format!("{}.bias", slot.stem), vector(slot.shape[0])));
-            listed.push((format!("{}.weight", slot.stem), TensorInfo { kind, shape: slot.shape }));
-            listed.extend(bias);
+            let bias = module.role.bias.then(|| (slot.bias(), Type::F32));
+            for (piece, kind) in slot.pieces.into_iter().map(|piece| (piece, kind)).chain(bias) {
+                if seen.insert(piece.name.clone()) {
+                    listed.push((piece.name, TensorInfo { kind, shape: piece.shape }));
+                }
+            }
         }
         let mut metadata = metadata.clone();
         metadata.entry("general.file_type").or_insert(usual_type(&listed).file_type().into());
@@ -60,13 +62,18 @@ impl Writer {
             return Ok(());
         }
         let slot = self.layout.slot(role);
-        for (ending, values) in [("weight", Some(weight)), ("bias", bias)] {
-            let Some(values) = values else { continue };
-            let bytes = codec::encode(&slot.stored(values));
-            let start = bytes.len() / slot.rows.len() * slot.rows.start;
-            self.put(&format!("{}.{ending}", slot.stem), start, &bytes)?;
+        for (piece, values) in slot.pieces.iter().zip(slot.stored(weight)) {
+            self.put_piece(piece, &values)?;
         }
-        Ok(())
+        bias.map_or(Ok(()), |bias| self.put_piece(&slot.bias(), &slot.stored(bias)[0]))
+    }
+
+    fn put_piece(&mut self, piece: &Piece, values: &Weight) -> Result<()> {
+        let mut bytes = codec::encode(values);
+        let stride = bytes.len() / piece.matrix()[0];
+        piece.rows.iter().try_for_each(|rows| {
+            self.put(&piece.name, rows.start * stride, &bytes.split_to(rows.len() * stride))
+        })
     }
 
     /// Integers are written as u32 or, in arrays, as i32, and floats as f32: the types that

@@ -61,6 +61,8 @@ impl Vocabulary {
             }
         } else {
             this.read_spaces(&normalizing, &splitting, gaps)?;
+            let spelled = merges.clone().map(|(left, right)| format!("{left} {right}"));
+            this.ranked_merges = Some(spelled.collect());
             let mut ranks = HashMap::new();
             for (rank, (left, right)) in merges.enumerate() {
                 ranks.entry([left, right].concat()).or_insert(rank);

@@ -20,6 +20,13 @@ const CL100K: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const O200K: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const DEEPSEEK_V3: [&str; 3] = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"##,
+];
+const KIMI_K2: &str = r"[\p{Han}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 const fn splitter(names: &'static [&'static str], patterns: &'static [&'static str]) -> Splitter {
     Splitter { names, patterns, ignore_merges: false, adds_bos: false }
@@ -29,14 +36,18 @@ const fn whole_words(splitter: Splitter) -> Splitter {
     Splitter { ignore_merges: true, adds_bos: true, ..splitter }
 }
 
-pub static SPLITTERS: [Splitter; 7] = [
+pub static SPLITTERS: [Splitter; 11] = [
     splitter(&["gpt-2", "phi-2", "mpt", "olmo"], &[GPT2]),
     splitter(&["smollm", "starcoder", "refact", "command-r", "exaone"], &[DIGIT, GPT2]),
     whole_words(splitter(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[CL100K])),
-    splitter(&["dbrx", "smaug-bpe"], &[CL100K]),
+    splitter(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[CL100K]),
     splitter(&["qwen2", "deepseek-r1-qwen", "stablelm2"], &[QWEN2]),
     whole_words(splitter(&["tekken", "pixtral"], &[TEKKEN])),
     splitter(&["gpt-4o"], &[O200K]),
+    Splitter { ignore_merges: true, ..splitter(&["glm4"], &[CL100K]) },
+    splitter(&["qwen35"], &[QWEN35]),
+    splitter(&["deepseek-v3"], &DEEPSEEK_V3),
+    splitter(&["kimi-k2"], &[KIMI_K2]),
 ];
 
 impl Splitter {
@@ -59,6 +70,9 @@ impl Splitter {
                 _ => return None,
             }
         }
+        // DeepSeek's file has the line breaks themselves.
+        let escaped = |pattern: &str| pattern.replace('\r', r"\r").replace('\n', r"\n");
+        let patterns: Vec<_> = patterns.into_iter().map(escaped).collect();
         let fitting = SPLITTERS.iter().filter(|splitter| splitter.patterns == patterns);
         fitting.min_by_key(|splitter| splitter.ignore_merges != ignore_merges)
     }

@@ -57,8 +57,11 @@ impl Vocabulary {
             let escaped: Vec<_> = symbols.iter().map(|text| regex::escape(text)).collect();
             file["pre_tokenizer"] = isolate(&escaped.join("|"));
         }
-        file["model"] = match self.algorithm {
-            Algorithm::Unigram => self.unigram(),
+        file["model"] = match (&self.algorithm, &self.ranked_merges) {
+            (Algorithm::Unigram, _) => self.unigram(),
+            (_, Some(merges)) => {
+                self.bpe(merges.iter().filter_map(|merge| merge.split_once(' ')).collect(), false)
+            }
             _ => self.bpe(self.merges_by_score(), !symbols.is_empty()),
         };
         if self.of_kind(Kind::Byte).next().is_some() {

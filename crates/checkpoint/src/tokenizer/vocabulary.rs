@@ -16,6 +16,8 @@ pub const SPECIAL: [&str; 4] = ["bos", "eos", "unk", "pad"];
 pub struct Vocabulary {
     pub algorithm: Algorithm,
     pub tokens: Vec<Token>,
+    /// For [`Algorithm::Scores`], the merges that the scores were made from, each as `left right`.
+    pub ranked_merges: Option<Vec<String>>,
     /// The ids of the [`SPECIAL`] tokens that it has.
     pub special: BTreeMap<&'static str, usize>,
     pub add_bos: bool,
@@ -99,6 +101,7 @@ impl Vocabulary {
         Self {
             algorithm,
             tokens: Vec::new(),
+            ranked_merges: None,
             special: BTreeMap::new(),
             add_bos: false,
             add_eos: false,

@@ -17,6 +17,7 @@ mod formats;
 mod fuzz;
 mod gauntlet;
 mod gguf;
+mod gguf_blocks;
 mod gpt2;
 mod html;
 mod hub;

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use bloomery_checkpoint::internal::family::Naming;
 use bloomery_checkpoint::internal::format::{Activations, Output};
 use bloomery_checkpoint::internal::gguf::{Description, Layout, Type};
-use bloomery_checkpoint::internal::{Encoding, ModelExt, Module, Role, Targets, some_of};
+use bloomery_checkpoint::internal::{
+    Encoding, ModelExt, Module, Role, StageKind, Targets, some_of,
+};
 use bloomery_checkpoint::{FloatType, Format, Model};
 
 use super::codes::{self, INTEGERS};
@@ -152,12 +154,18 @@ impl<'a> Planner<'a> {
                 *found |= targets.find(&[&role.name, &stored], role.class)?.is_some();
             }
         }
-        Ok(is_matrix(&modules[0].role) && found == [true, false])
+        // llama-quantize leaves this one in floats.
+        let role = &modules[0].role;
+        Ok(is_matrix(role) && role.kind() != StageKind::InputsProjection && found == [true, false])
+    }
+
+    fn fits_blocks(&self, role: &Role) -> bool {
+        self.layout.unbroken_inputs(role).is_multiple_of(Type::Q8_0.block_len())
     }
 
     fn choose(&self, modules: &[&Module]) -> Result<Choice> {
         let Module { role, encoding, .. } = modules[0];
-        let in_blocks = role.shape[1].is_multiple_of(Type::Q8_0.block_len());
+        let in_blocks = self.fits_blocks(role);
         let alike = modules.iter().all(|module| module.encoding == *encoding);
         if let Some(usual) = self.asked.filter(|_| in_blocks)
             && self.is_targeted(modules)?
@@ -167,7 +175,12 @@ impl<'a> Planner<'a> {
                 preset.check_widths(&roles, self.options.group_size, usual.block_len())?;
                 return Ok(Choice::of(usual, Action::Quantize));
             }
-            let kind = mix::kind(usual, &roles, &self.description.settings);
+            let kind = mix::kind(
+                usual,
+                &roles,
+                self.layout.unbroken_inputs(role),
+                &self.description.settings,
+            );
             let action =
                 if alike && *encoding == kind.encoding() { Action::Copy } else { Action::Quantize };
             return Ok(Choice::of(kind, action));
@@ -254,19 +267,19 @@ impl<'a> Planner<'a> {
             let hint = "GGUF quantizes rows whose length is a multiple of 32; check `--targets` and `--ignore`";
             return Err(Error::refused("there is nothing to quantize", hint));
         }
-        let is_ragged = |step: &&Step| {
-            let wanted = self.asked.is_some() || step.source.encoding.scheme().is_some();
-            wanted
-                && is_matrix(&step.source.role)
-                && !step.source.role.shape[1].is_multiple_of(Type::Q8_0.block_len())
-        };
-        let ragged: Vec<_> =
-            steps.iter().filter(is_ragged).map(|step| &step.source.role.name).collect();
-        if !ragged.is_empty() {
-            warnings.push(format!(
-                "rows that are not whole blocks of 32 are written as floats: {}",
-                some_of(&ragged, 2)
-            ));
+        let wanted = |step: &&Step| self.asked.is_some() || step.source.encoding.scheme().is_some();
+        let roles = steps.iter().filter(wanted).map(|step| &step.source.role);
+        let (moved, ragged): (Vec<_>, Vec<_>) = roles
+            .filter(|role| is_matrix(role) && !self.fits_blocks(role))
+            .partition(|role| role.shape[1].is_multiple_of(Type::Q8_0.block_len()));
+        for (roles, what) in [
+            (ragged, "rows that are not whole blocks of 32"),
+            (moved, "weights whose inputs GGUF rearranges across blocks"),
+        ] {
+            let names: Vec<_> = roles.iter().map(|role| &role.name).collect();
+            if !names.is_empty() {
+                warnings.push(format!("{what} are written as floats: {}", some_of(&names, 2)));
+            }
         }
         if self.asked.is_some()
             && steps.iter().any(|step| {
@@ -291,7 +304,8 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// Whether it is the embedding, the head or a projection, and not a norm or a router.
+/// Whether it is an embedding, the head or a projection, and not a norm, a router or a gate.
 fn is_matrix(role: &Role) -> bool {
-    role.is_projection() || role.spans_vocabulary()
+    let is_input = matches!(role.kind(), StageKind::InputsEmbedding | StageKind::InputsProjection);
+    role.is_projection() || role.spans_vocabulary() || is_input
 }

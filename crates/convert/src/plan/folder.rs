@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bloomery_checkpoint::internal::container::Spec;
 use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::{
-    Encoding, FloatTypeExt, Module, Of, Role, StageKind, Targets, Weights, some_of,
+    Encoding, FloatTypeExt, Module, Of, Role, StageKind, Targets, Weights, gguf, some_of,
 };
 use bloomery_checkpoint::{FloatType, Format, Model};
 use serde_json::Value;
@@ -92,6 +92,7 @@ impl Plan {
             calibration: None,
             engine: options.engine,
         };
+        plan.restate_gguf(source)?;
         plan.note_growth(source, first_only)?;
         plan.tie();
         plan.carry_scales(source)?;
@@ -105,6 +106,19 @@ impl Plan {
         };
         plan.state_quantization(source, &modules)?;
         Ok(plan)
+    }
+
+    /// Takes the settings that the config can state, where those of a GGUF file are others.
+    fn restate_gguf(&mut self, source: Weights) -> Result<()> {
+        let model = source.model().filter(|model| model.format == Format::Gguf);
+        if let Some((model, own)) = model.zip(self.built_in.as_mut()) {
+            own.settings = gguf::settings_of_config(model)?;
+            for (name, ours, theirs) in model.settings.differences(&own.settings) {
+                self.losses
+                    .push(format!("transformers would take {name} to be {theirs}, not {ours}"));
+            }
+        }
+        Ok(())
     }
 
     /// Says which modules the format can hold only in a larger form.
