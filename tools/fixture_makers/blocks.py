@@ -10,7 +10,7 @@ import transformers
 
 from fixture_makers.llama import BARE_IDS, WITHOUT_TOKENIZER, new_fixture, rope, shape
 from oracle import tiny_llama
-from oracle.folder import Array, Json, sort_metadata
+from oracle.folder import Array, Checkpoint, Json, sort_metadata
 from oracle.trace_hf import DTYPES, trace
 
 # Every product has a multiple of 32 inputs, so that each quantization format can hold it.
@@ -162,6 +162,7 @@ WRAPPERS: dict[str, tuple[str, Json, Json]] = {
         TOWER | {"num_key_value_heads": 2, "position_embedding_size": 4},
     ),
 }
+MXFP4 = "gpt-oss-mxfp4"
 # The norms whose gain is 1 + w.
 PLUS_ONE = ("Gemma2RMSNorm", "Qwen3NextRMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 # With these, a head's state fades over a few tokens, and the bias changes some choices of experts.
@@ -199,10 +200,19 @@ def auto_class(config: Any) -> Any:
 
 def load(folder: Path, dtype: str = "f32") -> Any:
     loader = auto_class(transformers.AutoConfig.from_pretrained(folder))
-    return loader.from_pretrained(folder, dtype=DTYPES[dtype], attn_implementation="eager").eval()
+    model = loader.from_pretrained(folder, dtype=DTYPES[dtype], attn_implementation="eager")
+    # It decodes MXFP4 to bf16, whatever the model's type.
+    for name, parameter in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            parameter.data = parameter.data.to(DTYPES[dtype])
+    return model.eval()
 
 
 def config_of(name: str) -> Any:
+    if name == MXFP4:
+        # Several blocks in each row, and no square matrix.
+        sizes = {"hidden_size": 64, "intermediate_size": 96}
+        return transformers.AutoConfig.for_model("gpt_oss", **DECODERS["gpt-oss"][1] | sizes)
     if name in DECODERS:
         model_type, settings = DECODERS[name]
         return transformers.AutoConfig.for_model(model_type, **settings)
@@ -210,11 +220,26 @@ def config_of(name: str) -> Any:
     return transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=tower)
 
 
+def store_as_mxfp4(folder: Path, seed: int) -> None:
+    """Gives gpt-oss random experts in OpenAI's blocks, which transformers decodes as it loads."""
+    rng, source = np.random.default_rng(seed), Checkpoint.read(folder)
+    for name in [name for name in source.tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = source.tensors.pop(name).shape
+        grid = (experts, outputs, inputs // 32)
+        source.tensors[f"{name}_blocks"] = rng.integers(0, 256, (*grid, 16), np.uint8)
+        source.tensors[f"{name}_scales"] = rng.integers(121, 124, grid, np.uint8)
+    floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
+    block = {"modules_to_not_convert": [*floats, "lm_head"], "quant_method": "mxfp4"}
+    source.edited({"quantization_config": block}).write(folder)
+
+
 def make(root: Path, name: str, seed: int) -> None:
     folder, expect = new_fixture(root, name)
     config = config_of(name)
     model = auto_class(config).from_config(config, dtype=torch.bfloat16)
     seed_weights(model, seed).save_pretrained(folder)
+    if name == MXFP4:
+        store_as_mxfp4(folder, seed)
     trace(load(folder), BARE_IDS, expect / "trace.safetensors", decode=4)
     sort_metadata(expect / "trace.safetensors")
 
@@ -225,5 +250,5 @@ def main() -> None:
     parser.add_argument("out", type=Path, nargs="?", default=default)
     root = parser.parse_args().out
     torch.set_num_threads(1)  # The order of a sum depends on the thread count.
-    for seed, name in enumerate((*DECODERS, *WRAPPERS), start=100):
+    for seed, name in enumerate((*DECODERS, *WRAPPERS, MXFP4), start=100):
         make(root, name, seed)

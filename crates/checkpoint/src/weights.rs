@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use crate::container::distinct;
 use crate::format::STATIC_FP8;
-use crate::generic::Matrices;
+use crate::generic::{CarriedTensors, Generic, Matrices};
 use crate::json::Object;
 use crate::mapped::MappedFile;
 use crate::stamp::Stamps;
@@ -27,6 +28,8 @@ pub struct Weights<'a> {
     pub weight_files: &'a [PathBuf],
     pub stamps: &'a Stamps,
     pub of: Of<'a>,
+    /// If set, a built-in family's carried matrices count among the modules.
+    pub carried: Option<&'a CarriedTensors>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +51,7 @@ impl<'a> From<&'a Model> for Weights<'a> {
             weight_files: &model.weight_files,
             stamps: &model.stamps,
             of: Of::Known(model),
+            carried: None,
         }
     }
 }
@@ -66,6 +70,7 @@ impl<'a> From<&'a Matrices<'a>> for Weights<'a> {
             weight_files: &generic.weight_files,
             stamps: &generic.stamps,
             of: Of::Generic(matrices),
+            carried: None,
         }
     }
 }
@@ -76,28 +81,47 @@ impl<'a> Weights<'a> {
         if let Of::Known(model) = self.of { Some(model) } else { None }
     }
 
+    pub fn with_carried(self, carried: Option<&'a CarriedTensors>) -> Self {
+        Self { carried, ..self }
+    }
+
+    /// Whether `role` is a carried matrix, and no part of the model that is run.
+    pub fn carries(&self, role: &str) -> bool {
+        self.carried.is_some() && self.model().is_some_and(|model| model.module(role).is_none())
+    }
+
+    /// Where the tensors that have no role are read from.
+    pub fn generic(&self) -> Option<&'a Generic> {
+        match self.of {
+            Of::Known(_) => self.carried.map(|carried| &carried.generic),
+            Of::Generic(matrices) => Some(matrices.generic),
+        }
+    }
+
     pub fn modules(&self) -> &'a [Module] {
         match self.of {
-            Of::Known(model) => model.modules(),
+            Of::Known(model) => self.carried.map_or(model.modules(), |carried| &carried.modules),
             Of::Generic(matrices) => matrices.modules(),
         }
     }
 
     pub fn weight(&self, role: &str) -> Result<Weight> {
-        match self.of {
-            Of::Known(model) => model.weight(role),
-            Of::Generic(matrices) => matrices.weight(role),
+        match (self.of, self.carried.filter(|_| self.carries(role))) {
+            (_, Some(carried)) => carried.generic.matrix(&format!("{role}.weight")),
+            (Of::Known(model), _) => model.weight(role),
+            (Of::Generic(matrices), _) => matrices.weight(role),
         }
     }
 
-    /// With no family, a bias is a tensor of its own.
+    /// With no family, and among the carried tensors, a bias is a tensor of its own.
     pub fn bias(&self, role: &str) -> Result<Option<Weight>> {
-        self.model().map_or(Ok(None), |model| model.bias(role))
+        self.model().filter(|_| !self.carries(role)).map_or(Ok(None), |model| model.bias(role))
     }
 
     /// One role's zero points in any order, if they can be read without its codes.
     pub fn zero_points(&self, role: &str) -> Result<Option<Vec<u8>>> {
-        self.model().map_or(Ok(None), |model| model.zero_points(role))
+        let model = self.model().filter(|_| !self.carries(role));
+        model.map_or(Ok(None), |model| model.zero_points(role))
     }
 
     /// The stored size of a role's weight and bias.
@@ -111,10 +135,9 @@ impl<'a> Weights<'a> {
 
     /// The static activation and KV-cache scales, under role names.
     pub fn activation_scales(&self) -> Result<BTreeMap<String, Tensor>> {
-        match self.of {
-            Of::Known(model) => model.activation_scales(),
-            Of::Generic(matrices) => matrices.generic.activation_scales(),
-        }
+        let own = self.model().map(|model| model.activation_scales()).transpose()?;
+        let others = self.generic().map(Generic::activation_scales).transpose()?;
+        Ok(own.into_iter().chain(others).flatten().collect())
     }
 
     /// The `input_scale` of each module that has static activations, and no scale for them.
@@ -162,7 +185,9 @@ impl<'a> Weights<'a> {
     /// Those of the weight files that hold tensors, as they were opened.
     pub fn open_files(&self) -> Vec<Arc<MappedFile>> {
         match self.of {
-            Of::Known(model) => model.open_files(),
+            Of::Known(model) => {
+                distinct([model.open_files(), model.carried.open_files()].iter().flatten())
+            }
             Of::Generic(matrices) => matrices.generic.open_files(),
         }
     }

@@ -35,7 +35,7 @@ pub struct Args {
     /// The folder to write, or a file that ends in .gguf
     out: PathBuf,
 
-    /// Output format: dense (unquantized), awq, gptq, compressed-tensors, modelopt, fp8 or gguf
+    /// Output format: dense (unquantized), awq, gptq, compressed-tensors, modelopt, fp8, mxfp4 or gguf
     /// [default: the source's, or compressed-tensors when quantizing floats]
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bloomery_checkpoint::internal::gguf::Type;
 use bloomery_checkpoint::internal::{
-    Encoding, Module, Of, Quantized, Tensor, Weight, Weights, vectorized,
+    Encoding, Module, Quantized, Tensor, Weight, Weights, vectorized,
 };
 use bloomery_checkpoint::{Format, Progress, Unit};
 use rayon::prelude::*;
@@ -84,10 +84,8 @@ impl<'a> Maker<'a> {
 
     /// The next of the plan's carried tensors. They follow its steps.
     pub fn carry(&mut self, carried: &Carried) -> Result<Tensor> {
-        let Of::Generic(source) = self.layer.source.of else {
-            unreachable!("in a family, every tensor has a role")
-        };
-        let (tensor, written) = carried.make(source.generic)?;
+        let source = self.layer.source.generic().expect("the plan has read the carried tensors");
+        let (tensor, written) = carried.make(source)?;
         self.progress.advance(carried.spec.bytes() as u64);
         self.written.push(written);
         Ok(tensor)

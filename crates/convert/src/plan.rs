@@ -1,18 +1,23 @@
 //! Decides what becomes of each module before anything is written, and refuses any loss that the
 //! user has not allowed.
 
+mod carried;
+pub(crate) mod experts;
 mod folder;
+mod targets;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bloomery_checkpoint::Format;
 use bloomery_checkpoint::internal::container::Spec;
-use bloomery_checkpoint::internal::family::Naming;
+use bloomery_checkpoint::internal::family::{ExpertStorage, Naming, Part};
 use bloomery_checkpoint::internal::format::Output;
+use bloomery_checkpoint::internal::generic::CarriedTensors;
 use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::one_line;
-use bloomery_checkpoint::internal::{Module, Settings, Tensor, Weights};
+use bloomery_checkpoint::internal::{Module, Role, Settings, Tensor, Weights};
 use serde::Serialize;
 
 use crate::generic::Carried;
@@ -66,6 +71,18 @@ pub(crate) struct Stored {
     pub steps: Range<usize>,
     /// Its tensors, the bias last. A tied head has none.
     pub specs: Vec<Spec>,
+    pub layout: Layout,
+}
+
+/// How the rows of a stored module's steps lie in its tensors.
+#[derive(Debug)]
+pub(crate) enum Layout {
+    /// One step's after another's.
+    InOrder,
+    /// In this order, by their numbers in [`Self::InOrder`].
+    Reordered(Vec<Range<usize>>),
+    /// It is all of a layer's experts, whose steps come in threes.
+    Experts(ExpertStorage),
 }
 
 impl Stored {
@@ -80,6 +97,21 @@ pub(crate) struct BuiltIn {
     pub naming: Naming,
 }
 
+impl BuiltIn {
+    /// Whether `role` is a carried matrix, which keeps its stored name.
+    pub fn carries(&self, role: &Role) -> bool {
+        role.place.in_tower && self.settings.vision.is_none()
+    }
+
+    /// The stored module that holds `role`, and the role's part of it if it is fused.
+    pub fn locate(&self, role: &Role) -> (Role, Option<Part>) {
+        match self.carries(role) {
+            true => (role.clone(), None),
+            false => self.naming.locate(role, &self.settings),
+        }
+    }
+}
+
 #[non_exhaustive]
 pub struct Plan {
     pub format: Format,
@@ -91,8 +123,10 @@ pub struct Plan {
     pub(crate) built_in: Option<BuiltIn>,
     pub(crate) output: Output,
     pub(crate) stored: Vec<Stored>,
-    /// With no family, the tensors that no step makes.
+    /// The tensors that no step makes.
     pub(crate) carried: Vec<Carried>,
+    /// A built-in family's towers and draft layers. Their matrices have the last steps.
+    pub(crate) carried_source: Option<Arc<CarriedTensors>>,
     pub(crate) activation_scales: BTreeMap<String, Tensor>,
     pub(crate) config: Object,
     pub(crate) shard_bytes: usize,
@@ -117,7 +151,7 @@ impl Plan {
         if !plan.losses.is_empty() && !options.allow_lossy {
             return Err(plan.refusal(source));
         }
-        if let Some(engine) = options.engine.filter(|_| plan.built_in.is_none()) {
+        if let Some(engine) = options.engine.filter(|engine| !engine.is_checked_for(&plan)) {
             plan.warnings.push(format!(
                 "`--for` checks the format, but not whether {engine} runs the family `{}` in it",
                 plan.model_type

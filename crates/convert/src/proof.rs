@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bloomery_checkpoint::internal::generic::CarriedTensors;
 use bloomery_checkpoint::internal::gguf::Description;
 use bloomery_checkpoint::internal::{
-    Code, Encoding, ModelExt, Module, Scheme, Tensor, Tokenizer, Weight,
+    Code, Encoding, ModelExt, Module, Scheme, Tensor, Tokenizer, Weight, Weights,
 };
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::{self, PROBE, Side, Trace, diff};
@@ -13,7 +14,7 @@ use bloomery_verify::{Report, Request, Verdict};
 use serde::Serialize;
 
 use crate::make::{Written, count_changes, digest};
-use crate::{Action, Error, Options, Plan, Result};
+use crate::{Action, Error, Options, Plan, Result, generic};
 
 /// Text on which tokenizers tend to differ.
 const AWKWARD: &str = "  Naïve café\t1234567 — 你好 🙂\n\nit's <s> done ";
@@ -152,6 +153,13 @@ pub(crate) fn prove(
     if same {
         check_weights(source, output, plan, written, &mut proof, progress)?;
     }
+    let carried = CarriedTensors::of(output)?;
+    let old = Weights::from(source).with_carried(plan.carried_source.as_deref());
+    let new = Weights::from(output).with_carried(carried.as_ref());
+    if same {
+        generic::check_tensors(old, new.generic(), plan, written, &mut proof, progress)?;
+        proof.check_scales(&new.activation_scales()?, plan);
+    }
     check_tokenizer(source, output, gguf.as_ref(), &mut proof)?;
 
     if proof.failures.is_empty() {
@@ -179,7 +187,8 @@ fn check_weights(
     proof: &mut Proof,
     progress: &dyn Progress,
 ) -> Result<()> {
-    progress.start("reading the output back", plan.steps.len() as u64, Unit::Steps);
+    let written = &written[..source.modules().len()];
+    progress.start("reading the output back", written.len() as u64, Unit::Steps);
     let mut wrong = Vec::new();
     for (step, written) in plan.steps.iter().zip(written) {
         let name = &step.target.role.name;
@@ -235,7 +244,6 @@ fn check_weights(
     if output.modules().iter().any(|module| is_ggml_fp4(module, output)) {
         proof.shown.push("MXFP4's negative zero counts as zero, as ggml reads it".into());
     }
-    proof.check_scales(&output.activation_scales()?, plan);
     Ok(())
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use bloomery_checkpoint::internal::family::carried;
 use bloomery_checkpoint::internal::gguf::Type;
 use bloomery_checkpoint::internal::hashing::{Hashes, Hashing};
 use bloomery_checkpoint::internal::record::FORMAT;
@@ -109,6 +110,10 @@ impl Record {
         };
         let modules: Vec<_> =
             plan.records(source.format).into_iter().zip(written).map(module).collect();
+        let mut ignored_tensors = source.ledger.ignored.clone();
+        if plan.carried_source.is_some() {
+            ignored_tensors.retain(|_, rule| !carried::RULES.contains(rule));
+        }
         Self {
             format: FORMAT,
             bloomery: env!("CARGO_PKG_VERSION"),
@@ -120,7 +125,7 @@ impl Record {
                     files: BTreeMap::new(),
                 },
                 quantization_config: source.quantization.cloned().map(Value::from),
-                ignored_tensors: source.ledger.ignored.clone(),
+                ignored_tensors,
                 unknown_keys: source.ledger.unknown_keys.clone(),
                 left_files: files.left,
                 carried: files.carried,

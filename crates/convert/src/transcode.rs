@@ -28,12 +28,12 @@ pub struct Wish {
     pub activations: Activations,
 }
 
-/// `chosen` has an entry for each module.
+/// `chosen` has an entry for each module, and `cast` gives the type of its floats, if a new one.
 pub fn transcode(
     source: Weights,
     format: Format,
     chosen: &[Option<Wish>],
-    dtype: Option<FloatType>,
+    cast: impl Fn(&Module) -> Option<FloatType>,
     loader: Option<Loader>,
 ) -> Result<Transcoding> {
     let mut candidates = Vec::new();
@@ -55,6 +55,7 @@ pub fn transcode(
 
     let (mut steps, mut risks) = (Vec::new(), Vec::new());
     for ((module, scheme), chosen) in source.modules().iter().zip(schemes).zip(chosen) {
+        let dtype = cast(module);
         let bias_type = module.bias_type.map(|own| dtype.unwrap_or(own));
         let target = Module { bias_type, ..module.clone() };
         let mut step = Step {
@@ -157,7 +158,7 @@ fn share_rows(source: &Model, candidates: &mut [Option<Candidate>]) {
     let naming = source.naming.written(&source.settings);
     let fused =
         |c: &Option<Candidate>| c.as_ref().map(|c| naming.locate(c.role, &source.settings).0.name);
-    for parts in candidates.chunk_by_mut(|a, b| fused(a) == fused(b)) {
+    for parts in candidates[..source.modules().len()].chunk_by_mut(|a, b| fused(a) == fused(b)) {
         let mut granularities = parts.iter().flatten().map(|part| part.scheme.granularity);
         let Some(rows) = granularities.find(|own| matches!(own, Granularity::Group(_))) else {
             continue;

@@ -1,16 +1,18 @@
 //! Carries out a plan, holding one module at a time.
 
+use std::ops::Range;
 use std::path::Path;
 
 use bloomery_checkpoint::internal::container::{Metadata, Spec, Writer};
+use bloomery_checkpoint::internal::family::ExpertStorage;
 use bloomery_checkpoint::internal::json::{self, Object};
-use bloomery_checkpoint::internal::{FloatTypeExt, Tensor, Weight};
+use bloomery_checkpoint::internal::{FloatTypeExt, Module, Tensor, Weight};
 use serde_json::json;
 
 use crate::generic::Carried;
 use crate::make::Maker;
-use crate::plan::Stored;
-use crate::{Error, Plan, Result};
+use crate::plan::{Layout, Stored};
+use crate::{Error, Plan, Result, Step};
 
 /// Tensors that go into one shard together.
 #[derive(Clone, Copy)]
@@ -31,20 +33,55 @@ impl<'a> Item<'a> {
         self.specs().iter().map(Spec::bytes).sum()
     }
 
-    /// The tensors of [`Self::specs`].
-    fn make(self, plan: &Plan, maker: &mut Maker) -> Result<Vec<Tensor>> {
+    /// Makes and writes the tensors of [`Self::specs`].
+    fn write(self, plan: &Plan, maker: &mut Maker, writer: &mut Writer) -> Result<()> {
         let stored = match self {
             Self::Module(stored) => stored,
-            Self::Tensor(carried) => return Ok(vec![maker.carry(carried)?]),
+            Self::Tensor(carried) => {
+                return writer
+                    .write(&carried.spec.name, &maker.carry(carried)?)
+                    .map_err(Error::from);
+            }
         };
-        let mut parts = (Vec::new(), Vec::new());
-        for step in &plan.steps[stored.steps.clone()] {
-            let (weight, bias) = maker.make(step)?;
-            parts.0.push(weight);
-            parts.1.extend(bias);
-        }
-        encode(plan, stored, &parts.0, &parts.1)
+        let steps = &plan.steps[stored.steps.clone()];
+        let tensors = match &stored.layout {
+            Layout::InOrder => encode(plan, &stored.module, steps, None, maker)?,
+            Layout::Reordered(rows) => encode(plan, &stored.module, steps, Some(rows), maker)?,
+            Layout::Experts(storage) => {
+                return append_experts(plan, stored, *storage, maker, writer);
+            }
+        };
+        let mut named = stored.specs.iter().zip(tensors);
+        Ok(named.try_for_each(|(spec, tensor)| writer.write(&spec.name, &tensor))?)
     }
+}
+
+/// Writes stacked experts one at a time, as a layer's may not fit in memory.
+fn append_experts(
+    plan: &Plan,
+    stored: &Stored,
+    storage: ExpertStorage,
+    maker: &mut Maker,
+    writer: &mut Writer,
+) -> Result<()> {
+    let is_interleaved = storage == ExpertStorage::Interleaved;
+    let mut module = stored.module.clone();
+    module.role.transposed = is_interleaved;
+    let [inner, hidden] = module.role.shape;
+    let in_turns: Vec<_> =
+        (0..inner).flat_map(|row| [row, inner + row]).map(|row| row..row + 1).collect();
+    for expert in plan.steps[stored.steps.clone()].chunks(3) {
+        // Only the bytes of these tensors count, and not the order of their axes.
+        module.role.stored_shape = vec![2 * inner * hidden];
+        let rows = is_interleaved.then_some(&in_turns[..]);
+        let mut pieces = encode(plan, &module, &expert[..2], rows, maker)?;
+        module.role.stored_shape = vec![inner * hidden];
+        pieces.extend(encode(plan, &module, &expert[2..], None, maker)?);
+        for (spec, piece) in stored.specs.iter().zip(pieces) {
+            writer.append(&spec.name, &piece.data)?;
+        }
+    }
+    Ok(())
 }
 
 /// Writes config.json and the weights.
@@ -81,11 +118,7 @@ pub fn weights(plan: &Plan, maker: &mut Maker, folder: &Path) -> Result<()> {
             specs,
             &Metadata::from([("format".into(), "pt".into())]),
         )?;
-        for item in *items {
-            for (spec, tensor) in item.specs().iter().zip(item.make(plan, maker)?) {
-                writer.write(&spec.name, &tensor)?;
-            }
-        }
+        items.iter().try_for_each(|item| item.write(plan, maker, &mut writer))?;
         scales(maker).iter().try_for_each(|(name, tensor)| writer.write(name, tensor))?;
         writer.finish()?;
     }
@@ -110,22 +143,33 @@ fn shard<'a>(modules: &'a [Item<'a>], limit: usize) -> Vec<&'a [Item<'a>]> {
     modules.chunk_by(fits).collect()
 }
 
-/// The tensors of one stored module, from the weights and biases of its parts.
+/// The tensors of `module`, which holds the rows of `steps`, in the order `rows` if there is one.
 fn encode(
     plan: &Plan,
-    stored: &Stored,
-    weights: &[Weight],
-    biases: &[Weight],
+    module: &Module,
+    steps: &[Step],
+    rows: Option<&[Range<usize>]>,
+    maker: &mut Maker,
 ) -> Result<Vec<Tensor>> {
-    let weight = Weight::stack(weights).ok_or_else(|| {
+    let (mut weights, mut biases) = (Vec::new(), Vec::new());
+    for step in steps {
+        let (weight, bias) = maker.make(step)?;
+        weights.push(weight);
+        biases.extend(bias);
+    }
+    let join = |parts: &[Weight]| {
+        let whole = Weight::stack(parts)?;
+        Some(rows.map(|rows| whole.select_rows(rows)).unwrap_or(whole))
+    };
+    let weight = join(&weights).ok_or_else(|| {
         let problem = format!(
             "the parts of `{}` have scales or a group index that they cannot share",
-            stored.module.role.name
+            module.role.name
         );
         Error::refused(problem, "`--to dense` holds them exactly")
     })?;
-    let mut tensors = plan.output.encode(&stored.module, &weight);
-    if let Some(Weight::Dense(bias)) = Weight::stack(biases) {
+    let mut tensors = plan.output.encode(module, &weight);
+    if let Some(Weight::Dense(bias)) = join(&biases) {
         tensors.push(Tensor::new(bias.dtype.dtype(), &bias.shape[..1], bias.data));
     }
     Ok(tensors)

@@ -52,6 +52,16 @@ impl Store {
         })
     }
 
+    /// Puts `new` in place of `old`, in each name that starts with that.
+    pub(crate) fn replace_prefix(&mut self, old: &str, new: &str) -> Result<()> {
+        self.rebuild(|entry| {
+            Ok(vec![match entry.spec.name.strip_prefix(old) {
+                Some(rest) => entry.renamed(format!("{new}{rest}")),
+                None => entry.clone(),
+            }])
+        })
+    }
+
     /// Splits `mlp.experts.gate_up_proj: [experts, 2·inner, hidden]` and `mlp.experts.down_proj:
     /// [experts, hidden, inner]`, as transformers 5 holds them, into views. `spell` gives the
     /// family's name for a role, which also replaces the names that GPTQModel gives experts.
@@ -86,7 +96,8 @@ impl Store {
     }
 
     /// Splits gpt-oss's `gate_up_proj: [experts, hidden, 2·inner]`, in which the outputs of gate and
-    /// up take turns, its `down_proj: [experts, inner, hidden]` and their biases into views.
+    /// up take turns, its `down_proj: [experts, inner, hidden]` and their biases into views. Their
+    /// MXFP4 blocks and scales are not transposed.
     pub(crate) fn split_interleaved_experts(&mut self) -> Result<()> {
         self.rebuild(|entry| {
             let Spec { name, dtype, shape } = &entry.spec;
@@ -97,6 +108,8 @@ impl Store {
             let (suffix, axes): (_, &[usize]) = match (rest, shape.len()) {
                 ("", 3) => ("weight", &[2, 1]),
                 ("_bias", 2) => ("bias", &[1]),
+                ("_scales", 3) => ("weight_scale", &[1, 2]),
+                ("_blocks", 4) if entry.strides[2..] == [shape[3], 1] => ("weight_packed", &[1, 3]),
                 _ => return Ok(vec![entry.clone()]),
             };
             let (width, step) = (dtype.bitsize() / 8, entry.strides[axes[0]]);
@@ -110,6 +123,10 @@ impl Store {
             let mut own: Vec<_> = axes.iter().map(|&axis| shape[axis]).collect();
             let mut strides: Vec<_> = axes.iter().map(|&axis| entry.strides[axis]).collect();
             (own[0], strides[0]) = (own[0] / parts.len(), step * parts.len());
+            // A row's blocks follow each other, and count as one axis.
+            if shape.len() == 4 {
+                own[1] *= shape[2];
+            }
             let view = |index: usize| {
                 let (expert, part) = (index / parts.len(), index % parts.len());
                 let name = format!("{block}.experts.{expert}.{}.{suffix}", parts[part]);

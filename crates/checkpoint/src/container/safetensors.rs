@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::path::Path;
 
 use serde_json::json;
@@ -56,7 +57,8 @@ impl Store {
 /// Writes a file whose tensors are announced first and then arrive one at a time, in any order.
 pub struct Writer {
     output: Output,
-    pending: HashMap<String, (Spec, usize)>,
+    /// The tensors that are not whole yet, each with the offsets of its missing bytes.
+    pending: HashMap<String, (Spec, Range<usize>)>,
 }
 
 impl Writer {
@@ -77,7 +79,10 @@ impl Writer {
         header.resize(header.len().next_multiple_of(8), b' ');
 
         let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
-        let place = |(spec, at): (Spec, usize)| (spec.name.clone(), (spec, at));
+        let place = |(spec, at): (Spec, usize)| {
+            let bytes = at..at + spec.bytes();
+            (spec.name.clone(), (spec, bytes))
+        };
         let pending = specs.into_iter().zip(starts).map(place).collect();
         Ok(Self { output: Output::create(path, header, end)?, pending })
     }
@@ -85,9 +90,24 @@ impl Writer {
     /// # Panics
     /// If `tensor` is not what was announced under `name`.
     pub fn write(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        let (spec, offset) = self.pending.remove(name).expect("each tensor is announced once");
+        let (spec, bytes) = self.pending.remove(name).expect("each tensor is announced once");
         assert_eq!((spec.dtype, &spec.shape), (tensor.dtype, &tensor.shape), "{name}");
-        self.output.write(offset, &tensor.data)
+        self.output.write(bytes.start, &tensor.data)
+    }
+
+    /// Writes the next bytes of a tensor that is too large to hold.
+    ///
+    /// # Panics
+    /// If they are more than what was announced under `name`.
+    pub fn append(&mut self, name: &str, piece: &[u8]) -> Result<()> {
+        let (_, missing) = self.pending.get_mut(name).expect("each tensor is announced once");
+        assert!(piece.len() <= missing.len(), "{name}");
+        self.output.write(missing.start, piece)?;
+        missing.start += piece.len();
+        if missing.start == missing.end {
+            self.pending.remove(name);
+        }
+        Ok(())
     }
 
     /// # Panics

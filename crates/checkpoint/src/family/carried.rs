@@ -8,9 +8,12 @@ const DRAFT: &str = "a draft layer serves only speculative decoding; a conversio
 const SHARED: &str =
     "this layer reads an earlier layer's cache; a conversion keeps its unused weights";
 
-/// The draft layers of the Qwen families.
+pub const RULES: [&str; 3] = [TOWER, DRAFT, SHARED];
+
+/// The draft layers of the Qwen families, and the tower that some keep beside a decoder on its own.
 pub fn mtp(name: &str, _: &Settings, _: &Store) -> Option<&'static str> {
-    name.starts_with("mtp.").then_some(DRAFT)
+    let tower = name.starts_with("model.visual.").then_some(TOWER);
+    name.starts_with("mtp.").then_some(DRAFT).or(tower)
 }
 
 /// Draft layers that follow the last layer. Only they have an `enorm`, so a config that states too

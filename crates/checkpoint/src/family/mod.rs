@@ -1,7 +1,7 @@
 //! Model families. Each reads its config into blocks, and says where each role is stored.
 
 mod canonical;
-mod carried;
+pub mod carried;
 mod deepseek_v3;
 mod experts;
 mod fused;
@@ -47,6 +47,9 @@ use fused::Fusing;
 pub use fused::{Part, fused_parts};
 pub(crate) use wrapper::{Levels, Tower};
 pub use wrapper::{Naming, Wrapper};
+
+/// The list opens with this many families, for which an unsupported variant is an error.
+const EARLY_FAMILIES: usize = 10;
 
 pub(crate) static FAMILIES: [&Family; 25] = [
     &llama::LLAMA,
@@ -157,12 +160,25 @@ impl Family {
         Ok(Settings { names: self.names, ..settings })
     }
 
+    /// Whether its config is written as it was stated, and its variants are left to PyTorch.
+    pub fn is_recent(&self) -> bool {
+        !FAMILIES[..EARLY_FAMILIES].iter().any(|early| early.model_type == self.model_type)
+    }
+
     pub fn expert_storage(&self) -> ExpertStorage {
         self.storage.experts
     }
 
     /// Puts the decoder's prefix before the tensors that this family is published without it.
-    pub(crate) fn restore_prefix(&self, store: &mut Store) -> Result<()> {
+    pub(crate) fn restore_prefix(
+        &self,
+        wrapper: Option<&Wrapper>,
+        store: &mut Store,
+    ) -> Result<()> {
+        // transformers saves a wrapper's decoder on its own under the wrapper's names.
+        if self.storage.carries_towers && wrapper.is_none() {
+            store.replace_prefix("model.language_model.", "model.")?;
+        }
         store.put_under(self.names.root(), self.storage.bare)
     }
 

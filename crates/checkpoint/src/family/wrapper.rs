@@ -60,6 +60,8 @@ pub struct Naming {
     /// Whether names are those of transformers' modules (`model.language_model.layers`), and not
     /// those it saves (`language_model.model.layers`).
     in_memory: bool,
+    /// Whether the decoder is written without its wrapper.
+    pub(crate) text_only: bool,
 }
 
 /// A config.json with its levels taken apart.
@@ -125,7 +127,7 @@ impl Levels {
 impl Naming {
     /// A decoder on its own.
     pub fn of(family: &'static Family) -> Self {
-        Self { family, wrapper: None, in_memory: false }
+        Self { family, wrapper: None, in_memory: false, text_only: false }
     }
 
     pub fn model_type(&self) -> &'static str {
@@ -147,6 +149,9 @@ impl Naming {
 
     /// The naming that a model with `settings` is written in.
     pub fn written(self, settings: &Settings) -> Self {
+        if self.carries_towers() && !self.text_only {
+            return self;
+        }
         Self {
             wrapper: settings.vision.as_ref().map(|_| &internvl::NATIVE),
             ..Self::of(self.family.written_as())

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::output::{
     NO_GROUP_INDEX, Writer, asymmetric, float_linears, gcd, group_size, integer_obstacle,
-    whole_group,
+    is_presumed_quantized, whole_group,
 };
 use super::skip_list::SkipList;
 use super::{Candidate, Codec, Fit, Reader, Reading, Site, float_type_of, floats, object};
@@ -117,8 +117,9 @@ impl Writer for Shared {
             "modules_to_not_convert": float_linears(modules),
         }));
         // GPTQModel reads no skip list, only GPTQ's `dynamic`.
-        let skipped =
-            modules.iter().filter(|m| m.encoding.scheme().is_none() && m.role.is_projection());
+        let skipped = modules
+            .iter()
+            .filter(|m| m.encoding.scheme().is_none() && is_presumed_quantized(&m.role));
         let rules: Object =
             skipped.map(|m| (format!("-:^{}$", regex::escape(&m.role.name)), json!({}))).collect();
         block.extend((!rules.is_empty()).then(|| ("dynamic".into(), rules.into())));

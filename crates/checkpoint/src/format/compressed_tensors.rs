@@ -18,7 +18,8 @@ use crate::container::Spec;
 use crate::weight::bits::{pack_rows, padded_bytes, transpose, transpose_words, unpack_rows};
 use crate::{Code, Dtype, FloatTypeExt, Granularity, Quantized, Scaling, Scheme, Tensor};
 
-static FP4: Fp4 = Fp4 { codes: "weight_packed", global_scale: ("weight_global_scale", &[1]) };
+pub(super) static FP4: Fp4 =
+    Fp4 { codes: "weight_packed", global_scale: ("weight_global_scale", &[1]) };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {

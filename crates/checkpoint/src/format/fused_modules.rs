@@ -3,9 +3,20 @@
 
 use std::collections::HashMap;
 
+use super::output::is_presumed_quantized;
 use crate::{Module, Role, StageKind};
 
-/// A layer's q, k and v, its gate and up, or all of its experts.
+/// The kinds that run as one Linear, and its name.
+const FUSED: [(&[StageKind], &str); 6] = [
+    (&StageKind::QKV, "qkv_proj"),
+    (&StageKind::GATE_UP, "gate_up_proj"),
+    (&StageKind::SHARED_GATE_UP, "gate_up_proj"),
+    (&[StageKind::QueryDown, StageKind::KvDown], "fused_qkv_a_proj"),
+    (&[StageKind::DeltaQkv, StageKind::DeltaGate], "in_proj_qkvz"),
+    (&[StageKind::DeltaBeta, StageKind::DeltaDecay], "in_proj_ba"),
+];
+
+/// Projections that read one input, such as a layer's q, k and v, or all of a layer's experts.
 pub struct FusedModule<'a> {
     pub name: String,
     pub parts: Vec<&'a Module>,
@@ -28,6 +39,11 @@ impl<'a> FusedModule<'a> {
         all
     }
 
+    /// The kinds that run as one Linear with `kind`, itself included. Empty if it runs alone.
+    pub fn kinds(kind: StageKind) -> &'static [StageKind] {
+        FUSED.iter().map(|fused| fused.0).find(|kinds| kinds.contains(&kind)).unwrap_or_default()
+    }
+
     pub fn holds_experts(&self) -> bool {
         self.parts[0].role.place.expert.is_some()
     }
@@ -40,12 +56,11 @@ impl<'a> FusedModule<'a> {
 }
 
 fn fused_name(role: &Role) -> Option<String> {
-    let parent = role.name.rsplit_once('.').filter(|_| role.is_projection())?.0;
-    match role.kind() {
-        // The parent of a projection is one expert.
-        _ if role.place.expert.is_some() => Some(parent.rsplit_once('.')?.0.into()),
-        kind if StageKind::QKV.contains(&kind) => Some(format!("{parent}.qkv_proj")),
-        kind if StageKind::GATE_UP.contains(&kind) => Some(format!("{parent}.gate_up_proj")),
-        _ => None,
+    let parent = role.name.rsplit_once('.').filter(|_| is_presumed_quantized(role))?.0;
+    // The parent of a projection is one expert.
+    if role.place.expert.is_some() {
+        return Some(parent.rsplit_once('.')?.0.into());
     }
+    let (_, fused) = FUSED.iter().find(|fused| fused.0.contains(&role.kind()))?;
+    Some(format!("{parent}.{fused}"))
 }

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::gptq::{Gptq, Version};
 use super::gptq_config::{Arguments, BITS, version_of};
 use super::output::{
-    Writer, asymmetric, caveat, commonest, group_size, integer_obstacle, quantized, whole_group,
+    Writer, asymmetric, caveat, commonest, group_size, integer_obstacle, is_presumed_quantized,
+    quantized, whole_group,
 };
 use super::{Candidate, Codec, Fit, FusedModule, object};
 use crate::config::Config;
@@ -68,7 +69,9 @@ impl Writer for Shared {
             let pattern = format!("^{}$", regex::escape(name));
             match arguments(module) {
                 Some(own) => (own != base).then(|| (format!("+:{pattern}"), own.write().into())),
-                None => module.role.is_projection().then(|| (format!("-:{pattern}"), json!({}))),
+                None => {
+                    is_presumed_quantized(&module.role).then(|| (format!("-:{pattern}"), json!({})))
+                }
             }
         };
         let mut dynamic: Object = modules.iter().filter_map(|m| rule(&m.role.name, m)).collect();

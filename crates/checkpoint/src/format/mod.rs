@@ -13,6 +13,7 @@ mod gptq;
 mod gptq_config;
 mod gptq_output;
 mod modelopt;
+pub mod mxfp4;
 mod output;
 mod skip_list;
 mod sources;
@@ -52,14 +53,17 @@ pub enum Format {
     Fp8,
     /// A container too, with its own tensor names and tokenizer.
     Gguf,
+    /// gpt-oss's own, which holds only that family's experts.
+    Mxfp4,
 }
 
-pub const FORMATS: [Format; 7] = [
+pub const FORMATS: [Format; 8] = [
     Format::Awq,
     Format::Gptq,
     Format::CompressedTensors,
     Format::ModelOpt,
     Format::Fp8,
+    Format::Mxfp4,
     Format::Gguf,
     Format::Dense,
 ];
@@ -74,6 +78,7 @@ impl fmt::Display for Format {
             Self::ModelOpt => "modelopt",
             Self::Fp8 => "fp8",
             Self::Gguf => "gguf",
+            Self::Mxfp4 => "mxfp4",
         })
     }
 }
@@ -188,22 +193,25 @@ pub(crate) fn reader(
 ) -> Result<(Format, Box<dyn Reader>)> {
     let Some((block, files)) = gathered else { return Ok((Format::Dense, Box::new(Unquantized))) };
     let block = &Config::new(block, files).under("quantization_config");
-    let found: (_, Box<dyn Reader>) =
-        match &*block.required::<String>("quant_method")?.to_lowercase() {
-            "awq" => (Format::Awq, Box::new(awq::Settings::read(block)?)),
-            "gptq" => (Format::Gptq, Box::new(gptq_config::Settings::read(block)?)),
-            "compressed-tensors" | "compressed_tensors" => {
-                let groups = compressed_tensors_config::Groups::read(block, ledger)?;
-                (Format::CompressedTensors, Box::new(groups))
-            }
-            "modelopt" => (Format::ModelOpt, Box::new(modelopt::Settings::read(block)?)),
-            "fp8" => (Format::Fp8, Box::new(fp8::Settings::read(block)?)),
-            _ => {
-                let hint = "the methods are awq, gptq, compressed-tensors, modelopt and fp8; start \
-                        from the float model, or dequantize this one with the tool that made it";
-                return Err(block.unsupported("quant_method", hint));
-            }
-        };
+    let found: (_, Box<dyn Reader>) = match &*block
+        .required::<String>("quant_method")?
+        .to_lowercase()
+    {
+        "awq" => (Format::Awq, Box::new(awq::Settings::read(block)?)),
+        "gptq" => (Format::Gptq, Box::new(gptq_config::Settings::read(block)?)),
+        "compressed-tensors" | "compressed_tensors" => {
+            let groups = compressed_tensors_config::Groups::read(block, ledger)?;
+            (Format::CompressedTensors, Box::new(groups))
+        }
+        "modelopt" => (Format::ModelOpt, Box::new(modelopt::Settings::read(block)?)),
+        "fp8" => (Format::Fp8, Box::new(fp8::Settings::read(block)?)),
+        "mxfp4" => (Format::Mxfp4, Box::new(mxfp4::Settings::read(block)?)),
+        _ => {
+            let hint = "the methods are awq, gptq, compressed-tensors, modelopt, fp8 and mxfp4; \
+                        start from the float model, or dequantize this one with the tool that made it";
+            return Err(block.unsupported("quant_method", hint));
+        }
+    };
     ledger.unknown_keys.extend(block.unread());
     Ok(found)
 }

@@ -4,12 +4,13 @@ use serde_json::Value;
 
 use super::{
     Activations, Codec, Format, FusedModule, awq, compressed_tensors_output, fp8, gptq_output,
-    modelopt,
+    modelopt, mxfp4,
 };
 use crate::container::Spec;
 use crate::json::Object;
 use crate::{
-    Code, Encoding, FloatType, FloatTypeExt, Granularity, Module, Role, Scheme, Tensor, Weight,
+    Code, Encoding, FloatType, FloatTypeExt, Granularity, Module, Role, Scheme, StageKind, Tensor,
+    Weight,
 };
 
 /// The group size for weights that must be quantized again and have none of their own.
@@ -89,6 +90,7 @@ impl Output {
             Format::CompressedTensors => Some(Box::new(compressed_tensors_output::Groups)),
             Format::ModelOpt => Some(Box::new(modelopt::Shared::of(all))),
             Format::Fp8 => Some(Box::new(fp8::Shared::of(all, previous, loader))),
+            Format::Mxfp4 => Some(Box::new(mxfp4::Blocks)),
             _ => None,
         })
     }
@@ -223,6 +225,15 @@ pub(super) fn float_linears(modules: &[Module]) -> Vec<String> {
     let fused = FusedModule::all(modules).into_iter().filter(FusedModule::holds_experts);
     names.extend(fused.filter(|fused| fused.parts.iter().all(is_float)).map(|fused| fused.name));
     names
+}
+
+/// Whether GPTQ's loaders take the Linear `role` for quantized, unless a rule says otherwise. They
+/// pass over heads, routers and towers by themselves.
+pub(super) fn is_presumed_quantized(role: &Role) -> bool {
+    let kind = role.kind();
+    role.is_projection()
+        || kind == StageKind::InputsProjection
+        || (kind.is_gate() && kind != StageKind::Router)
 }
 
 /// `text`, if `applies`.

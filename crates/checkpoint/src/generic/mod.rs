@@ -1,6 +1,7 @@
 //! A Hugging Face folder, read with no family: its tensors under their stored names, and the
 //! quantized ones among them through the formats' codecs.
 
+mod carried;
 pub mod kinds;
 mod matrices;
 mod open;
@@ -10,8 +11,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use self::carried::CarriedTensors;
 pub use self::kinds::{Classes, Kind, Owner};
 pub use self::matrices::{Matrices, role};
+pub use self::open::loaded_name;
 pub use self::stacked::{Stack, holds_experts};
 use crate::container::Store;
 use crate::format::{Activations, Codec};
@@ -43,11 +46,30 @@ impl Checkpoint {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        match lacks_family(path) || has_other_head(path) {
-            true => Generic::open(path).map(Self::Generic),
-            false => Model::open(path).map(Self::Known),
+        let may_fall_back = falls_back(path);
+        let has_parts = || path.join("modules.json").exists();
+        if lacks_family(path) || has_other_head(path) || (may_fall_back && has_parts()) {
+            return Generic::open(path).map(Self::Generic);
+        }
+        match Model::open(path) {
+            Err(refusal @ Error::Unsupported { .. }) if may_fall_back => {
+                let Ok(mut generic) = Generic::open(path) else { return Err(refusal) };
+                let why = refusal.to_string();
+                let why = why.lines().next().unwrap_or_default();
+                let warning = format!("it is read as a model with no built-in family: {why}");
+                generic.ledger.warnings.push(warning);
+                Ok(Self::Generic(generic))
+            }
+            opened => opened.map(Self::Known),
         }
     }
+}
+
+/// Whether the model in `folder` is left to PyTorch if it is a variant that its family does not run.
+fn falls_back(folder: &Path) -> bool {
+    let config = json::read(&folder.join("config.json"));
+    let levels = config.and_then(|config| family::Levels::of(&config, &mut Vec::new()));
+    levels.is_ok_and(|levels| levels.naming.family.is_recent())
 }
 
 /// Whether the config in `folder` names a family that is not built in.
@@ -77,13 +99,19 @@ pub struct Entry {
     pub activations: Activations,
     /// Its compressed-tensors config group.
     pub group: Option<String>,
-    /// Whether it is quantized as `[out, in]`, while `shape` is a `Conv1D` module's `[in, out]`.
+    /// Whether it is quantized as `[out, in]`, while `shape` ends in `[in, out]`, as that of a
+    /// `Conv1D` module or of gpt-oss's experts does.
     pub transposed: bool,
     /// The size of the tensors that hold it.
     pub bytes: usize,
 }
 
 impl Entry {
+    /// The matrices that it stacks.
+    pub fn matrices(&self) -> usize {
+        self.shape.iter().rev().skip(2).product()
+    }
+
     /// How it is stored, such as `bf16`, `i64` or `int4 group 128`.
     pub fn describe(&self) -> String {
         match self.scheme {
@@ -158,7 +186,7 @@ impl Generic {
         let Some(codes) = self.quantized(name)? else { return self.store.load(name) };
         let dense =
             Dense::from_f32(FloatType::F32, codes.shape, &Weight::Quantized(codes).to_f32());
-        let dense = if entry.transposed { dense.transposed() } else { dense };
+        let dense = if entry.transposed { dense.each_transposed(entry.matrices()) } else { dense };
         Ok(Tensor::new(Dtype::F32, &entry.shape, dense.data))
     }
 

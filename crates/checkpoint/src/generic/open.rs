@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::kinds::{is_conv1d, is_named_as_embedding, tower_of};
 use super::{Codes, Entry, Generic};
 use crate::config::Config;
-use crate::container::{self, Spec};
-use crate::format::{self, ACTIVATION_SCALES, CACHE_SCALES, Format, Reader, Reading, Site};
+use crate::container::{self, Spec, Store};
+use crate::format::{self, ACTIVATION_SCALES, CACHE_SCALES, Format, Reader, Reading, Site, mxfp4};
 use crate::json::Object;
 use crate::model::hugging_face::{check_named_weights, read_config};
 use crate::stamp::Stamps;
@@ -49,25 +49,12 @@ pub fn open(path: &Path) -> Result<Generic> {
     let (store, weight_files) = container::open_folder(path, &mut ledger.warnings)?;
     check_named_weights(&settings, path, &weight_files)?;
     ledger.warnings.extend(Tokenizer::warning(path, &model_type));
-    let mut generic = Generic {
-        name: path.display().to_string(),
-        folder: path.to_owned(),
-        model_type,
-        config,
-        quantization: quantization.map(|(block, _)| block),
-        format,
-        ledger,
-        weight_files,
-        stamps,
-        store,
-        entries: Vec::new(),
-        index: HashMap::new(),
-        codes: HashMap::new(),
-        scales: BTreeMap::new(),
-    };
-    if generic.store.names().next().is_none() {
+    if store.names().next().is_none() {
         return Err(Error::file(path, "holds no tensors", "download or copy the weights again"));
     }
+    let quantization = quantization.map(|(block, _)| block);
+    let empty = Generic::empty(path, model_type, config, store);
+    let mut generic = Generic { quantization, format, ledger, weight_files, stamps, ..empty };
     generic.fill(reader.as_ref())?;
     Ok(generic)
 }
@@ -80,7 +67,27 @@ fn quantized_level(config: &Object) -> &Object {
 }
 
 impl Generic {
-    fn fill(&mut self, reader: &dyn Reader) -> Result<()> {
+    /// A float checkpoint whose `store` is not sorted into entries yet.
+    pub(super) fn empty(path: &Path, model_type: String, config: Object, store: Store) -> Self {
+        Self {
+            name: path.display().to_string(),
+            folder: path.to_owned(),
+            model_type,
+            config,
+            quantization: None,
+            format: Format::Dense,
+            ledger: Ledger::default(),
+            weight_files: Vec::new(),
+            stamps: Stamps::default(),
+            store,
+            entries: Vec::new(),
+            index: HashMap::new(),
+            codes: HashMap::new(),
+            scales: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn fill(&mut self, reader: &dyn Reader) -> Result<()> {
         let owners = self.store.names().filter_map(|name| Some(name.rsplit_once('.')?.0.into()));
         let modules: BTreeSet<String> = owners.collect();
         for module in modules.iter().filter(|_| self.quantization.is_some()).collect::<Vec<_>>() {
@@ -89,6 +96,11 @@ impl Generic {
         let names = self.store.names().filter_map(|name| name.strip_suffix("_scale_inv"));
         for name in names.map(String::from).collect::<Vec<_>>() {
             self.read_stack(name, reader);
+        }
+        let names = self.store.names().filter_map(|name| name.strip_suffix("_blocks"));
+        let names = names.filter(|_| self.format == Format::Mxfp4);
+        for name in names.map(String::from).collect::<Vec<_>>() {
+            self.read_blocks(name);
         }
         if self.quantization.as_ref().is_some_and(states_kv_cache) {
             // ModelOpt stores them one level down, so the attention block goes first.
@@ -209,6 +221,28 @@ impl Generic {
         self.codes.insert(name, Codes { codec, scheme, shape, tensors });
     }
 
+    /// Makes an entry of `name`, whose stacked experts are in MXFP4 blocks.
+    fn read_blocks(&mut self, name: String) {
+        let tensors = ["blocks", "scales"].map(|part| format!("{name}_{part}"));
+        let stored = self.store.spec(&tensors[0]).filter(|spec| spec.bytes() > 0);
+        let Some(&[experts, rows, groups, _]) = stored.map(|spec| &spec.shape[..]) else { return };
+        let shape = [experts, rows, groups, mxfp4::BLOCK_BYTES];
+        let specs = [(&tensors[0], &shape[..]), (&tensors[1], &shape[..3])]
+            .map(|(name, shape)| Spec::new(name, Dtype::U8, shape));
+        for spec in &specs {
+            self.ledger.claim(&self.store, spec);
+        }
+        let ((codec, scheme), columns) = (mxfp4::codes(), groups * mxfp4::GROUP);
+        self.entries.push(Entry {
+            scheme: Some(scheme),
+            transposed: true,
+            bytes: specs.iter().map(Spec::bytes).sum(),
+            ..Entry::plain(&Spec::new(&name, Dtype::F32, &[experts, columns, rows]))
+        });
+        let (shape, tensors) = ([experts * rows, columns], tensors.into());
+        self.codes.insert(name, Codes { codec, scheme, shape, tensors });
+    }
+
     /// AutoAWQ has nothing to fold the scales into after an activation with no gate, so it stores
     /// them, and loaders divide by them as the model runs.
     fn check_run_time_scales(&mut self) -> Result<()> {
@@ -249,6 +283,7 @@ impl Generic {
         let packs = matches!(self.format, Format::Awq | Format::Gptq);
         QUANTIZED_PARTS.iter().any(is_part)
             || (packs && last == "scales")
+            || (self.format == Format::Mxfp4 && ["blocks", "scales"].iter().any(is_part))
             || (beside_codes && is_scale)
             || lacks_scales
     }

@@ -76,7 +76,7 @@ pub fn open(path: &Path) -> Result<Model> {
     decoder.shift_remove(NAMED_WEIGHTS);
     check_named_weights(&config, path, &weight_files)?;
     let naming = naming.in_store(&store);
-    naming.family.restore_prefix(&mut store)?;
+    naming.family.restore_prefix(naming.wrapper, &mut store)?;
     let mut settings = naming.family.settings(&config, &store)?;
     let rule = |name: &str| Some((name.to_owned(), naming.carries(name, &settings, &store)?));
     let rules: BTreeMap<_, _> = store.names().filter_map(rule).collect();

@@ -20,6 +20,7 @@ use crate::ErrorExt;
 use crate::config::Config;
 use crate::container::Store;
 use crate::family::Naming;
+use crate::family::carried::TOWER;
 use crate::format::{Activations, Format};
 use crate::json::{self, Object};
 use crate::mapped::MappedFile;
@@ -118,11 +119,17 @@ impl Model {
 
     /// The decoder alone, without a vision tower.
     pub fn into_text_only(mut self) -> Self {
-        let Contents { modules, ledger, settings, .. } = &mut self.contents;
+        const RULE: &str = "only the text decoder was asked for";
+        let Contents { modules, ledger, settings, naming, carried, .. } = &mut self.contents;
+        let towers = carried.split_off(|name| ledger.ignored.get(name) == Some(&TOWER));
+        towers.names().for_each(|name| ledger.ignore(name.into(), RULE));
+        let renamed = carried.replace_prefix(&naming.spell("model."), "model.");
+        renamed.expect("what lay outside the decoder's prefix has gone with the towers");
+        naming.text_only = true;
         let (tower, decoder): (Vec<_>, Vec<_>) =
             modules.list.drain(..).partition(|module| module.role.place.in_tower);
         for module in tower {
-            ledger.ignore(module.stored_as, "only the text decoder was asked for");
+            ledger.ignore(module.stored_as, RULE);
         }
         (settings.vision, *modules) = (None, decoder.into());
         self

@@ -407,7 +407,7 @@ impl Weight {
     }
 
     /// The given rows, in order. Codes move as they are.
-    pub(crate) fn select_rows(&self, ranges: &[Range<usize>]) -> Self {
+    pub fn select_rows(&self, ranges: &[Range<usize>]) -> Self {
         match self {
             Self::Dense(dense) => {
                 let rows: Vec<_> = ranges.iter().cloned().flatten().map(|r| dense.row(r)).collect();

@@ -159,7 +159,7 @@ impl Scheme {
     }
 
     /// The scheme of a selection of rows. One that cuts through blocks needs scales for each row.
-    pub(crate) fn of_rows(self, ranges: &[Range<usize>]) -> Self {
+    pub fn of_rows(self, ranges: &[Range<usize>]) -> Self {
         match self.granularity {
             Granularity::Block(height, width)
                 if ranges.iter().any(|r| r.start % height != 0 || r.end % height != 0) =>

@@ -17,6 +17,18 @@ impl Dense {
         };
         Self { shape: [columns, rows], dtype: self.dtype, data: data.into() }
     }
+
+    /// The same for each of `count` matrices that follow each other.
+    pub fn each_transposed(&self, count: usize) -> Self {
+        let [rows, columns] = [self.shape[0] / count, self.shape[1]];
+        let size = self.data.len() / count;
+        let one = |index: usize| {
+            let data = self.data.slice(index * size..(index + 1) * size);
+            Self { shape: [rows, columns], dtype: self.dtype, data }.transposed().data
+        };
+        let data = (0..count).map(one).collect::<Vec<_>>().concat().into();
+        Self { shape: [count * columns, rows], dtype: self.dtype, data }
+    }
 }
 
 /// `data` is `[rows, columns]`, in values of `SIZE` bytes.

@@ -6,7 +6,8 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::internal::{
-    Attention, Class, Code, FloatTypeExt, Granularity, Graph, ModelExt, Op, Scheme, StageId, Weight,
+    Attention, Class, Code, FloatTypeExt, Granularity, Graph, ModelExt, Op, Scheme, Stage, StageId,
+    StageKind, Weight,
 };
 use bloomery_checkpoint::{FloatType, Model};
 use bloomery_runtime::internal::Matrix;
@@ -34,6 +35,8 @@ pub struct Fold {
     pub producer: String,
     /// The projections whose columns are multiplied.
     pub readers: Vec<String>,
+    /// The name of the site at which calibration sees their input.
+    pub site: String,
     /// Set where attention lies between, so that query heads share the scales of their KV head.
     through: Option<Attention>,
 }
@@ -41,40 +44,44 @@ pub struct Fold {
 /// Every fold that has a reader to quantize, and that changes no codes which must be kept.
 pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
     let stages = Graph::new(&source.settings, false).stages;
-    let mut readers = vec![Vec::new(); stages.len()];
+    let mut users = vec![Vec::new(); stages.len()];
+    for (id, stage) in stages.iter().enumerate() {
+        stage.inputs.iter().for_each(|&input| users[input].push(id));
+    }
+    // A scale may move only where nothing else sees it.
+    let sole_product = |id: StageId| match &stages[id].op {
+        Op::Linear { modules, .. } if users[id].len() == 1 => Some(modules[0].clone()),
+        _ => None,
+    };
+    // A calibrated scale of a cache would no longer fit.
+    let caches_floats = source.kv_cache_scheme().is_none();
     let mut folds = Vec::new();
-    for stage in &stages {
-        match &stage.op {
-            Op::Linear { modules, .. } => readers[stage.inputs[0]].extend_from_slice(modules),
-            Op::Experts(experts) => {
-                for [gate, up, down] in experts.projections().iter().cloned() {
-                    readers[stage.inputs[0]].extend([gate, up.clone()]);
-                    folds.push(Fold { producer: up, readers: vec![down], through: None });
-                }
-            }
-            _ => {}
+    for experts in stages.iter().filter_map(|stage| match &stage.op {
+        Op::Experts(experts) if experts.clamped.is_none() && !experts.bias => Some(experts),
+        _ => None,
+    }) {
+        for [_, up, down] in experts.projections().iter().cloned() {
+            let (site, readers) = (down.clone(), vec![down]);
+            folds.push(Fold { producer: up, readers, site, through: None });
         }
     }
-    let label = |id: StageId| stages[id].label().to_owned();
     // The last norm is left alone, as the head that reads it may be the embedding too.
-    for (stage, readers) in stages[..stages.len() - 2].iter().zip(readers) {
-        let (producer, through) = match stage.op {
-            Op::RmsNorm { ref module, .. } | Op::LayerNorm { ref module, .. } => {
-                (module.clone(), None)
+    for (id, stage) in stages[..stages.len() - 2].iter().enumerate() {
+        let (producer, through) = match &stage.op {
+            Op::RmsNorm { module, .. } | Op::LayerNorm { module, .. } => {
+                (Some(module.clone()), None)
             }
-            Op::Gated(_) => (label(stage.inputs[1]), None),
-            // A calibrated scale of the V cache would no longer fit.
-            Op::Attention(ref shape) if source.kv_cache_scheme().is_none() => {
-                let v = stages[stage.inputs[2]].inputs[0];
-                // Where v is a part of one module with q and k, its rows cannot be scaled alone.
-                if !stages[v].op.is_product() {
-                    continue;
-                }
-                (label(v), Some(shape))
+            Op::Gated(_) => (sole_product(stage.inputs[1]), None),
+            // Where v is a part of one module with q and k, its rows cannot be scaled alone.
+            Op::Attention(shape) if caches_floats && users[stage.inputs[2]].len() == 1 => {
+                (sole_product(stages[stage.inputs[2]].inputs[0]), Some(shape.clone()))
             }
             _ => continue,
         };
-        folds.push(Fold { producer, readers, through: through.cloned() });
+        let readers = readers(&stages, &users, id, caches_floats);
+        if let (Some(producer), Some((site, readers))) = (producer, readers) {
+            folds.push(Fold { producer, readers, site, through });
+        }
     }
     let steps: HashMap<_, _> = steps.iter().map(|step| (&*step.source.role.name, step)).collect();
     let is_rounded = |name: &String| steps[name.as_str()].action == Action::Quantize;
@@ -87,6 +94,30 @@ pub fn folds(source: &Model, steps: &[Step]) -> Vec<Fold> {
             && fold.modules().all(|name| is_rounded(name) || is_float(name))
     });
     folds
+}
+
+/// The projections that take the output of stage `id`, after the name of their site. `None` if
+/// anything else takes it too. `users` lists the stages that read each stage.
+fn readers(
+    stages: &[Stage],
+    users: &[Vec<StageId>],
+    id: StageId,
+    caches_floats: bool,
+) -> Option<(String, Vec<String>)> {
+    let mut all = Vec::new();
+    for user in users[id].iter().map(|&user| &stages[user]) {
+        match &user.op {
+            Op::Linear { modules, .. } => all.extend_from_slice(modules),
+            Op::Experts(experts) if user.inputs[0] == id => {
+                all.extend(experts.projections().iter().flat_map(|own| &own[..2]).cloned());
+            }
+            _ if user.kind() == StageKind::LatentCache && caches_floats && users[id].len() == 1 => {
+                return readers(stages, users, users[id][0], caches_floats);
+            }
+            _ => return None,
+        }
+    }
+    Some((stages[*users[id].first()?].label().into(), all))
 }
 
 impl Fold {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use bloomery_checkpoint::Model;
+use bloomery_checkpoint::internal::format::FusedModule;
 use bloomery_checkpoint::internal::{Class, Quantized, Weight, Weights};
 
 use crate::make::read_finite;
@@ -23,7 +24,7 @@ pub struct Layer<'a> {
 
 impl<'a> Layer<'a> {
     pub fn new(source: impl Into<Weights<'a>>, plan: &'a Plan) -> Self {
-        let source = source.into();
+        let source = source.into().with_carried(plan.carried_source.as_deref());
         let steps = plan.steps.iter().map(|step| (step.source.role.name.as_str(), step)).collect();
         let (output_scales, input_scales, importance, rounded) = Default::default();
         Self { source, steps, output_scales, input_scales, importance, rounded }
@@ -95,8 +96,8 @@ impl<'a> Layer<'a> {
     /// The modules that engines run as one with `module`, itself included. None if it runs alone.
     fn fused_with(&self, module: &str) -> Vec<String> {
         let place = self.step(module).source.role.place;
-        let fused = place.kind.fused_group();
-        let Some(model) = self.source.model() else {
+        let fused = FusedModule::kinds(place.kind);
+        let Some(model) = self.source.model().filter(|_| !self.source.carries(module)) else {
             let parent = |name| str::rsplit_once(name, '.').unzip().0;
             let roles = self.source.modules().iter().map(|module| &module.role);
             let parts = roles.filter(|role| fused.contains(&role.kind()));

@@ -18,7 +18,7 @@ use self::awq::Fold;
 pub use self::awq::folds;
 pub use self::layer::Layer;
 use self::samples::Samples;
-use self::walk::{Site, Walk, Windows};
+use self::walk::{Live, Site, Walk};
 use crate::quantize::gptq::{self, Hessian};
 use crate::{Error, Method, Plan, Result};
 
@@ -29,12 +29,13 @@ pub struct Calibrator<'a> {
     graph: Graph,
     ids: &'a [Vec<u32>],
     method: Method,
-    /// By their first reader.
+    /// By the name of their site.
     folds: HashMap<String, Fold>,
     /// The stages of the embedding, of each layer and of the head that are still to run, last first.
     parts: Vec<Range<StageId>>,
-    /// The residual stream of the float model and, for GPTQ, of the quantized one.
-    streams: Vec<Windows>,
+    /// What the later parts read: the residual stream, shared caches and the layers' own inputs. One
+    /// stream is the float model's and, for GPTQ, a second is the quantized one's.
+    streams: Live,
     /// Whether the head is the embedding too, in which case its codes must not depend on its
     /// inputs.
     tied: bool,
@@ -67,7 +68,7 @@ impl Findings {
         let windows = site.inputs[site.inputs.len() - 1];
         if !windows.iter().all(|window| window.is_finite()) {
             let problem =
-                format!("the input of `{}` is not finite on the calibration text", site.modules[0]);
+                format!("the input of `{}` is not finite on the calibration text", site.name);
             return Err(Error::refused(
                 problem,
                 "the source is damaged; check it with `bloomery inspect`",
@@ -114,10 +115,9 @@ impl<'a> Calibrator<'a> {
             graph,
             ids,
             method: plan.method,
-            folds: folds.into_iter().map(|fold| (fold.readers[0].clone(), fold)).collect(),
-
+            folds: folds.into_iter().map(|fold| (fold.site.clone(), fold)).collect(),
             parts,
-            streams: vec![Vec::new(); 1 + usize::from(plan.method.compensates())],
+            streams: Live::new(),
             tied: plan.settings().tied,
             progress,
             found: Findings::default(),
@@ -139,7 +139,8 @@ impl<'a> Calibrator<'a> {
         self.streams = match self.method {
             Method::Gptq => self.compensate(stages.clone(), streams, layer)?,
             Method::AwqGptq => {
-                self.observe(stages.clone(), streams[..1].to_vec(), layer)?;
+                let floats = streams.iter().map(|(&id, both)| (id, both[..1].to_vec())).collect();
+                self.observe(stages.clone(), floats, layer)?;
                 self.compensate(stages.clone(), streams, layer)?
             }
             Method::Rtn | Method::Awq => self.observe(stages.clone(), streams, layer)?,
@@ -152,17 +153,18 @@ impl<'a> Calibrator<'a> {
     fn observe(
         &mut self,
         stages: Range<StageId>,
-        streams: Vec<Windows>,
+        streams: Live,
         layer: &mut Layer,
-    ) -> Result<Vec<Windows>> {
+    ) -> Result<Live> {
         let (mut chosen, mut seen) = (Vec::new(), Vec::new());
         let streams = Walk { graph: &self.graph, ids: self.ids }.run(
             stages,
+            1,
             streams,
             layer,
             &mut |layer, site| {
                 let Some(samples) = self.found.sample(layer, &site)? else { return Ok(()) };
-                if let Some(fold) = self.folds.get(&site.modules[0]) {
+                if let Some(fold) = self.folds.get(&site.name) {
                     chosen.extend(fold.search(layer, &samples)?.map(|scales| (fold, scales)));
                 }
                 seen.push((site.modules, samples.importance(), samples.peaks));
@@ -194,11 +196,12 @@ impl<'a> Calibrator<'a> {
     fn compensate(
         &mut self,
         stages: Range<StageId>,
-        streams: Vec<Windows>,
+        streams: Live,
         layer: &mut Layer,
-    ) -> Result<Vec<Windows>> {
+    ) -> Result<Live> {
         Walk { graph: &self.graph, ids: self.ids }.run(
             stages,
+            2,
             streams,
             layer,
             &mut |layer, mut site| {

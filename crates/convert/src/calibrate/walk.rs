@@ -13,13 +13,24 @@ use crate::Result;
 /// One stage's output for each window.
 pub type Windows = Vec<Matrix>;
 
+/// The outputs that later stages read, each in every stream.
+pub type Live = HashMap<StageId, Vec<Windows>>;
+
 /// The projections that read one input.
 pub struct Site<'a> {
+    /// The first of `modules` or, for an input that only experts read, their stage.
+    pub name: String,
     pub modules: Vec<String>,
     /// That input in each stream. An expert that no token chose has no windows.
     pub inputs: Vec<&'a [Matrix]>,
     /// In each stream, what the one projection's output is added to. Empty if nothing is.
     pub residuals: Vec<&'a [Matrix]>,
+}
+
+impl<'a> Site<'a> {
+    fn new(modules: Vec<String>, inputs: Vec<&'a [Matrix]>) -> Self {
+        Self { name: modules[0].clone(), modules, inputs, residuals: Vec::new() }
+    }
 }
 
 pub type Visit<'v, 'a> = dyn FnMut(&mut Layer<'a>, Site) -> Result<()> + 'v;
@@ -30,22 +41,22 @@ pub struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// Runs `stages` on each of `streams`, which are outputs of the stage before them. The first
-    /// goes through float weights, and a second through quantized ones, which `visit` may choose.
+    /// Runs `stages` in `count` streams, from the `values` of earlier stages. The first stream goes
+    /// through float weights, and a second through quantized ones, which `visit` may choose.
     pub fn run<'a>(
         &self,
         stages: Range<StageId>,
-        streams: Vec<Windows>,
+        count: usize,
+        mut values: Live,
         layer: &mut Layer<'a>,
         visit: &mut Visit<'_, 'a>,
-    ) -> Result<Vec<Windows>> {
+    ) -> Result<Live> {
         let (all, last_uses) = (&self.graph.stages, self.graph.last_uses());
-        let count = streams.len();
-        let mut values = HashMap::from([(stages.start.wrapping_sub(1), streams)]);
         for (id, stage) in stages.clone().zip(&all[stages.clone()]) {
             let of = |id: StageId| values[&id].iter().map(Vec::as_slice).collect::<Vec<_>>();
             let is_reader = |other: &&Stage| {
-                matches!(other.op, Op::Linear { .. }) && other.inputs == stage.inputs
+                matches!(other.op, Op::Linear { .. })
+                    && other.inputs.first() == stage.inputs.first()
             };
             let readers: Vec<_> = all[stages.clone()].iter().filter(is_reader).collect();
             if readers.first() == Some(&stage) {
@@ -55,7 +66,10 @@ impl Walk<'_> {
                     .filter(|next| next.op == Op::Add);
                 let modules = readers.iter().map(|reader| reader.label().to_owned()).collect();
                 let residuals = sum.map(|sum| of(sum.inputs[0])).unwrap_or_default();
-                visit(layer, Site { modules, inputs: of(stage.inputs[0]), residuals })?;
+                visit(layer, Site { residuals, ..Site::new(modules, of(stage.inputs[0])) })?;
+            } else if readers.is_empty() && matches!(stage.op, Op::Experts(_)) {
+                let site = Site::new(vec![stage.label().into()], of(stage.inputs[0]));
+                visit(layer, Site { modules: Vec::new(), ..site })?;
             }
             let output = match &stage.op {
                 // Nothing reads the logits.
@@ -76,10 +90,10 @@ impl Walk<'_> {
                     (0..count).map(stream).collect::<Result<_>>()?
                 }
             };
-            values.retain(|&known, _| last_uses.get(known).is_some_and(|&last| last > id));
+            values.retain(|&known, _| last_uses[known] > id);
             values.insert(id, output);
         }
-        Ok(values.remove(&(stages.end - 1)).unwrap_or_default())
+        Ok(values)
     }
 }
 
@@ -122,7 +136,7 @@ fn mix<'a>(
         let parts = split(x, tokens.len());
         if index % 3 != 1 {
             let inputs = parts.iter().map(std::slice::from_ref).collect();
-            visit(layer, Site { modules: site(index), inputs, residuals: Vec::new() })?;
+            visit(layer, Site::new(site(index), inputs))?;
         }
         let op = Op::Linear { modules: vec![shape.modules[index].clone()], epilogues: Vec::new() };
         let width = layer.step(&shape.modules[index]).source.role.shape[0];
@@ -151,7 +165,7 @@ fn mix<'a>(
         (0..router.width()).filter(|expert| !routes.iter().any(|route| route.contains(expert)));
     for index in idle.flat_map(|expert| [3 * expert, 3 * expert + 2]) {
         let inputs = vec![&[][..]; tokens.len()];
-        visit(layer, Site { modules: site(index), inputs, residuals: Vec::new() })?;
+        visit(layer, Site::new(site(index), inputs))?;
     }
     Ok(split(&y, tokens.len()).iter().map(|stream| split(stream, tokens[0].len())).collect())
 }

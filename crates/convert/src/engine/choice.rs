@@ -5,6 +5,7 @@ use bloomery_checkpoint::internal::Weights;
 
 use super::Engine;
 use super::rules::Objection;
+use crate::plan::experts;
 use crate::{Error, Options, Plan, Preset, Result};
 
 /// The engines that load folders, and so may be given any output that names no engine.
@@ -37,6 +38,7 @@ fn candidates(engine: Engine, source: Weights, options: &Options) -> Vec<Format>
         Format::Gguf => true,
         _ if for_gguf => false,
         Format::Dense => !quantizes,
+        Format::Mxfp4 => experts::suit_mxfp4(source, options.quantize),
         _ => quantizes || source.is_quantized(),
     });
     formats.sort_by_key(|&format| format == Format::Dense || format != source.format);

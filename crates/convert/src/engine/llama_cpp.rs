@@ -16,6 +16,7 @@ pub static LLAMA_CPP: Table = Table {
     version: "b9222",
     formats: &[Gguf],
     unchecked: &[],
+    unknown: |_| false,
     shared: &[],
     rules: &[NO_VOCABULARY],
 };
@@ -25,6 +26,7 @@ pub static OLLAMA: Table = Table {
     version: "0.24",
     formats: &[Gguf],
     unchecked: &[],
+    unknown: |_| false,
     shared: &[],
     rules: &[NO_VOCABULARY],
 };

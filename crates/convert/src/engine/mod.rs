@@ -17,6 +17,8 @@ use serde::{Serialize, Serializer};
 pub use choice::{plan, rejecters, warnings};
 use rules::Table;
 
+use crate::Plan;
+
 /// The program that is to load an output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -44,6 +46,11 @@ impl Engine {
 
     pub(crate) fn loader(self) -> Loader {
         if self == Self::Transformers { Loader::Transformers } else { Loader::Serving }
+    }
+
+    /// Whether its rules cover the family of `plan` in the plan's format.
+    pub(crate) fn is_checked_for(self, plan: &Plan) -> bool {
+        plan.built_in.is_some() && !(self.table().unknown)(plan)
     }
 
     /// Whether its format is GGUF, and not a folder.

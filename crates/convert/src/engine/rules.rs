@@ -24,6 +24,8 @@ pub struct Table {
     pub formats: &'static [Format],
     /// Formats that it has a loader for, whose rules are not known.
     pub unchecked: &'static [Format],
+    /// Whether it was not found out if it runs this family in this format.
+    pub unknown: fn(&Plan) -> bool,
     /// The rules that another engine has too, and then its own.
     pub shared: &'static [Rule],
     pub rules: &'static [Rule],

@@ -1,6 +1,8 @@
 //! SGLang on an NVIDIA GPU, from `srt/layers/quantization` and `srt/models`. `tools/serving` tests it.
 
-use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gguf, Gptq, ModelOpt};
+use bloomery_checkpoint::Format::{
+    Awq, CompressedTensors, Dense, Fp8, Gguf, Gptq, ModelOpt, Mxfp4,
+};
 use bloomery_checkpoint::internal::{Class, Scaling, StageKind};
 
 use super::rules::*;
@@ -15,8 +17,9 @@ const AS_LLAMA: [&str; 3] = ["llama", "mistral", "phi3"];
 pub static SGLANG: Table = Table {
     name: "SGLang",
     version: "1.0.1",
-    formats: &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
+    formats: &[Mxfp4, CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
     unchecked: &[Gguf],
+    unknown: |_| false,
     shared: VLLM_AND_SGLANG,
     rules: &[
         Rule::module(

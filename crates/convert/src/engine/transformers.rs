@@ -1,8 +1,8 @@
 //! transformers, with compressed-tensors 0.20 and, for GPTQ and AWQ, GPTQModel 7.7.
 //! `tools/check_consumers.py` loads outputs in them.
 
-use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gguf, Gptq};
-use bloomery_checkpoint::internal::{Class, Code, Granularity, Scaling, StageKind};
+use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gguf, Gptq, Mxfp4};
+use bloomery_checkpoint::internal::{Class, Code, Granularity, Module, Scaling, StageKind};
 use serde_json::Value;
 
 use super::rules::*;
@@ -16,8 +16,9 @@ const SCALED_ACTIVATIONS: [&str; 8] =
 pub static TRANSFORMERS: Table = Table {
     name: "transformers",
     version: "5.21",
-    formats: &[CompressedTensors, Fp8, Gptq, Awq, Dense],
+    formats: &[Mxfp4, CompressedTensors, Fp8, Gptq, Awq, Dense],
     unchecked: &[Gguf],
+    unknown: |_| false,
     shared: &[],
     rules: &[
         Rule::module(
@@ -99,7 +100,7 @@ fn loads_each_expert(plan: &Plan) -> bool {
     let sources = plan.steps.iter().map(|step| &step.source);
     let mut all = sources.filter(|module| module.role.place.expert.is_some());
     match plan.model_type {
-        _ if plan.built_in.is_some() => true,
+        _ if plan.built_in.is_some() => !plan.splits_stacked_experts(),
         family if experts::are_always_split(family) => {
             plan.format == CompressedTensors || all.next().is_none()
         }
@@ -137,7 +138,8 @@ fn experts_share_a_scheme(plan: &Plan) -> bool {
         .or(first_with(|_| true));
     let Some(weights) = group.map(|group| &group["weights"]) else { return true };
     let modules = plan.stored.iter().map(|stored| &stored.module);
-    modules.filter(|module| module.role.place.expert.is_some()).all(|expert| {
+    let is_loaded = |module: &&Module| plan.built_in.is_none() || !module.role.place.in_tower;
+    modules.filter(|module| module.role.place.expert.is_some()).filter(is_loaded).all(|expert| {
         expert.encoding.scheme().is_some_and(|scheme| {
             weights["num_bits"] == scheme.code.bits()
                 && (weights["type"] == "int") == matches!(scheme.code, Code::Int(_))

@@ -1,6 +1,6 @@
 //! vLLM on an NVIDIA GPU, from `model_executor/layers/quantization`. `tools/serving` tests it.
 
-use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gptq, ModelOpt};
+use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gptq, ModelOpt, Mxfp4};
 use bloomery_checkpoint::internal::{Class, Granularity, StageKind};
 
 use super::rules::*;
@@ -8,8 +8,9 @@ use super::rules::*;
 pub static VLLM: Table = Table {
     name: "vLLM",
     version: "0.36",
-    formats: &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
+    formats: &[Mxfp4, CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
     unchecked: &[],
+    unknown: |_| false,
     shared: VLLM_AND_SGLANG,
     rules: &[
         Rule::module(&[Gptq, CompressedTensors], |m| m.scheme.group_index, "act-order's `g_idx`"),

@@ -2,7 +2,7 @@
 
 use bloomery_checkpoint::internal::container::Spec;
 use bloomery_checkpoint::internal::generic::{Kind, Matrices};
-use bloomery_checkpoint::internal::{FloatTypeExt, Generic, Tensor, Weight, one_line};
+use bloomery_checkpoint::internal::{Entry, FloatTypeExt, Generic, Tensor, Weight, one_line};
 use bloomery_checkpoint::{FloatType, Format};
 
 use crate::make::{Written, compare};
@@ -18,12 +18,13 @@ pub struct Carried {
 }
 
 impl Plan {
-    pub(crate) fn carry_others(
+    /// Carries `entries`, with the floats of each in the type that `dtype` gives for it, if any.
+    pub(crate) fn carry_entries<'a>(
         &mut self,
-        source: &Matrices,
-        dtype: Option<FloatType>,
+        entries: impl IntoIterator<Item = &'a Entry>,
+        dtype: impl Fn(&Entry) -> Option<FloatType>,
     ) -> Result<()> {
-        for entry in &source.others {
+        for entry in entries {
             if entry.scheme.is_some() && self.format != Format::Dense {
                 return Err(Error::refused(
                     format!(
@@ -34,7 +35,7 @@ impl Plan {
                 ));
             }
             let own = FloatType::of(entry.dtype).filter(|_| entry.bytes > 0);
-            let cast = own.and(dtype).filter(|&dtype| Some(dtype) != own);
+            let cast = own.and(dtype(entry)).filter(|&dtype| Some(dtype) != own);
             let stored = cast.map_or(entry.dtype, FloatType::dtype);
             let spec = Spec::new(&entry.name, stored, &entry.shape);
             let action = match cast {
@@ -44,6 +45,15 @@ impl Plan {
             };
             self.carried.push(Carried { spec, from: entry.describe(), action, cast });
         }
+        Ok(())
+    }
+
+    pub(crate) fn carry_others(
+        &mut self,
+        source: &Matrices,
+        dtype: Option<FloatType>,
+    ) -> Result<()> {
+        self.carry_entries(source.others.iter().copied(), |_| dtype)?;
         let is_decoded = |step: &&Step| {
             step.source.encoding.scheme().is_some() && step.target.encoding.scheme().is_none()
         };
@@ -78,6 +88,8 @@ impl Carried {
         }
         let written = compare([(&old, &new)], false).0;
         let Weight::Dense(dense) = new else { unreachable!("a cast gives floats") };
+        let turned = source.entry(name).filter(|entry| entry.transposed);
+        let dense = turned.map_or(dense.clone(), |entry| dense.each_transposed(entry.matrices()));
         Ok((Tensor::new(*dtype, shape, dense.data), written))
     }
 

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use bloomery_checkpoint::internal::generic::kinds::{layer_of, tower_of};
 use bloomery_checkpoint::internal::generic::{Kind, Matrices, holds_experts, role};
 use bloomery_checkpoint::internal::json::Object;
-use bloomery_checkpoint::internal::{Class, Encoding, FloatTypeExt, Module, Role, Targets};
+use bloomery_checkpoint::internal::{Class, Encoding, Entry, FloatTypeExt, Module, Role, Targets};
 use bloomery_checkpoint::{FloatType, Format};
 use regex::Regex;
 use serde_json::Value;
@@ -63,22 +63,27 @@ impl Plan {
             .collect();
         for name in unseen_linears(source, &modules) {
             if named.insert(name.clone()) {
-                modules.push(Module {
-                    role: role(&name, Kind::Linear, [0; 2]),
-                    encoding: Encoding::Dense(FloatType::F32),
-                    bias_type: None,
-                    activations: Default::default(),
-                    stored_as: name,
-                    group: None,
-                });
+                modules.push(float_linear(&name));
             }
         }
         modules
     }
 }
 
+/// A Linear in floats, of which only the name is known.
+pub fn float_linear(name: &str) -> Module {
+    Module {
+        role: role(name, Kind::Linear, [0; 2]),
+        encoding: Encoding::Dense(FloatType::F32),
+        bias_type: None,
+        activations: Default::default(),
+        stored_as: name.into(),
+        group: None,
+    }
+}
+
 /// Drops the old quantization, and gives each level that states a float type the new one.
-fn restate(config: &mut Object, dtype: Option<FloatType>) {
+pub fn restate(config: &mut Object, dtype: Option<FloatType>) {
     config.retain(|key, _| key != "quantization_config" && key != "compression_config");
     for (key, value) in config {
         match (value, dtype) {
@@ -101,7 +106,11 @@ fn unseen_linears(source: &Matrices, modules: &[Module]) -> Vec<String> {
     let odd = matrices.filter(|entry| FloatType::of(entry.dtype).is_none());
     let mut names: Vec<String> =
         odd.filter_map(|entry| entry.name.strip_suffix(".weight")).map(String::from).collect();
-    names.extend(stacked_blocks(source).into_iter().map(|block| format!("{block}.experts")));
+    names.extend(
+        stacked_blocks(source.others.iter().copied())
+            .into_iter()
+            .map(|block| format!("{block}.experts")),
+    );
     if let Some(classes) = source.classes {
         let coded = modules.iter().filter(|module| !is_float(module));
         let coded: HashSet<_> =
@@ -133,12 +142,12 @@ fn unseen_linears(source: &Matrices, modules: &[Module]) -> Vec<String> {
 }
 
 /// The modules whose experts stay stacked, and so stay in floats.
-fn stacked_blocks<'a>(source: &'a Matrices) -> BTreeSet<&'a str> {
+pub fn stacked_blocks<'a>(entries: impl Iterator<Item = &'a Entry>) -> BTreeSet<&'a str> {
     let block = |name: &'a str| match name.split_once(".experts.") {
         Some((block, _)) => Some(block),
         None => name.strip_suffix("put_linear.weight")?.rsplit_once('.').map(|found| found.0),
     };
-    let stacked = source.others.iter().filter(|entry| holds_experts(entry));
+    let stacked = entries.filter(|entry| holds_experts(entry));
     stacked.filter_map(|entry| block(&entry.name)).collect()
 }
 
@@ -149,22 +158,38 @@ pub fn state_float_modules(
     modules: &[Module],
     block: &mut Object,
 ) -> Result<()> {
-    let ending = |name: &str| format!(r"re:(.*\.)?{}", regex::escape(from_layer(name)));
-    // vLLM looks for the first expert's projections.
-    let experts = |block| ending(&format!("{block}.experts")) + r"\.";
-    let mut patterns: Vec<_> = stacked_blocks(source).into_iter().map(experts).collect();
+    let mut patterns: Vec<_> =
+        stacked_blocks(source.others.iter().copied()).into_iter().map(experts_pattern).collect();
     if source.classes.is_none() {
         patterns.push(OUTSIDE_LAYERS.into());
         let floats = source.modules().iter().zip(modules).filter(|(_, new)| is_float(new));
         for (old, _) in floats.filter(|(old, _)| old.role.place.layer.is_some()) {
             let name = &old.role.name;
             patterns.push(match tower_of(name).filter(|_| old.role.place.in_tower) {
-                Some(tower) => format!(r"re:(.*\.)?{}\.", regex::escape(tower)),
+                Some(tower) => tower_pattern(tower),
                 None if source.kind(old) == Kind::Router => ROUTERS.into(),
                 None => ending(name) + "$",
             });
         }
     }
+    ignore_all(patterns, modules, block)
+}
+
+fn ending(name: &str) -> String {
+    format!(r"re:(.*\.)?{}", regex::escape(from_layer(name)))
+}
+
+/// vLLM looks for the first expert's projections.
+pub fn experts_pattern(block: &str) -> String {
+    ending(&format!("{block}.experts")) + r"\."
+}
+
+pub fn tower_pattern(tower: &str) -> String {
+    format!(r"re:(.*\.)?{}\.", regex::escape(tower))
+}
+
+/// Adds to the `ignore` of a compressed-tensors `block` those of `patterns` that match no codes.
+pub fn ignore_all(patterns: Vec<String>, modules: &[Module], block: &mut Object) -> Result<()> {
     let Some(Value::Array(ignore)) = block.get_mut("ignore") else { return Ok(()) };
     let mut tried = HashMap::new();
     for pattern in patterns {

@@ -3,7 +3,7 @@
 
 mod carried;
 mod classes;
-mod config;
+pub mod config;
 pub mod experts;
 mod proof;
 mod targets;
@@ -17,7 +17,7 @@ use bloomery_checkpoint::internal::generic::{Classes, Matrices};
 pub use self::carried::Carried;
 pub use self::classes::classes;
 pub use self::config::state_float_modules;
-pub use self::proof::{prove, replay, request};
+pub use self::proof::{check_tensors, prove, replay, request};
 pub use self::targets::choose;
 use crate::{Engine, Error, Method, Options, Preset, Result, gguf};
 

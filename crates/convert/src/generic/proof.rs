@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::internal::generic::Matrices;
-use bloomery_checkpoint::internal::{Encoding, Generic, Scheme, Weight, hashing, json, some_of};
+use bloomery_checkpoint::internal::{
+    Encoding, Generic, Scheme, Weight, Weights, hashing, json, some_of,
+};
 use bloomery_checkpoint::{Progress, Unit};
 use bloomery_verify::Request;
 use bloomery_verify::internal::{Side, Trace, diff};
@@ -34,7 +36,8 @@ pub fn prove(
         "config.json is the source's, but for its quantization and float type",
         "config.json differs",
     );
-    check_tensors(source, output, plan, written, &mut proof, progress)?;
+    check_tensors(source.into(), Some(output), plan, written, &mut proof, progress)?;
+    proof.check_scales(&output.activation_scales()?, plan);
     let mut changed = Vec::new();
     for name in copied {
         let hash = |model: &Generic| hashing::hash(&model.folder.join(name), |_| true);
@@ -86,18 +89,26 @@ pub fn replay(
     Ok(proof)
 }
 
-fn check_tensors(
-    source: &Matrices,
-    output: &Generic,
+/// Reads back the tensors that have no role: all of them, or those that a built-in family carries.
+pub fn check_tensors(
+    source: Weights,
+    output: Option<&Generic>,
     plan: &Plan,
     written: &[Written],
     proof: &mut Proof,
     progress: &dyn Progress,
 ) -> Result<()> {
+    let (Some(old), Some(output)) = (source.generic(), output) else {
+        let lost = source.generic().is_some();
+        proof.failures.extend(lost.then(|| "the carried tensors are missing".into()));
+        return Ok(());
+    };
+    let first = source.model().map_or(0, |model| model.modules().len());
+    let (steps, written) = (&plan.steps[first..], &written[first..]);
     progress.start("reading the output back", written.len() as u64, Unit::Steps);
     let mut unseen: BTreeSet<_> = output.entries().iter().map(|entry| &*entry.name).collect();
     let mut wrong = Vec::new();
-    for (step, written) in plan.steps.iter().zip(written) {
+    for (step, written) in steps.iter().zip(written) {
         let name = step.target.role.weight_key();
         if !(unseen.remove(&*name) && is_as_planned(source, output, step, written)?) {
             wrong.push(name);
@@ -106,29 +117,29 @@ fn check_tensors(
     }
     for carried in &plan.carried {
         let name = &carried.spec.name;
-        if !(unseen.remove(&**name) && output.tensor(name)? == carried.make(source.generic)?.0) {
+        if !(unseen.remove(&**name) && output.tensor(name)? == carried.make(old)?.0) {
             wrong.push(name.clone());
         }
         progress.advance(1);
     }
     wrong.extend(unseen.into_iter().map(String::from));
     let rounded = written.iter().filter(|own| own.chosen.is_some() || own.changed > 0).count();
+    let what = if source.model().is_some() { "carried tensors" } else { "tensors" };
     let shown = match written.len() - rounded {
-        all if rounded == 0 => format!("all {all} tensors decode to the source's, bit for bit"),
-        0 => format!("all {rounded} tensors decode to exactly the values chosen"),
+        all if rounded == 0 => format!("all {all} {what} decode to the source's, bit for bit"),
+        0 => format!("all {rounded} {what} decode to exactly the values chosen"),
         rest => format!(
-            "{rounded} tensors decode to exactly the values chosen, and the other {rest} to the \
+            "{rounded} {what} decode to exactly the values chosen, and the other {rest} to the \
              source's, bit for bit"
         ),
     };
     let failure = format!("weights read back wrong: {}", some_of(&wrong, 3));
     proof.claim(wrong.is_empty(), &shown, &failure);
-    proof.check_scales(&output.activation_scales()?, plan);
     Ok(())
 }
 
 fn is_as_planned(
-    source: &Matrices,
+    source: Weights,
     output: &Generic,
     step: &Step,
     written: &Written,

@@ -76,6 +76,7 @@ pub fn plan(source: &Model, options: &Options) -> Result<Plan> {
         model_type: naming.model_type(),
         built_in: Some(BuiltIn { settings, naming }),
         carried: Vec::new(),
+        carried_source: None,
         config: metadata,
         output: Output::new(Format::Gguf, &[], None, None),
         stored: Vec::new(),

@@ -1,16 +1,23 @@
 //! Plans a conversion into a Hugging Face folder.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
 use bloomery_checkpoint::internal::container::Spec;
+use bloomery_checkpoint::internal::family::ExpertStorage;
+use bloomery_checkpoint::internal::generic::CarriedTensors;
 use bloomery_checkpoint::internal::json::Object;
 use bloomery_checkpoint::internal::{
-    Encoding, FloatTypeExt, Module, Of, Role, StageKind, Targets, Weights, some_of,
+    Encoding, FloatTypeExt, Module, Of, Role, StageKind, Weights, some_of,
 };
 use bloomery_checkpoint::{FloatType, Format, Model};
 use serde_json::Value;
 
-use super::{ACCEPT, BuiltIn, Plan, SHARD_BYTES, Step, Stored, exact_targets};
+use super::carried::{cast_of, wrapper_config};
+use super::{
+    ACCEPT, BuiltIn, Layout, Plan, SHARD_BYTES, Step, Stored, exact_targets, experts, targets,
+};
 use crate::transcode::{Loss, Transcoding, Wish, measure, transcode};
 use crate::{Engine, Error, Method, Options, Preset, Result, generic};
 
@@ -32,14 +39,25 @@ impl Plan {
                 ));
             }
             (Some(format), ..) => format,
+            (None, Some(_), Format::Dense) if experts::suit_mxfp4(source, options.quantize) => {
+                Format::Mxfp4
+            }
             (None, Some(_), Format::Dense) => Format::CompressedTensors,
             (None, _, format) => format,
         };
+        let storage = experts::storage(source);
+        if format == Format::Mxfp4 && storage != ExpertStorage::Interleaved {
+            return Err(Error::refused(
+                "mxfp4 is the format of gpt-oss's experts, and this model is not run as gpt-oss",
+                "`--to compressed-tensors` holds MXFP4 in any model, and `--to dense` decodes it",
+            ));
+        }
         if format != Format::Dense && source.format == Format::Dense && options.quantize.is_none() {
             let problem = format!("`--to {format}` stores quantized weights, and these are floats");
             let scheme = match format {
                 Format::Fp8 => Preset::FP8_BLOCK,
                 Format::ModelOpt => Preset::NVFP4,
+                Format::Mxfp4 => Preset::MXFP4A16,
                 _ => Preset::W4A16,
             };
             return Err(Error::refused(problem, format!("add `--quantize {scheme}`")));
@@ -52,12 +70,19 @@ impl Plan {
             scheme: preset.scheme(options.group_size, float_type),
             activations: preset.activations(options.group_size),
         };
+        let carried = source.model().map(CarriedTensors::of).transpose()?.flatten().map(Arc::new);
+        let source = source.with_carried(carried.as_deref());
         let mut warnings = Vec::new();
-        let chosen = Self::choose(source, options, &mut warnings)?;
+        let chosen = Self::choose(source, format, options, &mut warnings)?;
         let chosen: Vec<_> = chosen.into_iter().map(|preset| preset.map(wish)).collect();
         let loader = options.engine.map(Engine::loader);
-        // With no family, floats change their type only if the user asks.
-        let cast = if source.model().is_some() { dtype } else { options.dtype };
+        // Floats that have no role change their type only if the user asks.
+        let cast = |Module { role, encoding, .. }: &Module| match source.model() {
+            Some(_) if !source.carries(&role.name) => {
+                cast_of(&role.name, Some(encoding.float_type()), dtype)
+            }
+            _ => options.dtype,
+        };
         let Transcoding { output, mut steps, risks } =
             transcode(source, format, &chosen, cast, loader)?;
         let losses = measure(source, format, &mut steps, risks, first_only)?;
@@ -82,6 +107,7 @@ impl Plan {
             model_type,
             built_in,
             carried: Vec::new(),
+            carried_source: carried.clone(),
             output,
             stored: Vec::new(),
             activation_scales: BTreeMap::new(),
@@ -96,10 +122,16 @@ impl Plan {
         plan.tie();
         plan.carry_scales(source)?;
         plan.lay_out()?;
+        plan.stack_experts(storage)?;
         let modules = match source.of {
-            Of::Known(model) => plan.write_config(model, float_type)?,
+            Of::Known(model) => {
+                plan.carry_entries(carried.iter().flat_map(|all| &all.others), |entry| {
+                    cast_of(&entry.name, FloatType::of(entry.dtype), options.dtype)
+                })?;
+                plan.write_config(model, float_type, dtype)?
+            }
             Of::Generic(matrices) => {
-                plan.carry_others(matrices, cast)?;
+                plan.carry_others(matrices, options.dtype)?;
                 plan.keep_config(matrices, options, dtype)
             }
         };
@@ -143,12 +175,13 @@ impl Plan {
     /// For each module, the preset to quantize it with.
     fn choose(
         source: Weights,
+        format: Format,
         options: &Options,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Option<Preset>>> {
         let Some(preset) = options.quantize else { return Ok(vec![None; source.modules().len()]) };
         let chosen = match source.of {
-            Of::Known(model) => choose_roles(model, options, warnings)?,
+            Of::Known(model) => targets::choose(source, model, format, options, warnings)?,
             Of::Generic(matrices) => generic::choose(matrices, options, warnings)?,
         };
         let chosen: Vec<_> =
@@ -201,7 +234,7 @@ impl Plan {
         let tied = self.built_in.as_ref().is_some_and(|own| own.settings.tied);
         for (index, step) in self.steps.iter_mut().enumerate() {
             let role = match &self.built_in {
-                Some(BuiltIn { settings, naming }) => naming.locate(&step.target.role, settings).0,
+                Some(own) => own.locate(&step.target.role).0,
                 None => step.target.role.clone(),
             };
             let module = Module { stored_as: role.name.clone(), role, ..step.target.clone() };
@@ -235,24 +268,41 @@ impl Plan {
                         .chain(module.bias_type.map(bias))
                         .collect();
                     specs.retain(|_| !(tied && step.target.role.name == Role::HEAD));
-                    self.stored.push(Stored { module, steps: index..index + 1, specs });
+                    let (steps, layout) = (index..index + 1, Layout::InOrder);
+                    self.stored.push(Stored { module, steps, specs, layout });
                 }
             }
             let whole = self.stored.last().expect("added above");
             step.bytes = whole.bytes() * step.target.role.shape[0] / whole.module.role.shape[0];
         }
+        let Some(own) = &self.built_in else { return Ok(()) };
+        for stored in &mut self.stored {
+            let parts = self.steps[stored.steps.clone()].iter();
+            let parts = parts.filter_map(|step| own.locate(&step.target.role).1);
+            stored.layout = arrange(&stored.module, parts.flat_map(|part| part.ranges).collect())?;
+        }
         Ok(())
     }
 
     /// Fills `config` but for its quantization, and returns the modules that this must describe.
-    fn write_config(&mut self, source: &Model, dtype: FloatType) -> Result<Vec<Module>> {
-        let BuiltIn { settings, naming } = self.built_in.as_ref().expect("the source has a family");
+    /// The model is loaded in `dtype`, and `cast` says whether that is new.
+    fn write_config(
+        &mut self,
+        source: &Model,
+        dtype: FloatType,
+        cast: Option<FloatType>,
+    ) -> Result<Vec<Module>> {
+        let own @ BuiltIn { settings, naming } =
+            self.built_in.as_ref().expect("the source has a family");
         let state_dtype = |config: &mut Object| {
             config
                 .extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.torch_name().into())))
         };
         state_dtype(&mut self.config);
-        self.config = source.naming.write_config(settings, std::mem::take(&mut self.config))?;
+        self.config = match naming.carries_towers() {
+            true => wrapper_config(source, settings.tied, cast)?,
+            false => source.naming.write_config(settings, std::mem::take(&mut self.config))?,
+        };
         state_dtype(&mut self.config);
         if !self.config.get(VERSION_KEY).is_some_and(Value::is_string) {
             let stated = source.config.get(VERSION_KEY).filter(|version| version.is_string());
@@ -260,10 +310,18 @@ impl Plan {
         }
         // Loaders match a config against their own module names, which may not be the stored ones.
         let loaded = |stored: &Stored| {
-            let role = &self.steps[stored.steps.start].target.role;
-            Module { role: naming.loaded().locate(role, settings).0, ..stored.module.clone() }
+            let first = &self.steps[stored.steps.start].target;
+            let role = match (&stored.layout, experts::list_of(first)) {
+                (Layout::Experts(_), Some(list)) => {
+                    Role { name: naming.loaded().spell(list), ..stored.module.role.clone() }
+                }
+                _ => naming.loaded().locate(&first.role, settings).0,
+            };
+            Module { role, ..stored.module.clone() }
         };
-        Ok(self.stored.iter().map(loaded).collect())
+        let run = self.stored.iter().filter(|stored| !own.carries(&stored.module.role));
+        let carried = self.carried_source.iter().flat_map(|all| self.carried_modules(all));
+        Ok(run.map(loaded).chain(carried).collect())
     }
 
     fn state_quantization(&mut self, source: Weights, modules: &[Module]) -> Result<()> {
@@ -274,8 +332,12 @@ impl Plan {
         let kv_cache =
             source.kv_cache_scheme().filter(|&own| self.output.holds_kv_cache(Some(own)));
         let Some(mut block) = self.output.config(modules, kv_cache) else { return Ok(()) };
-        if let (Of::Generic(matrices), Format::CompressedTensors) = (source.of, self.format) {
-            generic::state_float_modules(matrices, modules, &mut block)?;
+        match source.of {
+            _ if self.format != Format::CompressedTensors => {}
+            Of::Generic(matrices) => generic::state_float_modules(matrices, modules, &mut block)?,
+            Of::Known(_) => {
+                generic::config::ignore_all(self.float_patterns(), modules, &mut block)?
+            }
         }
         if source.format == self.format {
             // A tool's notes stay with the format that they describe.
@@ -295,38 +357,22 @@ impl Plan {
     }
 }
 
-/// For each module, whether to quantize it.
-fn choose_roles(
-    source: &Model,
-    options: &Options,
-    warnings: &mut Vec<String>,
-) -> Result<Vec<bool>> {
-    let matches = |targets: &Targets, module: &Module| {
-        let stored = source.naming.locate(&module.role, &source.settings).0.name;
-        let names = [module.role.name.as_str(), &stored];
-        Ok::<_, Error>(
-            module.role.class.is_quantizable()
-                && targets.find(&names, module.role.class)?.is_some(),
-        )
+/// The layout of a fused `module`, whose parts have these of its rows in turn.
+fn arrange(module: &Module, places: Vec<Range<usize>>) -> Result<Layout> {
+    if places.is_sorted_by_key(|place| place.start) {
+        return Ok(Layout::InOrder);
+    }
+    if module.encoding.scheme().is_some_and(|scheme| scheme.of_rows(&places) != scheme) {
+        return Err(Error::refused(
+            format!("a block of `{}` would span two of its parts", module.role.name),
+            "use a `--group-size` that divides its heads, or `--ignore` for that module",
+        ));
+    }
+    let mut end = 0;
+    let number = |place: &Range<usize>| {
+        end += place.len();
+        (place.start, end - place.len()..end)
     };
-    for target in options.targets.iter().chain(&options.ignore) {
-        let alone = Targets::of(std::slice::from_ref(target))?;
-        let found = source
-            .modules()
-            .iter()
-            .map(|module| matches(&alone, module))
-            .collect::<Result<Vec<_>>>()?;
-        if !found.contains(&true) {
-            warnings.push(format!("`{target}` matches no Linear or Embedding"));
-        }
-    }
-    let (targets, ignore) = (Targets::of(&options.targets)?, Targets::of(&options.ignore)?);
-    let mut chosen = Vec::new();
-    for module in source.modules() {
-        let by_default = module.role.is_projection();
-        let targeted =
-            if options.targets.is_empty() { by_default } else { matches(&targets, module)? };
-        chosen.push(targeted && !matches(&ignore, module)?);
-    }
-    Ok(chosen)
+    let rows: BTreeMap<_, _> = places.iter().map(number).collect();
+    Ok(Layout::Reordered(rows.into_values().collect()))
 }

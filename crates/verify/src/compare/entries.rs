@@ -52,7 +52,7 @@ pub fn compare(
         };
         let ours = match (own.transposed == entry.transposed, ours) {
             (true, ours) => ours,
-            (false, Weight::Dense(dense)) => Weight::Dense(dense.transposed()),
+            (false, Weight::Dense(dense)) => Weight::Dense(dense.each_transposed(own.matrices())),
             (false, Weight::Quantized(_)) => continue,
         };
         let rows = if ours == theirs { Vec::new() } else { rows(&ours, &theirs) };

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use bloomery_checkpoint::internal::StageKind;
+use bloomery_checkpoint::internal::format::FusedModule;
 use bytesize::ByteSize;
 use serde::Serialize;
 
@@ -32,7 +33,7 @@ impl Suggestion {
         let set = |cost: &Cost| {
             let kind = match cost.place.kind {
                 StageKind::Head if tied => StageKind::Embedding,
-                kind => kind.fused_group().first().copied().unwrap_or(kind),
+                kind => FusedModule::kinds(kind).first().copied().unwrap_or(kind),
             };
             cost.place.sibling(kind)
         };

@@ -1,5 +1,6 @@
 //! A model's logits for a window of text, from bloomery's runtime or from PyTorch.
 
+use bloomery_checkpoint::internal::Logits;
 use bloomery_checkpoint::{FloatType, Model, Progress, Unit};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::{Activations, Matrix, OptionsExt, Session};
@@ -16,7 +17,7 @@ pub enum Predictor<'a> {
 }
 
 pub enum Running<'a> {
-    Native(Box<Session<'a>>),
+    Native(Box<Session<'a>>, Logits),
     Torch(TorchModel<'a>, Options),
 }
 
@@ -84,7 +85,8 @@ impl<'a> Predictor<'a> {
     pub fn start(&self, options: &Options, tokens: usize) -> Result<Running<'a>> {
         Ok(match self {
             Self::Native(model) => {
-                Running::Native(Box::new(Session::for_logits(model, options, tokens)?))
+                let session = Session::for_logits(model, options, tokens)?;
+                Running::Native(Box::new(session), model.settings.logits)
             }
             Self::Torch(model) => Running::Torch(model.clone(), *options),
         })
@@ -103,21 +105,21 @@ impl Running<'_> {
     /// A row for each of `ids`, of which [`Self::head`] makes the logits.
     pub fn before_head(&mut self, ids: &[u32]) -> Result<Matrix> {
         match self {
-            Self::Native(session) => Ok(session.before_head(ids)?),
+            Self::Native(session, _) => Ok(session.before_head(ids)?),
             Self::Torch(model, options) => model.logits(ids, numerics(model, options).as_ref()),
         }
     }
 
     pub fn head(&mut self, rows: Matrix) -> Result<Matrix> {
         match self {
-            Self::Native(session) => Ok(session.head(rows)?),
+            Self::Native(session, logits) => Ok(finish(session.head(rows)?, *logits)),
             Self::Torch(..) => Ok(rows),
         }
     }
 
     pub fn options(&self) -> Options {
         match self {
-            Self::Native(session) => session.options(),
+            Self::Native(session, _) => session.options(),
             Self::Torch(_, options) => {
                 let mut options = *options;
                 options.dtype = Some(FloatType::F32);
@@ -125,4 +127,12 @@ impl Running<'_> {
             }
         }
     }
+}
+
+/// The model's logits, from the output of its head.
+pub(super) fn finish(mut head: Matrix, logits: Logits) -> Matrix {
+    if logits != Logits::UNCHANGED {
+        head.values_mut().iter_mut().for_each(|x| *x = logits.finish(*x));
+    }
+    head
 }

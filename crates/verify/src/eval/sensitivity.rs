@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
-use bloomery_checkpoint::internal::{Category, Graph, Module, Place, Role, StageId};
+use bloomery_checkpoint::internal::{Category, Graph, Module, Place, Role, StageId, StageKind};
 use bloomery_checkpoint::{Model, Progress, Unit};
 use bloomery_runtime::internal::{
     Activations, Kernel, Loader, Matrix, OptionsExt, Pass, logit_pieces,
@@ -15,6 +15,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::distribution::Distributions;
+use super::predictor::finish;
 use super::{Request, Suggestion, digits};
 use crate::compare::folds::Factors;
 use crate::compare::weights;
@@ -59,6 +60,9 @@ struct Swap {
     back: Option<Vec<f32>>,
 }
 
+/// The outputs that later stages read.
+type Live = HashMap<StageId, Matrix>;
+
 struct Reference {
     graph: Graph,
     kernels: Vec<Kernel>,
@@ -101,11 +105,12 @@ pub fn measure(
     let width = reference.settings.vocab_size.min(engine.settings.vocab_size);
     let head = count - 1;
     let logits = |x: &Matrix, piece: &Range<usize>, swap: Option<&Swap>| {
-        float.run(head..count, Some(x.piece(piece.clone())), swap, &[])
+        let input = Live::from([(head - 1, x.piece(piece.clone()))]);
+        finish(float.output(head..count, input, swap, &[]), reference.settings.logits)
     };
     let kept_tokens = MAX_KEPT_LOGITS / width / windows.len();
     let expect = |ids: &Vec<u32>| {
-        let x = float.run(0..head, None, None, ids);
+        let x = float.output(0..head, Live::new(), None, ids);
         let keep = |piece: Range<usize>| {
             let kept = (piece.end <= kept_tokens)
                 .then(|| Distributions::new(logits(&x, &piece, None), width));
@@ -117,7 +122,7 @@ pub fn measure(
     let expected: Vec<_> = windows.par_iter().map(expect).collect();
     let tokens = windows.iter().map(|ids| ids.len() - 1).sum();
     // What lies before a module's layer is the same for every trial, and is run only once.
-    let (mut start, mut residuals, mut modules) = (0, vec![None; windows.len()], Vec::new());
+    let (mut start, mut before, mut modules) = (0, vec![Live::new(); windows.len()], Vec::new());
     progress.start(
         "trying each module",
         quantized.iter().map(|id| (count - id) as u64).sum(),
@@ -125,10 +130,8 @@ pub fn measure(
     );
     for id in quantized {
         if let Some(&end) = ends.iter().rfind(|&&end| start < end && end <= id) {
-            let advance =
-                |(x, ids): (Option<Matrix>, &Vec<u32>)| Some(float.run(start..end, x, None, ids));
-            (residuals, start) =
-                (residuals.into_par_iter().zip(windows).map(advance).collect(), end);
+            let advance = |(live, ids): (Live, &Vec<u32>)| float.run(start..end, live, None, ids);
+            (before, start) = (before.into_par_iter().zip(windows).map(advance).collect(), end);
         }
         let stage = &theirs.stages[id];
         let inverse =
@@ -141,7 +144,7 @@ pub fn measure(
         };
         let trial = |window: usize| {
             let (ids, (own, pieces)) = (&windows[window], &expected[window]);
-            let x = float.run(start..head, residuals[window].clone(), Some(&swap), ids);
+            let x = float.output(start..head, before[window].clone(), Some(&swap), ids);
             let compare = |(piece, kept): &(Range<usize>, Option<Distributions>)| {
                 let (theirs, next) = (logits(&x, piece, Some(&swap)), &ids[piece.start + 1..]);
                 match kept {
@@ -161,7 +164,11 @@ pub fn measure(
             kl: sums.iter().sum::<f64>() / tokens as f64,
             extra_bytes: own.filter(|_| !shared).map(|module| extra_bytes(module, reference)).sum(),
             target: match stage.op.category() {
-                Category::Experts => format!("re:{}", regex::escape(&format!("{name}.experts."))),
+                Category::Experts => {
+                    let list =
+                        engine.settings.name_of(stage.place.sibling(StageKind::RoutedExperts));
+                    format!("re:{}", regex::escape(&format!("{list}.")))
+                }
                 _ => name.clone(),
             },
             name,
@@ -182,17 +189,28 @@ pub fn measure(
 }
 
 impl Reference {
-    /// The output of the last of `stages`, given that of the stage before them.
-    fn run(
+    /// The output of the last of `stages`, given the `values` of earlier ones.
+    fn output(
         &self,
         stages: Range<StageId>,
-        before: Option<Matrix>,
+        values: Live,
         swap: Option<&Swap>,
         ids: &[u32],
     ) -> Matrix {
+        let last = stages.end - 1;
+        self.run(stages, values, swap, ids).remove(&last).expect("the last stage has run")
+    }
+
+    /// What is live after `stages`, given what was before them.
+    fn run(
+        &self,
+        stages: Range<StageId>,
+        mut values: Live,
+        swap: Option<&Swap>,
+        ids: &[u32],
+    ) -> Live {
         let (pass, last_uses) = (Pass::together(ids, 0), self.graph.last_uses());
-        let mut values: HashMap<_, _> = before.map(|x| (stages.start - 1, x)).into_iter().collect();
-        for id in stages.clone() {
+        for id in stages {
             let mut inputs: Vec<_> =
                 self.graph.stages[id].inputs.iter().map(|input| &values[input]).collect();
             let output = match swap.filter(|swap| swap.id == id) {
@@ -207,7 +225,7 @@ impl Reference {
             values.retain(|&known, _| last_uses[known] > id);
             values.insert(id, output);
         }
-        values.remove(&(stages.end - 1)).expect("the last stage has run")
+        values
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bloomery_checkpoint::internal::generic::holds_experts;
+use bloomery_checkpoint::internal::generic::{CarriedTensors, holds_experts};
 use bloomery_checkpoint::internal::{
     Class, Entry, FloatTypeExt, Generic, Module, Of, Place, Quantized, Role, Scaling, StageKind,
     Weight, Weights, some_of,
@@ -49,6 +49,10 @@ pub fn examine(model: Weights, inspection: &mut Inspection, progress: &dyn Progr
     }
     if let Of::Generic(all) = model.of {
         all.others.iter().try_for_each(|entry| survey.read_other(all.generic, entry))?;
+    }
+    if let Some(carried) = model.model().map(CarriedTensors::of).transpose()?.flatten() {
+        let mut entries = carried.generic.entries().iter();
+        entries.try_for_each(|entry| survey.read_other(&carried.generic, entry))?;
     }
     for (name, tensor) in model.activation_scales()? {
         let values = tensor.to_f32().filter(|_| name.ends_with("scale")).unwrap_or_default();

@@ -54,7 +54,7 @@ pub fn steps(
     let data =
         by_rows(0..codes.shape[0], codes.shape[1], |row, out| codes.row_steps(row, out)).data;
     let steps = Dense { shape: codes.shape, dtype: FloatType::F32, data };
-    let steps = if entry.transposed { steps.transposed() } else { steps };
+    let steps = if entry.transposed { steps.each_transposed(entry.matrices()) } else { steps };
     Ok(cut(Tensor::new(Dtype::F32, &entry.shape, steps.data), rows))
 }
 
