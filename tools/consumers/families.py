@@ -1,10 +1,12 @@
 """Check that transformers loads what bloomery writes for each family, and gives the same logits.
 
 Each float checkpoint NAME that has a NAME.expect is converted, and the output's logits in
-transformers are compared with the source's expected ones.
+transformers are compared with the source's expected ones. Those with blocks that Llama lacks are
+quantized too, and transformers must then give bloomery's logits for each output.
 """
 
 import argparse
+import re
 import shutil
 import subprocess
 import tempfile
@@ -15,15 +17,26 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from compressed_tensors.quantization import disable_quantization
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from fixture_makers import blocks
+from fixture_makers.llama import BARE_IDS
 from oracle.folder import Checkpoint, fresh, read_json, write_json
 
 # The bar for f32 logits: relative L2, for the worst token.
 LOGITS = 1e-4
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
+
+# With f32 scales, so that transformers decodes the weights that bloomery does.
+QUANTIZED = (
+    "--quantize W4A16 --group-size 32",
+    "--quantize FP8_DYNAMIC",
+    "--quantize FP8_BLOCK --group-size 8 --to fp8",
+    "--quantize MXFP4A16",
+)
 
 
 def load(folder: Path) -> Any:
@@ -38,7 +51,8 @@ def load(folder: Path) -> Any:
     )
     if any(info.values()):
         raise ValueError(f"loading reported {info}")
-    return model.eval()
+    model.apply(disable_quantization)
+    return blocks.widen_experts(model, torch.float32).eval()
 
 
 def error_of(model: Any, path: Path) -> float:
@@ -46,8 +60,11 @@ def error_of(model: Any, path: Path) -> float:
     with safe_open(path, "pt") as file:
         prefill = int((file.metadata() or {}).get("prefill", trace["input_ids"].numel()))
     image = {"pixel_values": trace["pixel_values"]} if "pixel_values" in trace else {}
-    with torch.no_grad():
-        found = model(input_ids=trace["input_ids"].reshape(1, -1)[:, :prefill], **image).logits[0]
+    # A trace has the head's output, before any soft cap or divisor.
+    heads: list[Any] = []
+    with torch.no_grad(), model.lm_head.register_forward_hook(lambda *call: heads.append(call[2])):
+        model(input_ids=trace["input_ids"].reshape(1, -1)[:, :prefill], **image)
+    found = heads[0][0]
     expected = trace["lm_head"].reshape(-1, found.shape[-1])[:prefill]
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
@@ -75,7 +92,8 @@ def check(binary: Path, expect: Path, work: Path) -> Iterator[tuple[bool, str]]:
         for name in ("trace", "vision-trace")
         if (path := expect / f"{name}.safetensors").exists()
     ]
-    for flags in ([], ["--text-only"])[: len(traces)]:
+    has_tower = len(traces) > 1 or source.name in blocks.WRAPPERS
+    for flags in ([], ["--text-only"])[: 1 + has_tower]:
         out = work / f"{source.name}{len(flags)}"
         subprocess.run([binary, "convert", source, out, *flags], check=True, capture_output=True)
         model = load(out)
@@ -87,6 +105,33 @@ def check(binary: Path, expect: Path, work: Path) -> Iterator[tuple[bool, str]]:
             )
         if (expect / "picture.png").exists() and not flags:
             yield processor_matches(out, expect), "AutoProcessor gives the same ids and tiles"
+
+
+def check_quantized(binary: Path, source: Path, flags: str, work: Path) -> tuple[bool, str]:
+    out, trace = work / "out", work / "trace.safetensors"
+    convert = ["convert", source, out, "--dtype=f32", "--for=transformers", *flags.split()]
+    ids = ",".join(map(str, BARE_IDS))
+    run = ["run", out, f"--ids={ids}", "-n0", "--set=quantize.activations=off", "--trace", trace]
+    for command in (convert, run):
+        subprocess.run([binary, *map(str, command)], check=True, capture_output=True)
+    error = error_of(load(out), trace)
+    return error <= LOGITS, f"{flags}: {error:.1e}"
+
+
+def results(binary: Path, expect: Path) -> Iterator[tuple[bool, str]]:
+    source = expect.with_suffix("")
+    has_blocks = source.name in (*blocks.DECODERS, *blocks.WRAPPERS)
+    for flags in ("", *(QUANTIZED if has_blocks else ())):
+        with tempfile.TemporaryDirectory() as work:
+            try:
+                if flags:
+                    yield check_quantized(binary, source, flags, Path(work))
+                else:
+                    yield from check(binary, expect, Path(work))
+            except subprocess.CalledProcessError as error:
+                yield False, f"{flags}: {error.stderr.decode()}"
+            except (OSError, RuntimeError, ValueError) as error:
+                yield False, f"{flags}: {error}"
 
 
 def like_internvl3(binary: Path, work: Path) -> Path:
@@ -135,6 +180,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="the bloomery program")
     parser.add_argument("folders", type=Path, nargs="+", help="fixtures/, or a folder like it")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the checkpoints to take")
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
 
@@ -145,14 +191,10 @@ def main() -> int:
         source = expect.with_suffix("")
         if not source.is_dir() or (source / "hf_quant_config.json").exists():
             continue
-        if "quantization_config" in read_json(source / "config.json"):
+        is_float = "quantization_config" not in read_json(source / "config.json")
+        if not (is_float or source.name == blocks.MXFP4) or not re.search(args.only, source.name):
             continue
-        with tempfile.TemporaryDirectory() as work:
-            try:
-                results = list(check(args.binary, expect, Path(work)))
-            except (subprocess.CalledProcessError, OSError, ValueError) as error:
-                results = [(False, str(error))]
-        for passed, what in results:
+        for passed, what in results(args.binary, expect):
             counts[passed] += 1
             print(f"{'ok  ' if passed else 'FAIL'} {source.name}: {what}", flush=True)
     print(f"{counts[True]} passed, {counts[False]} failed")

@@ -198,14 +198,18 @@ def auto_class(config: Any) -> Any:
     return getattr(transformers, f"AutoModelFor{'ImageTextToText' if is_wrapper else 'CausalLM'}")
 
 
+def widen_experts(model: Any, dtype: Any) -> Any:
+    """transformers decodes MXFP4 to bf16, whatever the model's type."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            parameter.data = parameter.data.to(dtype)
+    return model
+
+
 def load(folder: Path, dtype: str = "f32") -> Any:
     loader = auto_class(transformers.AutoConfig.from_pretrained(folder))
     model = loader.from_pretrained(folder, dtype=DTYPES[dtype], attn_implementation="eager")
-    # It decodes MXFP4 to bf16, whatever the model's type.
-    for name, parameter in model.named_parameters():
-        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            parameter.data = parameter.data.to(DTYPES[dtype])
-    return model.eval()
+    return widen_experts(model, DTYPES[dtype]).eval()
 
 
 def config_of(name: str) -> Any:

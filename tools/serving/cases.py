@@ -30,6 +30,43 @@ SIZES = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 256}
+GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+LATENT = GROUPED | {"num_key_value_heads": 4, "q_lora_rank": 256, "n_group": 1, "topk_group": 1}
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 128,
+    "vocab_size_per_layer_input": 320,
+}
+# The families with blocks that Llama lacks.
+RECENT: dict[str, tuple[str, Json]] = {
+    **{name: (name, {}) for name in ("ministral", "ministral3", "granite", "gemma2")},
+    **{name: (name, {}) for name in ("smollm3", "olmo3")},
+    "qwen3-next": ("qwen3_next", HYBRID | SHARED),
+    "qwen3_5": ("qwen3_5_text", HYBRID),
+    "qwen3_5-moe": ("qwen3_5_moe_text", HYBRID | SHARED),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 8, "intermediate_size": 256}),
+    "deepseek": ("deepseek_v3", LATENT | {"first_k_dense_replace": 1}),
+    "glm4": ("glm4_moe", GROUPED),
+    "glm4-lite": ("glm4_moe_lite", LATENT | {"first_k_dense_replace": 1}),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": 2 * ["sliding_attention", "full_attention"]}
+        | {"num_kv_shared_layers": 2},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2}
+        | {"num_experts": 8, "moe_intermediate_size": 256},
+    ),
+}
 # Each source's `model_type`, and how it departs from SIZES.
 SOURCES: dict[str, tuple[str, Json]] = {
     "llama": ("llama", {}),
@@ -54,6 +91,7 @@ SOURCES: dict[str, tuple[str, Json]] = {
         },
     ),
     "yarn-mscale": ("qwen3", {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
+    **RECENT,
 }
 
 CT = "compressed-tensors"
@@ -109,6 +147,10 @@ CHAINS: tuple[tuple[str, ...], ...] = (
         for source in ("llama", "mistral", "qwen2", "gemma3", "phi3", "mixtral", "gpt2")
         for step in USUAL
     ),
+    *((source, step) for source in RECENT for step in (*USUAL, f"{CT} --quantize FP8_DYNAMIC")),
+    ("gpt-oss", "mxfp4 --quantize MXFP4A16"),
+    ("gpt-oss", "mxfp4 --quantize MXFP4A16", CT),
+    *(("gemma4-moe", f"{step} --targets re:.*(experts|self_attn|mlp)") for step in USUAL),
     *(("narrow", f"{step} --group-size 64") for step in (*USUAL[:4], f"{CT} {ASYM}")),
     ("llama", f"fp8 {STATIC}"),
     ("llama", f"fp8 {BLOCK}", CT),

@@ -1,5 +1,8 @@
 //! What `convert` writes, and that it writes all of it or nothing.
 
+mod carried;
+mod stacked;
+
 use std::fs;
 
 use bloomery_checkpoint::Model;

@@ -1,5 +1,6 @@
 //! Each scheme and method of `convert --quantize`.
 
+mod blocks;
 mod calibration;
 mod gguf;
 

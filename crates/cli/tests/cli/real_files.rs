@@ -6,6 +6,7 @@ mod files;
 mod mistral3;
 mod published;
 mod quantization;
+mod recent;
 mod templates;
 mod tokenizers;
 mod vocab_files;

@@ -29,7 +29,10 @@ fn logits(layer: &Layer, pass: Pass) -> Matrix {
                 }
                 _ => folded,
             };
-            operands.bias = bias.iter().flat_map(Weight::to_f32).collect();
+            // No fold changes an expert's bias.
+            if !matches!(stage.op, Op::Experts(_)) {
+                operands.bias = bias.iter().flat_map(Weight::to_f32).collect();
+            }
         }
         let inputs: Vec<_> = stage.inputs.iter().map(|&id| &values[id]).collect();
         values.push(reference::eval(&stage, &operands, &inputs, pass));
@@ -52,6 +55,19 @@ fn folded_scales_leave_the_logits_of_transformers_in_every_family() {
         ("gemma3", 8),
         ("phi3-longrope", 8),
         ("internvl-chat", 8),
+        ("granite", 8),
+        ("gemma2", 8),
+        // It has no norm before its projections.
+        ("olmo3", 4),
+        // Nothing is folded through a delta net, a gate on attention, a latent's heads or a norm on v.
+        ("qwen3-next", 10),
+        ("qwen3_5-moe-wrapper", 14),
+        ("deepseek-v3", 19),
+        ("glm4-moe-lite", 12),
+        ("gemma4-wrapper", 12),
+        ("gemma4-experts", 16),
+        // Nor through a clamp.
+        ("gpt-oss", 6),
     ];
     let (fixtures, rng) = (
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures"),
@@ -62,6 +78,7 @@ fn folded_scales_leave_the_logits_of_transformers_in_every_family() {
         let options = Options {
             quantize: Some(Preset::W8A8),
             dtype: Some(FloatType::Bf16),
+            targets: vec![r"re:model\.layers\.\d+\.(\w+_attn|mlp\.\w+_proj|.*experts?\.)".into()],
             ..Options::default()
         };
         let plan = Plan::new(&source, &options).unwrap();
