@@ -10,12 +10,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
 from consumers import formats
 from consumers.formats import FLOAT_LIMIT, Bloomery, close, require
 from fixture_makers import gguf_models
 from oracle import llama_cpp, llama_cpp_converter
-from oracle.llama_cpp import LlamaCpp
+from oracle.llama_cpp import AWKWARD, LlamaCpp
 
 PROMPT = "The café in the harbour serves tea to the user."
 # Wide enough for k-quants.
@@ -84,6 +85,32 @@ class Checks:
                 require(same, f"{file.name} has another {key}")
         return f"the values of {len(ours)} tensors, diff agrees"
 
+    def vocabulary(self, name: str, bloomery: Bloomery) -> str:
+        """A published vocabulary on a tiny Gemma 4: read, written as a folder, and written again."""
+        assert self.tree
+        real = self.tree / "models" / f"ggml-vocab-{name}.gguf"
+        fields = gguf.GGUFReader(real).fields
+        size = len(fields["tokenizer.ggml.tokens"].data)
+        model_type, settings = gguf_models.settings(hidden=8, head=4)["gemma4-experts"]
+        folder = bloomery.scratch / "source"
+        gguf_models.write(folder, model_type, settings | {"vocab_size": size})
+        tiny = gguf.GGUFReader(bloomery.convert(folder, "tiny.gguf", "--no-verify"))
+        writer = gguf.GGUFWriter(bloomery.scratch / "real.gguf", "gemma4")
+        for source, prefix in ((tiny.fields, "gemma4."), (fields, "tokenizer.")):
+            for key, field in source.items():
+                if key.startswith(prefix):
+                    writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+        for tensor in tiny.tensors:
+            writer.add_tensor(tensor.name, np.array(tensor.data), raw_dtype=tensor.tensor_type)
+        llama_cpp.save(writer)
+        back = bloomery.convert(bloomery.scratch / "real.gguf", "back", "--no-verify")
+        again = bloomery.convert(back, "again.gguf", "--no-verify")
+        tokenizer, text = Tokenizer.from_file(str(back / "tokenizer.json")), " ".join(AWKWARD)
+        expected = self.llama.ids(real, text)
+        require(tokenizer.encode(text).ids == expected, "the folder gives other ids")
+        require(self.llama.ids(again, text) == expected, "llama.cpp gives other ids for our file")
+        return f"{len(expected)} ids, read and written again"
+
 
 @cache
 def sources(work: Path) -> Path:
@@ -122,3 +149,5 @@ def checks(
         yield f"{name}, as llama-quantize's Q4_K_M", partial(check.mix, name)
         if tree and name in gguf_models.CONVERTIBLE:
             yield f"{name}, from llama.cpp's converter", partial(check.converted, name)
+    for name in ("gemma-4", "qwen35") if tree else ():
+        yield f"the vocabulary of {name}", partial(check.vocabulary, name)

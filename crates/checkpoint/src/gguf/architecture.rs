@@ -98,3 +98,9 @@ pub fn architecture_of(family: &'static Family) -> Option<&'static str> {
 pub fn pairs_rows(architecture: &str) -> Option<bool> {
     Architecture::named(architecture).map(Architecture::pairs_rows)
 }
+
+/// Whether llama.cpp keeps keys and values of one size for every layer of `architecture`.
+pub fn has_plain_cache(architecture: &str) -> bool {
+    let is_plain = |own| !matches!(own, Gemma4 | Qwen3Next | Qwen35 | Qwen35Moe | DeepSeek2);
+    Architecture::named(architecture).is_some_and(is_plain)
+}

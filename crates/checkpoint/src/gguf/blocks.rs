@@ -86,10 +86,10 @@ impl Parts {
                 scales.push(half(b));
                 codes.extend(b[2..].iter().map(|code| code ^ 0x80));
             }
-            // exponent, nibbles. ggml reads E2M1's negative zero as plain zero.
+            // exponent, nibbles
             Type::MXFP4 => {
                 scales.push(f64::from(i32::from(b[0]) - 127).exp2() as f32);
-                codes.extend((0..32).map(|i| nibble(1, 16, i)).map(|c| if c == 8 { 0 } else { c }));
+                take_fields::<4>(&b[1..], 16, 32, 0, codes);
             }
             // 16 × (4-bit scale, 4-bit minimum), 2-bit codes, d, m
             Type::Q2_K => {

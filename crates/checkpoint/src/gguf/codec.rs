@@ -41,7 +41,14 @@ impl Type {
 }
 
 /// The weight that `data` holds, which must be `shape` in whole blocks of `kind`.
-pub fn decode(kind: Type, shape @ [rows, columns]: [usize; 2], data: Bytes) -> Weight {
+pub fn decode(kind: Type, shape: [usize; 2], data: Bytes) -> Weight {
+    decode_with(kind, shape, data, false)
+}
+
+/// ggml reads E2M1's negative zero as plain zero. With `signed_zero`, it keeps its code.
+pub fn decode_with(kind: Type, shape: [usize; 2], data: Bytes, signed_zero: bool) -> Weight {
+    const NEGATIVE_ZERO: u8 = 8;
+    let [rows, columns] = shape;
     let scheme = match kind.encoding() {
         Encoding::Dense(dtype) => return Weight::Dense(Dense { shape, dtype, data }),
         Encoding::Quantized(scheme) => scheme,
@@ -61,6 +68,13 @@ pub fn decode(kind: Type, shape @ [rows, columns]: [usize; 2], data: Bytes) -> W
             let mut parts = Parts::default();
             parts.codes.reserve(columns);
             row.chunks(block_bytes).for_each(|block| parts.unpack(kind, block));
+            if kind == Type::MXFP4 && !signed_zero {
+                parts
+                    .codes
+                    .iter_mut()
+                    .filter(|code| **code == NEGATIVE_ZERO)
+                    .for_each(|code| *code = 0);
+            }
             bits::pack(&parts.codes, width, codes);
             scales.copy_from_slice(&parts.scales);
             offsets[..parts.offsets.len()].copy_from_slice(&parts.offsets);

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::architecture::Architecture::{self, *};
-use super::slot::{Order, Piece, Slot, Tiling, Values};
-use crate::family::{Part, fused_parts};
+use super::slot::{Order, Piece, Slot, ValueHeads, Values};
+use crate::family::{Family, Part, fused_parts};
 use crate::{DeltaNet, Latent, Layer, Mixer, Place, Role, Settings, StageKind};
 
 pub(super) const EMBEDDING: &str = "token_embd.weight";
@@ -41,7 +41,7 @@ impl Layout {
     pub fn unbroken_inputs(&self, role: &Role) -> usize {
         match self.slot(role).order {
             Order::Absorbed { .. } => 1,
-            Order::TiledColumns(tiling) => tiling.head_dim,
+            Order::TiledColumns(heads) => heads.head_dim,
             Order::Same | Order::Paired { .. } | Order::TiledRows(_) => role.shape[1],
         }
     }
@@ -216,18 +216,33 @@ fn absorbed(latent: &Latent) -> (Vec<Piece>, Order) {
     (vec![keys, values], Order::Absorbed { heads })
 }
 
-/// Where the value heads are in one of a delta net's weights.
-fn tiled(kind: StageKind, net: DeltaNet) -> Order {
+/// The value heads in a stage or a weight of a model of `family`, if llama.cpp reorders them.
+pub fn value_heads(family: &'static Family, s: &Settings, place: Place) -> Option<ValueHeads> {
+    Architecture::for_family(family).filter(|own| own.tiles_value_heads())?;
+    let Mixer::DeltaNet(net) = s.layers.get(place.layer?)?.mixer.body else { return None };
+    heads_in(place.kind, net).filter(|_| place.kind != StageKind::DeltaOutput)
+}
+
+/// For the output projection, they are in its input.
+fn heads_in(kind: StageKind, net: DeltaNet) -> Option<ValueHeads> {
     use StageKind::*;
     let DeltaNet { key_heads, value_heads, key_dim, value_dim, .. } = net;
-    let tiling = |start, head_dim| Tiling { start, key_heads, value_heads, head_dim };
-    match kind {
-        _ if key_heads == 1 || key_heads == value_heads => Order::Same,
-        DeltaQkv | Convolution => Order::TiledRows(tiling(2 * key_heads * key_dim, value_dim)),
-        DeltaGate => Order::TiledRows(tiling(0, value_dim)),
-        DeltaBeta | DeltaDecay => Order::TiledRows(tiling(0, 1)),
-        DecayRate | DecayBias => Order::TiledColumns(tiling(0, 1)),
-        DeltaOutput => Order::TiledColumns(tiling(0, value_dim)),
-        _ => Order::Same,
+    let (start, head_dim) = match kind {
+        _ if key_heads == 1 || key_heads == value_heads => return None,
+        DeltaQkv | Convolution | ConvolutionActivation => (2 * key_heads * key_dim, value_dim),
+        DeltaGate | DeltaRule | DeltaNorm | DeltaGatedNorm | DeltaOutput => (0, value_dim),
+        DeltaBeta | DeltaDecay | DecayRate | DecayBias => (0, 1),
+        _ => return None,
+    };
+    Some(ValueHeads { start, key_heads, value_heads, head_dim })
+}
+
+fn tiled(kind: StageKind, net: DeltaNet) -> Order {
+    use StageKind::*;
+    match (kind, heads_in(kind, net)) {
+        // All heads share this norm's gain.
+        (DeltaGatedNorm, _) | (_, None) => Order::Same,
+        (DecayRate | DecayBias | DeltaOutput, Some(heads)) => Order::TiledColumns(heads),
+        (_, Some(heads)) => Order::TiledRows(heads),
     }
 }

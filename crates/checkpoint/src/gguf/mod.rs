@@ -22,17 +22,17 @@ mod writer;
 
 use std::path::Path;
 
-pub use self::architecture::{architecture_of, pairs_rows};
+pub use self::architecture::{architecture_of, has_plain_cache, pairs_rows};
 pub use self::codec::decode;
 pub(crate) use self::codec::with_codes;
 pub use self::describe::Description;
 pub use self::k_quants::quantize_for;
-pub use self::layout::Layout;
+pub use self::layout::{Layout, value_heads};
 pub(crate) use self::open::open;
 pub use self::open::settings_of_config;
 pub use self::quantize::quantize;
 pub use self::quantized_model::quantized_model;
-pub use self::slot::stored_values;
+pub use self::slot::{ValueHeads, stored_values};
 pub use self::types::Type;
 pub use self::writer::Writer;
 

@@ -34,6 +34,8 @@ const MAX_ROPE_FACTORS: usize = 1 << 16;
 struct Gguf {
     file: File,
     slots: HashMap<String, Slot>,
+    /// gpt-oss is published in MXFP4, so its codes must come back as they were.
+    signed_zero: bool,
 }
 
 pub fn open(path: &Path) -> Result<Model> {
@@ -102,7 +104,11 @@ pub fn open(path: &Path) -> Result<Model> {
         ledger,
         weight_files: file.paths.clone(),
         modules: modules.into(),
-        source: std::sync::Arc::new(Gguf { file, slots }),
+        source: std::sync::Arc::new(Gguf {
+            file,
+            slots,
+            signed_zero: architecture == Architecture::GptOss,
+        }),
         held: Default::default(),
         stamps: Default::default(),
         carried: Default::default(),
@@ -233,7 +239,7 @@ impl Source for Gguf {
             let runs = piece.rows.iter().map(|rows| self.file.rows(&piece.name, rows.clone()));
             let mut runs = runs.collect::<Result<Vec<_>>>()?;
             let data = if runs.len() == 1 { runs.remove(0) } else { runs.concat().into() };
-            Ok(codec::decode(kind, piece.matrix(), data))
+            Ok(codec::decode_with(kind, piece.matrix(), data, self.signed_zero))
         };
         Ok(slot.restored(slot.pieces.iter().map(read).collect::<Result<_>>()?))
     }

@@ -31,8 +31,8 @@ pub(super) enum Order {
     Paired {
         head_dim: usize,
     },
-    TiledRows(Tiling),
-    TiledColumns(Tiling),
+    TiledRows(ValueHeads),
+    TiledColumns(ValueHeads),
     /// Each head's rows for k are transposed in one tensor, and those for v are in another.
     Absorbed {
         heads: usize,
@@ -41,8 +41,8 @@ pub(super) enum Order {
 
 /// transformers keeps the value heads that share a key head together: with two key heads, `a a b b`.
 /// ggml repeats a whole tensor to broadcast it, and so needs `a b a b`.
-#[derive(Clone, Copy)]
-pub(super) struct Tiling {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ValueHeads {
     /// What comes before the value heads stays in place.
     pub start: usize,
     pub key_heads: usize,
@@ -84,8 +84,8 @@ impl Slot {
         let is_kept = match (self.values, self.order, own.scheme().map(|own| own.granularity)) {
             (Values::Gain | Values::DecayRate, ..) => false,
             (_, Order::Absorbed { .. }, groups) => groups.is_none() && kinds[0] == kinds[1],
-            (_, Order::TiledColumns(tiling), Some(Granularity::Group(size))) => {
-                tiling.head_dim.is_multiple_of(size)
+            (_, Order::TiledColumns(heads), Some(Granularity::Group(size))) => {
+                heads.head_dim.is_multiple_of(size)
             }
             _ => true,
         };
@@ -148,8 +148,8 @@ impl Order {
                 let rows = heads.flat_map(|start| by_column(sides).map(move |row| start + row));
                 weight.select_rows(&rows.map(|row| row..row + 1).collect::<Vec<_>>())
             }
-            Self::TiledRows(tiling) => weight.select_rows(&tiling.runs(back)),
-            Self::TiledColumns(tiling) => select_columns(weight, &tiling.runs(back)),
+            Self::TiledRows(heads) => weight.select_rows(&heads.runs(back)),
+            Self::TiledColumns(heads) => select_columns(weight, &heads.runs(back)),
         }
     }
 }
@@ -159,9 +159,13 @@ fn by_column([rows, columns]: [usize; 2]) -> impl Iterator<Item = usize> {
     (0..rows * columns).map(move |at| at % rows * columns + at / rows)
 }
 
-impl Tiling {
-    /// The runs of indices to take, in order.
-    fn runs(self, back: bool) -> Vec<Range<usize>> {
+impl ValueHeads {
+    pub fn width(self) -> usize {
+        self.start + self.value_heads * self.head_dim
+    }
+
+    /// The runs of indices that make ggml's order, or that lead `back` from it.
+    pub fn runs(self, back: bool) -> Vec<Range<usize>> {
         let Self { start, key_heads, value_heads, head_dim } = self;
         let sharing = value_heads / key_heads;
         let heads = by_column(if back { [sharing, key_heads] } else { [key_heads, sharing] });

@@ -125,16 +125,19 @@ fn check_folder(folder: &Path) {
         }
     }
     // llama.cpp could not load these: heads that do not add up, a bias on `o_proj`, a dense layer.
-    let unloadable = ["qwen2-yarn-window", "qwen3-bias", "qwen3-moe"].map(fixture);
-    found.retain(|name| !unloadable.contains(&folder.join(name)));
+    let unloadable = ["qwen2-yarn-window", "qwen3-bias", "qwen3-moe", "qwen3-next"];
+    // Nor has it a key for each of these settings.
+    let unstated = ["gemma2", "smollm3", "ministral", "deepseek-v3", "glm4-moe-lite"];
+    let refused: Vec<_> = unloadable.into_iter().chain(unstated).map(fixture).collect();
+    found.retain(|name| !refused.contains(&folder.join(name)));
     found.retain(|name| !INEXACT.iter().any(|word| name.contains(word)));
     assert!(found.is_empty(), "refused: {found:?}");
 }
 
 /// Words in the names of checkpoints with codes, settings or towers that GGUF cannot hold.
-const INEXACT: [&str; 11] = [
+const INEXACT: [&str; 13] = [
     "fp8", "nvfp4", "mixed", "modelopt", "act", "gidx", "internvl", "gemma3", "mistral", "pickled",
-    "scaled",
+    "scaled", "wrapper", "gpt-oss",
 ];
 
 #[test]

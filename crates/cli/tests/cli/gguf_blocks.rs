@@ -2,13 +2,12 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::gguf::Type;
 use serde_json::{Value, json};
 
-use crate::support::{Scratch, bloomery, fixture, folder_from, read_json, run};
+use crate::support::{Scratch, bloomery, fixture, folder_from, read_tensors};
 
 const NAMES: [&str; 13] = [
     "ministral3",
@@ -177,5 +176,82 @@ fn damaged_settings_are_an_error_or_a_model_and_never_a_panic() {
                 assert_eq!(model.weight(&module.role.name).unwrap().shape(), module.role.shape);
             }
         }
+    }
+}
+
+#[test]
+fn mxfp4_blocks_come_back_byte_for_byte() {
+    let source = Scratch::copy_of("gpt-oss-mxfp4").with_config(|config| {
+        (config["swiglu_limit"], config["rope_parameters"]["truncate"]) = (json!(7), json!(true));
+    });
+    let (file, back) = (source.path("m.gguf"), source.path("back"));
+    bloomery!("convert", source, file).exits(0);
+    let expert = "model.layers.1.mlp.experts.3.up_proj";
+    let stored = Model::open(&file).unwrap().module(expert).unwrap().encoding;
+    assert_eq!(Type::of(stored), Some(Type::MXFP4));
+    bloomery!("convert", file, back, "--to=mxfp4").exits(0);
+    let [ours, theirs] =
+        [back, source.file("")].map(|own| read_tensors(&own.join("model.safetensors")));
+    let coded = theirs.keys().filter(|name| name.ends_with("_blocks") || name.ends_with("_scales"));
+    assert_eq!(coded.filter(|&name| ours[name].data == theirs[name].data).count(), 8);
+}
+
+#[test]
+fn gemma_4s_tokenizer_keeps_its_merges() {
+    let tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "a", "b", "c", "▁", "ab", "bc", "abc"];
+    let vocab: serde_json::Map<_, _> =
+        tokens.iter().zip(0..).map(|(&text, id)| (text.into(), json!(id))).collect();
+    let tokenizer = json!({
+        "added_tokens": [{"id": 2, "content": "<bos>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "post_processor": {
+            "type": "TemplateProcessing", "pair": [],
+            "single": [{"SpecialToken": {"id": "<bos>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],
+            "special_tokens": {"<bos>": {"id": "<bos>", "ids": [2], "tokens": ["<bos>"]}},
+        },
+        "model": {"type": "BPE", "unk_token": "<unk>", "vocab": vocab, "merges": ["b c", "a b", "ab c"]},
+    });
+    let source = Scratch::copy_of("gemma4-experts");
+    fs::write(source.file("tokenizer.json"), tokenizer.to_string()).unwrap();
+    fs::write(source.file("tokenizer_config.json"), r#"{"bos_token": "<bos>"}"#).unwrap();
+    bloomery!("convert", source, source.path("m.gguf")).exits(0);
+    // By scores, `a` and `bc` would merge too.
+    let read = Model::open(&source.path("m.gguf")).unwrap().tokenizer().unwrap().unwrap();
+    assert_eq!(read.encode("abc ab").unwrap(), [2, 4, 9, 7, 8]);
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP"]
+fn llama_cpp_runs_our_files_and_its_captures_agree() {
+    let program = folder_from("LLAMA_CPP").join("llama-completion");
+    let kinds = ["--dtype=f16", "--quantize=Q8_0"].into_iter().cycle();
+    for (name, kind) in
+        ["qwen3_5-moe", "gpt-oss", "gemma4-inputs", "deepseek-v3"].into_iter().zip(kinds)
+    {
+        let scratch = Scratch::new();
+        let file = scratch.path("m.gguf");
+        bloomery!("convert", theirs(name), file, kind, "--no-verify").exits(0);
+        let diff = bloomery!(
+            "diff",
+            theirs(name),
+            "--json",
+            "--",
+            program,
+            "-m",
+            file,
+            "-p",
+            "The café serves tea.",
+            "-n",
+            "3",
+            "--temp",
+            "0",
+            "-no-cnv",
+            "--ignore-eos",
+            "-c",
+            "256",
+            "-t",
+            "1"
+        );
+        assert_eq!(diff.exits(0).json()["coverage"], 1.0, "{name}");
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use bloomery_checkpoint::FloatType;
+use bloomery_checkpoint::internal::gguf::ValueHeads;
 use bloomery_checkpoint::internal::{FloatTypeExt, Role, Tensor};
 use bloomery_runtime::internal::Matrix;
 
@@ -25,6 +26,8 @@ pub struct Layout {
     pub rotation: Option<usize>,
     /// The size of a head, if the columns that rope pairs lie side by side.
     pub pairs: Option<usize>,
+    /// The value heads of a delta net, if they take the key heads in turn.
+    pub tiled: Option<ValueHeads>,
 }
 
 /// What each rank holds of a stage.
@@ -67,10 +70,17 @@ impl Layout {
         Matrix::new(joined.width(), self.reorder(joined.values().to_vec()))
     }
 
-    /// Undoes the rotation and the pairing in whole rows of `values`.
+    /// Undoes the rotation, the tiling and the pairing in whole rows of `values`.
     pub fn reorder(&self, mut values: Vec<f32>) -> Vec<f32> {
         if let Some(size) = self.rotation {
             values.chunks_exact_mut(size).for_each(hadamard);
+        }
+        if let Some(heads) = self.tiled {
+            let (rows, runs) = (values.chunks_exact(heads.width()), heads.runs(true));
+            values = rows
+                .flat_map(|row| runs.iter().flat_map(|run| &row[run.clone()]))
+                .copied()
+                .collect();
         }
         let Some(head) = self.pairs else { return values };
         let half = head / 2;
@@ -85,7 +95,8 @@ impl Layout {
         let shards = if let Ranks::Shards(step) = self.ranks { ranks.div_ceil(step) } else { 1 };
         let whole = columns.len() * shards;
         let mut blocks = self.rotation.iter().chain(&self.pairs);
-        (columns.end <= width && blocks.all(|&size| whole.is_multiple_of(size))).then_some(whole)
+        let fits = columns.end <= width && self.tiled.is_none_or(|heads| heads.width() == whole);
+        (fits && blocks.all(|&size| whole.is_multiple_of(size))).then_some(whole)
     }
 }
 
@@ -193,6 +204,9 @@ impl fmt::Display for Layout {
             },
             self.rotation.map(|size| format!("hadamard {size}")),
             self.pairs.map(|size| format!("pairs {size}")),
+            self.tiled.map(|ValueHeads { start, key_heads, value_heads, head_dim }| {
+                format!("tiled {start} {key_heads} {value_heads} {head_dim}")
+            }),
         ];
         parts.iter().flatten().try_for_each(|part| write!(f, ", {part}"))
     }
@@ -222,13 +236,25 @@ impl FromStr for Layout {
                 ("pairs", Some(size @ 2..), _) if size.is_multiple_of(2) => {
                     layout.pairs = Some(size)
                 }
+                ("tiled", ..) if tiled(value).is_some() => layout.tiled = tiled(value),
                 _ => {
                     return Err(format!(
-                        "`{part}` is none of `axis N`, `columns A..B`, `shards`, `sum`, `hadamard N` and `pairs N`"
+                        "`{part}` is none of `axis N`, `columns A..B`, `shards`, `sum`, `hadamard N`, `pairs N` and `tiled START KEY_HEADS VALUE_HEADS SIZE`"
                     ));
                 }
             }
         }
         Ok(layout)
     }
+}
+
+fn tiled(text: &str) -> Option<ValueHeads> {
+    let numbers = text.split_whitespace().map(|word| word.parse::<u16>().ok().map(usize::from));
+    let [start, key_heads, value_heads, head_dim] =
+        numbers.collect::<Option<Vec<_>>>()?[..]
+    else {
+        return None;
+    };
+    let heads = ValueHeads { start, key_heads, value_heads, head_dim };
+    (value_heads * head_dim > 0 && value_heads.is_multiple_of(key_heads)).then_some(heads)
 }

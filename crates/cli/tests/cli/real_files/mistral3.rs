@@ -23,13 +23,14 @@ fn ids_and_logits_are_llama_cpps_in_the_file_and_in_its_folder() {
 }
 
 #[test]
-fn a_scale_on_late_queries_is_refused_if_the_context_reaches_it() {
+fn a_scale_on_late_queries_makes_it_ministral_3_if_the_context_reaches_it() {
     const KEY: &[u8] = b"mistral3.context_length";
     let (mut bytes, scratch) = (fs::read(fixture("gguf/mistral3.gguf")).unwrap(), Scratch::new());
     // The value follows the key and its four bytes of type.
     let at = bytes.windows(KEY.len()).position(|window| window == KEY).unwrap() + KEY.len() + 4;
     bytes[at..at + 4].copy_from_slice(&257u32.to_le_bytes());
     fs::write(scratch.path("m.gguf"), bytes).unwrap();
-    bloomery!("run", scratch.path("m.gguf"), "--ids=1")
-        .refuses(&["temperature_scale", "position 256"]);
+    let model = Model::open(&scratch.path("m.gguf")).unwrap();
+    assert_eq!(model.naming.model_type(), "ministral3");
+    assert_eq!(model.settings.attention().temperature.unwrap().to_string(), "beta 0.1 past 256");
 }

@@ -43,6 +43,7 @@ impl Reference for TorchReference<'_> {
         let expected = |About { names, is_recorded, head_dim }| {
             let values = matrices.next()?;
             Some(Expected {
+                tiled: None,
                 names,
                 values,
                 recorded: is_recorded.then(|| matrices.next()).flatten(),

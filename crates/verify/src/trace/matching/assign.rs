@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::readings::{Rows, Source};
+use super::readings::{Rows, Shape, Source};
 use super::{Binding, Expected};
 use crate::trace::layout::Layout;
 
@@ -63,7 +63,9 @@ pub fn assign(
 ) -> (Vec<Binding>, Vec<String>) {
     let mut classes: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (id, stage) in stages.iter().enumerate() {
-        classes.entry((stage.values.width(), stage.head_dim)).or_default().push(id);
+        let shape =
+            Shape { width: stage.values.width(), head_dim: stage.head_dim, tiled: stage.tiled };
+        classes.entry(shape).or_default().push(id);
     }
     let of_source = |id: usize| {
         let whole = pairs_of(sources, id, stages, &classes, false);
@@ -148,7 +150,7 @@ fn pairs_of(
     sources: &[Source],
     id: usize,
     stages: &[Expected],
-    classes: &BTreeMap<(usize, Option<usize>), Vec<usize>>,
+    classes: &BTreeMap<Shape, Vec<usize>>,
     in_part: bool,
 ) -> Vec<Pair> {
     let source = &sources[id];
@@ -157,7 +159,7 @@ fn pairs_of(
         .as_ref()
         .and_then(|name| stages.iter().position(|own| own.names.contains(name)));
     let mut pairs = Vec::new();
-    for (&(width, head_dim), members) in classes {
+    for (&shape, members) in classes {
         let may_hold = |&&stage: &&usize| {
             named.map_or(source.is_cache == is_cache(&stages[stage]), |own| own == stage)
         };
@@ -165,7 +167,7 @@ fn pairs_of(
         if members.is_empty() {
             continue;
         }
-        for (layout, copies) in source.readings(width, head_dim, in_part) {
+        for (layout, copies) in source.readings(shape, in_part) {
             for rows in copies.into_iter().map(Arc::new) {
                 for &&stage in &members {
                     let (expected, tokens) = (&stages[stage].values, rows.values.tokens());

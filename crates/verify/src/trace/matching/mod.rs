@@ -14,6 +14,7 @@ mod rules;
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::internal::Role;
+use bloomery_checkpoint::internal::gguf::ValueHeads;
 use bloomery_runtime::internal::Matrix;
 
 pub use self::inputs::find_inputs;
@@ -40,6 +41,8 @@ pub struct Expected {
     pub recorded: Option<Matrix>,
     /// Set for queries and keys, whose columns rope pairs.
     pub head_dim: Option<usize>,
+    /// Set where the engine is known to hold the value heads in another order.
+    pub tiled: Option<ValueHeads>,
 }
 
 /// A model's stages, each computed from those that a trace records before it.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Graph, Op, StageKind};
+use bloomery_checkpoint::internal::{Graph, Op, StageKind, gguf};
 use bloomery_runtime::internal::{Activations, Loader, Matrix, Pass, reference};
 
 use super::{Expected, Reference, Survey};
@@ -58,6 +58,8 @@ impl Reference for Model {
                     head_dim: stage
                         .head_dim
                         .filter(|_| has_pairs && self.settings.rope().is_some()),
+                    tiled: gguf::value_heads(self.naming.family, &self.settings, stage.place)
+                        .filter(|_| trace.origin.captured().is_some_and(|own| own.is_ggml)),
                 });
             }
             outputs.push(Some(recorded.filter(Matrix::is_finite).unwrap_or(own)));

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::internal::family::canonical_name;
+use bloomery_checkpoint::internal::gguf::ValueHeads;
 use bloomery_runtime::internal::Matrix;
 
 use crate::Result;
@@ -16,6 +17,14 @@ const SCALE_WEIGHT: f32 = 0.1;
 const ROTATION: usize = 64;
 /// Tensors of these names hold a KV cache.
 const CACHE_WORDS: [&str; 3] = ["cache", "present", "past"];
+
+/// What decides the ways in which a tensor may hold a stage.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shape {
+    pub width: usize,
+    pub head_dim: Option<usize>,
+    pub tiled: Option<ValueHeads>,
+}
 
 /// An unknown tensor, at the sampled tokens.
 pub struct Source {
@@ -90,11 +99,10 @@ impl Source {
         self.axes[0].1[0].width()
     }
 
-    /// Each way to read it as a stage of `width` columns: as a whole, or else `in_part`.
+    /// Each way to read it as a stage of this shape: as a whole, or else `in_part`.
     pub fn readings(
         &self,
-        width: usize,
-        head_dim: Option<usize>,
+        Shape { width, head_dim, tiled }: Shape,
         in_part: bool,
     ) -> Vec<(Layout, Vec<Rows>)> {
         let mut found = Vec::new();
@@ -116,7 +124,8 @@ impl Source {
                 ) {
                     for (rotation, pairs) in self.orders(width, head_dim) {
                         let columns = in_part.then_some(start..start + own);
-                        let layout = Layout { axis: *axis, columns, ranks: join, rotation, pairs };
+                        let layout =
+                            Layout { axis: *axis, columns, ranks: join, rotation, pairs, tiled };
                         let shards = width / own;
                         let copies = if join == Ranks::Copies { count } else { 1 };
                         let rows =

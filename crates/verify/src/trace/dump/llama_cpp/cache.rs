@@ -7,7 +7,7 @@ use bloomery_checkpoint::internal::gguf::{self, Type};
 use bloomery_checkpoint::internal::{FloatTypeExt, Generic, Tensor};
 use bloomery_checkpoint::{FloatType, Model};
 
-use super::state::{State, Stored, name_layers};
+use super::state::{CAPTURE_INSTEAD, State, Stored, name_layers};
 use crate::Result;
 use crate::schema::Healthy;
 use crate::tolerance::precision;
@@ -30,13 +30,18 @@ const MAX_LAYOUT_DISTANCE: f64 = 0.7;
 const Q8_ROUNDOFF: f32 = 2.5 / 254.0;
 
 pub fn fit_to_model(trace: &mut Trace, state: &State, model: &Model) -> Result<()> {
+    let own = gguf::architecture_of(model.naming.family);
+    if let Some(name) = own.filter(|name| !gguf::has_plain_cache(name)) {
+        let problem = format!("is a llama.cpp cache, and that of a {name} model is not read");
+        return Err(trace.error(problem, CAPTURE_INSTEAD));
+    }
     let s = model.settings.attention();
     let layers = name_caches(
         trace,
         state,
         &Vec::from_iter(model.settings.windows().iter().map(Option::is_some)),
     )?;
-    let architecture = state.architecture.as_deref().or(gguf::architecture_of(model.naming.family));
+    let architecture = state.architecture.as_deref().or(own);
     let paired =
         architecture.and_then(gguf::pairs_rows).and_then(|paired| paired.then_some(s.head_dim));
     for (half, stage) in HALVES.into_iter().enumerate() {

@@ -35,6 +35,8 @@ const APPENDICES: [&[u8]; 2] = [b"SCKP", b"SDFT"];
 const PACKED: [u32; 2] = [u32::MAX, 1];
 const MAX_LAYERS: usize = 1024;
 const MAX_NAME_BYTES: usize = 64;
+pub const CAPTURE_INSTEAD: &str =
+    "run llama.cpp as `bloomery diff MODEL -- COMMAND`, which needs no file";
 const ONE_PROMPT: &str = "save the cache of one prompt that fits in the context";
 
 #[derive(Clone)]
@@ -84,11 +86,7 @@ pub fn open(path: &Path, bytes: Bytes) -> Result<Trace> {
         let problem = format!(
             "is a llama.cpp {what} file of version {version}, and only versions {oldest} to {newest} are read"
         );
-        return Err(refuse(
-            path,
-            problem,
-            "run llama.cpp as `bloomery diff MODEL -- COMMAND`, which needs no file",
-        ));
+        return Err(refuse(path, problem, CAPTURE_INSTEAD));
     }
     reader.states_rotation = version == newest;
     let count = reader.count(4)?;
@@ -321,6 +319,10 @@ impl Reader<'_> {
         if gguf::pairs_rows(&name).is_none() {
             let problem = format!("comes from the architecture {name:?}, which is not supported");
             return Err(refuse(self.path, problem, "docs/gguf.md lists the architectures"));
+        }
+        if !gguf::has_plain_cache(&name) {
+            let problem = format!("holds the cache of a {name} model, which is not read");
+            return Err(refuse(self.path, problem, CAPTURE_INSTEAD));
         }
         Ok(name)
     }
