@@ -26,10 +26,12 @@ def describe_h100() -> None:
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
 
-    import sglang.srt.layers.quantization  # noqa: F401
+    from sglang.srt.layers import quantization
     from sglang.srt.models import transformers as fallback
     from sglang.srt.runtime_context import override_platform
 
+    # It lists this method only on a GPU.
+    quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     sys.modules["vllm._custom_ops"] = MagicMock()
     fallback.get_device = lambda: "cpu"
     torch.cuda.get_device_capability = capability = MagicMock(return_value=(9, 0))

@@ -152,7 +152,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     options.allow_lossy |= args.dry_run && !args.common.json;
     options.run = args.common.options(None)?;
     internal::set_python(&mut options, args.python.python());
-    match Checkpoint::fetch(&args.source, console)? {
+    match Checkpoint::fetch_any(&args.source, console)? {
         Checkpoint::Known(model) => {
             let model = if args.text_only { model.into_text_only() } else { model };
             console.opened(&model);

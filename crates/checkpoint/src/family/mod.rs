@@ -48,9 +48,6 @@ pub use fused::{Part, fused_parts};
 pub(crate) use wrapper::{Levels, Tower};
 pub use wrapper::{Naming, Wrapper};
 
-/// The list opens with this many families, for which an unsupported variant is an error.
-const EARLY_FAMILIES: usize = 10;
-
 pub(crate) static FAMILIES: [&Family; 25] = [
     &llama::LLAMA,
     &mistral::MISTRAL,
@@ -160,9 +157,10 @@ impl Family {
         Ok(Settings { names: self.names, ..settings })
     }
 
-    /// Whether its config is written as it was stated, and its variants are left to PyTorch.
-    pub fn is_recent(&self) -> bool {
-        !FAMILIES[..EARLY_FAMILIES].iter().any(|early| early.model_type == self.model_type)
+    /// Whether PyTorch replays what bloomery cannot run of this family, such as a setting that is
+    /// refused. For the families up to GPT-2, that is an error.
+    pub fn falls_back_to_torch(&self) -> bool {
+        known_names::families().iter().all(|own| own.model_type != self.model_type)
     }
 
     pub fn expert_storage(&self) -> ExpertStorage {
@@ -227,6 +225,11 @@ pub(crate) fn stated_name(config: &Config) -> Result<String> {
 /// Whether a whole config.json names a family, and one that is not built in.
 pub(crate) fn is_unknown(config: &Object) -> bool {
     matches!(Levels::of(config, &mut Vec::new()), Err(Error::Unsupported { .. }))
+}
+
+/// The family that a whole config.json names, if it is built in.
+pub fn named_by(config: &Object) -> Option<&'static Family> {
+    Some(Levels::of(config, &mut Vec::new()).ok()?.naming.family)
 }
 
 /// A bias switch. Where the config is silent, the blocks that store a tensor which ends in

@@ -46,30 +46,37 @@ impl Checkpoint {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        let may_fall_back = falls_back(path);
-        let has_parts = || path.join("modules.json").exists();
-        if lacks_family(path) || has_other_head(path) || (may_fall_back && has_parts()) {
-            return Generic::open(path).map(Self::Generic);
-        }
-        match Model::open(path) {
-            Err(refusal @ Error::Unsupported { .. }) if may_fall_back => {
-                let Ok(mut generic) = Generic::open(path) else { return Err(refusal) };
-                let why = refusal.to_string();
-                let why = why.lines().next().unwrap_or_default();
-                let warning = format!("it is read as a model with no built-in family: {why}");
-                generic.ledger.warnings.push(warning);
-                Ok(Self::Generic(generic))
-            }
-            opened => opened.map(Self::Known),
+        match lacks_family(path) || has_other_head(path) {
+            true => Generic::open(path).map(Self::Generic),
+            false => Model::open(path).map(Self::Known),
         }
     }
-}
 
-/// Whether the model in `folder` is left to PyTorch if it is a variant that its family does not run.
-fn falls_back(folder: &Path) -> bool {
-    let config = json::read(&folder.join("config.json"));
-    let levels = config.and_then(|config| family::Levels::of(&config, &mut Vec::new()));
-    levels.is_ok_and(|levels| levels.naming.family.is_recent())
+    /// As [`Self::fetch`], for work that needs no graph. A variant that a recent family does not
+    /// run, or a sentence-transformers model of one, is read with no family.
+    pub fn fetch_any(name: &Path, progress: &dyn Progress) -> Result<Self> {
+        let opened = Self::fetch(name, progress);
+        let is_unsupported = |error: &Error| match error {
+            Error::Within { cause, .. } => matches!(**cause, Error::Unsupported { .. }),
+            _ => false,
+        };
+        let why = match &opened {
+            Ok(Self::Known(model)) if model.folder.join("modules.json").exists() => {
+                "it has modules of sentence-transformers".into()
+            }
+            Err(refusal) if is_unsupported(refusal) => refusal.to_string(),
+            _ => return opened,
+        };
+        let config = json::read(&hub::resolve(name, progress)?.join("config.json"));
+        let family = config.ok().and_then(|config| family::named_by(&config));
+        let is_allowed = family.is_some_and(|family| family.falls_back_to_torch());
+        let Some(Ok(mut generic)) = is_allowed.then(|| Generic::fetch(name, progress)) else {
+            return opened;
+        };
+        let why = why.lines().next().unwrap_or_default();
+        generic.ledger.warnings.push(format!("it is read with no built-in family: {why}"));
+        Ok(Self::Generic(generic))
+    }
 }
 
 /// Whether the config in `folder` names a family that is not built in.

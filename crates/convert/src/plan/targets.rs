@@ -43,7 +43,7 @@ pub fn choose(
     let takes_experts = is_spelled("experts")
         || match storage {
             ExpertStorage::Separate => true,
-            ExpertStorage::Stacked => options.engine == Some(Engine::Vllm),
+            ExpertStorage::Stacked => matches!(options.engine, Some(Engine::Vllm | Engine::Sglang)),
             ExpertStorage::Interleaved => format == Format::Mxfp4,
         };
     let (mut chosen, mut left) = (Vec::new(), Vec::new());
@@ -57,7 +57,7 @@ pub fn choose(
         let is_float = module.encoding.scheme().is_none();
         let takes = match role.kind() {
             // In the later families, no loader has a quantized form of it.
-            StageKind::Router => !model.naming.family.is_recent(),
+            StageKind::Router => !model.naming.family.falls_back_to_torch(),
             kind if kind.is_gate() => {
                 is_spelled(last_segment(&role.name)) || is_spelled(last_segment(&module.stored_as))
             }
@@ -76,7 +76,7 @@ pub fn choose(
                 "engines load them in floats, or as `--quantize MXFP4A16` writes them"
             }
             _ => {
-                "transformers 5.21 loads no quantized ones in this family; `--for vllm` quantizes them"
+                "transformers 5.21 loads no quantized ones in this family; `--for vllm` or `--for sglang` quantizes them"
             }
         };
         warnings.push(format!("the stacked experts stay in floats ({}): {why}", some_of(&left, 1)));

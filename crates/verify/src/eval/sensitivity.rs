@@ -15,7 +15,6 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::distribution::Distributions;
-use super::predictor::finish;
 use super::{Request, Suggestion, digits};
 use crate::compare::folds::Factors;
 use crate::compare::weights;
@@ -106,7 +105,7 @@ pub fn measure(
     let head = count - 1;
     let logits = |x: &Matrix, piece: &Range<usize>, swap: Option<&Swap>| {
         let input = Live::from([(head - 1, x.piece(piece.clone()))]);
-        finish(float.output(head..count, input, swap, &[]), reference.settings.logits)
+        columns::finish_logits(float.output(head..count, input, swap, &[]), reference.settings.logits)
     };
     let kept_tokens = MAX_KEPT_LOGITS / width / windows.len();
     let expect = |ids: &Vec<u32>| {
