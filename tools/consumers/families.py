@@ -35,8 +35,9 @@ QUANTIZED = (
     "--quantize W4A16 --group-size 32",
     "--quantize FP8_DYNAMIC",
     "--quantize FP8_BLOCK --group-size 8 --to fp8",
-    "--quantize MXFP4A16",
 )
+# In gpt-oss's own format.
+MXFP4 = {"gpt-oss": ("--quantize MXFP4A16",)}
 
 
 def load(folder: Path) -> Any:
@@ -121,7 +122,7 @@ def check_quantized(binary: Path, source: Path, flags: str, work: Path) -> tuple
 def results(binary: Path, expect: Path) -> Iterator[tuple[bool, str]]:
     source = expect.with_suffix("")
     has_blocks = source.name in (*blocks.DECODERS, *blocks.WRAPPERS)
-    for flags in ("", *(QUANTIZED if has_blocks else ())):
+    for flags in ("", *(QUANTIZED if has_blocks else ()), *MXFP4.get(source.name, ())):
         with tempfile.TemporaryDirectory() as work:
             try:
                 if flags:

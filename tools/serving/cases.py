@@ -70,6 +70,7 @@ RECENT: dict[str, tuple[str, Json]] = {
 }
 # What the published configs state, and `save_pretrained` leaves out.
 PUBLISHED: dict[str, Json] = {
+    "deepseek": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     **{name: {"full_attention_interval": 2} for name in ("qwen3-next", "qwen3_5", "qwen3_5-moe")},
 }
@@ -98,7 +99,7 @@ SOURCES: dict[str, tuple[str, Json]] = {
     ),
     "yarn-mscale": ("qwen3", {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
     **RECENT,
-    **{f"{name}-saved": RECENT[name] for name in ("gemma2", "qwen3-next")},
+    **{f"{name}-saved": RECENT[name] for name in ("gemma2", "qwen3-next", "deepseek")},
 }
 
 CT = "compressed-tensors"

@@ -18,6 +18,7 @@ COMPILED = (
     "vllm._C_stable_libtorch",
     "vllm._moe_C_stable_libtorch",
     "vllm.vllm_flash_attn",
+    "vllm.compilation.passes.pass_manager",
     "vllm.model_executor.layers.mamba.ops.ssd_chunk_scan",
     "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90",
 )
@@ -33,7 +34,6 @@ FUSED = (
     "silu_and_mul",
     "gelu_tanh_and_mul",
     "gelu_new",
-    "rotary_embedding",
     "static_scaled_fp8_quant",
     "dynamic_scaled_fp8_quant",
     "dynamic_per_token_scaled_fp8_quant",
@@ -52,6 +52,8 @@ def describe_h100() -> None:
         setattr(torch.ops._C, name, MagicMock(return_value=answer))
     for name in FUSED:
         setattr(torch.ops._C, name, MagicMock())
+    # Shared experts run beside the others, on a stream of their own.
+    torch.cuda.Stream = torch.cuda.Event = MagicMock
 
     import vllm.platforms
     from vllm.platforms.cuda import DeviceCapability, NonNvmlCudaPlatform

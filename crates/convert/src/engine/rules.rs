@@ -194,7 +194,13 @@ fn is_alike(a: &Module, b: &Module) -> bool {
 /// Whether `plan` quantizes a decoder inside a wrapper that it carries. `tools/serving` builds no
 /// such model.
 pub fn is_quantized_wrapper(plan: &Plan) -> bool {
-    plan.format != Format::Dense && plan.built_in.as_ref().is_some_and(|own| own.naming.carries_towers())
+    plan.format != Format::Dense
+        && plan.built_in.as_ref().is_some_and(|own| own.naming.carries_towers())
+}
+
+/// Whether the decoder's config has `key`.
+pub fn states(plan: &Plan, key: &str) -> bool {
+    plan.config.get("text_config").map_or(plan.config.get(key), |inner| inner.get(key)).is_some()
 }
 
 /// The group sizes that Marlin's integer kernels are built for, beside one group for each row.
@@ -216,6 +222,7 @@ pub const VLLM_AND_SGLANG: &[Rule] = &[
     BLOCK_HEAD,
     TRANSPOSED_CODES,
     SPLIT_GPT_OSS,
+    NO_TOPK_METHOD,
     SHARED_EXPERT_GATE,
 ];
 
@@ -263,6 +270,12 @@ const SPLIT_GPT_OSS: Rule = Rule::model(
     |plan| plan.family() == "gpt_oss" && plan.splits_stacked_experts(),
     "this family's experts as Linear modules of their own",
 );
+/// Without the key, both engines build a router with no bias.
+const NO_TOPK_METHOD: Rule = Rule::model(
+    |plan| plan.family() == "deepseek_v3" && !states(plan, "topk_method"),
+    "a config of DeepSeek-V3 with no `topk_method`",
+)
+.or("give the source's config.json that key, with the value \"noaux_tc\"");
 const SHARED_EXPERT_GATE: Rule = Rule::module(
     QUANTIZED,
     |m| m.role.kind() == StageKind::SharedLogit,

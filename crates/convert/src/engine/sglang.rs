@@ -27,7 +27,8 @@ pub static SGLANG: Table = Table {
     unchecked: &[Gguf],
     unknown: |plan| {
         is_quantized_wrapper(plan)
-            || (JOINS_EXPERTS.contains(&plan.family()) && [CompressedTensors, Gptq, Awq].contains(&plan.format))
+            || (JOINS_EXPERTS.contains(&plan.family())
+                && [CompressedTensors, Gptq, Awq].contains(&plan.format))
     },
     shared: VLLM_AND_SGLANG,
     rules: &[
@@ -101,7 +102,10 @@ pub static SGLANG: Table = Table {
         )
         .or("quantize all of its projections alike"),
         Rule::model(
-            |plan| AS_TRANSFORMERS.contains(&plan.family()) && [CompressedTensors, ModelOpt].contains(&plan.format),
+            |plan| {
+                AS_TRANSFORMERS.contains(&plan.family())
+                    && [CompressedTensors, ModelOpt].contains(&plan.format)
+            },
             "Ministral or SmolLM3 as compressed-tensors or modelopt",
         ),
         Rule::model(
@@ -113,7 +117,9 @@ pub static SGLANG: Table = Table {
         Rule::model(
             |plan| {
                 let is_stacked = |stored: &Stored| matches!(stored.layout, Layout::Experts(_));
-                plan.family() == "gemma4_text" && plan.format != Dense && plan.stored.iter().any(is_stacked)
+                plan.family() == "gemma4_text"
+                    && plan.format != Dense
+                    && plan.stored.iter().any(is_stacked)
             },
             "Gemma 4's experts in floats beside quantized modules",
         ),
@@ -149,11 +155,6 @@ fn has_marlin_type(module: &Quantized) -> bool {
 fn fits_padded_tiles(module: &Quantized) -> bool {
     let (inputs, outputs) = (module.role.shape[1], module.outputs.next_multiple_of(NARROW));
     inputs.is_multiple_of(NARROW) && (inputs.is_multiple_of(WIDE) || outputs.is_multiple_of(WIDE))
-}
-
-/// Whether the decoder's config has `key`.
-fn states(plan: &Plan, key: &str) -> bool {
-    plan.config.get("text_config").map_or(plan.config.get(key), |inner| inner.get(key)).is_some()
 }
 
 /// It runs an f32 checkpoint in f16.

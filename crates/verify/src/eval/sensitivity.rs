@@ -105,7 +105,10 @@ pub fn measure(
     let head = count - 1;
     let logits = |x: &Matrix, piece: &Range<usize>, swap: Option<&Swap>| {
         let input = Live::from([(head - 1, x.piece(piece.clone()))]);
-        columns::finish_logits(float.output(head..count, input, swap, &[]), reference.settings.logits)
+        columns::finish_logits(
+            float.output(head..count, input, swap, &[]),
+            reference.settings.logits,
+        )
     };
     let kept_tokens = MAX_KEPT_LOGITS / width / windows.len();
     let expect = |ids: &Vec<u32>| {
