@@ -12,15 +12,18 @@ SIZES = {
     "num_attention_heads": 4,
 }
 SETTINGS = {
-    "glm4_moe": {
+    "dots1": {
         "head_dim": 16,
         "num_key_value_heads": 2,
         "moe_intermediate_size": 32,
         "n_routed_experts": 8,
         "num_experts_per_tok": 2,
         "routed_scaling_factor": 2.5,
+        "n_shared_experts": 1,
+        "first_k_dense_replace": 1,
+        "norm_topk_prob": True,
     },
-    "granite": {"num_key_value_heads": 2, "residual_multiplier": 0.5, "logits_scaling": 4.0},
+    "hyperclovax": {"num_key_value_heads": 2, "residual_multiplier": 0.5, "logits_scaling": 0.25, "use_post_norm": False},
     "mamba": {"state_size": 8},
     "albert": {"embedding_size": 32},
     "vit": {"image_size": (32, 48), "patch_size": 8},

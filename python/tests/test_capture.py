@@ -51,7 +51,7 @@ def passed(report):
 
 
 def test_a_padded_batch_is_captured_with_its_decode_steps(models):
-    for folder in (LLAMA, models.folder("granite")):
+    for folder in (LLAMA, models.folder("hyperclovax")):
         report = diff(folder, "-c", LOAD + GENERATE, folder, status=0)
         assert (report["tokens"], report["coverage"]) == (8 + 5 + 2 * 2, 1)
         assert {"model.layers.1.self_attn.k_cache", "model.layers.1.mlp.up_proj"} <= passed(report)

@@ -18,14 +18,14 @@ FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
 IDS = list(range(5, 245, 10))
 OWN_CODE = """
 import pathlib
-from transformers import GraniteConfig, GraniteForCausalLM
+from transformers import HyperCLOVAXConfig, HyperCLOVAXForCausalLM
 
 pathlib.Path({ran!r}).touch()
 
-class NovelConfig(GraniteConfig):
+class NovelConfig(HyperCLOVAXConfig):
     model_type = "novel"
 
-class NovelForCausalLM(GraniteForCausalLM):
+class NovelForCausalLM(HyperCLOVAXForCausalLM):
     config_class = NovelConfig
 """
 
@@ -47,11 +47,11 @@ def edited(source, folder, **changes):
 def test_a_checkpoints_code_runs_only_if_it_is_trusted(models, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     code = {"AutoConfig": "novel.NovelConfig", "AutoModelForCausalLM": "novel.NovelForCausalLM"}
-    folder = edited(models.folder("granite"), tmp_path / "m", model_type="novel", auto_map=code)
+    folder = edited(models.folder("hyperclovax"), tmp_path / "m", model_type="novel", auto_map=code)
     ran = tmp_path / "ran"
     for name in ("novel.py", "torch.py"):
         (folder / name).write_text(OWN_CODE.format(ran=str(ran)))
-    bloomery.trace(models.load("granite"), IDS, trace := tmp_path / "trace")
+    bloomery.trace(models.load("hyperclovax"), IDS, trace := tmp_path / "trace")
     assert "--trust-remote-code" in run("diff", ".", trace, status=2, cwd=folder)
     assert not ran.exists()
     (folder / "torch.py").unlink()
@@ -62,24 +62,24 @@ def test_a_checkpoints_code_runs_only_if_it_is_trusted(models, tmp_path, monkeyp
 def test_a_missing_package_gets_the_command_that_installs_it(models, tmp_path):
     (bare := tmp_path / "bare").write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S "$@"\n')
     bare.chmod(0o755)
-    folder = models.folder("granite")
+    folder = models.folder("hyperclovax")
     said = run("diff", folder, folder, status=2, python=bare)
     assert f"{bare} -m pip install torch transformers" in said
 
 
 def test_a_weight_that_is_not_stored_is_not_made_up(models, tmp_path):
-    folder = edited(models.folder("granite"), tmp_path / "m")
+    folder = edited(models.folder("hyperclovax"), tmp_path / "m")
     weights = {n: x.clone() for n, x in load_file(folder / "model.safetensors").items()}
     del weights["model.layers.1.mlp.up_proj.weight"]
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(bloomery.DiffError, match=r"not stored: `model\.layers\.1\.mlp\.up_proj"):
-        bloomery.diff(models.folder("granite"), folder)
+        bloomery.diff(models.folder("hyperclovax"), folder)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_the_device_is_passed_on(models):
     with pytest.raises(bloomery.DiffError, match="finds no CUDA device"):
-        bloomery.diff(models.folder("granite"), models.folder("granite"), "--device=cuda")
+        bloomery.diff(models.folder("hyperclovax"), models.folder("hyperclovax"), "--device=cuda")
 
 
 def test_eval_gives_the_native_figures():
@@ -96,12 +96,12 @@ def test_eval_gives_the_native_figures():
 def test_bisect_and_check_take_such_a_model(models, tmp_path):
     """The engine copies one of two runs, and prints the tokens that transformers generated."""
     for name, multiplier in (("on", 1.0), ("off", 0.5)):
-        model = models.load("granite", torch.float32, residual_multiplier=multiplier)
+        model = models.load("hyperclovax", torch.float32, residual_multiplier=multiplier)
         bloomery.trace(model, IDS, tmp_path / f"--fuse={name}")
         tokens = model.generate(torch.tensor([IDS]), max_new_tokens=3, do_sample=False)
         (tmp_path / f"--fuse={name}.txt").write_text(str(tokens[0, len(IDS) :].tolist()))
     case = f"""format = 1
-        reference = "{models.folder("granite")}"
+        reference = "{models.folder("hyperclovax")}"
         ids = {IDS}
         max_new_tokens = 3
         latency.repeats = 3

@@ -51,6 +51,10 @@ def named(report):
         "gptq-v2-act-order",
         "ct-nvfp4",
         "ct-pickled",
+        "deepseek-v3",
+        "gemma4-experts",
+        "gpt-oss",
+        "qwen3-next",
     ],
 )
 def test_a_built_in_family_agrees_in_both_replayers(name):
@@ -76,9 +80,9 @@ def test_quantization_noise_passes_and_clamped_zero_points_do_not():
 
 
 def test_an_ignored_config_key_is_named(models):
-    folder = models.folder("glm4_moe")
-    assert bloomery.diff(folder, models.load("glm4_moe"), ids=IDS, decode=4)
-    report = bloomery.diff(folder, models.load("glm4_moe", routed_scaling_factor=1.0), ids=IDS)
+    folder = models.folder("dots1")
+    assert bloomery.diff(folder, models.load("dots1"), ids=IDS, decode=4)
+    report = bloomery.diff(folder, models.load("dots1", routed_scaling_factor=1.0), ids=IDS)
     assert named(report) == ("model.layers.1.mlp", "scale-factor")
     assert report.findings[0].also == ["model.layers.2.mlp"]
     expected = "the engine behaves as if `routed_scaling_factor` were 1; the model's is 2.5"
@@ -87,19 +91,19 @@ def test_an_ignored_config_key_is_named(models):
 
 
 def test_a_factor_after_the_head_is_compared(models):
-    engine = models.load("granite", logits_scaling=1.0)
-    assert named(bloomery.diff(models.folder("granite"), engine, ids=IDS)) == (
+    engine = models.load("hyperclovax", logits_scaling=1.0)
+    assert named(bloomery.diff(models.folder("hyperclovax"), engine, ids=IDS)) == (
         "result",
         "scale-factor",
     )
 
 
 def test_every_pairing_finds_a_wrong_weight(models, tmp_path):
-    good, broken = models.folder("granite"), models.load("granite")
+    good, broken = models.folder("hyperclovax"), models.load("hyperclovax")
     broken.model.layers[1].mlp.up_proj.weight.data *= 2
     broken.save_pretrained(bad := tmp_path / "bad")
-    reference = traced(models.load("granite", torch.float32), tmp_path / "ref")
-    healthy, faulty = traced(models.load("granite"), tmp_path / "a"), traced(broken, tmp_path / "b")
+    reference = traced(models.load("hyperclovax", torch.float32), tmp_path / "ref")
+    healthy, faulty = traced(models.load("hyperclovax"), tmp_path / "a"), traced(broken, tmp_path / "b")
     for right, wrong, check in [
         ((good, healthy), (good, faulty), "engine"),
         ((reference, good), (reference, bad), "export"),
@@ -116,30 +120,30 @@ def test_every_pairing_finds_a_wrong_weight(models, tmp_path):
 
 
 def test_two_checkpoints_differ_in_a_weight_that_no_token_reads(models, tmp_path):
-    broken = models.load("granite")
+    broken = models.load("hyperclovax")
     broken.model.embed_tokens.weight.data[282] = 0
     broken.save_pretrained(tmp_path)
-    finding = only_finding(bloomery.diff(models.folder("granite"), tmp_path, "--ids=1,2,3"))
+    finding = only_finding(bloomery.diff(models.folder("hyperclovax"), tmp_path, "--ids=1,2,3"))
     assert (finding.stage, finding.check) == ("model.embed_tokens", "weights")
 
 
 def test_a_cache_alone_shows_a_wrong_theta(models, tmp_path):
     def cache(**changes):
-        model = models.load("glm4_moe", **changes)
+        model = models.load("dots1", **changes)
         return traced(model, tmp_path / "kv", lambda name: name.endswith("_cache"), decode=3)
 
-    bloomery.assert_agrees(models.folder("glm4_moe"), cache())
-    rope = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
-    report = bloomery.diff(models.folder("glm4_moe"), cache(rope_parameters=rope))
+    bloomery.assert_agrees(models.folder("dots1"), cache())
+    rope = {"rope_type": "default", "rope_theta": 500.0}
+    report = bloomery.diff(models.folder("dots1"), cache(rope_parameters=rope))
     assert named(report) == ("model.layers.0.self_attn.k_cache", "rope-theta")
     assert "were 500;" in report.findings[0].cause.detail
 
 
 def test_another_expert_passes_at_a_near_tie_and_nowhere_else(models):
     def with_bias(size):
-        engine = models.load("glm4_moe")
+        engine = models.load("dots1")
         engine.model.layers[1].mlp.gate.e_score_correction_bias[::2] += size
-        return bloomery.diff(models.folder("glm4_moe"), engine, ids=list(range(3, 283, 2)))
+        return bloomery.diff(models.folder("dots1"), engine, ids=list(range(3, 283, 2)))
 
     report = with_bias(0.003)
     assert report.agrees and "near-tied-router" in [each.id for each in report.healthy]
@@ -160,6 +164,22 @@ def test_recurrent_state_is_followed_through_decoding(models):
     assert "tokens 18 to 23, all in decode" in finding.evidence
 
 
+def test_a_delta_rule_is_recorded_and_replayed_with_no_torch():
+    folder = FIXTURES / "qwen3_5-text"
+    engine = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    report = bloomery.diff(folder, engine, ids=list(range(1, 30)), decode=4)
+    assert report.agrees and "in PyTorch" not in report.reference, report.text
+    assert "model.layers.0.linear_attn.norm.input" in [stage.name for stage in report.stages]
+
+
+def test_an_image_is_left_to_torch_where_the_tower_is_only_carried():
+    folder = FIXTURES / "ministral3-wrapper"
+    engine = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    image = {"pixel_values": torch.randn(1, 3, 8, 8), "image_sizes": torch.tensor([[8, 8]])}
+    report = bloomery.diff(folder, engine, ids=[1, engine.config.image_token_index, 3, 4], **image)
+    assert report.agrees and "in PyTorch" in report.reference, report.text
+
+
 def test_each_call_of_a_shared_layer_is_a_stage(models):
     folder, engine = models.folder("albert"), models.load("albert")
     inputs = {"input_ids": IDS, "token_type_ids": [0] * 12 + [1] * 12}
@@ -172,7 +192,7 @@ def test_each_call_of_a_shared_layer_is_a_stage(models):
 
 def test_padding_is_not_compared(models):
     """Where a token may attend to nothing, each attention kernel gives something else."""
-    folder, engine = models.folder("granite"), models.load("granite", attn_implementation="sdpa")
+    folder, engine = models.folder("hyperclovax"), models.load("hyperclovax", attn_implementation="sdpa")
     inputs = {"input_ids": IDS, "attention_mask": [0] * 5 + [1] * 19}
     bloomery.assert_agrees(folder, engine, **inputs)
     engine.model.layers[2].mlp.down_proj.weight.data *= 1.1
@@ -194,7 +214,7 @@ def test_a_vision_model_takes_its_pixels_from_the_trace(models, tmp_path):
         "missing-norm",
     )
     with pytest.raises(bloomery.DiffError, match="takes `pixel_values`"):
-        bloomery.diff(folder, traced(models.load("granite"), tmp_path / "text"))
+        bloomery.diff(folder, traced(models.load("hyperclovax"), tmp_path / "text"))
 
 
 class Block(nn.Module):
@@ -223,21 +243,21 @@ def test_two_modules_get_a_verdict_in_one_line_and_stay_as_they_were():
 def test_an_adapter_is_traced_under_its_base_models_names(models):
     torch.manual_seed(0)
     config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(models.load("granite", torch.float32), config)
+    adapted = peft.get_peft_model(models.load("hyperclovax", torch.float32), config)
     merged = copy.deepcopy(adapted).merge_and_unload()
     assert bloomery.diff(merged, adapted, ids=IDS) and bloomery.diff(adapted, merged, ids=IDS)
-    report = bloomery.diff(models.folder("granite"), adapted, ids=IDS)
+    report = bloomery.diff(models.folder("hyperclovax"), adapted, ids=IDS)
     assert only_finding(report).stage == "model.layers.0.self_attn.v_proj"
 
 
 def test_weights_in_pieces_and_activations_on_disk_give_the_same_errors(
     models, tmp_path, monkeypatch
 ):
-    trace = traced(models.load("granite"), tmp_path / "trace")
-    whole = bloomery.diff(models.folder("granite"), trace)
+    trace = traced(models.load("hyperclovax"), tmp_path / "trace")
+    whole = bloomery.diff(models.folder("hyperclovax"), trace)
     monkeypatch.setattr(operations, "PIECE", 1000)
     monkeypatch.setattr(spill, "MAX_BYTES_IN_MEMORY", 0)
-    pieces = bloomery.diff(models.folder("granite"), trace)
+    pieces = bloomery.diff(models.folder("hyperclovax"), trace)
     assert pieces.agrees and pieces.coverage == 1
     assert [s.error for s in pieces.stages] == pytest.approx(
         [s.error for s in whole.stages], abs=1e-6
@@ -259,10 +279,10 @@ def test_a_head_that_gives_no_tokens_is_compared(tmp_path):
 
 
 def test_dynamic_quantization_can_be_declared(models):
-    model = models.load("granite", torch.float32)
+    model = models.load("hyperclovax", torch.float32)
     engine = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
     options = ["--assume=weights=int8", "--assume=activations=int8-tensor"]
-    assert bloomery.diff(models.folder("granite"), engine, *options, ids=IDS)
+    assert bloomery.diff(models.folder("hyperclovax"), engine, *options, ids=IDS)
 
 
 def test_labels_and_preprocessing_are_compared(models, tmp_path):
@@ -277,11 +297,11 @@ def test_labels_and_preprocessing_are_compared(models, tmp_path):
 
 
 def test_tensors_of_unknown_names_are_recognised_by_their_values(models, tmp_path):
-    model, path = models.load("granite"), tmp_path / "trace.safetensors"
+    model, path = models.load("hyperclovax"), tmp_path / "trace.safetensors"
     model.model.layers[1].mlp.up_proj.weight.data *= 1.5
     tensors = bloomery.trace(model, IDS, path)
     names = {name: f"t{at}" for at, name in enumerate(tensors) if name != "input_ids"}
     save_file({names.get(name, name): tensor for name, tensor in tensors.items()}, path)
-    report = bloomery.diff(models.folder("granite"), path)
+    report = bloomery.diff(models.folder("hyperclovax"), path)
     assert [finding.stage for finding in report.findings] == ["model.layers.1.mlp.up_proj"]
     assert report.coverage > 0.9 and len(report.map) > 30

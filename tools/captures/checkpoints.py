@@ -1,4 +1,4 @@
-"""SmolLM2 as transformers 5 saves it, and as a family that is not built in: `SMOLLM2 OUT`."""
+"""SmolLM2 as transformers 5 saves it, and as a family with multipliers: `SMOLLM2 OUT`."""
 
 import json
 import sys
@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 import transformers
 
-# Few, as PyTorch replays this one.
 GRANITE_LAYERS = 4
 EMBEDDING, RESIDUAL = 4.0, 0.5
 

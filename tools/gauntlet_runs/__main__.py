@@ -13,8 +13,8 @@ from pathlib import Path
 
 from gauntlet_runs import score, targets
 
-# These give 300 faulty runs and 100 healthy ones, and 120 and 80.
-COUNTS = {score.CORE: 400, score.SERVING: 200}
+# These give 300 faulty runs and 100 healthy ones, 120 and 80, and 180 and 90.
+COUNTS = {score.CORE: 400, score.SERVING: 200, score.FAMILIES: 270}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,12 +41,12 @@ def parse_arguments() -> argparse.Namespace:
     mode("gain", "find the smallest gain fault that is seen", "bloomery", "smollm2", "folder")
     check = mode("self-check", "check the engine against transformers", "smollm2", "folder")
     mode(
-        "fixtures", "write the quick part, with tiny models, to FOLDER and FOLDER-serving", "folder"
+        "fixtures", "write the quick part, with tiny models, to FOLDER and two beside it", "folder"
     )
     for sub in (make, both, check):
         sub.add_argument("--gpt2", type=Path, metavar="FOLDER", help="the trained GPT-2")
     for sub in (make, both, scoring):
-        sub.add_argument("--suite", choices=COUNTS, help="default: both")
+        sub.add_argument("--suite", choices=COUNTS, help="default: all")
     for sub in (make, both):
         sub.add_argument("--first", type=int, default=0, help="the first seed (default: 0)")
         sub.add_argument("--count", type=int, help=f"for each suite (default: {COUNTS})")
@@ -108,15 +108,17 @@ def main() -> int:
         return run_score(args)
 
     from gauntlet_runs import cases, fixtures, gain, serving
+    from gauntlet_runs.families import cases as families
     from gauntlet_runs.library import Library
 
     library = Library(args.folder, args.smollm2, gpt2=args.gpt2)
     if args.mode == "fixtures":
         fixtures.write(args.folder)
         fixtures.write_serving(args.folder.with_name(f"{args.folder.name}-{score.SERVING}"))
+        fixtures.write_families(args.folder.with_name(f"{args.folder.name}-{score.FAMILIES}"))
     if args.mode == "gain":
         print(gain.measure(args.bloomery.absolute(), library))
-    if args.mode in ("self-check", "all"):
+    if args.mode == "self-check" or (args.mode == "all" and args.suite != score.FAMILIES):
         from gauntlet_runs import self_check
 
         if not self_check.passes(library, getattr(args, "first", 0)):
@@ -124,6 +126,7 @@ def main() -> int:
     if args.mode in ("make", "all"):
         for suite in (cases.SUITE, serving.SUITE):
             cases.make(seeds_of(args).get(suite.name, ()), library, suite)
+        families.make(seeds_of(args).get(score.FAMILIES, ()), args.folder)
     return run_score(args) if args.mode == "all" else 0
 
 

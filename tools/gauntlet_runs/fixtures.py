@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from gauntlet_runs import cases, four_defects, serving
+from gauntlet_runs.families import cases as families
 from gauntlet_runs.library import Library
 from gauntlet_runs.score import MANIFEST
 from gauntlet_runs.setups import HEALTHY
@@ -14,7 +15,7 @@ from oracle.folder import Json, fresh
 def write_manifest(folder: Path, made: list[Json], others: Json) -> None:
     """Also removes the models that no case uses."""
     used = {word for case in (*made, *others.values()) for word in case["arguments"]}
-    for model in (folder / "models").iterdir():
+    for model in folder.glob("models/*"):
         if f"models/{model.name}" not in used:
             shutil.rmtree(model)
     entries = "".join(f'"{key}": {json.dumps(entry)},\n' for key, entry in others.items())
@@ -38,3 +39,7 @@ def write_serving(folder: Path) -> None:
     seeds = [seed for slot, seed in first.items() if not slot.core_fault]
     library = Library(fresh(folder), None, tiny=True)
     write_manifest(folder, cases.make(seeds, library, serving.SUITE), {})
+
+
+def write_families(folder: Path) -> None:
+    write_manifest(folder, families.make(families.quick_seeds(), fresh(folder), tiny=True), {})

@@ -11,7 +11,7 @@ from typing import Any
 Json = dict[str, Any]
 CASE, REPORT, MANIFEST = "case.json", "report.json", "manifest.json"
 UNKNOWN, LOW_RANK = "unknown", "low-rank-update"
-CORE, SERVING = "core", "serving"
+CORE, SERVING, FAMILIES = "core", "serving", "families"
 # A fault is clear if it moves a recorded stage by more than this many healthy errors.
 CLEAR = 3.0
 TIMEOUT_S = 900

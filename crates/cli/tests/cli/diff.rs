@@ -1,5 +1,6 @@
 //! Verdicts: healthy engines agree, and each fault is one finding at its first stage.
 
+mod blocks;
 mod evidence;
 mod no_model;
 mod quantized;

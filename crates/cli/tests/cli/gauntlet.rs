@@ -10,16 +10,17 @@ const UNKNOWN: &str = "unknown";
 
 const CORE: &str = "gauntlet";
 const SERVING: &str = "gauntlet-serving";
+const FAMILIES: &str = "gauntlet-families";
 
 fn manifest() -> Value {
     read_json(&fixture(CORE).join("manifest.json"))
 }
 
-/// The cases of both suites.
+/// The cases of all suites.
 fn cases() -> Vec<Value> {
     let of_suite =
         |suite| list(&read_json(&fixture(suite).join("manifest.json"))["cases"]).to_vec();
-    [CORE, SERVING].into_iter().flat_map(of_suite).collect()
+    [CORE, SERVING, FAMILIES].into_iter().flat_map(of_suite).collect()
 }
 
 fn serving_case(kind: &str) -> Value {
@@ -36,7 +37,11 @@ fn diff(case: &Value) -> Run {
 
 /// Paths are the only arguments with a `/`.
 fn diff_with(case: &Value, flags: &[&str]) -> Run {
-    let folder = fixture(if case["suite"] == "serving" { SERVING } else { CORE });
+    let folder = fixture(match case["suite"].as_str() {
+        Some("serving") => SERVING,
+        Some("families") => FAMILIES,
+        _ => CORE,
+    });
     let words = list(&case["arguments"]).iter().map(|word| word.as_str().unwrap());
     let words = ["diff", "--json"].into_iter().chain(words).chain(flags.iter().copied());
     let arguments: Vec<OsString> = words

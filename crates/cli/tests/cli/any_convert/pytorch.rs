@@ -66,18 +66,19 @@ fn classes_settle_what_names_do_not_and_own_code_runs_only_if_trusted() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn the_proof_compares_with_a_reference_trace() {
-    // Granite is Llama, with the scale of attention in its config.
-    let granite = |scale: f64| {
-        super::renamed("llama", "granite").with_config(|config| {
-            config["architectures"] = json!(["GraniteForCausalLM"]);
+    // HyperCLOVA X can be Llama, with the scale of attention in its config.
+    let scaled = |scale: f64| {
+        super::renamed("llama", "hyperclovax").with_config(|config| {
+            config["architectures"] = json!(["HyperCLOVAXForCausalLM"]);
+            config["use_post_norm"] = json!(false);
             config["attention_multiplier"] = json!(scale);
         })
     };
     let trace = trace_of("llama");
     let flags = ["--reference", trace.to_str().unwrap()];
-    assert!(convert(&granite(0.25), &flags).exits(0).stdout.contains("with the reference trace"));
+    assert!(convert(&scaled(0.25), &flags).exits(0).stdout.contains("with the reference trace"));
 
-    let source = granite(0.5);
+    let source = scaled(0.5);
     assert!(convert(&source, &flags).exits(1).stdout.contains("diverges from the reference trace"));
     super::convert(&source, &flags).refuses(&["does not start"]);
     assert_eq!(source.entries(), ["model"]);

@@ -1,0 +1,1 @@
+"""The suite that plants faults in transformers' own code, for the blocks that Llama lacks."""
