@@ -48,9 +48,6 @@ pub use fused::{Part, fused_parts};
 pub(crate) use wrapper::{Levels, Tower};
 pub use wrapper::{Naming, Wrapper};
 
-/// The list opens with this many families, for which an unsupported variant is an error.
-const EARLY_FAMILIES: usize = 10;
-
 pub(crate) static FAMILIES: [&Family; 25] = [
     &llama::LLAMA,
     &mistral::MISTRAL,
@@ -158,11 +155,6 @@ impl Family {
         let settings = (self.read)(config, store)?;
         generic_keys::check(config)?;
         Ok(Settings { names: self.names, ..settings })
-    }
-
-    /// Whether its config is written as it was stated, and its variants are left to PyTorch.
-    pub fn is_recent(&self) -> bool {
-        !FAMILIES[..EARLY_FAMILIES].iter().any(|early| early.model_type == self.model_type)
     }
 
     /// Whether PyTorch replays what bloomery cannot run of this family, such as a setting that is

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::rules::*;
 use crate::Plan;
 use crate::generic::experts;
+use crate::plan::BuiltIn;
 
 /// The families whose activations it divides by AWQ's scales, from `integrations/awq.py`.
 const SCALED_ACTIVATIONS: [&str; 8] =
@@ -18,7 +19,11 @@ pub static TRANSFORMERS: Table = Table {
     version: "5.21",
     formats: &[Mxfp4, CompressedTensors, Fp8, Gptq, Awq, Dense],
     unchecked: &[Gguf],
-    unknown: |_| false,
+    // GPTQModel has a list of its own for each family's modules.
+    unknown: |plan| {
+        let is_recent = |own: &BuiltIn| own.naming.family.falls_back_to_torch();
+        [Gptq, Awq].contains(&plan.format) && plan.built_in.as_ref().is_some_and(is_recent)
+    },
     shared: &[],
     rules: &[
         Rule::module(

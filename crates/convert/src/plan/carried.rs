@@ -30,7 +30,7 @@ pub fn wrapper_config(source: &Model, tied: bool, dtype: Option<FloatType>) -> R
     let settle = |level: &mut Object| {
         // The output has the usual file names, and never sends a loader to remote code.
         level.retain(|key, _| key != "auto_map" && key != "transformers_weights");
-        level.insert("tie_word_embeddings".into(), tied.into());
+        level.extend((!tied).then(|| ("tie_word_embeddings".into(), false.into())));
     };
     settle(&mut outer);
     outer.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(settle);

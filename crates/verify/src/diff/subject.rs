@@ -48,7 +48,7 @@ pub enum Subject {
 impl Subject {
     /// Opens a trace, another engine's dump, a model's folder, a GGUF file or a hub id.
     pub fn open(name: &Path, progress: &dyn Progress) -> Result<Self> {
-        let model = || Ok(Self::of(Checkpoint::fetch(name, progress)?));
+        let model = || Ok(Self::of(Checkpoint::fetch_any(name, progress)?));
         open_trace(name, Place::Engine)?.map_or_else(model, |trace| Ok(Self::Trace(trace)))
     }
 

@@ -6,6 +6,7 @@ use bloomery_runtime::Options;
 use bloomery_runtime::internal::{Activations, Matrix, OptionsExt, Session};
 
 use super::{Request, Windows};
+use crate::columns::finish_logits;
 use crate::diff::Side;
 use crate::replay::native::arithmetic::{Arithmetic, Inputs};
 use crate::replay::torch::{Numerics, Server, TorchModel};
@@ -112,7 +113,7 @@ impl Running<'_> {
 
     pub fn head(&mut self, rows: Matrix) -> Result<Matrix> {
         match self {
-            Self::Native(session, logits) => Ok(finish(session.head(rows)?, *logits)),
+            Self::Native(session, logits) => Ok(finish_logits(session.head(rows)?, *logits)),
             Self::Torch(..) => Ok(rows),
         }
     }
@@ -127,12 +128,4 @@ impl Running<'_> {
             }
         }
     }
-}
-
-/// The model's logits, from the output of its head.
-pub(super) fn finish(mut head: Matrix, logits: Logits) -> Matrix {
-    if logits != Logits::UNCHANGED {
-        head.values_mut().iter_mut().for_each(|x| *x = logits.finish(*x));
-    }
-    head
 }

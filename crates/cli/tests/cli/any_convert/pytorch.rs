@@ -66,12 +66,12 @@ fn classes_settle_what_names_do_not_and_own_code_runs_only_if_trusted() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn the_proof_compares_with_a_reference_trace() {
-    // HyperCLOVA X is Llama, with the scale of attention in its config.
+    // HyperCLOVA X can be Llama, with the scale of attention in its config.
     let scaled = |scale: f64| {
         super::renamed("llama", "hyperclovax").with_config(|config| {
             config["architectures"] = json!(["HyperCLOVAXForCausalLM"]);
-            config["attention_multiplier"] = json!(scale);
             config["use_post_norm"] = json!(false);
+            config["attention_multiplier"] = json!(scale);
         })
     };
     let trace = trace_of("llama");
