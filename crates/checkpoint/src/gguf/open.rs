@@ -10,7 +10,7 @@ use super::file::File;
 use super::keys::{self, Evidence, Read, rope};
 use super::layout::{EMBEDDING, Layout, TensorNames};
 use super::slot::{Piece, Slot};
-use super::{Type, codec, vocabulary};
+use super::{Type, codec, steps, vocabulary};
 use crate::config::Config;
 use crate::container::Store;
 use crate::family::Naming;
@@ -20,8 +20,8 @@ use crate::mapped::MappedFile;
 use crate::model::Source;
 use crate::tokenizer::chat::ChatTemplate;
 use crate::{
-    Contents, Error, ErrorExt, Imbalance, KeyValues, Ledger, Model, Module, Result, Role, Settings,
-    Tensor, Tokenizer, Weight,
+    Contents, Encoding, Error, ErrorExt, Imbalance, KeyValues, Ledger, Model, Module, Place,
+    Result, Role, Settings, StageKind, Tensor, Tokenizer, Weight,
 };
 
 pub const ARCHITECTURE: &str = "general.architecture";
@@ -36,9 +36,26 @@ struct Gguf {
     slots: HashMap<String, Slot>,
     /// gpt-oss is published in MXFP4, so its codes must come back as they were.
     signed_zero: bool,
+    with_steps: bool,
 }
 
 pub fn open(path: &Path) -> Result<Model> {
+    open_as(path, false)
+}
+
+/// The same model, with each quantized `kv_b_proj` stated by its [rounding steps](super::steps).
+pub fn with_rounding_steps(model: Model) -> Result<Model> {
+    if model.format != Format::Gguf
+        || model.module_at(Place::in_layer(0, StageKind::KvUp)).is_none()
+    {
+        return Ok(model);
+    }
+    let mut contents = open_as(&model.folder, true)?.contents;
+    contents.stamps = model.contents.stamps;
+    Ok(Model { name: model.name, format: model.format, contents })
+}
+
+fn open_as(path: &Path, with_steps: bool) -> Result<Model> {
     let file = File::open(path)?;
     let (keys, mut ledger) = (file.keys(), Ledger::default());
     let name: String = keys.required(ARCHITECTURE)?;
@@ -80,7 +97,9 @@ pub fn open(path: &Path) -> Result<Model> {
         bytes += bias.map_or(0, |kind| kind.row_bytes(role.outputs()));
         modules.push(Module {
             role: role.clone(),
-            encoding: slot.encoding(&kinds),
+            encoding: steps::scheme(&kinds)
+                .filter(|_| with_steps)
+                .map_or(slot.encoding(&kinds), Encoding::Quantized),
             bias_type: bias.and_then(Type::float_type),
             activations: Activations::default(),
             stored_as: slot.pieces[0].name.trim_end_matches(".weight").into(),
@@ -105,6 +124,7 @@ pub fn open(path: &Path) -> Result<Model> {
         weight_files: file.paths.clone(),
         modules: modules.into(),
         source: std::sync::Arc::new(Gguf {
+            with_steps,
             file,
             slots,
             signed_zero: architecture == Architecture::GptOss,
@@ -241,7 +261,9 @@ impl Source for Gguf {
             let data = if runs.len() == 1 { runs.remove(0) } else { runs.concat().into() };
             Ok(codec::decode_with(kind, piece.matrix(), data, self.signed_zero))
         };
-        Ok(slot.restored(slot.pieces.iter().map(read).collect::<Result<_>>()?))
+        let pieces: Vec<_> = slot.pieces.iter().map(read).collect::<Result<_>>()?;
+        let stated = self.with_steps.then(|| steps::weight(slot, &pieces)).flatten();
+        Ok(stated.unwrap_or_else(|| slot.restored(pieces)))
     }
 
     fn bias(&self, role: &str) -> Result<Option<Weight>> {

@@ -272,7 +272,7 @@ static int record(compute run, void *sched, void *graph) {
     pass p = {.sched = sched, .graph = graph, .layer = -1};
     int nodes = ggml.graph_n_nodes(graph);
     bool sums_in_f16 = false;
-    const tensor *tokens = NULL, *positions = NULL, *outputs = NULL, *logits = NULL, *table = NULL;
+    const tensor *tokens = NULL, *positions = NULL, *outputs = NULL, *kept = NULL, *logits = NULL, *table = NULL;
     for (int at = 0; at < nodes; at++) {
         const tensor *t = ggml.graph_node(graph, at);
         if (ggml.get_name(t) != t->name) {
@@ -290,8 +290,10 @@ static int record(compute run, void *sched, void *graph) {
         if (!is_integer_input(t->src[1])) continue;
         if (is_op(t, "ROPE") && !positions) positions = t->src[1];
         if (!is_op(t, "GET_ROWS")) continue;
-        if (!weight) outputs = t->src[1];
-        else if (starts_with(weight->name, "pos")) positions = t->src[1];
+        if (!weight) {
+            outputs = t->src[1];
+            if (tokens && t->src[0]->ne[1] == tokens->ne[0]) kept = outputs;
+        } else if (starts_with(weight->name, "pos")) positions = t->src[1];
         else if (!tokens) tokens = t->src[1], table = weight;
     }
     if (!tokens || !tokens->ne[0]) {
@@ -305,6 +307,11 @@ static int record(compute run, void *sched, void *graph) {
     p.tokens = tokens->ne[0];
     bool has_rows = logits && outputs && outputs->ne[0] == logits->ne[1];
     int64_t *ids = integers(&p, tokens), *places = integers(&p, positions), *rows = integers(&p, has_rows ? outputs : NULL);
+    // Gemma 4 drops the tokens that have no logits before its last layers, and picks from the rest.
+    int64_t *earlier = integers(&p, rows && kept != outputs ? kept : NULL);
+    for (int64_t at = 0; earlier && at < outputs->ne[0]; at++) {
+        if (rows[at] < kept->ne[0]) rows[at] = earlier[rows[at]];
+    }
     int64_t **cells = calloc(nodes, sizeof *cells), *streams = NULL;
     for (int at = 0; at < nodes; at++) {
         const tensor *t = ggml.graph_node(graph, at);
@@ -335,7 +342,7 @@ static int record(compute run, void *sched, void *graph) {
         put_list("ids", ids, p.tokens);
         fputs("}}\n", records);
     }
-    free(cells), free(ids), free(places), free(rows), free(streams);
+    free(cells), free(ids), free(places), free(rows), free(earlier), free(streams);
     return status;
 }
 

@@ -48,7 +48,7 @@ pub enum Subject {
 impl Subject {
     /// Opens a trace, another engine's dump, a model's folder, a GGUF file or a hub id.
     pub fn open(name: &Path, progress: &dyn Progress) -> Result<Self> {
-        let model = || Ok(Self::of(Checkpoint::fetch_any(name, progress)?));
+        let model = || Self::of(Checkpoint::fetch_any(name, progress)?);
         open_trace(name, Place::Engine)?.map_or_else(model, |trace| Ok(Self::Trace(trace)))
     }
 
@@ -79,14 +79,14 @@ impl Subject {
             }
             Replay::Torch | Replay::Live => Checkpoint::Generic(Generic::fetch(name, progress)?),
         };
-        Ok(Self::of(checkpoint))
+        Self::of(checkpoint)
     }
 
-    fn of(checkpoint: Checkpoint) -> Self {
-        match checkpoint {
-            Checkpoint::Known(model) => Self::Model(Box::new(model)),
+    fn of(checkpoint: Checkpoint) -> Result<Self> {
+        Ok(match checkpoint {
+            Checkpoint::Known(model) => Self::Model(Box::new(gguf::with_rounding_steps(model)?)),
             Checkpoint::Generic(model) => Self::Generic(Box::new(model)),
-        }
+        })
     }
 
     pub fn side(&self) -> Side<'_> {

@@ -250,9 +250,7 @@ impl FromStr for Layout {
 
 fn tiled(text: &str) -> Option<ValueHeads> {
     let numbers = text.split_whitespace().map(|word| word.parse::<u16>().ok().map(usize::from));
-    let [start, key_heads, value_heads, head_dim] =
-        numbers.collect::<Option<Vec<_>>>()?[..]
-    else {
+    let [start, key_heads, value_heads, head_dim] = numbers.collect::<Option<Vec<_>>>()?[..] else {
         return None;
     };
     let heads = ValueHeads { start, key_heads, value_heads, head_dim };

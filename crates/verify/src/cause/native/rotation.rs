@@ -1,6 +1,6 @@
 //! What the causes in rope share.
 
-use bloomery_checkpoint::internal::{Op, Rope};
+use bloomery_checkpoint::internal::{Op, Rope, RopeScaling};
 use bloomery_runtime::internal::{Matrix, Pass};
 
 use super::{Edit, Sites};
@@ -15,8 +15,14 @@ pub fn rope_of(step: &Step) -> (&Rope, usize) {
 
 pub fn change<'a>(sites: &Sites, change: impl Fn(&mut Rope) + 'a) -> Edit<'a> {
     sites.each(move |step| {
-        if let Op::Rope { rope, .. } = &mut step.stage.op {
+        if let Op::Rope { rope, head_dim } = &mut step.stage.op {
+            let own = rope.clone();
             change(rope);
+            // In Gemma 4 a span may have heads of two sizes, and factors fit only one.
+            let pairs = rope.rotary_dim(*head_dim) / 2;
+            if matches!(&rope.scaling, RopeScaling::Factors { short, .. } if short.len() != pairs) {
+                *rope = own;
+            }
         }
     })
 }

@@ -81,7 +81,10 @@ impl<'r, 'a> StepLoader<'r, 'a> {
                 .into_iter()
                 .chain(of_cache)
                 .map(|narrow| narrow.unit_roundoff());
-            step.storage_roundoff = roundoffs.fold(step.storage_roundoff, f32::max);
+            let absorbed =
+                model.module(&model.settings.name_of(step.stage.place.sibling(StageKind::KvUp)));
+            let absorbed = absorbed.and_then(|module| bound.trace.origin.absorbed_roundoff(module));
+            step.storage_roundoff = roundoffs.chain(absorbed).fold(step.storage_roundoff, f32::max);
         }
         // So are the chunks of the delta rule.
         if let (Category::Recurrence, Some(narrow)) =

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bloomery_checkpoint::internal::{Logits, Module};
+use bloomery_checkpoint::internal::{Logits, Module, gguf};
 use bloomery_runtime::internal::Quantizer;
 
 use super::llama_cpp;
@@ -62,12 +62,24 @@ impl Origin {
 
     /// With `same_weights`, `module` is stored as the engine had it.
     pub fn input_quantizer(&self, module: &Module, same_weights: bool) -> Option<Quantizer> {
+        if gguf::is_absorbed(module) {
+            return None;
+        }
         if self.int8_activations && (module.encoding.scheme().is_some() || !same_weights) {
             return Quantizer::int8_for(&module.role);
         }
-        let is_llama_cpp = matches!(self.kind, Kind::LlamaState(_) | Kind::LlamaLogits)
-            || self.captured().is_some_and(|captured| captured.is_ggml);
-        llama_cpp::input_quantizer(module).filter(|_| is_llama_cpp)
+        llama_cpp::input_quantizer(module).filter(|_| self.is_llama_cpp())
+    }
+
+    /// The unit roundoff of the attention that `module` gives keys and values to, if llama.cpp
+    /// folds it in as a quantized weight.
+    pub fn absorbed_roundoff(&self, module: &Module) -> Option<f32> {
+        (self.is_llama_cpp() && gguf::is_absorbed(module)).then_some(llama_cpp::Q8_ROUNDOFF)
+    }
+
+    fn is_llama_cpp(&self) -> bool {
+        matches!(self.kind, Kind::LlamaState(_) | Kind::LlamaLogits)
+            || self.captured().is_some_and(|captured| captured.is_ggml)
     }
 
     pub fn annotate(&self, report: &mut Report) {

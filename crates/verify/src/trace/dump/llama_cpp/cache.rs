@@ -27,7 +27,7 @@ const ROTATION: usize = 64;
 const MAX_LAYOUT_DISTANCE: f64 = 0.7;
 /// A block of 32 normal values peaks near 2.5 standard deviations, so half a step of Q8_0 is this
 /// fraction of one.
-const Q8_ROUNDOFF: f32 = 2.5 / 254.0;
+pub const Q8_ROUNDOFF: f32 = 2.5 / 254.0;
 
 pub fn fit_to_model(trace: &mut Trace, state: &State, model: &Model) -> Result<()> {
     let own = gguf::architecture_of(model.naming.family);

@@ -10,7 +10,7 @@ use bloomery_checkpoint::internal::{Code, Dtype, Encoding, Generic, Module};
 use bloomery_checkpoint::{FloatType, Format, Model};
 use bloomery_runtime::internal::{Quantizer, Scale};
 
-pub use self::cache::allow_for_captured_cache;
+pub use self::cache::{Q8_ROUNDOFF, allow_for_captured_cache};
 pub use self::weights::{Recipe, loaded_model};
 use super::Kind;
 use crate::Result;
