@@ -22,6 +22,9 @@ OTHER_GPU = "use Blackwell and above"
 # vLLM could not import its own model, which says nothing of the checkpoint.
 NOT_INSTALLED = "failed to be inspected"
 
+# bloomery says that it does not know, and so claims nothing.
+UNCHECKED = "`--for` checks the format, but not"
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -78,7 +81,9 @@ class Bloomery:
                     sys.exit(f"{name}: `--for {engine}` refuses what it does not warn of")
                 rest = [word for word in words[2:] if word != "--allow-lossy"]
                 self.convert(source, own, [*rest, "--for", engine, "--allow-lossy"])
-            if own.exists() and read_json(own / "config.json") != read_json(out / "config.json"):
+            if own.exists() and UNCHECKED in str(read_json(own / "bloomery.json")["warnings"]):
+                claims.pop()
+            elif own.exists() and read_json(own / "config.json") != read_json(out / "config.json"):
                 claims.append(Claim(f"{name}, as `--for` writes it", engine, own, True))
             elif own.exists() and not loads:
                 sys.exit(f"{name}: `--for {engine}` writes what it warns of")

@@ -7,13 +7,21 @@ as none is called.
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 from unittest.mock import MagicMock
 
 import torch
 
 from serving.loading import Misread, check_amplitude, fill, serve
 
-COMPILED = ("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "vllm.vllm_flash_attn")
+COMPILED = (
+    "vllm._C_stable_libtorch",
+    "vllm._moe_C_stable_libtorch",
+    "vllm.vllm_flash_attn",
+    "vllm.compilation.passes.pass_manager",
+    "vllm.model_executor.layers.mamba.ops.ssd_chunk_scan",
+    "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90",
+)
 # What the compiled code answers on an H100.
 SUPPORTS = {
     "cutlass_scaled_mm_supports_fp8": True,
@@ -33,12 +41,19 @@ FUSED = (
 )
 
 
+def attention_backend(_: Any, attn_selector_config: Any, **_others: Any) -> str:
+    latent, usual = "mla.triton_mla.TritonMLABackend", "triton_attn.TritonAttentionBackend"
+    return f"vllm.v1.attention.backends.{latent if attn_selector_config.use_mla else usual}"
+
+
 def describe_h100() -> None:
     sys.modules.update({name: MagicMock() for name in COMPILED})
     for name, answer in SUPPORTS.items():
         setattr(torch.ops._C, name, MagicMock(return_value=answer))
     for name in FUSED:
         setattr(torch.ops._C, name, MagicMock())
+    # Shared experts run beside the others, on a stream of their own.
+    torch.cuda.Stream = torch.cuda.Event = MagicMock
 
     import vllm.platforms
     from vllm.platforms.cuda import DeviceCapability, NonNvmlCudaPlatform
@@ -48,11 +63,11 @@ def describe_h100() -> None:
         "get_device_name": "NVIDIA H100",
         "get_device_total_memory": 80 << 30,
         "num_compute_units": 132,
-        "get_attn_backend_cls": "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend",
         "use_custom_op_collectives": False,
     }
     for name, fact in facts.items():
         setattr(NonNvmlCudaPlatform, name, MagicMock(return_value=fact))
+    NonNvmlCudaPlatform.get_attn_backend_cls = MagicMock(side_effect=attention_backend)
     NonNvmlCudaPlatform.device_type = "cpu"
     vllm.platforms.current_platform = NonNvmlCudaPlatform()
 

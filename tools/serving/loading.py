@@ -34,8 +34,9 @@ class Copies(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, stored: dict[str, Any], model: Any) -> None:
         super().__init__()
-        self.origins = {address(tensor): name for name, tensor in stored.items()}
-        self.parameters = {address(p): name for name, p in model.named_parameters()}
+        self.origins = {address(tensor): {name} for name, tensor in stored.items()}
+        held = (*model.named_parameters(), *model.named_buffers())
+        self.parameters = {address(p): name for name, p in held}
         self.filled: dict[str, set[str]] = {}
         self.cast: list[str] = []
         # No address is used twice while its tensor lives.
@@ -47,15 +48,14 @@ class Copies(TorchDispatchMode):  # type: ignore[misc]
         read = [a for a in flat if torch.is_tensor(a) and address(a) in self.origins]
         if not read or not torch.is_tensor(result):
             return result
-        name = self.origins[address(read[0])]
+        names = set().union(*(self.origins[address(tensor)] for tensor in read))
         if address(result) not in self.parameters:
-            self.origins.setdefault(address(result), name)
+            self.origins.setdefault(address(result), names)
             self.alive.append(result)
             return result
-        self.filled.setdefault(self.parameters[address(result)], set()).add(name)
-        are_floats = {tensor.dtype in WIDE_FLOATS for tensor in (read[0], result)}
-        if name.endswith("weight") and len(are_floats) > 1:
-            self.cast.append(name)
+        self.filled.setdefault(self.parameters[address(result)], set()).update(names)
+        if len({tensor.dtype in WIDE_FLOATS for tensor in (read[0], result)}) > 1:
+            self.cast += [name for name in names if name.endswith("weight")]
         return result
 
 

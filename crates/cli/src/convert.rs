@@ -35,7 +35,7 @@ pub struct Args {
     /// The folder to write, or a file that ends in .gguf
     out: PathBuf,
 
-    /// Output format: dense (unquantized), awq, gptq, compressed-tensors, modelopt, fp8 or gguf
+    /// Output format: dense (unquantized), awq, gptq, compressed-tensors, modelopt, fp8, mxfp4 or gguf
     /// [default: the source's, or compressed-tensors when quantizing floats]
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,
@@ -152,7 +152,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Outcome> {
     options.allow_lossy |= args.dry_run && !args.common.json;
     options.run = args.common.options(None)?;
     internal::set_python(&mut options, args.python.python());
-    match Checkpoint::fetch(&args.source, console)? {
+    match Checkpoint::fetch_any(&args.source, console)? {
         Checkpoint::Known(model) => {
             let model = if args.text_only { model.into_text_only() } else { model };
             console.opened(&model);

@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bloomery_checkpoint::internal::gguf::Description;
+use bloomery_checkpoint::internal::generic::CarriedTensors;
+use bloomery_checkpoint::internal::gguf::{Description, stored_values};
 use bloomery_checkpoint::internal::{
-    Code, Encoding, ModelExt, Module, Scheme, Tensor, Tokenizer, Weight,
+    Code, Encoding, ModelExt, Module, Scheme, StageKind, Tensor, Tokenizer, Weight, Weights,
 };
 use bloomery_checkpoint::{Format, Model, Progress, Unit};
 use bloomery_verify::internal::{self, PROBE, Side, Trace, diff};
@@ -13,7 +14,7 @@ use bloomery_verify::{Report, Request, Verdict};
 use serde::Serialize;
 
 use crate::make::{Written, count_changes, digest};
-use crate::{Action, Error, Options, Plan, Result};
+use crate::{Action, Error, Options, Plan, Result, generic};
 
 /// Text on which tokenizers tend to differ.
 const AWKWARD: &str = "  Naïve café\t1234567 — 你好 🙂\n\nit's <s> done ";
@@ -140,7 +141,8 @@ pub(crate) fn prove(
     // Each setting that GGUF changes is in the plan, as a loss or as exact within the context.
     let planned: Vec<_> =
         source.settings.differences(plan.settings()).iter().map(|change| change.0).collect();
-    if gguf.is_some() && !planned.is_empty() {
+    let is_restated = source.format == Format::Gguf && !plan.losses.is_empty();
+    if (gguf.is_some() || is_restated) && !planned.is_empty() {
         (source, subject) = (&restated, "the source's weights under the file's settings");
         shown += &format!(", but for the planned change to {}", planned.join(" and "));
     }
@@ -151,6 +153,13 @@ pub(crate) fn prove(
     proof.claim(same, &shown, &format!("settings differ: {changes:?}"));
     if same {
         check_weights(source, output, plan, written, &mut proof, progress)?;
+    }
+    let carried = CarriedTensors::of(output)?;
+    let old = Weights::from(source).with_carried(plan.carried_source.as_deref());
+    let new = Weights::from(output).with_carried(carried.as_ref());
+    if same {
+        generic::check_tensors(old, new.generic(), plan, written, &mut proof, progress)?;
+        proof.check_scales(&new.activation_scales()?, plan);
     }
     check_tokenizer(source, output, gguf.as_ref(), &mut proof)?;
 
@@ -179,7 +188,8 @@ fn check_weights(
     proof: &mut Proof,
     progress: &dyn Progress,
 ) -> Result<()> {
-    progress.start("reading the output back", plan.steps.len() as u64, Unit::Steps);
+    let written = &written[..source.modules().len()];
+    progress.start("reading the output back", written.len() as u64, Unit::Steps);
     let mut wrong = Vec::new();
     for (step, written) in plan.steps.iter().zip(written) {
         let name = &step.target.role.name;
@@ -230,12 +240,15 @@ fn check_weights(
     if output.format == Format::Gguf && output.modules().iter().any(|module| module.role.plus_one) {
         proof
             .shown
-            .push("Gemma's norms count as the gain `1 + w`, which is what GGUF stores".into());
+            .push("norms with an offset count as their gain `1 + w`, which GGUF stores".into());
+    }
+    let is_decay = |module: &Module| module.role.kind() == StageKind::DecayRate;
+    if output.format == Format::Gguf && output.modules().iter().any(is_decay) {
+        proof.shown.push("`A_log` counts as the rate `-exp(A_log)`, which GGUF stores".into());
     }
     if output.modules().iter().any(|module| is_ggml_fp4(module, output)) {
         proof.shown.push("MXFP4's negative zero counts as zero, as ggml reads it".into());
     }
-    proof.check_scales(&output.activation_scales()?, plan);
     Ok(())
 }
 
@@ -246,10 +259,9 @@ fn is_ggml_fp4(module: &Module, output: &Model) -> bool {
 
 /// `weight` without the bits that GGUF does not keep, and that do not affect any result.
 fn as_computed(weight: Weight, module: &Module, output: &Model) -> Weight {
-    let is_gain = output.format == Format::Gguf && module.role.plus_one;
-    match (is_gain, is_ggml_fp4(module, output)) {
-        (true, _) => weight.shifted(1.0),
-        (_, true) => weight.shifted(0.0),
+    match output.format {
+        _ if is_ggml_fp4(module, output) => weight.shifted(0.0),
+        Format::Gguf => stored_values(&module.role, &weight),
         _ => weight,
     }
 }

@@ -1,22 +1,35 @@
 //! SGLang on an NVIDIA GPU, from `srt/layers/quantization` and `srt/models`. `tools/serving` tests it.
 
-use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gguf, Gptq, ModelOpt};
+use bloomery_checkpoint::Format::{
+    Awq, CompressedTensors, Dense, Fp8, Gguf, Gptq, ModelOpt, Mxfp4,
+};
 use bloomery_checkpoint::internal::{Class, Scaling, StageKind};
 
 use super::rules::*;
 use crate::Plan;
+use crate::plan::{Layout, Stored};
 
 /// The two sides of the tiles that Marlin multiplies.
 const NARROW: usize = 64;
 const WIDE: usize = 128;
 /// The families that it loads with Llama's code.
-const AS_LLAMA: [&str; 3] = ["llama", "mistral", "phi3"];
+const AS_LLAMA: [&str; 4] = ["llama", "mistral", "phi3", "ministral3"];
+/// The families that it has no code for, and leaves to transformers' modules.
+const AS_TRANSFORMERS: [&str; 2] = ["ministral", "smollm3"];
+/// The families with shared experts that it joins to the routed ones, on some GPUs.
+const JOINS_EXPERTS: [&str; 3] = ["deepseek_v3", "glm4_moe", "glm4_moe_lite"];
+const HYBRIDS: [&str; 3] = ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"];
 
 pub static SGLANG: Table = Table {
     name: "SGLang",
     version: "1.0.1",
-    formats: &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
+    formats: &[Mxfp4, CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
     unchecked: &[Gguf],
+    unknown: |plan| {
+        is_quantized_wrapper(plan)
+            || (JOINS_EXPERTS.contains(&plan.family())
+                && [CompressedTensors, Gptq, Awq].contains(&plan.format))
+    },
     shared: VLLM_AND_SGLANG,
     rules: &[
         Rule::module(
@@ -88,6 +101,38 @@ pub static SGLANG: Table = Table {
             "Mixtral with different schemes among its projections",
         )
         .or("quantize all of its projections alike"),
+        Rule::model(
+            |plan| {
+                AS_TRANSFORMERS.contains(&plan.family())
+                    && [CompressedTensors, ModelOpt].contains(&plan.format)
+            },
+            "Ministral or SmolLM3 as compressed-tensors or modelopt",
+        ),
+        Rule::model(
+            |plan| plan.family() == "gpt_oss" && QUANTIZED.contains(&plan.format),
+            "gpt-oss in any quantized format but mxfp4",
+        )
+        .or("quantize to MXFP4A16"),
+        // It calls them `moe.experts`, so no skip list matches.
+        Rule::model(
+            |plan| {
+                let is_stacked = |stored: &Stored| matches!(stored.layout, Layout::Experts(_));
+                plan.family() == "gemma4_text"
+                    && plan.format != Dense
+                    && plan.stored.iter().any(is_stacked)
+            },
+            "Gemma 4's experts in floats beside quantized modules",
+        ),
+        Rule::model(
+            |plan| plan.family() == "gemma2" && !states(plan, "hidden_act"),
+            "a config of Gemma 2 with no `hidden_act`",
+        )
+        .or("give the source's config.json that key, with the value of `hidden_activation`"),
+        Rule::model(
+            |plan| HYBRIDS.contains(&plan.family()) && !states(plan, "full_attention_interval"),
+            "a config with delta nets and no `full_attention_interval`",
+        )
+        .or("give the source's config.json that key, which the published one has"),
         // It drops every tensor whose name starts with `lm_head.weight`.
         Rule::module(
             &[CompressedTensors, ModelOpt],

@@ -1,10 +1,12 @@
 //! A model's logits for a window of text, from bloomery's runtime or from PyTorch.
 
+use bloomery_checkpoint::internal::Logits;
 use bloomery_checkpoint::{FloatType, Model, Progress, Unit};
 use bloomery_runtime::Options;
 use bloomery_runtime::internal::{Activations, Matrix, OptionsExt, Session};
 
 use super::{Request, Windows};
+use crate::columns::finish_logits;
 use crate::diff::Side;
 use crate::replay::native::arithmetic::{Arithmetic, Inputs};
 use crate::replay::torch::{Numerics, Server, TorchModel};
@@ -16,7 +18,7 @@ pub enum Predictor<'a> {
 }
 
 pub enum Running<'a> {
-    Native(Box<Session<'a>>),
+    Native(Box<Session<'a>>, Logits),
     Torch(TorchModel<'a>, Options),
 }
 
@@ -84,7 +86,8 @@ impl<'a> Predictor<'a> {
     pub fn start(&self, options: &Options, tokens: usize) -> Result<Running<'a>> {
         Ok(match self {
             Self::Native(model) => {
-                Running::Native(Box::new(Session::for_logits(model, options, tokens)?))
+                let session = Session::for_logits(model, options, tokens)?;
+                Running::Native(Box::new(session), model.settings.logits)
             }
             Self::Torch(model) => Running::Torch(model.clone(), *options),
         })
@@ -103,21 +106,21 @@ impl Running<'_> {
     /// A row for each of `ids`, of which [`Self::head`] makes the logits.
     pub fn before_head(&mut self, ids: &[u32]) -> Result<Matrix> {
         match self {
-            Self::Native(session) => Ok(session.before_head(ids)?),
+            Self::Native(session, _) => Ok(session.before_head(ids)?),
             Self::Torch(model, options) => model.logits(ids, numerics(model, options).as_ref()),
         }
     }
 
     pub fn head(&mut self, rows: Matrix) -> Result<Matrix> {
         match self {
-            Self::Native(session) => Ok(session.head(rows)?),
+            Self::Native(session, logits) => Ok(finish_logits(session.head(rows)?, *logits)),
             Self::Torch(..) => Ok(rows),
         }
     }
 
     pub fn options(&self) -> Options {
         match self {
-            Self::Native(session) => session.options(),
+            Self::Native(session, _) => session.options(),
             Self::Torch(_, options) => {
                 let mut options = *options;
                 options.dtype = Some(FloatType::F32);
