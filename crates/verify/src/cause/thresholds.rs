@@ -159,6 +159,9 @@ pub const FOREIGN_ROWS_ERROR_LEFT: f64 = 0.9;
 ///
 /// Chosen. Noise of uneven variance passes the edge for even noise by less.
 pub const LOW_RANK_SPIKE: f64 = 1.5;
+/// The narrowest weight whose rounding errors' signs are searched for an update. Fitted: the edge of
+/// the noise holds for large matrices, and 5 of 80 healthy ones with a side of 32 passed it.
+pub const MIN_SIGNS_SIDE: usize = 64;
 
 /// `low-rank-update`: the factor between two squared singular values at which the update ends.
 ///

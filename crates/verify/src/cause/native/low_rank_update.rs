@@ -10,7 +10,7 @@ use super::{Case, Hypothesis, Kind, at};
 use crate::cause::fit::whiten;
 use crate::cause::thresholds::{
     LOW_RANK_GAP, LOW_RANK_NOISE_LEFT, LOW_RANK_SPIKE, MAX_GROUP_SHIFT, MAX_SIMPLE_PARAMS,
-    MIN_SPREAD, VALUES_PER_PARAM,
+    MIN_SIGNS_SIDE, MIN_SPREAD, VALUES_PER_PARAM,
 };
 use crate::linalg::{LowRank, of_weight, squared_norm};
 use crate::phrase::percent;
@@ -169,7 +169,9 @@ pub fn across_the_model(reference: &Model, engine: &Model) -> Result<Option<Caus
         .modules()
         .iter()
         .map(|module| &module.role)
-        .filter(|role| role.is_projection())
+        .filter(|role| {
+            role.is_projection() && role.shape.iter().all(|&side| side >= MIN_SIGNS_SIDE)
+        })
         .collect();
     let (mut seen, mut updated) = (0, Vec::new());
     // An odd stride meets every kind of projection.
