@@ -23,7 +23,12 @@ SETTINGS = {
         "first_k_dense_replace": 1,
         "norm_topk_prob": True,
     },
-    "hyperclovax": {"num_key_value_heads": 2, "residual_multiplier": 0.5, "logits_scaling": 0.25, "use_post_norm": False},
+    "hyperclovax": {
+        "num_key_value_heads": 2,
+        "residual_multiplier": 0.5,
+        "logits_scaling": 0.25,
+        "use_post_norm": False,
+    },
     "mamba": {"state_size": 8},
     "albert": {"embedding_size": 32},
     "vit": {"image_size": (32, 48), "patch_size": 8},

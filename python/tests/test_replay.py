@@ -103,7 +103,10 @@ def test_every_pairing_finds_a_wrong_weight(models, tmp_path):
     broken.model.layers[1].mlp.up_proj.weight.data *= 2
     broken.save_pretrained(bad := tmp_path / "bad")
     reference = traced(models.load("hyperclovax", torch.float32), tmp_path / "ref")
-    healthy, faulty = traced(models.load("hyperclovax"), tmp_path / "a"), traced(broken, tmp_path / "b")
+    healthy, faulty = (
+        traced(models.load("hyperclovax"), tmp_path / "a"),
+        traced(broken, tmp_path / "b"),
+    )
     for right, wrong, check in [
         ((good, healthy), (good, faulty), "engine"),
         ((reference, good), (reference, bad), "export"),
@@ -172,11 +175,12 @@ def test_a_delta_rule_is_recorded_and_replayed_with_no_torch():
     assert "model.layers.0.linear_attn.norm.input" in [stage.name for stage in report.stages]
 
 
-def test_an_image_is_left_to_torch_where_the_tower_is_only_carried():
-    folder = FIXTURES / "ministral3-wrapper"
-    engine = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    image = {"pixel_values": torch.randn(1, 3, 8, 8), "image_sizes": torch.tensor([[8, 8]])}
-    report = bloomery.diff(folder, engine, ids=[1, engine.config.image_token_index, 3, 4], **image)
+def test_an_image_is_left_to_torch_where_the_tower_is_only_carried(tmp_path):
+    loader = transformers.AutoModelForImageTextToText
+    engine = loader.from_pretrained(FIXTURES / "ministral3-wrapper", image_token_index=2).float()
+    engine.save_pretrained(folder := tmp_path)
+    image = {"pixel_values": torch.randn(2, 3, 8, 8), "image_sizes": torch.full((2, 2), 8)}
+    report = bloomery.diff(folder, engine, ids=[1, 2, 2, 3, 4], **image)
     assert report.agrees and "in PyTorch" in report.reference, report.text
 
 
@@ -192,7 +196,10 @@ def test_each_call_of_a_shared_layer_is_a_stage(models):
 
 def test_padding_is_not_compared(models):
     """Where a token may attend to nothing, each attention kernel gives something else."""
-    folder, engine = models.folder("hyperclovax"), models.load("hyperclovax", attn_implementation="sdpa")
+    folder, engine = (
+        models.folder("hyperclovax"),
+        models.load("hyperclovax", attn_implementation="sdpa"),
+    )
     inputs = {"input_ids": IDS, "attention_mask": [0] * 5 + [1] * 19}
     bloomery.assert_agrees(folder, engine, **inputs)
     engine.model.layers[2].mlp.down_proj.weight.data *= 1.1

@@ -39,6 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     scoring = mode("score", "diff the cases; needs no PyTorch", "bloomery", "folder")
     both = mode("all", "self-check, make and score", "bloomery", "smollm2", "folder")
     mode("gain", "find the smallest gain fault that is seen", "bloomery", "smollm2", "folder")
+    peer = mode("peer", "diff some faults of the families suite in PyTorch too", "bloomery", "folder")
+    peer.add_argument("--every", type=int, default=1, metavar="N", help="take each Nth clear fault")
     check = mode("self-check", "check the engine against transformers", "smollm2", "folder")
     mode(
         "fixtures", "write the quick part, with tiny models, to FOLDER and two beside it", "folder"
@@ -106,6 +108,14 @@ def main() -> int:
     args = parse_arguments()
     if args.mode == "score":
         return run_score(args)
+
+    if args.mode == "peer":
+        from gauntlet_runs.families import peer
+
+        runs = (score.Run(case, {}) for case in score.read_cases(args.folder))
+        clear = [r.case for r in runs if r.clear and score.suite_of(r.case) == score.FAMILIES]
+        print(peer.compare(args.bloomery.absolute(), args.folder, clear[:: args.every]))
+        return 0
 
     from gauntlet_runs import cases, fixtures, gain, serving
     from gauntlet_runs.families import cases as families

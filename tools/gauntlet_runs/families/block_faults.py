@@ -166,7 +166,9 @@ def gates_last(site: Site) -> str:
 
 @fault("attention-scale")
 def latent_scale(site: Site) -> str:
-    rank, turned, still = map(site.setting, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"))
+    rank, turned, still = map(
+        site.setting, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim")
+    )
     size = site.rng.choice((still + turned, rank + turned, still))
     for attention in site.modules("self_attn"):
         mscale = 1 if size == still + turned else attention.scaling * (still + turned) ** 0.5

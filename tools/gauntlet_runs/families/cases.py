@@ -107,7 +107,9 @@ def write_case(seed: int, rng: Random, root: Path, tiny: bool) -> Json:
         "moved": moved,
         "thresholds": {
             rule: stage and stages_of(stage)[0]
-            for rule, stage in truth.thresholds(found, expected, "bf16" if is_stored else dtype).items()
+            for rule, stage in truth.thresholds(
+                found, expected, "bf16" if is_stored else dtype
+            ).items()
         },
         "arguments": arguments,
     }

@@ -115,7 +115,9 @@ def decode_positions(site: Site) -> str:
 
 @fault("sliding-window", is_stored=True)
 def window(site: Site) -> str:
-    return site.configure(sliding_window=site.setting("sliding_window") + site.rng.choice((-4, 1, 99)))
+    return site.configure(
+        sliding_window=site.setting("sliding_window") + site.rng.choice((-4, 1, 99))
+    )
 
 
 @fault("attention-scale")

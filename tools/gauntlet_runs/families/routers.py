@@ -25,7 +25,9 @@ def route(gate: Any, slip: str, dtype: Any, x: Tensor) -> tuple[Tensor, Tensor, 
     ranks = by_group.topk(1 if slip == SLIPS[4] else 2).values.sum(-1)
     best = ranks.topk(gate.num_group if slip == SLIPS[3] else gate.topk_group).indices
     is_closed = torch.ones_like(ranks, dtype=torch.bool).scatter(1, best, False)
-    chosen = by_group.masked_fill(is_closed[..., None], -torch.inf).flatten(1).topk(gate.top_k).indices
+    chosen = (
+        by_group.masked_fill(is_closed[..., None], -torch.inf).flatten(1).topk(gate.top_k).indices
+    )
     weights = (biased if slip == SLIPS[0] else scores).gather(1, chosen)
     if gate.norm_topk_prob:
         weights = weights / weights.sum(-1, keepdim=True)

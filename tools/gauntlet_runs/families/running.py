@@ -28,7 +28,10 @@ def is_stage(name: str, module: Module, model: Any) -> bool:
     """Containers repeat their last module. kv_b_proj runs on the whole cache at every step."""
     parent, _, last = name.rpartition(".")
     if last == "experts":
-        return any(re.search("shared|router$", key) for key, _ in model.get_submodule(parent).named_children()) and not hasattr(module, "limit")
+        return any(
+            re.search("shared|router$", key)
+            for key, _ in model.get_submodule(parent).named_children()
+        ) and not hasattr(module, "limit")
     is_leaf = next(module.children(), None) is None
     has_stage = hasattr(module, "weight") or "Norm" in type(module).__name__
     is_block = last == "mlp" or parent == "model.layers"

@@ -31,7 +31,14 @@ def unit(x: Tensor) -> Tensor:
 
 
 def by_token(
-    held: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Any, **_: Any
+    held: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Any,
+    **_: Any,
 ) -> tuple[Tensor, Tensor]:
     """The delta rule, with its state in the type `held` after every token."""
     shape = (*k.shape[::2], k.shape[-1], v.shape[-1])

@@ -24,7 +24,7 @@ class Site:
     starts: list[int]
     prefill: int
     is_everywhere: bool
-    
+
     @cached_property
     def engine(self) -> Engine:
         return self.family.engine(self.dtype)
@@ -40,7 +40,8 @@ class Site:
         found = [
             module
             for name, module in named
-            if re.fullmatch(rf"\d+(\..*)?{pattern}", name) and getattr(module, having, None) is not None
+            if re.fullmatch(rf"\d+(\..*)?{pattern}", name)
+            and getattr(module, having, None) is not None
         ]
         require(found)
         return found

@@ -43,12 +43,15 @@ fn falls_back(name: &Path) -> bool {
         .is_ok_and(|config| family::named_by(&config).is_some_and(|own| own.falls_back_to_torch()))
 }
 
-/// Whether the model took any tensor but the ids of some text.
+/// Whether the model took any tensor but the ids of some text, or positions that do not start at 0.
 pub fn has_other_inputs(trace: &Trace) -> bool {
     let is_other = |(name, value): (&String, &serde_json::Value)| {
         value.is_null() && !OF_TEXT.contains(&name.as_str())
     };
-    trace.image.is_some()
+    let positions = trace.tensor("position_ids").ok().and_then(|tensor| tensor.to_i64());
+    let is_shifted = positions.is_some_and(|all| !all.contains(&0));
+    is_shifted
+        || trace.image.is_some()
         || MEDIA.iter().any(|name| trace.has(name))
         || trace.inputs.iter().any(is_other)
 }

@@ -207,7 +207,8 @@ impl Pairings<'_> {
             return Ok(report);
         }
         let Some(model) = self.loaded else {
-            return no_model::diff(reference, engine, request.policy);
+            let [reference, engine] = Trace::with_like_logits([reference, engine])?;
+            return no_model::diff(&reference, &engine, request.policy);
         };
         let graph = Graph::new(&model.settings, engine.image.is_some());
         let (ours, theirs) =

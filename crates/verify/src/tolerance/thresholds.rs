@@ -62,6 +62,11 @@ pub const ROUNDINGS_IN_SOFT_CAP: f32 = 3.0;
 /// steps, and is then corrected by the state.
 pub const ROUNDINGS_IN_CHUNKS: f32 = 3.0;
 
+/// The tokens in one of those chunks.
+///
+/// Derived: transformers, flash-linear-attention and llama.cpp all take 64.
+pub const DELTA_RULE_CHUNK: usize = 64;
+
 /// The share of `u²/3` that the relative variance of one real rounding comes to.
 ///
 /// Derived. Only a value at the bottom of its binade has all of it. For a significand `m` that is

@@ -52,6 +52,15 @@ impl Trace {
         self.rename(vec![(self.names[name].clone(), Role::HEAD.into())])
     }
 
+    /// Two traces that have no model. If one has only final logits, the other's are compared with them.
+    pub(crate) fn with_like_logits(traces: [&Self; 2]) -> Result<[Self; 2]> {
+        let mut traces = traces.map(Self::clone);
+        if traces.iter().any(Self::has_final_logits) {
+            traces.iter_mut().try_for_each(|trace| trace.check_final_logits(None))?;
+        }
+        Ok(traces)
+    }
+
     fn follows_from_head(&self, name: &str, logits: Logits) -> Result<bool> {
         let [head, last] = [self.tensor(Role::HEAD)?, self.tensor(name)?];
         let types = FloatType::of(head.dtype).zip(FloatType::of(last.dtype));

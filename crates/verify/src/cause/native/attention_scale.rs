@@ -1,6 +1,6 @@
 //! Attention's scores have the wrong scale: no `1/√d`, or the wrong `d`.
 
-use bloomery_checkpoint::internal::{Mixer, Op};
+use bloomery_checkpoint::internal::{Mixer, Op, RopeScaling, Temperature};
 
 use super::sites::is_attention;
 use super::{Case, Hypothesis, Kind, Sites, number};
@@ -52,7 +52,31 @@ fn propose<'a>(case: &Case<'a, '_>) -> Vec<Hypothesis<'a>> {
             ),
         )
     });
-    sites.iter().cloned().filter_map(fit).chain(cooled).collect()
+    let added = sites.iter().filter_map(|sites| with_temperature(case, sites));
+    sites.iter().cloned().filter_map(fit).chain(cooled).chain(added).collect()
+}
+
+/// Another temperature, or one where the config has none. It starts where YaRN does.
+fn with_temperature<'a>(case: &Case<'a, '_>, sites: &Sites) -> Option<Hypothesis<'a>> {
+    let model = case.catalog.replayer.model;
+    let RopeScaling::Yarn { trained, .. } = model.settings.rope()?.scaling else { return None };
+    (trained < case.tokens() && case.is_right_before(trained)).then_some(())?;
+    let with = |beta: f64| Temperature { beta: beta as f32, trained };
+    let edit = |beta: f64| {
+        let temperature = Some(with(beta));
+        sites.each(move |step| {
+            if let Op::Attention(shape) = &mut step.stage.op {
+                shape.temperature = temperature;
+            }
+        })
+    };
+    let beta = case.fit_number(0.01..=10.0, 3, 0.1, edit)?;
+    let detail = format!(
+        "the {} sharpens attention by a temperature with {}",
+        case.recorded_side(),
+        with(beta)
+    );
+    Some(Hypothesis::new(edit(beta), detail).fitted(1))
 }
 
 /// The slip that would make latent attention divide its scores by `√d`.

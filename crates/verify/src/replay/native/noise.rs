@@ -4,6 +4,8 @@
 //! standard deviation of its rounding error. Unlike real rounding, that never happens to be zero,
 //! and does not depend on where an engine rounds. It needs no rule for each operation.
 
+use std::f32::consts::LN_2;
+
 use bloomery_checkpoint::FloatType;
 use bloomery_checkpoint::internal::{
     Attention, Category, Code, FloatTypeExt, Logits, Op, Quantized, Scaling,
@@ -17,8 +19,8 @@ use super::routing::Routes;
 use super::step::Step;
 use crate::columns;
 use crate::tolerance::thresholds::{
-    MEAN_ROUNDING_SHARE, MXFP4_GAIN_DEVIATION, ROUNDINGS_IN_CHUNKS, ROUNDINGS_IN_SOFT_CAP,
-    ROUNDINGS_PER_OP,
+    DELTA_RULE_CHUNK, MEAN_ROUNDING_SHARE, MXFP4_GAIN_DEVIATION, ROUNDINGS_IN_CHUNKS,
+    ROUNDINGS_IN_SOFT_CAP, ROUNDINGS_PER_OP,
 };
 use crate::tolerance::{self, precision};
 
@@ -277,9 +279,17 @@ impl<'a> Noise<'a> {
         let of_a = |_, head: usize, a: f32| variance * ((a + dt_bias[head]).powi(2) + 1.0);
         let a = dither(inputs[2], &columns::edit(inputs[2].clone(), of_a), rng);
         let narrow = self.step.arithmetic.state;
+        let chunk_decays = self.chunk_decays(inputs[2]);
         let mut round = |token: usize, state: &mut Matrix| {
             if let Some(narrow) = narrow.filter(|narrow| token >= narrow.first_reader) {
                 *state = self.through(narrow.rounder, state, rng);
+            }
+            // A chunk's decays are differences of a running sum in f32, and have that sum's error.
+            for (head, sum) in
+                state.rows_mut().zip(chunk_decays.row(token)).filter(|_| variance > 0.0)
+            {
+                let factor = 1.0 + FloatType::F32.unit_roundoff() * sum * sign(rng.u64(..));
+                head.iter_mut().for_each(|x| *x *= factor);
             }
             for values in state.values_mut().chunks_mut(u64::BITS as usize) {
                 let bits = rng.u64(..);
@@ -290,6 +300,22 @@ impl<'a> Noise<'a> {
             }
         };
         recurrence::run(self.step, &[&qkv, &b, &a], self.pass, Some(&mut round))
+    }
+
+    /// For each token and head, the size of the summed logarithms of its chunk's decays. Where a chunk
+    /// starts is the engine's choice, so each token is taken to end one.
+    fn chunk_decays(&self, a: &Matrix) -> Matrix {
+        let [a_log, dt_bias] = [0, 1].map(|index| &self.step.operands.parameters[index]);
+        // The softplus, to within ln 2.
+        let decays = columns::edit(a.clone(), |_, head, a| {
+            a_log[head].exp() * (a + dt_bias[head]).max(LN_2)
+        });
+        let sum = |token: usize, head: usize, _| {
+            ((token + 1).saturating_sub(DELTA_RULE_CHUNK)..=token)
+                .map(|at| decays.row(at)[head])
+                .sum()
+        };
+        columns::edit(a.clone(), sum)
     }
 
     /// Attention over a cache that may be quantized.

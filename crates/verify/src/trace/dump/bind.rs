@@ -161,11 +161,6 @@ impl Binder<'_> {
 
 /// With no model to replay them, two traces' logits are compared for the tokens that both have.
 fn share_logits(reference: &mut Trace, engine: &mut Trace, models: &[&Model]) -> Result<()> {
-    // A head's output is not compared with final logits if that trace has its own.
-    if models.is_empty() && reference.has_final_logits() != engine.has_final_logits() {
-        reference.check_final_logits(None)?;
-        engine.check_final_logits(None)?;
-    }
     let comparable = |trace: &Trace| trace.has(Role::HEAD) && !trace.ids.is_empty();
     if !models.is_empty()
         || reference.ids != engine.ids

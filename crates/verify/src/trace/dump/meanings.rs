@@ -23,12 +23,19 @@ pub fn bind(trace: &mut Trace, model: &Model) -> Result<()> {
             }
             // Some engines cache whole heads in place of the latent.
             Mixer::Latent(latent) => {
-                let (heads, turned) = (latent.attention.heads, latent.attention.head_dim);
-                let keys = trace.ids.len() * heads * (latent.qk_nope_head_dim + turned);
+                let heads = latent.attention.heads;
+                let has_heads = |name: &str, size: usize| -> Result<bool> {
+                    Ok(trace
+                        .stored_tensor(name)?
+                        .shape
+                        .last()
+                        .is_some_and(|last| [size, heads * size].contains(last)))
+                };
+                let head_dim = latent.qk_nope_head_dim + latent.attention.head_dim;
                 if let Some((k, v)) = stored(StageKind::KeyCache).zip(stored(StageKind::ValueCache))
-                    && trace.stored_tensor(k)?.shape.iter().product::<usize>() == keys
-                    && trace.stored_tensor(v)?.shape.iter().product::<usize>()
-                        == trace.ids.len() * heads * latent.v_head_dim
+                    && trace.stored_tensor(k)?.shape.last() != Some(&latent.kv_lora_rank)
+                    && has_heads(k, head_dim)?
+                    && has_heads(v, latent.v_head_dim)?
                 {
                     rename(k, StageKind::KeyCache);
                     rename(v, StageKind::ValueCache);
