@@ -87,6 +87,19 @@ fn the_commands_of_the_walk_through_work() {
 }
 
 #[test]
+fn the_diff_that_adds_a_family_is_the_source_s() {
+    let blocks = code_blocks("docs/extending.md");
+    let (_, diff) = blocks.iter().find(|block| block.0 == "diff").unwrap();
+    for file in diff.split("+++ ").skip(1) {
+        let (path, lines) = file.split_once('\n').unwrap();
+        let source = fs::read_to_string(fixture("..").join(path)).unwrap();
+        for added in lines.lines().filter_map(|line| line.strip_prefix('+')) {
+            assert!(source.lines().any(|line| line == added), "{path}: {added}");
+        }
+    }
+}
+
+#[test]
 fn bash_completes_verbs_and_flags() {
     let script = bloomery!("completions", "bash").exits(0).stdout;
     let scratch = Scratch::new();
