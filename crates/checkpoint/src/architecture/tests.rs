@@ -60,9 +60,8 @@ fn no_two_stages_share_a_place_or_a_name() {
 #[test]
 fn a_written_config_reads_back_as_the_same_settings() {
     for (family, settings) in FAMILIES.iter().zip(every_family()) {
-        let stated =
-            [("num_hidden_layers".into(), json!(settings.layers.len()))].into_iter().collect();
-        let written = Naming::of(family).write_config(&settings, stated).unwrap();
+        let mut written = Naming::of(family).write_config(&settings, Default::default()).unwrap();
+        written.insert("num_hidden_layers".into(), settings.layers.len().into());
         assert_eq!(settings.differences(&read(written.into())), [], "{}", family.model_type);
     }
 }
