@@ -40,7 +40,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 # gpt-oss is published with its experts in MXFP4, and run so.
-OWN_TYPES = {"gpt_oss": ["MXFP4_MOE"]}
+OWN_TYPES = {"gpt_oss": "MXFP4_MOE"}
 ROUNDS = 3
 
 
@@ -60,8 +60,7 @@ def write(model_type: str, folder: Path) -> None:
 
 def rows(suite: Suite) -> Iterator[Row]:
     for model_type in SHAPES:
-        for kind in ("Q4_0", *OWN_TYPES.get(model_type, ())):
-            yield from compare(suite, model_type, kind)
+        yield from compare(suite, model_type, OWN_TYPES.get(model_type, "Q4_0"))
 
 
 def gguf(suite: Suite, model_type: str, kind: str) -> Path:
