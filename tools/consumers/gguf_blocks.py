@@ -1,11 +1,13 @@
 """Check the GGUF files of the families with newer blocks against llama.cpp and transformers."""
 
 import json
+import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -14,8 +16,9 @@ from tokenizers import Tokenizer
 
 from consumers import formats
 from consumers.formats import FLOAT_LIMIT, Bloomery, close, require
-from fixture_makers import gguf_models
+from fixture_makers import blocks, gguf_models
 from oracle import llama_cpp, llama_cpp_converter
+from oracle.folder import Tensors
 from oracle.llama_cpp import AWKWARD, LlamaCpp
 
 PROMPT = "The café in the harbour serves tea to the user."
@@ -27,6 +30,11 @@ GELU_LIMIT = 2e-3
 EXP_STEP = 2.0**-23
 # bloomery keeps these in floats, or in blocks of 32, where llama-quantize does not.
 OWN_TYPES = ("ssm_alpha", "ssm_beta", "ssm_ba", "ssm_out", "attn_k_b", "attn_v_b")
+# A module, the tensor that held it whole, and those that took that one's place.
+OLDER = {
+    "qwen3-next": ("in_proj_qkvz", "ssm_in", ("attn_qkv", "attn_gate")),
+    "deepseek-v3": ("kv_b_proj", "attn_kv_b", ("attn_k_b", "attn_v_b")),
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Checks:
         source = self.source(name)
         file = bloomery.convert(source, "ours.gguf", "--dtype", "f32")
         ids, found = self.llama.logits(file, PROMPT)
-        expected = formats.logits(formats.load_model(source), ids)
+        expected = formats.logits(blocks.load(source), ids)
         said = close("logits", found, expected, GELU_LIMIT if "gemma" in name else FLOAT_LIMIT)
         back = formats.load_model(bloomery.convert(file, "back"))
         again = close("on the way back", formats.logits(back, ids), expected, FLOAT_LIMIT)
@@ -50,8 +58,10 @@ class Checks:
         return f"{said}, {again}, the same bits"
 
     def captured(self, name: str, scheme: str | None, bloomery: Bloomery) -> str:
-        source = self.source(name)
-        file = bloomery.convert(source, "ours.gguf", *(("--quantize", scheme) if scheme else ()))
+        source, options = self.source(name), ("--quantize", scheme) if scheme else ()
+        return self.agrees(source, bloomery.convert(source, "ours.gguf", *options), bloomery)
+
+    def agrees(self, source: Path, file: Path, bloomery: Bloomery) -> str:
         command = [self.llama.programs / "llama-completion", "-m", file, "-p", PROMPT, "-n", "4"]
         command += ["--temp", "0", "-no-cnv", "--ignore-eos", "-c", "256", "-t", "1"]
         diff = [bloomery.binary, "diff", source, "--json", "--", *command]
@@ -63,7 +73,9 @@ class Checks:
         source, theirs = self.source(name), bloomery.scratch / "theirs.gguf"
         self.llama.call("quantize", bloomery.convert(source, "floats.gguf"), theirs, "Q4_K_M", "1")
         ours = bloomery.convert(source, "ours.gguf", "--quantize", "Q4_K_M")
-        types = [{t.name: t.tensor_type for t in gguf.GGUFReader(f).tensors} for f in (ours, theirs)]
+        types = [
+            {t.name: t.tensor_type for t in gguf.GGUFReader(f).tensors} for f in (ours, theirs)
+        ]
         other = [key for key, kind in types[1].items() if types[0][key] != kind]
         other = [key for key in other if key.split(".")[-2] not in OWN_TYPES]
         require(not other, f"llama-quantize gives other types to {other}")
@@ -85,8 +97,44 @@ class Checks:
                 require(same, f"{file.name} has another {key}")
         return f"the values of {len(ours)} tensors, diff agrees"
 
+    def older(self, name: str, bloomery: Bloomery) -> str:
+        """The layouts that llama.cpp's converter wrote at first, which kept one module whole."""
+        source, settings = self.source(name), MODELS[name][1]
+        new = gguf.GGUFReader(bloomery.convert(source, "new.gguf", "--dtype", "f32"))
+        module, whole, parts = OLDER[name]
+        fields = {key: field for key, field in new.fields.items() if not key.endswith("_mla")}
+        tensors = {tensor.name: np.array(tensor.data) for tensor in new.tensors}
+        for key, values in load_file(source / "model.safetensors").items():
+            if key.endswith(f"{module}.weight"):
+                block = f"blk.{key.split('.')[2]}"
+                tensors[f"{block}.{whole}.weight"] = values.float().numpy()
+                for part in parts:
+                    del tensors[f"{block}.{part}.weight"]
+        writer = copy_of(bloomery.scratch / "old.gguf", fields, tensors)
+        if whole == "attn_kv_b":
+            writer.add_head_count_kv(settings["num_attention_heads"])
+            writer.add_key_length(settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"])
+            writer.add_value_length(settings["v_head_dim"])
+        llama_cpp.save(writer)
+        return self.agrees(source, bloomery.scratch / "old.gguf", bloomery)
+
+    def mxfp4(self, bloomery: Bloomery) -> str:
+        assert self.tree
+        source, theirs = bloomery.scratch / "source", bloomery.scratch / "theirs.gguf"
+        shutil.copytree(self.source("gpt-oss"), source)
+        blocks.store_as_mxfp4(source, seed=1)
+        llama_cpp_converter.convert(self.tree, [(source, theirs, {})])
+        ours = bloomery.convert(source, "ours.gguf")
+        stored = [
+            {t.name: t.data.tobytes() for t in gguf.GGUFReader(f).tensors if "exps.w" in t.name}
+            for f in (ours, theirs)
+        ]
+        require(bool(stored[0]) and stored[0] == stored[1], "the converter writes other blocks")
+        same_tensors(source, bloomery.convert(theirs, "back", "--to", "mxfp4"))
+        return f"the bytes of {len(stored[0])} tensors, {self.agrees(source, ours, bloomery)}"
+
     def vocabulary(self, name: str, bloomery: Bloomery) -> str:
-        """A published vocabulary on a tiny Gemma 4: read, written as a folder, and written again."""
+        """A published vocabulary on a tiny Gemma 4, through a folder and back."""
         assert self.tree
         real = self.tree / "models" / f"ggml-vocab-{name}.gguf"
         fields = gguf.GGUFReader(real).fields
@@ -94,15 +142,11 @@ class Checks:
         model_type, settings = gguf_models.settings(hidden=8, head=4)["gemma4-experts"]
         folder = bloomery.scratch / "source"
         gguf_models.write(folder, model_type, settings | {"vocab_size": size})
-        tiny = gguf.GGUFReader(bloomery.convert(folder, "tiny.gguf", "--no-verify"))
-        writer = gguf.GGUFWriter(bloomery.scratch / "real.gguf", "gemma4")
-        for source, prefix in ((tiny.fields, "gemma4."), (fields, "tokenizer.")):
-            for key, field in source.items():
-                if key.startswith(prefix):
-                    writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
-        for tensor in tiny.tensors:
-            writer.add_tensor(tensor.name, np.array(tensor.data), raw_dtype=tensor.tensor_type)
-        llama_cpp.save(writer)
+        tiny = gguf.GGUFReader(bloomery.convert(folder, "tiny.gguf", "--no-verify", "--dtype=f32"))
+        keys = {key: own for key, own in tiny.fields.items() if not key.startswith("tokenizer.")}
+        keys |= {key: own for key, own in fields.items() if key.startswith("tokenizer.")}
+        tensors = {tensor.name: np.array(tensor.data) for tensor in tiny.tensors}
+        llama_cpp.save(copy_of(bloomery.scratch / "real.gguf", keys, tensors))
         back = bloomery.convert(bloomery.scratch / "real.gguf", "back", "--no-verify")
         again = bloomery.convert(back, "again.gguf", "--no-verify")
         tokenizer, text = Tokenizer.from_file(str(back / "tokenizer.json")), " ".join(AWKWARD)
@@ -131,6 +175,17 @@ def converted(tree: Path, work: Path) -> Path:
     return root
 
 
+def copy_of(path: Path, fields: dict[str, Any], tensors: Tensors) -> Any:
+    """A writer that holds these fields of a reader, and these tensors."""
+    writer = gguf.GGUFWriter(path, fields["general.architecture"].contents())
+    for key, field in fields.items():
+        if not key.startswith(("GGUF.", "general.")):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    return writer
+
+
 def same_tensors(source: Path, back: Path) -> None:
     """Experts may be stacked in one folder and not in the other, so the logits judge those."""
     ours, theirs = (load_file(folder / "model.safetensors") for folder in (back, source))
@@ -149,5 +204,9 @@ def checks(
         yield f"{name}, as llama-quantize's Q4_K_M", partial(check.mix, name)
         if tree and name in gguf_models.CONVERTIBLE:
             yield f"{name}, from llama.cpp's converter", partial(check.converted, name)
-    for name in ("gemma-4", "qwen35") if tree else ():
-        yield f"the vocabulary of {name}", partial(check.vocabulary, name)
+    for name in OLDER:
+        yield f"{name}, in its older layout", partial(check.older, name)
+    if tree:
+        yield "gpt-oss in MXFP4", check.mxfp4
+        for name in ("gemma-4", "qwen35"):
+            yield f"the vocabulary of {name}", partial(check.vocabulary, name)

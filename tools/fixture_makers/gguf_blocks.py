@@ -8,7 +8,7 @@ import torch
 
 from fixture_makers import gguf_models
 from oracle import llama_cpp_converter
-from oracle.folder import write_tensors
+from oracle.folder import fresh, write_tensors
 
 IDS = [(37 * n * n + 11 * n + 5) % 256 for n in range(12)]
 # The others have the same tensors as one of these.
@@ -23,10 +23,11 @@ def write(root: Path, tree: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in NAMES:
             model = gguf_models.write(Path(scratch) / name, *models[name])
+            # The head's output comes before any divisor or soft cap.
             with torch.no_grad():
-                logits = model(torch.tensor([IDS])).logits[0].numpy()
-            trace = {"input_ids": np.array(IDS), "lm_head": logits}
-            write_tensors(root / f"{name}.trace.safetensors", trace)
+                hidden = model.model(torch.tensor([IDS])).last_hidden_state[0]
+                trace = {"input_ids": np.array(IDS), "lm_head": model.lm_head(hidden).numpy()}
+            write_tensors(fresh(root / f"{name}.expect") / "trace.safetensors", trace)
         jobs: list[llama_cpp_converter.Job] = [
             (Path(scratch) / name, root / f"{name}.gguf", {}) for name in NAMES
         ]

@@ -32,7 +32,11 @@ def settings(hidden: int, head: int) -> dict[str, tuple[str, Json]]:
     experts = {"num_experts_per_tok": 2, "moe_intermediate_size": hidden}
     qwen = hybrid | experts | {"num_experts": 4, "shared_expert_intermediate_size": hidden}
     grouped = plain | experts | {"n_routed_experts": 4, "routed_scaling_factor": 1.8}
-    grouped |= {"first_k_dense_replace": 1, "scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
+    grouped |= {
+        "first_k_dense_replace": 1,
+        "scoring_func": "sigmoid",
+        "num_nextn_predict_layers": 0,
+    }
     latent = grouped | {"num_key_value_heads": heads, "q_lora_rank": hidden, "kv_lora_rank": hidden}
     latent |= {"head_dim": head // 2, "qk_rope_head_dim": head // 2, "qk_nope_head_dim": head}
     latent |= {"v_head_dim": 2 * head}
@@ -111,7 +115,11 @@ def add_draft_layer(folder: Path, hidden: int) -> None:
     tensors = load_file(file)
     last = {name: t for name, t in tensors.items() if name.startswith("model.layers.1.")}
     tensors |= {name.replace("layers.1.", "layers.2."): t.clone() for name, t in last.items()}
-    for name, size in {"enorm": [hidden], "hnorm": [hidden], "eh_proj": [hidden, 2 * hidden]}.items():
+    for name, size in {
+        "enorm": [hidden],
+        "hnorm": [hidden],
+        "eh_proj": [hidden, 2 * hidden],
+    }.items():
         tensors[f"model.layers.2.{name}.weight"] = torch.ones(size, dtype=torch.bfloat16)
     save_file(tensors, file, {"format": "pt"})
 

@@ -16,7 +16,9 @@ Job = tuple[Path, Path, dict[str, bool]]
 
 
 def convert(tree: Path, jobs: list[Job]) -> None:
-    subprocess.run([sys.executable, "-P", __file__, tree, json.dumps(jobs, default=str)], check=True)
+    subprocess.run(
+        [sys.executable, "-P", __file__, tree, json.dumps(jobs, default=str)], check=True
+    )
 
 
 def convert_here(folder: Path, out: Path, options: dict[str, bool]) -> None:
@@ -27,6 +29,8 @@ def convert_here(folder: Path, out: Path, options: dict[str, bool]) -> None:
     kind.no_mtp = not any(key in config for key in ("mtp_num_hidden_layers", "n_routed_experts"))
     model = kind(folder, gguf.LlamaFileType.MOSTLY_BF16, out, model_name="tiny", **options)
     model = getattr(model, "impl", model)
+    has_fused = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[model.model_arch]
+    model.fuse_gate_up_exps &= has_fused
     model.get_vocab_base_pre = lambda _: "gpt-2"
     model.set_vocab = model._set_vocab_gpt2
     model.write()
@@ -36,6 +40,8 @@ if __name__ == "__main__":
     sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
     # For some families, transformers would add their own special tokens.
     transformers: Any = importlib.import_module("transformers")
-    transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
+    transformers.AutoTokenizer.from_pretrained = (
+        transformers.PreTrainedTokenizerFast.from_pretrained
+    )
     for source, file, chosen in json.loads(sys.argv[2]):
         convert_here(Path(source), Path(file), chosen)

@@ -7,6 +7,7 @@ use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::gguf::Type;
 use serde_json::{Value, json};
 
+use crate::expectations::check_runs;
 use crate::support::{Scratch, bloomery, fixture, folder_from, read_tensors};
 
 const NAMES: [&str; 13] = [
@@ -30,10 +31,6 @@ fn theirs(name: &str) -> PathBuf {
     fixture(&format!("gguf-blocks/{name}.gguf"))
 }
 
-fn has_transformers_logits(name: &str, model: &Path) {
-    bloomery!("diff", fixture(&format!("gguf-blocks/{name}.trace.safetensors")), model).exits(0);
-}
-
 /// The file as a folder, with some keys of its config replaced.
 fn folder(name: &str, keys: Value) -> Scratch {
     let folder = Scratch::new();
@@ -51,13 +48,13 @@ fn the_converters_files_give_transformers_logits_and_keep_them_through_a_folder(
             let record = bloomery!("convert", pair[0], pair[1], "--json").exits(0).json();
             assert_eq!(record["exact"], true, "{name}");
         }
-        paths.iter().for_each(|path| has_transformers_logits(name, path));
+        paths.iter().for_each(|path| check_runs(path, &paths[0].with_extension("expect"), &[]));
     }
 }
 
 #[test]
 fn a_setting_that_llama_cpp_ignores_is_a_loss() {
-    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "truncate": false});
+    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": false});
     for (name, keys, words) in [
         ("gpt-oss", json!({"swiglu_limit": 2.0}), "limit 7, not alpha 1.702, limit 2"),
         ("gpt-oss", json!({"rope_scaling": yarn}), "not truncated"),
@@ -209,7 +206,7 @@ fn gemma_4s_tokenizer_keeps_its_merges() {
             "single": [{"SpecialToken": {"id": "<bos>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],
             "special_tokens": {"<bos>": {"id": "<bos>", "ids": [2], "tokens": ["<bos>"]}},
         },
-        "model": {"type": "BPE", "unk_token": "<unk>", "vocab": vocab, "merges": ["b c", "a b", "ab c"]},
+        "model": {"type": "BPE", "unk_token": "<unk>", "fuse_unk": true, "vocab": vocab, "merges": ["b c", "a b", "ab c"]},
     });
     let source = Scratch::copy_of("gemma4-experts");
     fs::write(source.file("tokenizer.json"), tokenizer.to_string()).unwrap();
