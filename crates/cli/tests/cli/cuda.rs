@@ -1,6 +1,7 @@
 //! `--device cuda`, through the shipped binary, on a GPU or under `tools/emulated-gpu`.
 
 mod emulated;
+mod routes;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -8,6 +9,8 @@ use std::path::Path;
 use std::process::Command;
 
 use bloomery_checkpoint::Model;
+use bloomery_runtime::internal::Session;
+use bloomery_runtime::{Device, Options};
 use serde_json::{Value, json};
 
 use crate::expectations::{LOGITS, check_each, logit_errors};
@@ -59,10 +62,14 @@ fn assert_agrees(reference: &Path, model: &Path, (dtype, limit): Precision, opti
 /// Checks `model` against a trace from transformers.
 fn check_trace(model: &Path, trace: &Path, precision: Precision, fusions: &[&str]) {
     let (dtype, limit) = precision;
-    let errors = logit_errors(model, trace, &[&["--device=cuda", dtype], fusions].concat());
+    let options = [&["--device=cuda", dtype], fusions].concat();
+    let errors = logit_errors(model, trace, &options);
     for (token, &error) in errors.iter().enumerate() {
+        // Rounding to 16 bits can tip a nearly tied router, and the limit is for the same experts.
+        // `diff` still holds the router's logits, and the experts that they choose, to their noise.
+        let is_rerouted = || precision != F32 && routes::differ(model, trace, &options, token);
         assert!(
-            error <= limit,
+            error <= limit || (error.is_finite() && is_rerouted()),
             "{model:?} {dtype} {fusions:?}: token {token}'s logits are off by {error:.3e}"
         );
     }
@@ -231,6 +238,45 @@ fn a_prompt_longer_than_a_chunk_agrees() {
     check_long_prompt(&fixture("llama-dynamic"), 536, F16);
     // In f32, since among so many tokens f16 would flip a nearly tied router.
     check_long_prompt(&fixture("mixtral"), 536, F32);
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn a_recurrent_state_crosses_chunks() {
+    // The second chunk has two tokens, which is less than the convolution spans.
+    check_long_prompt(&fixture("qwen3_5-text"), 518, F16);
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn a_new_sequence_forgets_the_recurrent_state() {
+    let (model, ids) = (Model::open(&fixture("qwen3-next")).unwrap(), [5, 9, 2, 7, 1]);
+    let mut session = Session::for_logits(&model, &Options::new(Device::Cuda), ids.len()).unwrap();
+    // One token takes the captured graph.
+    let mut both = || [&ids[..1], &ids].map(|ids| session.logits(ids).unwrap().values().to_vec());
+    assert_eq!(both(), both());
+}
+
+#[test]
+#[ignore = "needs a GPU or tools/emulated-gpu"]
+fn quantized_per_layer_inputs_agree() {
+    let scratch = Scratch::new();
+    let (source, model) = (fixture("gemma4-wrapper"), scratch.path("quantized"));
+    let targets = "--targets=re:.*embed_tokens_per_layer";
+    bloomery!(
+        "convert",
+        source,
+        model,
+        "--quantize=W4A16",
+        "--group-size=32",
+        targets,
+        "--no-verify"
+    )
+    .exits(0);
+    assert!(Model::open(&model).unwrap().is_quantized());
+    for precision in [F32, F16] {
+        assert_agrees(&model, &model, precision, &["--ids=5,9,2,7,1,8"]);
+    }
 }
 
 #[test]
