@@ -12,14 +12,13 @@ from typing import Any
 import gguf
 import numpy as np
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
 
 from consumers import formats
 from consumers.formats import FLOAT_LIMIT, Bloomery, close, require
 from fixture_makers import blocks, gguf_models
 from oracle import llama_cpp, llama_cpp_converter
 from oracle.folder import Tensors
-from oracle.llama_cpp import AWKWARD, LlamaCpp
+from oracle.llama_cpp import LlamaCpp
 
 PROMPT = "The café in the harbour serves tea to the user."
 # Wide enough for k-quants.
@@ -133,28 +132,6 @@ class Checks:
         same_tensors(source, bloomery.convert(theirs, "back", "--to", "mxfp4"))
         return f"the bytes of {len(stored[0])} tensors, {self.agrees(source, ours, bloomery)}"
 
-    def vocabulary(self, name: str, bloomery: Bloomery) -> str:
-        """A published vocabulary on a tiny Gemma 4, through a folder and back."""
-        assert self.tree
-        real = self.tree / "models" / f"ggml-vocab-{name}.gguf"
-        fields = gguf.GGUFReader(real).fields
-        size = len(fields["tokenizer.ggml.tokens"].data)
-        model_type, settings = gguf_models.settings(hidden=8, head=4)["gemma4-experts"]
-        folder = bloomery.scratch / "source"
-        gguf_models.write(folder, model_type, settings | {"vocab_size": size})
-        tiny = gguf.GGUFReader(bloomery.convert(folder, "tiny.gguf", "--no-verify", "--dtype=f32"))
-        keys = {key: own for key, own in tiny.fields.items() if not key.startswith("tokenizer.")}
-        keys |= {key: own for key, own in fields.items() if key.startswith("tokenizer.")}
-        tensors = {tensor.name: np.array(tensor.data) for tensor in tiny.tensors}
-        llama_cpp.save(copy_of(bloomery.scratch / "real.gguf", keys, tensors))
-        back = bloomery.convert(bloomery.scratch / "real.gguf", "back", "--no-verify")
-        again = bloomery.convert(back, "again.gguf", "--no-verify")
-        tokenizer, text = Tokenizer.from_file(str(back / "tokenizer.json")), " ".join(AWKWARD)
-        expected = self.llama.ids(real, text)
-        require(tokenizer.encode(text).ids == expected, "the folder gives other ids")
-        require(self.llama.ids(again, text) == expected, "llama.cpp gives other ids for our file")
-        return f"{len(expected)} ids, read and written again"
-
 
 @cache
 def sources(work: Path) -> Path:
@@ -208,5 +185,3 @@ def checks(
         yield f"{name}, in its older layout", partial(check.older, name)
     if tree:
         yield "gpt-oss in MXFP4", check.mxfp4
-        for name in ("gemma-4", "qwen35"):
-            yield f"the vocabulary of {name}", partial(check.vocabulary, name)

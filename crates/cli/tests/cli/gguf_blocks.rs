@@ -1,7 +1,7 @@
 //! GGUF files of the families with newer blocks, against llama.cpp's converter and transformers.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bloomery_checkpoint::Model;
 use bloomery_checkpoint::internal::gguf::Type;
