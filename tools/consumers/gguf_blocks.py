@@ -61,9 +61,10 @@ class Checks:
         return self.agrees(source, bloomery.convert(source, "ours.gguf", *options), bloomery)
 
     def agrees(self, source: Path, file: Path, bloomery: Bloomery) -> str:
-        command = [self.llama.programs / "llama-completion", "-m", file, "-p", PROMPT, "-n", "4"]
-        command += ["--temp", "0", "-no-cnv", "--ignore-eos", "-c", "256", "-t", "1"]
-        diff = [bloomery.binary, "diff", source, "--json", "--", *command]
+        program = self.llama.programs / "llama-completion"
+        options = ("-n", "4", "--temp", "0", "-no-cnv", "--ignore-eos", "-c", "256", "-t", "1")
+        diff: list[str | Path] = [bloomery.binary, "diff", source, "--json", "--", program]
+        diff += ["-m", file, "-p", PROMPT, *options]
         done = subprocess.run(diff, capture_output=True, stdin=subprocess.DEVNULL, check=False)
         require(done.returncode == 0, f"diff exited {done.returncode}: {done.stdout[-600:]!r}")
         return str(json.loads(done.stdout)["verdict"])
