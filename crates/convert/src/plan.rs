@@ -16,7 +16,7 @@ use bloomery_checkpoint::internal::family::{ExpertStorage, Naming, Part};
 use bloomery_checkpoint::internal::format::Output;
 use bloomery_checkpoint::internal::generic::CarriedTensors;
 use bloomery_checkpoint::internal::json::Object;
-use bloomery_checkpoint::internal::one_line;
+use bloomery_checkpoint::internal::{one_line, some_of};
 use bloomery_checkpoint::internal::{Module, Role, Settings, Tensor, Weights};
 use serde::Serialize;
 
@@ -156,6 +156,12 @@ impl Plan {
                 "`--for` checks the format, but not whether {engine} runs the family `{}` in it",
                 plan.model_type
             ));
+        }
+        let carried = source.model().into_iter().flat_map(|model| model.carried.names());
+        let left: Vec<_> = carried.filter(|_| plan.carried_source.is_none()).collect();
+        if !left.is_empty() {
+            let names = some_of(&left, 1);
+            plan.warnings.push(format!("{} has no place for what is not run: {names}", plan.format));
         }
         let own_groups = options.quantize.filter(|preset| !preset.takes_group_size());
         if let Some(preset) =

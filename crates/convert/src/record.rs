@@ -114,6 +114,9 @@ impl Record {
         if plan.carried_source.is_some() {
             ignored_tensors.retain(|_, rule| !carried::RULES.contains(rule));
         }
+        for rule in ignored_tensors.values_mut().filter(|rule| carried::RULES.contains(rule)) {
+            *rule = "it is not run, and GGUF has no place for it";
+        }
         Self {
             format: FORMAT,
             bloomery: env!("CARGO_PKG_VERSION"),

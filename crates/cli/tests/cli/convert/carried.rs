@@ -120,6 +120,15 @@ fn a_draft_layer_in_floats_is_named_in_the_skip_list() {
 }
 
 #[test]
+fn gguf_says_that_it_leaves_a_draft_layer_out() {
+    let model = Scratch::copy_of("deepseek-v3").with_weights(add_draft);
+    let run = bloomery!("convert", model, model.path("m.gguf"), "--allow-lossy", "--json").exits(0);
+    assert!(run.stderr.contains("gguf has no place for what is not run"), "{}", run.stderr);
+    let ignored = run.json()["source"]["ignored_tensors"].take();
+    assert!(ignored[format!("{DRAFT}enorm.weight")].as_str().unwrap().contains("no place"));
+}
+
+#[test]
 fn a_routing_bias_in_f32_keeps_its_type() {
     let model = Scratch::copy_of("deepseek-v3").with_weights(|all| {
         let bias = all.get_mut(BIAS).unwrap();
