@@ -70,7 +70,7 @@ RECENT: dict[str, tuple[str, Json]] = {
 }
 # What the published configs state, and `save_pretrained` leaves out.
 PUBLISHED: dict[str, Json] = {
-    "deepseek": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "deepseek": {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     **{name: {"full_attention_interval": 2} for name in ("qwen3-next", "qwen3_5", "qwen3_5-moe")},
 }

@@ -28,8 +28,11 @@ def describe_h100() -> None:
 
     from sglang.srt.layers import quantization
     from sglang.srt.models import transformers as fallback
+    from sglang.srt.models.deepseek_common import deepseek_weight_loader
     from sglang.srt.runtime_context import override_platform
 
+    # The copies are watched in this thread alone.
+    deepseek_weight_loader.should_async_load = lambda _: False
     # It lists this method only on a GPU.
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     sys.modules["vllm._custom_ops"] = MagicMock()

@@ -39,6 +39,8 @@ class Copies(TorchDispatchMode):  # type: ignore[misc]
         self.parameters = {address(p): name for name, p in held}
         self.filled: dict[str, set[str]] = {}
         self.cast: list[str] = []
+        # A tensor of one value may reach its parameter as a Python number.
+        self.numbers: set[str] = set()
         # No address is used twice while its tensor lives.
         self.alive: list[Any] = []
 
@@ -46,16 +48,18 @@ class Copies(TorchDispatchMode):  # type: ignore[misc]
         result = op(*args, **(kwargs or {}))
         flat = [a for arg in args for a in (arg if isinstance(arg, list | tuple) else [arg])]
         read = [a for a in flat if torch.is_tensor(a) and address(a) in self.origins]
+        names = set().union(*(self.origins[address(tensor)] for tensor in read))
+        if op is torch.ops.aten._local_scalar_dense.default:
+            self.numbers |= names
         if not read or not torch.is_tensor(result):
             return result
-        names = set().union(*(self.origins[address(tensor)] for tensor in read))
         if address(result) not in self.parameters:
             self.origins.setdefault(address(result), names)
             self.alive.append(result)
             return result
         self.filled.setdefault(self.parameters[address(result)], set()).update(names)
         if len({tensor.dtype in WIDE_FLOATS for tensor in (read[0], result)}) > 1:
-            self.cast += [name for name in names if name.endswith("weight")]
+            self.cast += [name for name in names if name.endswith(("weight", "_proj"))]
         return result
 
 
@@ -74,10 +78,12 @@ def fill(model: Any, folder: Path) -> None:
     stored = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     with Copies(stored, model) as copies:
         model.load_weights(iter(stored.items()))
-    used = set().union(*copies.filled.values())
+    used = copies.numbers.union(*copies.filled.values())
     # Weight-only NVFP4 has placeholders for the scales of its inputs.
     spare = ("input_scale", "input_global_scale") if is_weight_only_fp4(stored) else ()
     wanted = {n for n, p in model.named_parameters() if p.numel() and not n.endswith(spare)}
+    # In Gemma 4, SGLang has a norm for the keys even of a layer that computes none.
+    wanted -= {name for name in wanted - stored.keys() if name.endswith("k_norm.weight")}
     problems = {
         "confuses codes with floats in": set(copies.cast),
         "skips": stored.keys() - used,

@@ -16,8 +16,8 @@ use bloomery_checkpoint::internal::family::{ExpertStorage, Naming, Part};
 use bloomery_checkpoint::internal::format::Output;
 use bloomery_checkpoint::internal::generic::CarriedTensors;
 use bloomery_checkpoint::internal::json::Object;
-use bloomery_checkpoint::internal::{one_line, some_of};
 use bloomery_checkpoint::internal::{Module, Role, Settings, Tensor, Weights};
+use bloomery_checkpoint::internal::{one_line, some_of};
 use serde::Serialize;
 
 use crate::generic::Carried;
@@ -161,7 +161,8 @@ impl Plan {
         let left: Vec<_> = carried.filter(|_| plan.carried_source.is_none()).collect();
         if !left.is_empty() {
             let names = some_of(&left, 1);
-            plan.warnings.push(format!("{} has no place for what is not run: {names}", plan.format));
+            plan.warnings
+                .push(format!("{} has no place for what is not run: {names}", plan.format));
         }
         let own_groups = options.quantize.filter(|preset| !preset.takes_group_size());
         if let Some(preset) =

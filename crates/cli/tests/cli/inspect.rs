@@ -73,7 +73,10 @@ fn check_only_broken_ones_have_findings(folder: &Path) {
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         // The second is as transformers initialised it.
         let broken = ["awq-llama-clamped", "mixtral-stacked"].iter().any(|n| path.ends_with(n));
-        if path.join("config.json").exists() {
+        // Of their projections, only this one is drawn with no structure, as an initialiser would.
+        if ["qwen3-next", "qwen3_5-text", "qwen3_5-moe-wrapper"].iter().any(|n| path.ends_with(n)) {
+            assert_eq!(problems(&path), ["unloaded-weight model.layers.0.linear_attn.in_proj_qkv"]);
+        } else if path.join("config.json").exists() {
             assert_eq!(inspect(&path)["findings"] != json!([]), broken, "{path:?}");
         }
     }

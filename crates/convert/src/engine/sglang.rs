@@ -16,7 +16,8 @@ const WIDE: usize = 128;
 const AS_LLAMA: [&str; 4] = ["llama", "mistral", "phi3", "ministral3"];
 /// The families that it has no code for, and leaves to transformers' modules.
 const AS_TRANSFORMERS: [&str; 2] = ["ministral", "smollm3"];
-/// The families with shared experts that it joins to the routed ones, on some GPUs.
+/// The families with shared experts that it joins to the routed ones, on some GPUs. Only their
+/// floats and FP8 blocks were seen to load.
 const JOINS_EXPERTS: [&str; 3] = ["deepseek_v3", "glm4_moe", "glm4_moe_lite"];
 const HYBRIDS: [&str; 3] = ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"];
 
@@ -26,9 +27,9 @@ pub static SGLANG: Table = Table {
     formats: &[Mxfp4, CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
     unchecked: &[Gguf],
     unknown: |plan| {
-        is_quantized_wrapper(plan)
-            || (JOINS_EXPERTS.contains(&plan.family())
-                && [CompressedTensors, Gptq, Awq].contains(&plan.format))
+        let block = plan.config.get("quantization_config");
+        let is_published_form = block.is_none_or(|block| block["weight_block_size"].is_array());
+        is_quantized_wrapper(plan) || (JOINS_EXPERTS.contains(&plan.family()) && !is_published_form)
     },
     shared: VLLM_AND_SGLANG,
     rules: &[
@@ -128,6 +129,11 @@ pub static SGLANG: Table = Table {
             "a config of Gemma 2 with no `hidden_act`",
         )
         .or("give the source's config.json that key, with the value of `hidden_activation`"),
+        Rule::model(
+            |plan| plan.family() == "deepseek_v3" && !states(plan, "moe_layer_freq"),
+            "a config of DeepSeek-V3 with no `moe_layer_freq`",
+        )
+        .or("give the source's config.json that key, with the value 1"),
         Rule::model(
             |plan| HYBRIDS.contains(&plan.family()) && !states(plan, "full_attention_interval"),
             "a config with delta nets and no `full_attention_interval`",

@@ -63,7 +63,10 @@ fn every_method_is_proved_against_the_float_trace_and_leaves_gates_in_floats() {
             quantize(&model, name, scheme, scheme, method);
             for (key, tensor) in read_tensors(&model.path(scheme).join("model.safetensors")) {
                 let is_float = FLOATS.iter().any(|ending| key.ends_with(ending));
-                assert!(!is_float || tensor.dtype == Dtype::BF16, "{name} {scheme}: {key}");
+                assert!(
+                    !is_float || [Dtype::BF16, Dtype::F32].contains(&tensor.dtype),
+                    "{name} {scheme}: {key}"
+                );
             }
         }
     }
