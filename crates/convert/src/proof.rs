@@ -369,9 +369,17 @@ mod tests {
         file: &str,
         damage: impl Fn(&mut Vec<u8>),
     ) -> Vec<String> {
-        let source =
-            Model::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/llama"))
-                .unwrap();
+        failures_of("llama", quantize, file, damage)
+    }
+
+    fn failures_of(
+        name: &str,
+        quantize: Option<Preset>,
+        file: &str,
+        damage: impl Fn(&mut Vec<u8>),
+    ) -> Vec<String> {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures");
+        let source = Model::open(&fixtures.join(name)).unwrap();
         let options = Options { quantize, group_size: 32, ..Options::default() };
         let (plan, folder) = (Plan::new(&source, &options).unwrap(), tempfile::tempdir().unwrap());
         let mut maker = Maker::new(&source, &plan, &Silent);
@@ -402,6 +410,14 @@ mod tests {
                     .starts_with("weights read back wrong")
             );
         }
+    }
+
+    #[test]
+    fn one_flipped_bit_in_a_tower_fails_the_proof() {
+        // The carried tensors come last.
+        let flip = |bytes: &mut Vec<u8>| *bytes.iter_mut().nth_back(1).unwrap() ^= 1;
+        let found = failures_of("gemma4-wrapper", None, "model.safetensors", flip);
+        assert!(found[0].starts_with("weights read back wrong: model.vision_tower"), "{found:?}");
     }
 
     #[test]

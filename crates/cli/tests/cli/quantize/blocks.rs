@@ -103,3 +103,16 @@ fn one_quantized_module_costs_what_the_whole_model_does() {
         approx::assert_relative_eq!(alone, whole, max_relative = 1e-2);
     }
 }
+
+#[test]
+fn eval_divides_the_logits_as_the_config_says() {
+    let model = with_numbers("granite");
+    let cooler =
+        || with_numbers("granite").with_config(|config| config["logits_scaling"] = 5.into());
+    let restored =
+        cooler().with_weights(|all| all.get_mut("model.norm.weight").unwrap().edit(|_, x| 2.0 * x));
+    let [moved, same] = [cooler(), restored].map(|other| {
+        eval(&model, other.file("").to_str().unwrap(), "--device=cpu")["kl"].as_f64().unwrap()
+    });
+    assert!(moved > 1e-3 && same < 1e-9, "{moved} and {same}");
+}
