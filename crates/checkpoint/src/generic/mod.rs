@@ -27,6 +27,7 @@ use crate::{
 };
 
 /// A checkpoint of any family.
+#[expect(clippy::large_enum_variant, reason = "one is alive at a time")]
 pub enum Checkpoint {
     Known(Model),
     /// Its family is not built in.
