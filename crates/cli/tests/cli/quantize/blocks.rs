@@ -63,7 +63,10 @@ fn every_method_is_proved_against_the_float_trace_and_leaves_gates_in_floats() {
             quantize(&model, name, scheme, scheme, method);
             for (key, tensor) in read_tensors(&model.path(scheme).join("model.safetensors")) {
                 let is_float = FLOATS.iter().any(|ending| key.ends_with(ending));
-                assert!(!is_float || tensor.dtype == Dtype::BF16, "{name} {scheme}: {key}");
+                assert!(
+                    !is_float || [Dtype::BF16, Dtype::F32].contains(&tensor.dtype),
+                    "{name} {scheme}: {key}"
+                );
             }
         }
     }
@@ -99,4 +102,17 @@ fn one_quantized_module_costs_what_the_whole_model_does() {
         // The two runs differ only in the order of their sums.
         approx::assert_relative_eq!(alone, whole, max_relative = 1e-2);
     }
+}
+
+#[test]
+fn eval_divides_the_logits_as_the_config_says() {
+    let model = with_numbers("granite");
+    let cooler =
+        || with_numbers("granite").with_config(|config| config["logits_scaling"] = 5.into());
+    let restored =
+        cooler().with_weights(|all| all.get_mut("model.norm.weight").unwrap().edit(|_, x| 2.0 * x));
+    let [moved, same] = [cooler(), restored].map(|other| {
+        eval(&model, other.file("").to_str().unwrap(), "--device=cpu")["kl"].as_f64().unwrap()
+    });
+    assert!(moved > 1e-3 && same < 1e-9, "{moved} and {same}");
 }
