@@ -39,7 +39,9 @@ def parse_arguments() -> argparse.Namespace:
     scoring = mode("score", "diff the cases; needs no PyTorch", "bloomery", "folder")
     both = mode("all", "self-check, make and score", "bloomery", "smollm2", "folder")
     mode("gain", "find the smallest gain fault that is seen", "bloomery", "smollm2", "folder")
-    peer = mode("peer", "diff some faults of the families suite in PyTorch too", "bloomery", "folder")
+    peer = mode(
+        "peer", "diff some faults of the families suite in PyTorch too", "bloomery", "folder"
+    )
     peer.add_argument("--every", type=int, default=1, metavar="N", help="take each Nth clear fault")
     check = mode("self-check", "check the engine against transformers", "smollm2", "folder")
     mode(

@@ -33,7 +33,7 @@ SEEDS_PER_MODEL = 1000
 
 def movements(wrong: Values, right: Values, ideal: Values, dtype: str) -> dict[str, float]:
     """As `truth.movements`, from three runs that read the same recorded inputs."""
-    moved = {}
+    moved: dict[str, float] = {}
     for name in wrong:
         if torch.equal(wrong[name], right[name]):
             continue

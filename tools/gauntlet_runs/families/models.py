@@ -53,7 +53,7 @@ A_LOG = (-6.0, 0.5)
 
 def settings_of(name: str) -> Json:
     own = TEXT_MODELS[name][1]
-    settings = copy.deepcopy(own | {key: size for key, size in SIZES.items() if key in own})
+    settings: Json = copy.deepcopy(own | {key: size for key, size in SIZES.items() if key in own})
     settings.pop("model_type", None)
     if "kv_lora_rank" in own:
         settings["head_dim"] = own["qk_rope_head_dim"]

@@ -1,6 +1,6 @@
 //! The wrong activation function.
 
-use bloomery_checkpoint::internal::{Activation, ClampedSwiglu, Experts, Op, Setting};
+use bloomery_checkpoint::internal::{Activation, ClampedSwiglu, Experts, Op, Setting, StageKind};
 
 use super::{Case, Edit, Hypothesis, Kind, Sites, number};
 use crate::replay::native::Step;
@@ -36,10 +36,30 @@ fn own(step: &mut Step) -> Option<&mut Activation> {
     }
 }
 
+fn has_activation(step: &Step) -> bool {
+    step.stage.op.settings().iter().any(|setting| matches!(setting, Setting::Activation(_)))
+}
+
+/// A gate's function is fixed, whatever the config says.
+fn follows_config(step: &Step) -> bool {
+    has_activation(step)
+        && !matches!(step.kind(), StageKind::GatedAttention | StageKind::DeltaGatedNorm)
+}
+
+fn is_in_mlp(step: &Step) -> bool {
+    follows_config(step)
+        && !matches!(step.kind(), StageKind::ConvolutionActivation | StageKind::InputGated)
+}
+
 fn sites(case: &Case) -> Vec<Sites> {
-    case.sites("every activation", |step| {
-        step.stage.op.settings().iter().any(|setting| matches!(setting, Setting::Activation(_)))
-    })
+    let count = |pick: fn(&Step) -> bool| case.span.steps.iter().filter(|step| pick(step)).count();
+    let mut sites = case.sites("every activation", has_activation);
+    for pick in [follows_config, is_in_mlp] {
+        if (2..count(has_activation)).contains(&count(pick)) {
+            sites.extend(case.sites("the activations", pick).into_iter().next());
+        }
+    }
+    sites
 }
 
 fn named<'a>(case: &Case, sites: &Sites, edit: Edit<'a>, name: &str) -> Hypothesis<'a> {

@@ -62,6 +62,10 @@ fn soft_cap(step: &mut Step) -> Option<()> {
 }
 
 fn bias(step: &mut Step) -> Option<()> {
+    if step.stage.op.category() == Category::Recurrence {
+        step.operands_mut().parameters[1].iter_mut().for_each(|dt_bias| *dt_bias *= FACTOR);
+        return Some(());
+    }
     (!step.operands.bias.is_empty())
         .then(|| step.operands_mut().bias.iter_mut().for_each(|bias| *bias *= FACTOR))
 }
