@@ -1,7 +1,7 @@
 //! Model families. Each reads its config into blocks, and says where each role is stored.
 
 mod canonical;
-mod carried;
+pub mod carried;
 mod deepseek_v3;
 mod experts;
 mod fused;
@@ -168,7 +168,15 @@ impl Family {
     }
 
     /// Puts the decoder's prefix before the tensors that this family is published without it.
-    pub(crate) fn restore_prefix(&self, store: &mut Store) -> Result<()> {
+    pub(crate) fn restore_prefix(
+        &self,
+        wrapper: Option<&Wrapper>,
+        store: &mut Store,
+    ) -> Result<()> {
+        // transformers saves a wrapper's decoder on its own under the wrapper's names.
+        if self.storage.carries_towers && wrapper.is_none() {
+            store.replace_prefix("model.language_model.", "model.")?;
+        }
         store.put_under(self.names.root(), self.storage.bare)
     }
 

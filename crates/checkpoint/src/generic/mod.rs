@@ -1,6 +1,7 @@
 //! A Hugging Face folder, read with no family: its tensors under their stored names, and the
 //! quantized ones among them through the formats' codecs.
 
+mod carried;
 pub mod kinds;
 mod matrices;
 mod open;
@@ -10,8 +11,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use self::carried::CarriedTensors;
 pub use self::kinds::{Classes, Kind, Owner};
 pub use self::matrices::{Matrices, role};
+pub use self::open::loaded_name;
 pub use self::stacked::{Stack, holds_experts};
 use crate::container::Store;
 use crate::format::{Activations, Codec};
@@ -48,6 +51,32 @@ impl Checkpoint {
             false => Model::open(path).map(Self::Known),
         }
     }
+
+    /// As [`Self::fetch`], for work that needs no graph. A variant that a recent family does not
+    /// run, or a sentence-transformers model of one, is read with no family.
+    pub fn fetch_any(name: &Path, progress: &dyn Progress) -> Result<Self> {
+        let opened = Self::fetch(name, progress);
+        let is_unsupported = |error: &Error| match error {
+            Error::Within { cause, .. } => matches!(**cause, Error::Unsupported { .. }),
+            _ => false,
+        };
+        let why = match &opened {
+            Ok(Self::Known(model)) if model.folder.join("modules.json").exists() => {
+                "it has modules of sentence-transformers".into()
+            }
+            Err(refusal) if is_unsupported(refusal) => refusal.to_string(),
+            _ => return opened,
+        };
+        let config = json::read(&hub::resolve(name, progress)?.join("config.json"));
+        let family = config.ok().and_then(|config| family::named_by(&config));
+        let is_allowed = family.is_some_and(|family| family.falls_back_to_torch());
+        let Some(Ok(mut generic)) = is_allowed.then(|| Generic::fetch(name, progress)) else {
+            return opened;
+        };
+        let why = why.lines().next().unwrap_or_default();
+        generic.ledger.warnings.push(format!("it is read with no built-in family: {why}"));
+        Ok(Self::Generic(generic))
+    }
 }
 
 /// Whether the config in `folder` names a family that is not built in.
@@ -77,13 +106,19 @@ pub struct Entry {
     pub activations: Activations,
     /// Its compressed-tensors config group.
     pub group: Option<String>,
-    /// Whether it is quantized as `[out, in]`, while `shape` is a `Conv1D` module's `[in, out]`.
+    /// Whether it is quantized as `[out, in]`, while `shape` ends in `[in, out]`, as that of a
+    /// `Conv1D` module or of gpt-oss's experts does.
     pub transposed: bool,
     /// The size of the tensors that hold it.
     pub bytes: usize,
 }
 
 impl Entry {
+    /// The matrices that it stacks.
+    pub fn matrices(&self) -> usize {
+        self.shape.iter().rev().skip(2).product()
+    }
+
     /// How it is stored, such as `bf16`, `i64` or `int4 group 128`.
     pub fn describe(&self) -> String {
         match self.scheme {
@@ -158,7 +193,7 @@ impl Generic {
         let Some(codes) = self.quantized(name)? else { return self.store.load(name) };
         let dense =
             Dense::from_f32(FloatType::F32, codes.shape, &Weight::Quantized(codes).to_f32());
-        let dense = if entry.transposed { dense.transposed() } else { dense };
+        let dense = if entry.transposed { dense.each_transposed(entry.matrices()) } else { dense };
         Ok(Tensor::new(Dtype::F32, &entry.shape, dense.data))
     }
 

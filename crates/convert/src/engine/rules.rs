@@ -24,6 +24,8 @@ pub struct Table {
     pub formats: &'static [Format],
     /// Formats that it has a loader for, whose rules are not known.
     pub unchecked: &'static [Format],
+    /// Whether it was not found out if it runs this family in this format.
+    pub unknown: fn(&Plan) -> bool,
     /// The rules that another engine has too, and then its own.
     pub shared: &'static [Rule],
     pub rules: &'static [Rule],
@@ -189,6 +191,18 @@ fn is_alike(a: &Module, b: &Module) -> bool {
     same && a.activations.agrees_with(&b.activations)
 }
 
+/// Whether `plan` quantizes a decoder inside a wrapper that it carries. `tools/serving` builds no
+/// such model.
+pub fn is_quantized_wrapper(plan: &Plan) -> bool {
+    plan.format != Format::Dense
+        && plan.built_in.as_ref().is_some_and(|own| own.naming.carries_towers())
+}
+
+/// Whether the decoder's config has `key`.
+pub fn states(plan: &Plan, key: &str) -> bool {
+    plan.config.get("text_config").map_or(plan.config.get(key), |inner| inner.get(key)).is_some()
+}
+
 /// The group sizes that Marlin's integer kernels are built for, beside one group for each row.
 pub const MARLIN_GROUPS: &[usize] = &[32, 64, 128];
 pub const USUAL_GROUPS: &str = "quantize with a `--group-size` of 32, 64 or 128";
@@ -207,6 +221,9 @@ pub const VLLM_AND_SGLANG: &[Rule] = &[
     LONGROPE_AMPLITUDE,
     BLOCK_HEAD,
     TRANSPOSED_CODES,
+    SPLIT_GPT_OSS,
+    NO_TOPK_METHOD,
+    SHARED_EXPERT_GATE,
 ];
 
 const FUSED_PARTS: Rule = Rule::module(
@@ -247,6 +264,22 @@ const BLOCK_HEAD: Rule = Rule::module(
     &[CompressedTensors],
     |m| m.role.kind() == StageKind::Head && m.is_block(),
     "a head in FP8 blocks",
+)
+.or(LEAVE_OUT);
+const SPLIT_GPT_OSS: Rule = Rule::model(
+    |plan| plan.family() == "gpt_oss" && plan.splits_stacked_experts(),
+    "this family's experts as Linear modules of their own",
+);
+/// Without the key, both engines build a router with no bias.
+const NO_TOPK_METHOD: Rule = Rule::model(
+    |plan| plan.family() == "deepseek_v3" && !states(plan, "topk_method"),
+    "a config of DeepSeek-V3 with no `topk_method`",
+)
+.or("give the source's config.json that key, with the value \"noaux_tc\"");
+const SHARED_EXPERT_GATE: Rule = Rule::module(
+    QUANTIZED,
+    |m| m.role.kind() == StageKind::SharedLogit,
+    "a quantized `shared_expert_gate`",
 )
 .or(LEAVE_OUT);
 /// Both engines' GPT-2 transposes every tensor that is named `weight`.

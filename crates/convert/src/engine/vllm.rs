@@ -1,6 +1,6 @@
 //! vLLM on an NVIDIA GPU, from `model_executor/layers/quantization`. `tools/serving` tests it.
 
-use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gptq, ModelOpt};
+use bloomery_checkpoint::Format::{Awq, CompressedTensors, Dense, Fp8, Gptq, ModelOpt, Mxfp4};
 use bloomery_checkpoint::internal::{Class, Granularity, StageKind};
 
 use super::rules::*;
@@ -8,8 +8,9 @@ use super::rules::*;
 pub static VLLM: Table = Table {
     name: "vLLM",
     version: "0.36",
-    formats: &[CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
+    formats: &[Mxfp4, CompressedTensors, Gptq, Awq, Fp8, ModelOpt, Dense],
     unchecked: &[],
+    unknown: is_quantized_wrapper,
     shared: VLLM_AND_SGLANG,
     rules: &[
         Rule::module(&[Gptq, CompressedTensors], |m| m.scheme.group_index, "act-order's `g_idx`"),
@@ -21,9 +22,10 @@ pub static VLLM: Table = Table {
         ),
         Rule::module(
             &[Fp8],
-            |m| !m.is_block() && m.stated("weight_block_size").is_some(),
+            |m| !m.is_block() && m.stated("weight_block_size").is_some() && !renames_scales(m),
             "per-tensor FP8 scales named `weight_scale_inv`",
         ),
+        Rule::module(&[Fp8], |m| m.is_block() && renames_scales(m), "FP8 blocks in `mistral3`"),
         Rule::module(&[Fp8], |m| m.role.kind() == StageKind::Head, "a quantized head")
             .or(LEAVE_OUT),
         Rule::module(
@@ -40,3 +42,8 @@ pub static VLLM: Table = Table {
         .or(LEAVE_OUT),
     ],
 };
+
+/// Its Mistral 3 renames each `weight_scale_inv` to `weight_scale`, which blocks do not have.
+fn renames_scales(module: &Quantized) -> bool {
+    module.plan.built_in.is_some() && module.plan.model_type == "mistral3"
+}
