@@ -69,7 +69,8 @@ def gguf(suite: Suite, model_type: str, kind: str) -> Path:
     if not out.exists():
         folder = suite.work / model_type
         write(model_type, folder)
-        cost(suite.ours("convert", folder, floats, "--no-verify", "--force"))
+        # llama.cpp has another YaRN for gpt-oss, and another epsilon for GLM's latents.
+        cost(suite.ours("convert", folder, floats, "--no-verify", "--force", "--allow-lossy"))
         (folder / "model.safetensors").unlink()
         cost([suite.llama_cpp / "llama-quantize", floats, out, kind, str(suite.threads)])
         floats.unlink()

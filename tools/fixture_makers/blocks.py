@@ -17,7 +17,7 @@ from oracle.trace_hf import DTYPES, trace
 SMALL = shape(32, 4, 2, 8, 32) | WITHOUT_TOKENIZER | {"pad_token_id": 0}
 WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 8}
-HYBRID = SMALL | {
+HYBRID: Json = SMALL | {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,

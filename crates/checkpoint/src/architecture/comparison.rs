@@ -102,6 +102,12 @@ impl Listing {
         self.settings.iter().find(|known| known.0 == name).map(|known| &known.1[..])
     }
 
+    /// The layers that state that they have no `name`.
+    fn layers_without(&self, name: &str) -> Vec<Option<usize>> {
+        let stated = self.values(name).unwrap_or_default().iter();
+        stated.filter(|own| own.1 == NONE).map(|own| own.0).collect()
+    }
+
     /// The one value of `name`, or each with the layers that have it.
     fn text(&self, name: &str) -> String {
         let mut groups: Vec<(&str, Vec<usize>)> = Vec::new();
@@ -138,6 +144,7 @@ impl Settings {
         let head_dim = self.attention().head_dim.min(other.attention().head_dim);
         let same_rope = |a: &Rope, b: &Rope| a.same_as(b, head_dim, usize::MAX);
         let differs = |(name, a, b): &(&str, String, String)| match *name {
+            "rope" | SLIDING_ROPE if ours.layers_without(name) != theirs.layers_without(name) => a != b,
             "rope" => self.rope().zip(other.rope()).map_or(a != b, |(a, b)| !same_rope(a, b)),
             SLIDING_ROPE => a != b && self.local_rope().or(other.local_rope()).is_some(),
             _ => a != b,

@@ -141,3 +141,10 @@ fn gemma_4_s_published_keys_for_its_heads_mean_what_transformers_saves() {
     assert_eq!(differences(config("global_head_dim", json!(128)), saved.clone()), [""; 0]);
     assert_ne!(differences(config("global_head_dim", json!(64)), saved), [""; 0]);
 }
+
+#[test]
+fn the_layers_that_have_no_rope_are_compared() {
+    let config = |layers: [u8; 3]| json!({"model_type": "smollm3", "no_rope_layers": layers});
+    let expected = "rope: theta 2000000 in layers [0, 1] / theta 2000000 in layers [0, 2]";
+    assert_eq!(differences(config([1, 1, 0]), config([1, 0, 1])), [expected]);
+}
