@@ -102,6 +102,16 @@ fn the_rotated_part_of_a_latent_cache_may_have_its_pairs_side_by_side() {
 }
 
 #[test]
+fn no_tensor_is_taken_for_a_gate_of_one_value_by_its_sign() {
+    let report = report_after("qwen3-next", |tensors| {
+        let gate = "model.layers.0.mlp.shared_expert_gate";
+        edit(tensors, gate, |_, x| 2.0 * x);
+        rename(tensors, gate, "stranger");
+    });
+    assert_eq!(report["verdict"], "agree", "{report}");
+}
+
+#[test]
 fn what_only_pytorch_can_run_is_left_to_it() {
     let scratch = Scratch::new();
     let (trace, no_python) = (scratch.path("trace"), scratch.path("no-python"));

@@ -163,7 +163,10 @@ fn describe<'a>(case: &Case, sites: &Sites, gain: f64, edit: Edit<'a>) -> Option
     let is_temperature = sites.first.id != case.span.last().id
         && matches!(sites.first.kind(), StageKind::Query | StageKind::Key | StageKind::Router);
     let is_vague = is_temperature && sites.is_single() && known.is_none();
-    let hypothesis = Hypothesis::new(edit, detail).fitted(1).vague_if(is_vague);
+    // Before a norm, a gain on either side of a sum fits alike. Only one is a multiplier's own.
+    let is_predicted = known.is_some() && is_multiplier(&sites.first);
+    let hypothesis =
+        Hypothesis::new(edit, detail).fitted(usize::from(!is_predicted)).vague_if(is_vague);
     // A stored scale differs from module to module, and is one fault all the same.
     (factor.is_normal() && factor.abs() > 1e-12)
         .then(|| if known.is_some() { hypothesis } else { hypothesis.sized(factor) })

@@ -54,7 +54,9 @@ impl Reference for Model {
                     | StageKind::RotaryCache
             );
             let is_cache = matches!(stage.kind(), StageKind::LatentCache | StageKind::RotaryCache);
-            if stage.op != Op::Copy || is_cache || recorded.is_some() {
+            // One value for each token is as near to any column of the same sign.
+            let can_be_told = stage.width > 1 && (stage.op != Op::Copy || is_cache);
+            if can_be_told || recorded.is_some() {
                 stages.push(Expected {
                     names: stage.names().map(String::from).collect(),
                     values: columns::gather_rows(&own, tokens),
