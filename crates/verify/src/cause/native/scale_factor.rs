@@ -98,6 +98,10 @@ fn by_hidden_embedding<'a>(case: &Case<'a, '_>) -> Option<Hypothesis<'a>> {
         })
     };
     let gain = case.fit_number(GAINS, 4, 1.0, edit)?;
+    // A fitted gain is rounded, and so fits a little worse than the multiplier's own inverse.
+    let lost =
+        if let Op::Times(factor) = embed.stage.op { f64::from(factor).recip() } else { gain };
+    let gain = if case.fits_alike(&edit(gain), &edit(lost)) { lost } else { gain };
     describe(case, &Sites::only(&embed), gain, edit(gain))
 }
 
