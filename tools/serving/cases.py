@@ -37,7 +37,12 @@ HYBRID = {
 }
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 256}
 GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
-LATENT: Json = GROUPED | {"num_key_value_heads": 4, "q_lora_rank": 256, "n_group": 1, "topk_group": 1}
+LATENT: Json = GROUPED | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 256,
+    "n_group": 1,
+    "topk_group": 1,
+}
 LATENT |= {"rope_scaling": YARN}
 GEMMA4 = {
     "layer_types": ["sliding_attention", "full_attention"],

@@ -144,7 +144,9 @@ impl Settings {
         let head_dim = self.attention().head_dim.min(other.attention().head_dim);
         let same_rope = |a: &Rope, b: &Rope| a.same_as(b, head_dim, usize::MAX);
         let differs = |(name, a, b): &(&str, String, String)| match *name {
-            "rope" | SLIDING_ROPE if ours.layers_without(name) != theirs.layers_without(name) => a != b,
+            "rope" | SLIDING_ROPE if ours.layers_without(name) != theirs.layers_without(name) => {
+                a != b
+            }
             "rope" => self.rope().zip(other.rope()).map_or(a != b, |(a, b)| !same_rope(a, b)),
             SLIDING_ROPE => a != b && self.local_rope().or(other.local_rope()).is_some(),
             _ => a != b,
