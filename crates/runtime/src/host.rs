@@ -1,7 +1,7 @@
 //! Walks a graph in host memory, with the reference or the cpu kernels.
 
 use bloomery_checkpoint::FloatType;
-use bloomery_checkpoint::internal::FloatTypeExt;
+use bloomery_checkpoint::internal::{FloatTypeExt, State};
 
 use crate::backend::{Backend, Live, Recorded};
 use crate::{
@@ -28,6 +28,8 @@ pub struct Host<'a> {
     loader: Loader<'a>,
     graph: Graph,
     last_uses: Vec<StageId>,
+    /// From this stage on none keeps a state, so the last token's logits need no other token.
+    tail: StageId,
     device: Device,
     /// Each stage's output is rounded to this.
     dtype: FloatType,
@@ -42,21 +44,26 @@ impl<'a> Host<'a> {
         let states = state::all_initial(graph);
         let loaded = graph.stages.iter().map(|_| None).collect();
         let last_uses = graph.last_uses();
-        Self { loader, graph: graph.clone(), last_uses, device, dtype, loaded, states }
+        let keeps_state = graph.stages.iter().rposition(|stage| stage.op.state() != State::None);
+        let tail = graph.layer_ends().into_iter().find(|&end| Some(end) > keeps_state);
+        let tail = tail.unwrap_or(graph.stages.len() - 1);
+        Self { loader, graph: graph.clone(), last_uses, tail, device, dtype, loaded, states }
     }
 
     /// Runs every stage, and returns the logits, or else what `goal` asks for.
-    fn walk(&mut self, pass: Pass, mut goal: Goal) -> Result<Matrix> {
+    fn walk(&mut self, mut pass: Pass, mut goal: Goal) -> Result<Matrix> {
         let head = self.graph.stages.len() - 1;
         let mut live: Vec<Vec<Matrix>> = vec![Vec::new(); head + 1];
         for id in 0..=head {
             if id == head && matches!(goal, Goal::HeadInput) {
                 return Ok(live[self.graph.stages[id].inputs[0]].pop().expect("there is a pass"));
             }
-            if id == head && matches!(goal, Goal::LastLogits) {
-                for x in &mut live[self.graph.stages[id].inputs[0]] {
-                    *x = Matrix::new(x.width(), x.row(x.tokens() - 1).to_vec());
+            if id == self.tail && matches!(goal, Goal::LastLogits) {
+                for x in live.iter_mut().flatten().filter(|x| x.tokens() > 1) {
+                    *x = x.piece(x.tokens() - 1..x.tokens());
                 }
+                let last = pass.ids.len() - 1;
+                pass = Pass { ids: &pass.ids[last..], start: pass.start + last, ..pass };
             }
             self.step(id, &[pass], &mut live)?;
             if let (Goal::Record(recorded), Some(_)) = (&mut goal, &self.graph.stages[id].name) {

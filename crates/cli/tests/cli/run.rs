@@ -67,6 +67,19 @@ fn any_end_of_sequence_id_stops_it() {
 }
 
 #[test]
+fn layers_that_share_a_cache_need_only_the_prompt_s_last_token() {
+    let trace = read_tensors(&fixture("gemma4-wrapper.expect/trace.safetensors"));
+    let (ids, logits) = (trace["input_ids"].ids(), trace["lm_head"].floats());
+    for (last, row) in logits.chunks(logits.len() / ids.len()).enumerate() {
+        let best = (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
+        let prompt = crate::support::ids_argument(ids[..=last].iter().copied());
+        let found =
+            bloomery!("run", fixture("gemma4-wrapper"), prompt, "-n1", "--json").exits(0).json();
+        assert_eq!(found["ids"], json!([best]), "token {last}");
+    }
+}
+
+#[test]
 fn a_trace_holds_the_prefill_and_each_token_that_was_fed_back() {
     let scratch = Scratch::new();
     let trace = scratch.path("trace.safetensors");

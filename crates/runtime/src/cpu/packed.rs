@@ -21,6 +21,8 @@ pub enum Codes {
     Table,
     /// Four integers.
     Bytes,
+    /// Four integers of six bits, one in each byte. The bytes' top bits in three words make a fourth.
+    Sixes,
     /// Four E4M3 floats, none of them NaN.
     Fp8,
 }
@@ -29,8 +31,30 @@ impl Codes {
     pub const fn per_word(self) -> usize {
         match self {
             Self::Nibbles | Self::Table => 8,
-            Self::Bytes | Self::Fp8 => 4,
+            Self::Bytes | Self::Sixes | Self::Fp8 => 4,
         }
+    }
+
+    /// The stored words of a row.
+    const fn words(self, columns: usize) -> usize {
+        let words = columns / self.per_word();
+        if matches!(self, Self::Sixes) { words / 4 * 3 } else { words }
+    }
+
+    /// Word `index` of the rows in `band`, as it is before it is stored.
+    #[inline(always)]
+    fn word<S: Simd>(self, s: S, band: &[Line], index: usize) -> S::V {
+        if !matches!(self, Self::Sixes) {
+            return cast(band[index]);
+        }
+        let three = &band[index / 4 * 3..][..3];
+        if let Some(own) = three.get(index % 4) {
+            return s.and(cast(*own), s.word(0x3f3f_3f3f));
+        }
+        let low = s.and(s.shr(cast(three[0]), 6), s.word(0x0303_0303));
+        let middle = s.and(s.shr(cast(three[1]), 4), s.word(0x0c0c_0c0c));
+        let high = s.and(s.shr(cast(three[2]), 2), s.word(0x3030_3030));
+        s.add_words(low, s.add_words(middle, high))
     }
 
     /// The lowest bit of code `n`, if it is an integer that can be masked in place. The last cannot,
@@ -38,7 +62,7 @@ impl Codes {
     const fn place(self, n: u32) -> u32 {
         match self {
             Self::Nibbles if n < 7 => 4 * n,
-            Self::Bytes if n < 3 => 8 * n,
+            Self::Bytes | Self::Sixes if n < 3 => 8 * n,
             _ => 0,
         }
     }
@@ -82,6 +106,7 @@ macro_rules! with_codes {
             $codes @ Codes::Nibbles => $body,
             $codes @ Codes::Table => $body,
             $codes @ Codes::Bytes => $body,
+            $codes @ Codes::Sixes => $body,
             $codes @ Codes::Fp8 => $body,
         }
     };
@@ -101,6 +126,8 @@ impl Packed {
         };
         let codes = match code {
             Code::Int(..=4) => Codes::Nibbles,
+            // Q6_K, in which most files keep the head. The integer kernels take no such groups.
+            Code::Int(..=6) if group == 16 => Codes::Sixes,
             Code::Int(_) => Codes::Bytes,
             Code::Fp4 | Code::Iq4 => Codes::Table,
             Code::Fp8 => Codes::Fp8,
@@ -165,7 +192,7 @@ impl Packed {
     /// The task whose first output is `row`.
     #[inline(always)]
     pub fn task(&self, row: usize) -> Task<'_> {
-        let stride = self.shape[1] / self.codes.per_word();
+        let stride = self.codes.words(self.shape[1]);
         let bands =
             std::array::from_fn(|band| &self.words[(row / LANES + band) * stride..][..stride]);
         Task { weight: self, bands, first: row / LANES * (self.shape[1] / self.group) }
@@ -173,7 +200,7 @@ impl Packed {
 
     /// The codes of the task after that one.
     pub fn after(&self, row: usize) -> &[u8] {
-        let mut tasks = self.words.chunks(LINES * self.shape[1] / self.codes.per_word());
+        let mut tasks = self.words.chunks(LINES * self.codes.words(self.shape[1]));
         bytemuck::cast_slice(tasks.nth(row / OUTPUTS + 1).unwrap_or_default())
     }
 
@@ -199,7 +226,7 @@ impl Packed {
         match codes {
             Codes::Nibbles => s.nibbles(s.shr(words, 4 * n)),
             Codes::Table => s.lookup(s.shr(words, 4 * n), cast(self.table)),
-            Codes::Bytes => s.to_floats(s.and(s.shr(words, 8 * n), s.word(255))),
+            Codes::Bytes | Codes::Sixes => s.to_floats(s.and(s.shr(words, 8 * n), s.word(255))),
             Codes::Fp8 => {
                 let top = s.shl(words, 24 - 8 * n);
                 let normal =
@@ -231,14 +258,15 @@ impl Task<'_> {
         for (group, (x, &sum)) in x.chunks_exact(self.weight.group).zip(sums).enumerate() {
             let mut dots = [s.splat(0.0); LINES];
             for x in x.chunks_exact(per_word) {
-                let lines = self.bands.map(|band| &band[word]);
-                for line in lines {
-                    s.read_ahead(line);
+                let mut lines = [s.word(0); LINES];
+                for (line, band) in lines.iter_mut().zip(self.bands) {
+                    s.read_ahead(&band[if codes == Codes::Sixes { word * 3 / 4 } else { word }]);
+                    *line = codes.word(s, band, word);
                 }
                 // Bands innermost: their sums are independent, and share a mask and an input.
                 for (n, &x) in x.iter().enumerate() {
-                    for (dot, line) in dots.iter_mut().zip(lines) {
-                        let (words, mask) = (cast(*line), (1 << (32 / per_word)) - 1);
+                    for (dot, words) in dots.iter_mut().zip(lines) {
+                        let mask = (1 << (32 / per_word)) - 1;
                         let value = match codes.place(n as u32) {
                             0 => self.weight.value(s, codes, words, n as u32),
                             place => s.to_floats(s.and(words, s.word(mask << place))),
@@ -269,17 +297,15 @@ impl Task<'_> {
         for (band, lines) in self.bands.into_iter().enumerate() {
             let (mut group, mut left) = (start / size, size - start % size);
             let mut grid = self.grid(s, group, band);
-            for (line, columns) in
-                lines[start / per_word..].iter().zip(panel.chunks_exact_mut(per_word))
-            {
+            for (word, columns) in (start / per_word..).zip(panel.chunks_exact_mut(per_word)) {
                 if left == 0 {
                     group += 1;
                     (left, grid) = (size, self.grid(s, group, band));
                 }
                 left -= per_word;
-                let [scale, zero, offset] = grid;
+                let ([scale, zero, offset], words) = (grid, codes.word(s, lines, word));
                 for (n, column) in columns.iter_mut().enumerate() {
-                    let value = self.weight.value(s, codes, cast(*line), n as u32);
+                    let value = self.weight.value(s, codes, words, n as u32);
                     column[band] = cast(s.fma(s.add(value, zero), scale, offset));
                 }
             }
@@ -314,9 +340,14 @@ fn banded<'a, T: Copy + Default + 'a>(
     out
 }
 
+/// Sixteen codes as [`Codes::Sixes`] stores them.
+fn in_three_words(codes: &[u8; 16]) -> [u8; 12] {
+    std::array::from_fn(|at| codes[at] | (codes[12 + at % 4] >> (at / 4 * 2)) << 6)
+}
+
 fn interleave(weight: &Quantized, codes: Codes, order: Option<&[usize]>) -> Vec<Line> {
     let ([rows, columns], bits) = (weight.shape, 32 / codes.per_word());
-    let stride = columns / codes.per_word();
+    let stride = codes.words(columns);
     let mut lines = vec![Line::default(); rows.div_ceil(OUTPUTS) * LINES * stride];
     lines.par_chunks_mut(stride).enumerate().for_each(|(band, lines)| {
         for (lane, row) in (band * LANES..rows).take(LANES).enumerate() {
@@ -329,6 +360,9 @@ fn interleave(weight: &Quantized, codes: Codes, order: Option<&[usize]>) -> Vec<
                 }
                 if bits == 4 {
                     own = own.as_chunks().0.iter().map(|[low, high]| low | high << 4).collect();
+                }
+                if codes == Codes::Sixes {
+                    own = own.as_chunks().0.iter().flat_map(in_three_words).collect();
                 }
                 stream = own.into();
             }

@@ -124,6 +124,20 @@ fn products_and_lookups_match_the_reference() {
 }
 
 #[test]
+fn codes_of_six_bits_in_groups_of_sixteen_match_the_reference() {
+    let rng = &mut Rng::with_seed(22);
+    let (shape, scheme) =
+        ([70, 272], Scheme::new(Code::Int(6), Granularity::Group(16), FloatType::F32));
+    let codes: Vec<_> = (0..shape[0] * shape[1]).map(|_| rng.u8(..64)).collect();
+    let scales = random(rng, shape[0], shape[1] / 16).values().to_vec();
+    let weights = [Weight::Quantized(Quantized::new(shape, scheme, &codes, scales, None, None))];
+    for tokens in [1, 9] {
+        let op = Op::Linear { modules: vec![String::new()], epilogues: Vec::new() };
+        check(op, shape[0], &weights, &[&random(rng, tokens, shape[1])], Pass::together(&[], 0));
+    }
+}
+
+#[test]
 fn the_largest_integer_products_do_not_overflow() {
     let largest = [(Code::Int(4), 15), (Code::Int(8), 255), (Code::Fp4, 7)];
     let inputs = [(1, -1.0), (9, -1.0), (9, 1.0)];
