@@ -242,3 +242,27 @@ fn every_family_is_recognised_under_other_names() {
         assert!(passed(&report).len() > 20 && report["coverage"] == 1.0, "{name}");
     }
 }
+
+#[test]
+fn what_is_a_stage_only_in_the_prefill_or_only_nearly_is_not_bound() {
+    let (model, scratch) = (fixture("deepseek-v3"), Scratch::new());
+    let (own, trace) = (scratch.path("own"), scratch.path("trace"));
+    bloomery!("run", model, crate::support::ids_argument(3..43), "-n5", "--trace", own).exits(0);
+    edit_tensors(&own, &trace, |tensors| {
+        // The same module gives the values for a prompt, and attention's output in decode.
+        let mut values = tensors["model.layers.1.self_attn.value_states"].clone();
+        let prefill = 40 * values.shape[1];
+        values.edit(|at, x| if at < prefill { x } else { -x });
+        // Each of a token's experts, of which the first is most of their sum.
+        let sum = &tensors["model.layers.1.mlp.experts"];
+        let (all, width) = (sum.floats(), sum.shape[1]);
+        let each = tensor(&[sum.shape[0], 3 * width], |at| {
+            let (token, column) = (at / (3 * width), at % (3 * width));
+            if column < width && column % 8 > 0 { all[token * width + column] } else { 0.0 }
+        });
+        tensors.retain(|name, _| !name.contains("_states") && !name.ends_with(".experts"));
+        tensors.extend([("unembed".into(), values), ("switch".into(), each)]);
+    });
+    let report = agrees(diff!(model, trace));
+    assert!(report["map"].as_array().is_none_or(Vec::is_empty), "{}", report["map"]);
+}

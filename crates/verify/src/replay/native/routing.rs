@@ -29,7 +29,9 @@ impl Scores {
     ) -> Self {
         let values = reference::choice_scores(shape, &step.operands, logits);
         if ranks_by_logits(shape) {
-            return Self { values, variance: variance.into() };
+            // Some engines rank the softmax. Its relative rounding is an absolute error in a logit.
+            let rounding = roundoff(dtype).powi(2) / 3.0;
+            return Self { values, variance: variance.iter().map(|own| own + rounding).collect() };
         }
         // The bias is added in f32. Its values may be far larger than the gaps that decide.
         let of_expert = |(expert, &value): (usize, &f32)| {
@@ -167,4 +169,20 @@ fn nearest(candidates: &[Routes], recorded: &Matrix, replay: impl Fn(&Routes) ->
         candidates[best.unwrap_or(0)][token].clone()
     };
     (0..recorded.tokens()).map(pick).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use bloomery_checkpoint::internal::{Activation, Op, Stage};
+
+    use super::*;
+
+    #[test]
+    fn logits_near_zero_tie_where_their_probabilities_round_alike() {
+        let shape = Experts::new(Router::softmax(3, 1, true), Vec::new(), Activation::Silu);
+        let step = Step::new(0, Stage::alone(Op::Experts(shape.clone()), 1), Default::default());
+        let (logits, exact) = (Matrix::new(3, vec![-0.0013, 0.0003, -1.0]), Matrix::zeros(1, 3));
+        let routes = |dtype| candidates(&step, &shape, &logits, &exact, dtype).concat().concat();
+        assert_eq!((routes(FloatType::Bf16), routes(FloatType::F32)), (vec![1, 0], vec![1]));
+    }
 }

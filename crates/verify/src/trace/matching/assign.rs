@@ -49,6 +49,11 @@ fn is_cache(stage: &Expected) -> bool {
     stage.names[0].ends_with("_cache")
 }
 
+/// Whether `stage` may be a sum of experts, which each expert's own output is near to.
+fn is_mixture(stage: &Expected) -> bool {
+    [".experts", ".mlp"].iter().any(|ending| stage.names[0].ends_with(ending))
+}
+
 /// Whether `rows` could be the rope `stage` with wrong angles, which change no first token.
 fn may_be_rope(rows: &Rows, stage: &Expected) -> bool {
     stage.names[0].ends_with("_rope") && rows.squared_distance(&stage.values, 0..1) <= SAME
@@ -112,8 +117,10 @@ pub fn assign(
         let leads = |rival: &Pair, gap: f32| rival.distance - pair.distance >= MIN_LEAD * gap;
         let beats_stage = |rival: &Pair| {
             let gap = pair.rows.with(&stage.values).distance_to(&stages[rival.stage].values);
-            // A wrong rope may leave its output nearer to its input, which another tensor holds.
-            let is_its_input = held[rival.stage].is_some() && may_be_rope(&pair.rows, stage);
+            // A wrong rope may leave its output nearer to its input, which another tensor holds, or
+            // which this one is not.
+            let is_apart = held[rival.stage].is_some() || rival.distance > SAME;
+            let is_its_input = is_apart && may_be_rope(&pair.rows, stage);
             gap <= IDENTICAL || !gap.is_finite() || leads(rival, gap) || is_its_input
         };
         let beats_tensor = |rival: &&Pair| {
@@ -162,6 +169,7 @@ fn pairs_of(
     for (&shape, members) in classes {
         let may_hold = |&&stage: &&usize| {
             named.map_or(source.is_cache == is_cache(&stages[stage]), |own| own == stage)
+                && !(in_part && is_mixture(&stages[stage]))
         };
         let members: Vec<_> = members.iter().filter(may_hold).collect();
         if members.is_empty() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bloomery_checkpoint::Model;
-use bloomery_checkpoint::internal::{Graph, Op, StageKind, gguf};
+use bloomery_checkpoint::internal::{Graph, Op, Stage, StageKind, gguf};
 use bloomery_runtime::internal::{Activations, Loader, Matrix, Pass, reference};
 
 use super::{Expected, Reference, Survey};
@@ -55,7 +55,9 @@ impl Reference for Model {
             );
             let is_cache = matches!(stage.kind(), StageKind::LatentCache | StageKind::RotaryCache);
             // One value for each token is as near to any column of the same sign.
-            let can_be_told = stage.width > 1 && (stage.op != Op::Copy || is_cache);
+            let can_be_told = stage.width > 1
+                && (stage.op != Op::Copy || is_cache)
+                && !is_expanded_latent(&graph, stage);
             if can_be_told || recorded.is_some() {
                 stages.push(Expected {
                     names: stage.names().map(String::from).collect(),
@@ -87,4 +89,11 @@ impl Reference for Model {
             vocabulary: Some(self.settings.vocab_size),
         })
     }
+}
+
+/// Whether `stage` has the whole keys or values of latent attention. An engine may expand them for a
+/// prompt, and use the same modules for other values when it decodes from the latents.
+fn is_expanded_latent(graph: &Graph, stage: &Stage) -> bool {
+    let own = if stage.op == Op::Cache { &graph.stages[stage.inputs[0]] } else { stage };
+    matches!(own.kind(), StageKind::Keys | StageKind::Values)
 }
