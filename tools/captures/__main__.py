@@ -16,7 +16,10 @@ MIN_STAGES = 200
 
 
 def is_right(bloomery: Path, case: Case) -> bool:
-    command = [bloomery, "diff", case.model, "--json", "--python", sys.executable, *case.engine()]
+    # Granite stands for the families that PyTorch replays.
+    replay = ["--replay=torch"] * case.name.startswith("granite")
+    options = ["--json", "--python", sys.executable, *replay]
+    command = [bloomery, "diff", case.model, *options, *case.engine()]
     started = time.monotonic()
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     report, seconds = json.loads(done.stdout), time.monotonic() - started
