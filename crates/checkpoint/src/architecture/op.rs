@@ -119,10 +119,6 @@ impl Run {
     pub fn of_each_head(columns: Range<usize>, stride: usize) -> Self {
         Self { input: 0, start: columns.start, len: columns.len(), step: 1, stride }
     }
-
-    pub fn columns(self, head: usize) -> impl Iterator<Item = usize> {
-        (self.start + head * self.stride..).step_by(self.step).take(self.len)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -165,6 +161,11 @@ impl Attention {
     /// What the scores of the query at `position` are multiplied by.
     pub fn scale_at(&self, position: usize) -> f32 {
         self.scale * self.temperature.map_or(1.0, |temperature| temperature.at(position))
+    }
+
+    /// A scaled `score`, under any soft cap.
+    pub fn capped(&self, score: f32) -> f32 {
+        self.soft_cap.map_or(score, |cap| cap * (score / cap).tanh())
     }
 
     /// The keys that the query at `position` attends to.

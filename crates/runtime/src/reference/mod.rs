@@ -173,8 +173,7 @@ pub fn attend(
     pass: Pass,
     on_score: impl Fn([usize; 3], f32) -> f32 + Sync,
 ) -> Matrix {
-    let Attention { heads, kv_heads, head_dim: d, value_dim, soft_cap, .. } = *shape;
-    let cap = |score: f32| soft_cap.map_or(score, |cap| cap * (score / cap).tanh());
+    let Attention { heads, kv_heads, head_dim: d, value_dim, .. } = *shape;
     let one_head = |head: usize| {
         let kv_head = head / (heads / kv_heads);
         let q = inputs[0].slice(head * d, d);
@@ -188,7 +187,7 @@ pub fn attend(
                 for (key, score) in row.iter_mut().enumerate() {
                     let admitted = seen.contains(&key);
                     *score = if admitted {
-                        on_score([head, position, key], cap(*score * scale))
+                        on_score([head, position, key], shape.capped(*score * scale))
                     } else {
                         0.0
                     };

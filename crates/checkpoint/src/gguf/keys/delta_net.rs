@@ -6,7 +6,7 @@ use super::{Shared, experts, rope, uniform};
 use crate::config::Config;
 use crate::gguf::architecture::Architecture::{self, *};
 use crate::json::{self, Object};
-use crate::{Mixer, Result, Settings};
+use crate::{DeltaRule, Mixer, Result, Settings};
 
 const KERNEL: &str = "ssm.conv_kernel";
 const HEAD_DIM: &str = "ssm.state_size";
@@ -17,8 +17,6 @@ const INTERVAL: &str = "full_attention_interval";
 const RECURRENT: &str = "attention.recurrent_layers";
 /// How many of rope's pairs take each of a token's four positions. Text has the fourth at 0.
 const SECTIONS: &str = "rope.dimension_sections";
-/// What transformers adds to the squared length of q and of k.
-const L2_EPS: f32 = 1e-6;
 
 pub fn read(keys: &Config, shared: &Shared, config: &mut Object) -> Result<()> {
     let (head_dim, value_heads) = (keys.required_size(HEAD_DIM)?, keys.required_size(VALUE_HEADS)?);
@@ -67,9 +65,10 @@ fn by_interval(interval: usize, layers: usize) -> Vec<bool> {
 /// Says how llama.cpp's delta rule differs from that of transformers, if it does.
 pub fn warning(s: &Settings) -> Option<String> {
     s.layers.iter().find_map(|layer| match layer.mixer.body {
-        Mixer::DeltaNet(net) if net.eps as f32 != L2_EPS => Some(format!(
-            "llama.cpp normalises the delta nets' q and k with an epsilon of {:e}, and not {L2_EPS:e}",
-            net.eps
+        Mixer::DeltaNet(net) if net.eps as f32 != DeltaRule::EPS => Some(format!(
+            "llama.cpp normalises the delta nets' q and k with an epsilon of {:e}, and not {:e}",
+            net.eps,
+            DeltaRule::EPS
         )),
         _ => None,
     })

@@ -379,8 +379,7 @@ fn through_attention(
             shape.keys(query).map(of_key).collect::<Vec<_>>()
         };
         let scores = with(own_query, k).into_iter().map(|score| score * shape.scale_at(query));
-        let scores =
-            scores.map(|score| shape.soft_cap.map_or(score, |cap| cap * (score / cap).tanh()));
+        let scores = scores.map(|score| shape.capped(score));
         let scores: Vec<_> =
             scores.chain(shape.sinks.as_ref().map(|_| operands.parameters[0][head])).collect();
         let (shares, pulls) = (
